@@ -1,0 +1,54 @@
+"""What halka refuses, and what it warns about."""
+
+import importlib
+import warnings
+from types import ModuleType
+
+
+class HalkaError(Exception):
+    """Something halka refuses to do. The message names the cause and, where there is one, the fix."""
+
+
+class ModelError(HalkaError):
+    """The model cannot be loaded, run or compressed."""
+
+
+class DataError(HalkaError):
+    """The data cannot be read, or does not fit the model."""
+
+
+class RecipeError(HalkaError):
+    """A recipe, format or option is not valid."""
+
+
+class CheckpointError(HalkaError):
+    """A checkpoint is damaged, too new, or made for another architecture."""
+
+
+class ExportError(HalkaError):
+    """The target cannot hold the model, or its file does not behave like the model."""
+
+
+class HalkaWarning(UserWarning):
+    """The work went on, but not quite as asked: a skipped layer, a fallback, a slowdown."""
+
+
+def warn(message: str) -> None:
+    warnings.warn(message, HalkaWarning, stacklevel=3)
+
+
+def brief(error: BaseException) -> str:
+    """One line about another library's exception, for quoting in a message of our own."""
+    lines = [line.strip() for line in str(error).splitlines() if line.strip()]
+    return f"{type(error).__name__}: {lines[0][:300]}" if lines else type(error).__name__
+
+
+def require(module: str, extra: str) -> ModuleType:
+    """Import an optional dependency, or name the extra that brings it."""
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise HalkaError(
+            f"This needs '{module}', which comes with halka's '{extra}' extra. "
+            f'In a clone of halka, run: pip install ".[{extra}]" ({brief(error)})'
+        ) from error
