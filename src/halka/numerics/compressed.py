@@ -1,0 +1,103 @@
+"""`CompressedTensor`: packed codes with their grid."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Generator, Tensor
+
+from halka.errors import HalkaError
+from halka.numerics.fit import fit_grid
+from halka.numerics.floats import NATIVE, report_overflow, to_patterns
+from halka.numerics.format import Format, as_format
+from halka.numerics.grid import Grid
+from halka.numerics.methods import Calibration
+from halka.numerics.packing import pack, unpack_narrow
+
+
+@dataclass(eq=False)
+class CompressedTensor:
+    """A tensor of `shape`, held as a matrix [shape[0], prod(shape[1:])] of codes. A vector is one row.
+
+    `data` has one row for each row of the matrix. It is int8, uint8, int16, float16, bfloat16 or float32
+    where the codes fit one exactly. Otherwise it is a bit stream (see `pack`), in which signed codes are
+    offset by 2**(bits - 1).
+    """
+
+    data: Tensor
+    grid: Grid
+    shape: tuple[int, ...]
+
+    @classmethod
+    def from_codes(cls, codes: Tensor, grid: Grid, shape: Sequence[int] | None = None) -> "CompressedTensor":
+        """Pack `codes` [rows, columns]."""
+        format = grid.format
+        if format.name in NATIVE:
+            dtype, same_width = NATIVE[format.name]
+            data = codes.to(same_width).view(dtype)
+        elif (native := _integer_dtype(format)) is not None:
+            data = codes.to(native)
+        else:
+            data = pack(codes + _offset(format), format.bits)
+        return cls(data.contiguous(), grid, tuple(codes.shape if shape is None else shape))
+
+    def codes(self) -> Tensor:
+        """int32 [rows, columns] (int64 for fp32)."""
+        if self.data.is_floating_point():
+            return to_patterns(self.data, self.grid.format)
+        return self._unpack(self.data).int()
+
+    def dequantize(self) -> Tensor:
+        """float32, of `shape`."""
+        return self._decode(self.data, self.grid).reshape(self.shape)
+
+    def rows(self, index: Tensor) -> Tensor:
+        """float32 [len(index), columns]. Only these rows are decoded."""
+        return self._decode(self.data.index_select(0, index), self.grid.rows(index))
+
+    @property
+    def nbytes(self) -> int:
+        """The bytes of the codes, scales, zero points and codebook."""
+        parts = (self.data, self.grid.scale, self.grid.zero_point, self.grid.codebook)
+        return sum(part.nbytes for part in parts if part is not None)
+
+    def _decode(self, data: Tensor, grid: Grid) -> Tensor:
+        return (
+            data.to(torch.float32, copy=True) if data.is_floating_point() else grid.decode(self._unpack(data))
+        )
+
+    def _unpack(self, data: Tensor) -> Tensor:
+        """The codes, in the narrowest integer type."""
+        format = self.grid.format
+        if _integer_dtype(format) is not None:
+            return data
+        columns = math.prod(self.shape) // max(len(self.data), 1)
+        codes = unpack_narrow(data, format.bits, columns)
+        return codes.view(torch.int8).sub_(offset) if (offset := _offset(format)) else codes
+
+
+def quantize_tensor(
+    x: Tensor, format: Format | str, calibration: Calibration = "minmax", generator: Generator | None = None
+) -> CompressedTensor:
+    """Fit a grid to `x`, round to it, and pack the codes. The first axis holds the channels."""
+    format, x = as_format(format), x.detach()
+    matrix = x.flatten(1) if x.dim() > 1 else x.reshape(1, x.numel())
+    if not matrix.isfinite().all():
+        raise HalkaError(f"The tensor holds NaN or infinity, which cannot be quantized to {format.name}.")
+    if not format.scaled:
+        report_overflow(matrix, format)
+    grid = fit_grid(matrix, format, calibration)
+    return CompressedTensor.from_codes(grid.encode(matrix, generator), grid, x.shape)
+
+
+def _integer_dtype(format: Format) -> torch.dtype | None:
+    """The dtype that holds the codes with no packing."""
+    signed = format.code_range[0] < 0
+    return {(8, True): torch.int8, (8, False): torch.uint8, (16, True): torch.int16}.get(
+        (format.bits, signed)
+    )
+
+
+def _offset(format: Format) -> int:
+    return 1 << (format.bits - 1) if format.code_range[0] < 0 else 0
