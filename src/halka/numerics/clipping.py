@@ -17,7 +17,6 @@ from halka.numerics.grid import grid_for_range
 Loss = Callable[[Tensor, Tensor, Tensor, Tensor, Format], Tensor]
 
 _OCTAVES, _TRIES = 6, 97
-_MOST_CLIPPED = 0.01
 
 
 def search_range(
@@ -55,12 +54,16 @@ def _squared_error(centres: Tensor, counts: Tensor, low: Tensor, high: Tensor, f
 
 
 def _divergence(centres: Tensor, counts: Tensor, low: Tensor, high: Tensor, format: Format) -> Tensor:
-    """KL divergence of the quantized histogram from the clipped one (Migacz 2017, "8-bit inference with TensorRT").
+    """KL divergence from the clipped histogram to the quantized one (Migacz 2017, for TensorRT).
 
     The clipped histogram has its tails piled on its outermost bins. The quantized one spreads each
     code's count evenly over that code's bins, and lacks the tails.
     """
     inside = (centres >= low) & (centres <= high)
+    # A spike of equal values is resolved only by a tiny range, which would clip too much of the rest.
+    # So the tails may hold a quarter of an average code's count at most.
+    allowed = (~inside).float() @ counts.float() <= counts.sum() / (4 << format.bits)
+    inside, low, high = inside[allowed], low[allowed], high[allowed]
     kept = counts * inside
     first = (centres < low).sum(1, keepdim=True).clamp_(max=len(centres) - 1)
     last = ((centres <= high).sum(1, keepdim=True) - 1).clamp_(min=0)
@@ -73,8 +76,7 @@ def _divergence(centres: Tensor, counts: Tensor, low: Tensor, high: Tensor, form
         min=1
     )
     divergence = torch.xlogy(clipped, clipped / mean.gather(1, codes).clamp_(min=1)).sum(1)
-    # A spike of equal values is only resolved by a tiny range, which would clip most of the rest.
-    return divergence.masked_fill_(kept.sum(1) < (1 - _MOST_CLIPPED) * counts.sum(), torch.inf)
+    return counts.new_full(allowed.shape, torch.inf).masked_scatter_(allowed, divergence)
 
 
 LOSSES: dict[str, Loss] = {"mse": _squared_error, "entropy": _divergence}

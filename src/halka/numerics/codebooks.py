@@ -37,12 +37,23 @@ def find_codes(x: Tensor, table: Tensor, rounding: str, generator: Generator | N
     """The int32 index in `table` of each value."""
     x = x.contiguous()
     if rounding == "nearest":
-        return torch.bucketize(x, (table[:-1] + table[1:]) / 2, out_int32=True)
+        return _count_below(x, (table[:-1] + table[1:]) / 2)
     index = torch.bucketize(x, table[1:-1], right=True, out_int32=True)
     below, above = look_up(table, index), look_up(table, index + 1)
     if rounding == "truncate":
         return index + torch.where(x < 0, x > below, x >= above)
     return index + (uniform_like(x, generator) * (above - below) < x - below)
+
+
+def _count_below(x: Tensor, bounds: Tensor) -> Tensor:
+    """How many of the ascending `bounds` lie below each value."""
+    if len(bounds) > 15 or x.numel() < 8192 or not x.is_cpu:
+        return torch.bucketize(x, bounds, out_int32=True)
+    # On a CPU, a few vectorized passes beat a binary search whose branches cannot be predicted.
+    count, above = torch.zeros_like(x), torch.empty_like(x)
+    for bound in bounds:
+        count += torch.gt(x, bound, out=above)
+    return count.int()
 
 
 def look_up(table: Tensor, codes: Tensor) -> Tensor:

@@ -72,7 +72,7 @@ class CompressedTensor:
         format = self.grid.format
         if _integer_dtype(format) is not None:
             return data
-        columns = math.prod(self.shape) // max(len(self.data), 1)
+        columns = math.prod(self.shape) // len(self.data) if len(self.data) else math.prod(self.shape[1:])
         codes = unpack_narrow(data, format.bits, columns)
         return codes.view(torch.int8).sub_(offset) if (offset := _offset(format)) else codes
 

@@ -1,7 +1,7 @@
 """Choosing the range of each block of a tensor that is at hand."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
 import torch
@@ -16,9 +16,16 @@ from halka.numerics.observer import RangeObserver
 
 _CHUNK = 1 << 17  # values: a chunk and its temporaries stay in cache
 
-# bits: (the smallest share of the range to try, the number of tries). Coarser grids gain from clipping more.
-_SHRINK = {1: (0.2, 17), 2: (0.2, 17), 3: (0.35, 17), 4: (0.5, 17), 5: (0.65, 12), 6: (0.75, 9)}
-_SHRINK_FINE = (0.88, 5)
+# bits: the shares of a block's range to try, in percent. A coarser grid gains from clipping more.
+_SHRINK: dict[int, Sequence[float]] = {
+    1: range(100, 19, -5),
+    2: range(100, 19, -5),
+    3: range(100, 35, -4),
+    4: range(100, 51, -3),
+    5: range(100, 66, -3),
+    6: range(100, 81, -2),
+}
+_SHRINK_FINE = (100, 99.5, 99, 97.5, 95, 90)
 
 
 def fit_grid(
@@ -125,8 +132,7 @@ def _best_shrink(
     """For each block, the share of its range that gives the least squared error. Ties keep the wider."""
     if format.rounding == "stochastic":
         format = replace(format, rounding="nearest")
-    smallest, tries = _SHRINK.get(format.bits, _SHRINK_FINE)
-    shares = torch.linspace(1, smallest, tries, dtype=torch.float32, device=matrix.device)
+    shares = low.new_tensor([percent / 100 for percent in _SHRINK.get(format.bits, _SHRINK_FINE)])
     one_block = format.granularity == "tensor"
 
     def errors(rows: slice) -> Tensor:

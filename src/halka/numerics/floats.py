@@ -43,7 +43,7 @@ def round_float(
 
 
 def count_overflow(x: Tensor, format: Format | str) -> int:
-    """How many finite values an unscaled cast would round past the format's largest. 0 unless it is a float."""
+    """How many finite values an unscaled cast rounds past a float format's largest. 0 for other kinds."""
     format = as_format(format)
     if format.kind != "float":
         return 0

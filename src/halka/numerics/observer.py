@@ -89,4 +89,4 @@ class RangeObserver:
         if symmetric:
             clip = edge(negative + positive)
             return -clip, clip
-        return -edge(negative), edge(positive)
+        return 0 - edge(negative), edge(positive)

@@ -1,4 +1,4 @@
-"""Codes of any width as a little-endian bit stream: the first code takes the lowest bits of the first byte."""
+"""Codes of any width as a little-endian bit stream: the first code takes the lowest bits."""
 
 import math
 from collections.abc import Iterator
