@@ -1,0 +1,170 @@
+"""Numbers: npy and npz files, which are mapped and never loaded whole, and numeric tables."""
+
+import re
+import shutil
+import tempfile
+import zipfile
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from halka.errors import DataError, brief
+from halka.tasks.data.cells import NAMES, ROW_NUMBERS, key, listing, number, text
+from halka.tasks.data.columns import find_column, top_cells
+from halka.tasks.data.options import MAX_BINARY_BYTES, ReadOptions, check_size
+from halka.tasks.data.samples import Samples, sample, spread
+from halka.tasks.data.tables import Table
+
+SUFFIXES = {".npy", ".npz"}
+_LABELS = {name for rank in NAMES["label"] for name in rank} | {"targets", "classes"}
+
+
+def read_arrays(path: Path, options: ReadOptions, arguments: list[str], required: int = 1) -> Samples:
+    """Each input maps the model's `arguments`, of which the first `required` must be there, to one row."""
+    arrays = open_arrays(path)
+    label = _label_name(path, arrays, options, arguments, required)
+    inputs = _inputs(path, {name: a for name, a in arrays.items() if name != label}, arguments, required)
+    if label is not None and options.wants_labels:
+        inputs[""] = arrays[label]
+    if any(array.ndim == 0 for array in inputs.values()) or len(set(map(len, inputs.values()))) > 1:
+        shapes = ", ".join(f"{name} {array.shape}" for name, array in arrays.items())
+        raise DataError(f"{path}: the first axis of every array must count the same samples; got {shapes}.")
+    targets = inputs.pop("", None)
+    total = len(next(iter(inputs.values())))
+    chosen = spread(total, options.limit, options.seed)
+    rows = [{name: array[index] for name, array in inputs.items()} for index in chosen]
+    for index, row in zip(chosen, rows, strict=True):
+        if not all(np.isfinite(values).all() for values in row.values()):
+            raise DataError(f"{path}: the sample at index {index} holds NaN or infinity.")
+    if targets is None:
+        return Samples(rows, total)
+    labels = [_class(targets[index]) for index in chosen]
+    if None in labels:
+        return Samples(rows, total, [f"No labels: {label!r} does not hold classes."])
+    return Samples(
+        rows, total, [], [(str(c), f"{path}, {label}[{i}]") for i, c in zip(chosen, labels, strict=True)]
+    )
+
+
+def read_numbers(table: Table, options: ReadOptions, argument: str) -> Samples:
+    """Each row is one vector: every column but the label's and the row number's."""
+    given = options.label_column if options.label_column and key(options.label_column) != "none" else None
+    label = find_column(table, "label", given, lambda cells: False)
+    tops = top_cells(table)
+    numbering = [i for i, name in enumerate(table.columns) if key(name) in ROW_NUMBERS and tops[i]]
+    features = [i for i, name in enumerate(table.columns) if i != label and key(name) not in ROW_NUMBERS]
+    if not features:
+        raise DataError(f"{table.path} has no columns of numbers, only {listing(table.columns)}.")
+    rows, total = sample(table.rows, options.limit, options.seed)
+    inputs, labels = [], []
+    for line, cells in rows:
+        place = table.place(line)
+        values = [_numbers(cells[i], f"{place}, column {table.columns[i]!r}") for i in features]
+        inputs.append({argument: values[0] if len(values) == 1 else np.concatenate(values, axis=None)})
+        labels.append(("" if label is None else text(cells[label]), place))
+    notes = table.notes + [
+        f"Column {table.columns[i] or i + 1!r} was taken for row numbers." for i in numbering
+    ]
+    if label is None or not options.wants_labels:
+        return Samples(inputs, total, notes)
+    if any(not (number(value) or 0.0).is_integer() for value, _ in labels):
+        return Samples(inputs, total, [*notes, f"No labels: {table.columns[label]!r} does not hold classes."])
+    return Samples(inputs, total, notes, labels)
+
+
+def open_arrays(path: Path) -> dict[str, np.ndarray]:
+    """The arrays by name. Those of an npz file are unpacked to disk, so that they can be mapped."""
+    check_size(path, path.stat().st_size, MAX_BINARY_BYTES)
+    try:
+        if not zipfile.is_zipfile(path):
+            return {"arr_0": np.asarray(np.lib.format.open_memmap(path, mode="r"))}
+        with (
+            zipfile.ZipFile(path) as archive,
+            tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch,
+        ):
+            members = [member for member in archive.infolist() if member.filename.endswith(".npy")]
+            check_size(f"{path}, unpacked,", sum(member.file_size for member in members), MAX_BINARY_BYTES)
+            arrays = {}
+            for index, member in enumerate(members):
+                with archive.open(member) as packed, Path(scratch, str(index)).open("wb") as unpacked:
+                    shutil.copyfileobj(packed, unpacked)
+                arrays[member.filename[:-4]] = np.asarray(np.lib.format.open_memmap(unpacked.name, mode="r"))
+            return arrays
+    except (ValueError, EOFError, zipfile.BadZipFile) as error:
+        raise DataError(
+            f"{path} is not a readable NumPy file ({brief(error)}). Save plain arrays with numpy.save or "
+            "numpy.savez; arrays of Python objects are pickles, which halka does not read as data."
+        ) from error
+
+
+def _label_name(
+    path: Path, arrays: dict[str, np.ndarray], options: ReadOptions, arguments: list[str], required: int
+) -> str | None:
+    given = options.label_column
+    if given is not None and key(given) != "none":
+        found = [name for name in arrays if key(name) == key(given)]
+        if not found:
+            raise DataError(
+                f"{path} has no array {given!r} (--label-column). It has {listing(list(arrays))}."
+            )
+    elif list(arrays) == [f"arr_{index}" for index in range(required + 1)]:
+        found = [f"arr_{required}"]
+    else:
+        others = [name for name in arrays if name not in arguments[:required]]
+        found = [name for name in others if {key(name), *re.split(r"[\W_]", name.lower())} & _LABELS]
+    if len(found) > 1:
+        raise DataError(
+            f"{path}: the labels could be any of {listing(found)}. Save one split to a file, "
+            f"or choose, as in --label-column {found[0]}."
+        )
+    return found[0] if found else None
+
+
+def _inputs(
+    path: Path, arrays: dict[str, np.ndarray], arguments: list[str], required: int
+) -> dict[str, np.ndarray]:
+    by_key = {key(name): array for name, array in arrays.items()}
+    inputs = {name: by_key[key(name)] for name in arguments if key(name) in by_key}
+    if not inputs.keys() >= set(arguments[:required]):
+        in_order = len(arrays) == 1 or all(name.startswith("arr_") for name in arrays)
+        if not in_order or len(arrays) != required:
+            raise DataError(
+                f"{path} has the arrays {listing(list(arrays))}, and the model takes "
+                f"{listing(arguments[:required])}. Name the arrays after the model's arguments; "
+                "--label-column names the one with the labels."
+            )
+        inputs = dict(zip(arguments, arrays.values(), strict=False))
+    for array in inputs.values():
+        if array.dtype.kind not in "biuf":
+            raise DataError(f"{path} holds an array of {array.dtype}, not of real numbers.")
+    return inputs
+
+
+def _class(target: Any) -> str | None:
+    """A label's text; the position of the one in a one-hot row; None for what is no class."""
+    if target.size != 1:
+        one_hot = target.ndim == 1 and np.count_nonzero(target) == 1 and target.max() == 1
+        return str(target.argmax()) if one_hot else None
+    value = target.item()
+    if isinstance(value, float) and text(value) and not value.is_integer():
+        return None
+    return text(value.decode(errors="replace") if isinstance(value, bytes) else value)
+
+
+def _numbers(cell: Any, place: str) -> np.ndarray:
+    """A cell's number, or the nested list of numbers that JSON and Parquet can hold."""
+    if isinstance(cell, str) and re.fullmatch(r"[+-]?[1-9]\d{0,2},\d{3}", cell):
+        raise DataError(
+            f"{place}: the comma in {cell!r} may mark decimals or thousands. Use a decimal point."
+        )
+    try:
+        values = np.array(cell if isinstance(cell, list | bool) else [number(cell)], np.float32, ndmin=1)
+    except (ValueError, TypeError):
+        values = np.array([np.nan])
+    if not np.isfinite(values).all():
+        raise DataError(
+            f"{place}: {text(cell)[:60]!r} is not a finite number. "
+            "If this column holds the labels, name it with --label-column."
+        )
+    return values

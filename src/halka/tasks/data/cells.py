@@ -1,0 +1,65 @@
+"""What a cell of a table means, and the column names that halka knows."""
+
+import math
+import re
+import unicodedata
+from typing import Any
+
+# Each role's names in ranks: a later rank counts only if no column has a name from an earlier one.
+NAMES = {
+    "text": (
+        {"text", "sentence", "review", "tweet", "content", "document", "messages", "utterance"},
+        {"texts", "sentences", "body", "comment", "message", "prompt", "question", "query", "input"},
+    ),
+    "image": (
+        {"image", "img", "imagepath", "imgpath", "filepath", "path"},
+        {"file", "filename", "imagefile", "imagename", "images", "photo", "picture"},
+    ),
+    "label": (
+        {"label", "labels", "goldlabel"},
+        {"class", "target", "y", "category", "sentiment", "labelid", "classid", "labelname", "classname"},
+    ),
+    "score": ({"score", "similarity", "similarityscore", "relatednessscore"}, {"label", "labels"}),
+}
+PAIRS = (
+    ("sentence1", "sentence2"),
+    ("sentencea", "sentenceb"),
+    ("text1", "text2"),
+    ("texta", "textb"),
+    ("text", "textpair"),
+    ("premise", "hypothesis"),
+    ("question1", "question2"),
+    ("question", "sentence"),
+    ("question", "context"),
+    ("question", "passage"),
+    ("query", "passage"),
+    ("query", "document"),
+)
+ROW_NUMBERS = {"", "id", "idx", "index", "unnamed0", "indexlevel0"}
+KNOWN = {name for ranks in (*NAMES.values(), PAIRS) for rank in ranks for name in rank}
+
+_NUMBER = re.compile(r"[+-]?(\d+[.,]?\d*|[.,]\d+)(e[+-]?\d+)?", re.IGNORECASE)
+
+
+def key(name: str) -> str:
+    """A name without its case, spaces and punctuation: "Sentence_1" and "sentence 1" are one name."""
+    return re.sub(r"[\W_]", "", unicodedata.normalize("NFKC", name).casefold())
+
+
+def text(cell: Any) -> str:
+    """A cell as trimmed text, empty for a missing value. A chat becomes its messages, one to a line."""
+    if cell is None or (isinstance(cell, float) and math.isnan(cell)):
+        return ""
+    if isinstance(cell, list) and all(isinstance(turn, dict) and "content" in turn for turn in cell):
+        return "\n".join(text(turn["content"]) for turn in cell)
+    return str(cell).strip()
+
+
+def number(cell: Any) -> float | None:
+    """The cell's value if it is a number, with a decimal point or a decimal comma."""
+    spelled = text(cell).replace("\N{MINUS SIGN}", "-").removeprefix("'")
+    return float(spelled.replace(",", ".")) if _NUMBER.fullmatch(spelled) else None
+
+
+def listing(names: list[str], most: int = 12) -> str:
+    return ", ".join(repr(name) for name in names[:most]) + (", ..." if len(names) > most else "")

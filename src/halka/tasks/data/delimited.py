@@ -1,0 +1,144 @@
+"""CSV and TSV as people save them: finding the delimiter, the header and the quoting."""
+
+import csv
+import re
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+from itertools import islice
+
+from halka.errors import DataError
+from halka.tasks.data.cells import key, number
+from halka.tasks.data.options import MAX_ROW_CHARACTERS
+from halka.tasks.data.textfile import TextFile
+
+Row = tuple[int, list[str]]  # the line it starts on, and its cells
+
+_HEAD_LINES = 200
+_TITLE_ROWS = 20
+
+
+def read_delimited(
+    file: TextFile, usual: str, known: set[str]
+) -> tuple[list[str] | int, Callable[[], Iterator[Row]]]:
+    """The header (or, without one, the number of columns) and a function that streams the rows below it.
+
+    `usual` is the delimiter that the suffix promises, and `known` has the names that mark a header.
+    """
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARACTERS))
+    lines = list(islice(file.lines(), _HEAD_LINES))
+    delimiter = find_delimiter(lines, usual, known)
+    # Many TSV files have no quoting at all, so that a quotation mark is part of the text.
+    quoted = (delimiter or usual) != "\t" or _parses(file)
+
+    def parsed() -> Iterator[Row]:
+        for line, cells in _parse(file, delimiter or usual, quoted):
+            cells = [cell.strip() for cell in (cells if delimiter else [usual.join(cells).rstrip(usual)])]
+            if any(cells) and not re.fullmatch("sep=.?", cells[0]):
+                yield line, cells
+
+    head = list(islice(parsed(), _HEAD_LINES))
+    if not head:
+        return 0, parsed
+    start, named = _find_start([cells for _, cells in head], known)
+    first_line, first = head[start]
+    width = len(first) if named else max(len(first), _usual_width([cells for _, cells in head[start:]]))
+
+    def rows() -> Iterator[Row]:
+        for line, cells in parsed():
+            if line < first_line or (named and cells == first):
+                continue
+            if any(cells[width:]):
+                raise DataError(
+                    f"{file.path}, line {line}: {len(cells)} cells in a table of {width} columns. "
+                    f"Put quotation marks around any text that contains {delimiter!r}."
+                )
+            yield line, cells[:width] + [""] * (width - len(cells))
+
+    return first if named else width, rows
+
+
+def find_delimiter(lines: list[str], usual: str, known: set[str], others: str = ",\t;|") -> str | None:
+    """The delimiter that shows a known header, or else gives even rows; None for a single column."""
+    splits = {
+        delimiter: [cells for cells in _reader(lines, delimiter) if any(map(str.strip, cells))]
+        for delimiter in dict.fromkeys(usual + others)
+    }
+    for delimiter, rows in splits.items():
+        if any(len(cells) > 1 and _is_header(cells, known) for cells in rows[:_TITLE_ROWS]):
+            return delimiter
+    if not splits[usual] or (len(splits[usual][0]) == 1 and _is_header(splits[usual][0], known)):
+        return None
+    evenness = {
+        delimiter: sum(len(cells) == width for cells in rows) / len(rows)
+        for delimiter, rows in splits.items()
+        if rows and (width := _usual_width(rows)) > 1
+    }
+    # Decimal commas also split rows evenly, while semicolons and tabs hardly do so by chance.
+    best = max(evenness, key=lambda delimiter: (evenness[delimiter], delimiter != ","), default=None)
+    return best if best and evenness[best] > 0.6 else None
+
+
+def _reader(lines: Iterable[str], delimiter: str, strict: bool = False, quoted: bool = True) -> "csv.Reader":
+    quoting = csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
+    return csv.reader(lines, delimiter=delimiter, strict=strict, quoting=quoting, skipinitialspace=True)
+
+
+def _parse(file: TextFile, delimiter: str, quoted: bool) -> Iterator[Row]:
+    reader = _reader(file.lines(), delimiter, strict=True, quoted=quoted)
+    line = 1
+    try:
+        for cells in reader:
+            yield line, cells
+            line = reader.line_num + 1
+    except csv.Error as error:
+        raise DataError(
+            f"{file.path}, line {line}: a quoted cell does not end properly ({error}). "
+            'Inside quotation marks, write a quotation mark twice: "say ""yes""".'
+        ) from error
+
+
+def _parses(file: TextFile) -> bool:
+    try:
+        return all(True for _ in _parse(file, "\t", quoted=True))
+    except DataError:
+        return False
+
+
+def _usual_width(rows: list[list[str]]) -> int:
+    counts = Counter(map(len, rows))
+    return max(counts, key=lambda width: (counts[width], width))
+
+
+def _is_header(cells: list[str], known: set[str]) -> bool:
+    """Whether the row has a known name, and otherwise only what could be names."""
+    names = [cell for cell in cells if key(cell) in known]
+    return bool(names) and (len(names) > 1 or all(len(cell.split()) <= 4 for cell in cells))
+
+
+def _find_start(rows: list[list[str]], known: set[str]) -> tuple[int, bool]:
+    """The first row below any title, and whether it is a header."""
+    filled = [sum(map(bool, cells)) for cells in rows]
+    least = min(2, sorted(filled)[len(filled) // 2])
+    for index, cells in enumerate(rows[:_TITLE_ROWS]):
+        if filled[index] >= least and _is_header(cells, known) and not _recurs(cells, rows[index + 1 :]):
+            return index, True
+    width = _usual_width(rows)
+    start = next((i for i, cells in enumerate(rows) if filled[i] >= least and len(cells) >= width), 0)
+    return start, _stands_out(rows[start], rows[start + 1 :])
+
+
+def _recurs(first: list[str], body: list[list[str]]) -> bool:
+    """Whether a cell comes again in its column, as a label does and a column's name does not."""
+    return any(a and a == b for cells in body if cells != first for a, b in zip(first, cells, strict=False))
+
+
+def _stands_out(first: list[str], body: list[list[str]]) -> bool:
+    """Whether a row of unknown names is a header, judging by the cells below it."""
+    if first == [str(index) for index in range(len(first))] and len(first) > 1:
+        return True  # pandas numbers the columns that have no names
+    columns = [[cells[i] for cells in body if i < len(cells) and cells[i]] for i in range(len(first))]
+    numeric = [i for i, cells in enumerate(columns) if cells and all(number(c) is not None for c in cells)]
+    if numeric:
+        return any(first[i] and number(first[i]) is None for i in numeric)
+    short = all(len(cell.split()) <= 2 and "." not in cell for cell in first)
+    return short and len(first) > 1 and bool(body) and not _recurs(first, body)

@@ -1,0 +1,122 @@
+"""Labels as they are written, turned into the model's class indices."""
+
+import re
+from collections import defaultdict
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+from halka.errors import DataError, require
+from halka.tasks.data.cells import key, listing, number
+from halka.tasks.data.samples import Samples
+
+UNLABELLED = -1
+_BLANKS = {"", "-", "?", "na", "n/a", "#n/a", "nan", "null", "none", "\\n"}
+_TRUTH = {"false": 0, "true": 1}
+
+
+@dataclass(frozen=True)
+class Classes:
+    """A model's classes. `names` is None where not even their number is known."""
+
+    names: list[str] | None
+
+    def candidates(self, label: str) -> list[int]:
+        """The indices that `label` could mean: one if it is clear, none if it is unknown."""
+        if label.casefold() in self._exact:
+            return self._exact[label.casefold()]
+        value = number(label)
+        if value is not None:
+            inside = (
+                value.is_integer() and value >= UNLABELLED and not (self.names and value >= len(self.names))
+            )
+            return [int(value)] if inside else []
+        if label.casefold() in _BLANKS:
+            return [UNLABELLED]
+        if key(label) in self._aliases:
+            return self._aliases[key(label)]
+        if re.fullmatch(r"n\d{8}", key(label)):
+            return self._synsets.get(key(label), [])
+        binary = self.names is None or len(self.names) == 2
+        return [_TRUTH[key(label)]] if binary and key(label) in _TRUTH else []
+
+    def knows(self, label: str) -> bool:
+        return bool(self.candidates(label))
+
+    @property
+    def anonymous(self) -> bool:
+        return all(re.fullmatch(r"LABEL_\d+", name) for name in self.names or [])
+
+    @cached_property
+    def _exact(self) -> dict[str, list[int]]:
+        found = defaultdict(list)
+        for index, name in enumerate(self.names or []):
+            found[name.casefold()].append(index)
+        return dict(found)
+
+    @cached_property
+    def _aliases(self) -> dict[str, list[int]]:
+        """A name such as "tench, Tinca tinca" also answers to each of its parts."""
+        found = defaultdict(list)
+        for index, name in enumerate(self.names or []):
+            for alias in {key(part) for part in (name, *name.split(","))} - {""}:
+                found[alias].append(index)
+        return dict(found)
+
+    @cached_property
+    def _synsets(self) -> dict[str, list[int]]:
+        if not self.names or len(self.names) not in (1000, 1001):
+            return {}
+        imagenet = require("timm.data", "vision").ImageNetInfo()
+        offset = len(self.names) - 1000  # some models put a background class first
+        if offset not in self.candidates(imagenet.index_to_description(0).split(",")[0]):
+            return {}
+        return {synset: [index + offset] for index, synset in enumerate(imagenet.label_names())}
+
+
+def with_indices(samples: Samples, classes: Classes) -> tuple[Samples, list[int] | None]:
+    """The labelled samples with their class indices; all samples and None if none has a label."""
+    if samples.labels is None:
+        return samples, None
+    places = dict(reversed(samples.labels))
+    if samples.labels_are_folders and not any(map(classes.knows, places.keys() - {""})):
+        folders = sorted(places.keys() - {""})
+        if not (classes.anonymous and len(folders) > 1 and len(folders) == len(classes.names or folders)):
+            return _noting(samples, f"No labels: the folders {listing(folders)} name no class."), None
+        samples = _noting(samples, f"Classes are numbered in the order of their folders: {listing(folders)}.")
+        index = {"": UNLABELLED} | {name: position for position, name in enumerate(folders)}
+    else:
+        index = {label: _index(label, places[label], classes) for label in reversed(places)}
+    if {number(label) for label in index} == {-1, 1} and not classes.knows("2" if classes.names else "x"):
+        raise DataError(
+            f"{next(iter(places.values()))}: the labels are -1 and 1, but -1 means 'unlabelled'. "
+            "Write the classes as 0 and 1."
+        )
+    pairs = [
+        (sample, index[label])
+        for sample, (label, _) in zip(samples.inputs, samples.labels or [], strict=True)
+        if index[label] != UNLABELLED
+    ]
+    if not pairs:
+        return _noting(samples, "No labels: every one is blank or -1."), None
+    if len(pairs) < len(samples.inputs):
+        samples = _noting(samples, f"Left out {len(samples.inputs) - len(pairs):,} samples without a label.")
+    return replace(samples, inputs=[sample for sample, _ in pairs]), [label for _, label in pairs]
+
+
+def _noting(samples: Samples, note: str) -> Samples:
+    return replace(samples, notes=[*samples.notes, note])
+
+
+def _index(label: str, place: str, classes: Classes) -> int:
+    found = classes.candidates(label)
+    if len(found) == 1:
+        return found[0]
+    if found:
+        raise DataError(f"{place}: the label {label!r} names the classes {found}. Use the class's number.")
+    allowed = f"0 to {len(classes.names) - 1}" if classes.names else "whole numbers from 0"
+    if classes.names and not classes.anonymous:
+        allowed += f", or {listing(classes.names, 6)}"
+    raise DataError(
+        f"{place}: the label {label[:80]!r} is not a class of this model ({allowed}). Correct it, choose "
+        "another column with --label-column, or measure agreement alone with --label-column none."
+    )

@@ -1,0 +1,108 @@
+"""Texts, pairs of texts, and running text for language models."""
+
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+from halka.errors import DataError
+from halka.tasks.data.cells import number, text
+from halka.tasks.data.columns import find_column, label_column, text_columns
+from halka.tasks.data.folders import list_files, sample_folder
+from halka.tasks.data.labels import Classes
+from halka.tasks.data.options import ReadOptions
+from halka.tasks.data.samples import Samples, sample
+from halka.tasks.data.tables import READERS, Table, read_table
+from halka.tasks.data.textfile import open_text, suffix
+
+_BLOCK = 16_384  # characters of running text that are sampled as one
+_TEXT_SUFFIXES = {".txt", ".text", ".md", ".rst", ".raw", ".tokens"}
+
+
+def read_texts(path: Path, options: ReadOptions, classes: Classes | None, scored: bool = False) -> Samples:
+    """Each input is a tuple of one text or two. With `scored`, the labels are the scores of pairs."""
+    if path.is_dir():
+        return _documents(path, options, classes is not None and options.wants_labels)
+    table = read_table(path, options)
+    columns = text_columns(table, options, pairs=True)
+    label, limit = None, options.limit
+    if scored and len(columns) == 2:
+        limit = max(1, limit // 2)  # an embedding model takes each sentence of a pair as one sample
+        if options.wants_labels:
+            label = find_column(table, "score", options.label_column, _are_numbers, columns)
+    elif classes is not None:
+        label = label_column(table, options, columns, classes.knows)
+
+    def rows() -> Iterator[tuple[int, tuple[str, ...], str]]:
+        for line, cells in table.rows():
+            texts = tuple(_text(table, line, cells[column]) for column in columns)
+            if all(texts):
+                yield line, texts, "" if label is None else text(cells[label])
+            else:
+                skipped[0] += 1
+
+    skipped = [0]
+    stream, total = sample(rows, limit, options.seed)
+    notes = table.notes + ([f"Skipped {skipped[0]:,} rows without text."] if skipped[0] else [])
+    chosen = list(stream)
+    labels = None if label is None else [(value, table.place(line)) for line, _, value in chosen]
+    return Samples([texts for _, texts, _ in chosen], total, notes, labels)
+
+
+def read_corpus(path: Path, options: ReadOptions, characters: int) -> Samples:
+    """Blocks of running text, about `characters` in all. A table's texts are joined by blank lines."""
+    notes: list[str] = []
+    pieces: Callable[[], Iterator[str]]
+    if suffix(path) in READERS and not path.is_dir():
+        table = read_table(path, options)
+        [column] = text_columns(table, options, pairs=False)
+        notes = table.notes
+
+        def pieces() -> Iterator[str]:
+            for line, cells in table.rows():
+                if document := _text(table, line, cells[column]):
+                    yield from (document[at : at + _BLOCK] for at in range(0, len(document), _BLOCK))
+                    yield "\n\n"
+
+    else:
+        paths, notes = list_files(path, _TEXT_SUFFIXES, "text files") if path.is_dir() else ([path], [])
+        files = [open_text(each) for each in paths]
+        notes += [note for file in files for note in file.notes][:3]
+
+        def pieces() -> Iterator[str]:
+            for index, file in enumerate(files):
+                yield "\n\n" if index else ""
+                yield from file.pieces(_BLOCK)
+
+    stream, total = sample(lambda: _blocks(pieces()), max(1, characters // _BLOCK), options.seed)
+    return Samples(list(stream), total, notes)
+
+
+def _documents(folder: Path, options: ReadOptions, labelled: bool) -> Samples:
+    """One text a file, in a folder for each class or not."""
+    samples = sample_folder(folder, _TEXT_SUFFIXES, "text files", options, labelled)
+    samples.inputs = [("".join(open_text(path).lines()).strip(),) for path in samples.inputs]
+    return samples
+
+
+def _blocks(pieces: Iterator[str]) -> Iterator[str]:
+    block = ""
+    for piece in pieces:
+        block += piece
+        if len(block) >= _BLOCK:
+            yield block
+            block = ""
+    if block:
+        yield block
+
+
+def _text(table: Table, line: int, cell: Any) -> str:
+    value = text(cell)
+    if isinstance(cell, dict | list | bytes) and value == str(cell):
+        raise DataError(
+            f"{table.place(line)}: expected text, not {value[:60]}. Choose the column with --text-column."
+        )
+    return value
+
+
+def _are_numbers(cells: list[Any]) -> bool:
+    return all(number(cell) is not None for cell in cells)

@@ -1,0 +1,81 @@
+"""Batches of model inputs, made from raw samples when they are asked for."""
+
+import random
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from halka.errors import DataError
+from halka.tasks.data.samples import spread
+
+Batch = dict[str, Tensor]
+
+
+@dataclass(frozen=True, eq=False)
+class Dataset:
+    """Yields the same batches on every pass: the model's inputs and, with labels, the key "labels"."""
+
+    items: list[Any] = field(repr=False)
+    collate: Callable[[list[Any]], Batch] = field(repr=False)
+    batch_size: int
+    total: int  # samples in the file
+    notes: list[str]
+    targets: list[Any] | None = field(default=None, repr=False)  # for each item: a class, or a pair's score
+    paired: bool = False  # each item is two samples
+    self_labelled: bool = False  # `collate` makes the labels
+    length: Callable[[Any], int] | None = field(default=None, repr=False)  # batches hold like lengths
+
+    @property
+    def samples(self) -> int:
+        return len(self.items) * self._width
+
+    @property
+    def labelled(self) -> bool:
+        """Whether batches have the key "labels"."""
+        return self.self_labelled or (self.targets is not None and not self.paired)
+
+    @property
+    def pair_scores(self) -> Tensor | None:
+        """One score for each pair of samples, in the order in which they come."""
+        if not self.paired or self.targets is None:
+            return None
+        return torch.tensor([self.targets[index] for batch in self._batches() for index in batch])
+
+    def __len__(self) -> int:
+        return len(self._batches())
+
+    def __iter__(self) -> Iterator[Batch]:
+        for indices in self._batches():
+            batch = self.collate([self.items[index] for index in indices])
+            if self.targets is not None and not self.paired:
+                batch["labels"] = torch.tensor([self.targets[index] for index in indices])
+            yield batch
+
+    def split(self, n: int, seed: int = 0) -> tuple["Dataset", "Dataset"]:
+        """The rest, and `n` samples held out evenly. Pairs stay together."""
+        count = max(1, n // self._width)
+        if n < 1 or count >= len(self.items):
+            raise DataError(f"Cannot hold out {n} of {self.samples} samples. Give more data, or --eval.")
+        held = spread(len(self.items), count, seed)
+        return self._subset(sorted(set(range(len(self.items))) - set(held))), self._subset(held)
+
+    @property
+    def _width(self) -> int:
+        return 2 if self.paired else 1
+
+    def _subset(self, indices: list[int]) -> "Dataset":
+        targets = None if self.targets is None else [self.targets[index] for index in indices]
+        return replace(self, items=[self.items[i] for i in indices], targets=targets, notes=list(self.notes))
+
+    def _batches(self) -> list[list[int]]:
+        order = list(range(len(self.items)))
+        if (length := self.length) is not None:
+            order.sort(key=lambda index: length(self.items[index]))
+        size = max(1, self.batch_size // self._width)
+        batches = [order[start : start + size] for start in range(0, len(order), size)]
+        if length is not None:
+            random.Random(0).shuffle(batches)  # whoever takes only the first few sees all lengths
+        return batches

@@ -1,0 +1,213 @@
+"""The three ways to a Task: from a name or path, from a module, and from an output folder."""
+
+import inspect
+import os
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any, cast
+
+from torch import nn
+
+from halka.errors import ModelError
+from halka.tasks.models import embedding, hf, hub, own, timm_models
+from halka.tasks.processors import (
+    ImageProcessor,
+    Plain,
+    Processor,
+    TimmTransform,
+    Tokenizer,
+    load_image_processor,
+    load_tokenizer,
+)
+from halka.tasks.task import SAVED_FIELDS, TASK_FILE, VERSION, Kind, Modality, Task
+
+_MODALITIES: dict[str, Modality] = {"input_ids": "text", "pixel_values": "image"}
+_FILE_SUFFIXES = {".pt", ".pth", ".pt2", ".bin", ".ckpt", ".onnx", ".safetensors", ".gguf", ".py", ".pkl"}
+
+
+def load_task(source: str | os.PathLike[str], *, trust: bool = False) -> Task:
+    """Load a hub name, a folder, a `package.module:function` or a file, in float32 and eval mode."""
+    name = os.fspath(source)
+    path = Path(os.path.expanduser(name))
+    if os.path.isfile(path):
+        task = task_for(own.load_file(path, trust))
+        task.name = path.name
+    elif name and os.path.isdir(path):
+        task = _from_folder(path, name, trust)
+        task.name = path.resolve().name
+    elif own.FUNCTION.fullmatch(name) and not name.startswith("hf_hub:"):
+        task = _from_function(name)
+    else:
+        task = _from_folder(_from_hub(name, trust), name, trust)
+    return task
+
+
+def task_for(model: nn.Module) -> Task:
+    """The Task of a module, which is left as it is. A tokenizer is looked for only when it is needed."""
+    if timm_models.is_timm(model):
+        return _timm_task(model)
+    encoder = model.encoder if isinstance(model, embedding.SentenceEmbedder) else model
+    if hf.is_hf(encoder):
+        return _hf_task(model, encoder, encoder.config.name_or_path, trust=False)
+    arguments, required = _arguments(model)
+    return Task(model, type(model).__name__, "generic", "array", _plain(model), arguments, required)
+
+
+def is_output_folder(folder: str | os.PathLike[str]) -> bool:
+    """Whether `save_assets` wrote to this folder."""
+    return os.path.isfile(Path(folder, TASK_FILE))
+
+
+def load_assets(folder: str | os.PathLike[str], model: nn.Module, *, trust: bool = False) -> Task:
+    """The Task that `save_assets` wrote to `folder`, around `model`. Nothing is downloaded."""
+    path = Path(folder, TASK_FILE)
+    saved = hub.read_json(path)
+    if saved is None:
+        raise ModelError(f"{folder} is not an output of halka compress: it has no {TASK_FILE}.")
+    with hub.loading(str(path)):
+        if saved["version"] > VERSION:
+            raise ModelError(f"{folder} was written by a newer halka. Upgrade halka to open it.")
+        processor = _restore(saved["processor"], saved["modality"], Path(folder), trust)
+        config = hub.read_json(Path(folder, "config.json"))
+        return Task(model, processor=processor, config=config, **{n: saved[n] for n in SAVED_FIELDS})
+
+
+def _restore(saved: dict[str, Any] | None, modality: str, folder: Path, trust: bool) -> Processor:
+    source: str | Path = folder if saved else ""
+    settings = dict(saved or ({"type": "tokenizer", "max_length": 512} if modality == "text" else {}))
+    builders: dict[str, Callable[..., Processor]] = {
+        "tokenizer": partial(Tokenizer, partial(load_tokenizer, source, trust)),
+        "image-processor": partial(ImageProcessor, partial(load_image_processor, source, trust)),
+        "timm": TimmTransform,
+        "plain": Plain,
+    }
+    processor = builders[settings.pop("type", "image-processor")](**settings)
+    if isinstance(processor, Plain) and processor.source:
+        processor.load = partial(_saved_function, processor.source, trust)
+    return processor
+
+
+def _saved_function(source: str, trust: bool) -> Callable[[Any], Any]:
+    if not trust:
+        raise hub.needs_trust(f"This folder's preprocessing imports and runs {source}")
+    _, preprocess = own.call(source)
+    if preprocess is None:
+        raise ModelError(f"{source} no longer returns the preprocessing that this model was made with.")
+    return preprocess
+
+
+def _from_hub(name: str, trust: bool) -> Path:
+    for prefix in ("hf-hub:", "hf_hub:", "https://huggingface.co/"):
+        name = name.removeprefix(prefix)
+    if not hub.NAME.fullmatch(name) or Path(name).suffix.lower() in _FILE_SUFFIXES:
+        raise ModelError(f"There is no file or folder {name!r}, and it is not a model's name on the hub.")
+    try:
+        return hub.fetch(name, trust=trust)
+    except ModelError:
+        if "/" in name or not (full_name := timm_models.hub_name(name)):
+            raise
+    return hub.fetch(full_name, trust=trust)
+
+
+def _from_folder(folder: Path, name: str, trust: bool) -> Task:
+    if is_output_folder(folder):
+        raise ModelError(f"{name} is an output of halka compress. Start from the original model.")
+    config = hub.read_json(folder / "config.json")
+    if modules := embedding.modules_of(folder):
+        embedder = embedding.load(folder, name, trust)
+        task = _hf_task(embedder, embedder.encoder, modules[0][1], trust)
+    elif isinstance(config, dict) and "architecture" in config:
+        task = _timm_task(timm_models.load(folder, name, config, trust))
+    elif isinstance(config, dict) and "model_type" in config:
+        model = hf.load(folder, name, trust)
+        if {"input_ids", "pixel_values"} <= set(_arguments(model)[0]) and not model.can_generate():
+            raise ModelError(
+                f"{name} takes text and images together. Return the tower that you want from a function, "
+                "and give package.module:function."
+            )
+        task = _hf_task(model, model, folder, trust)
+    else:
+        adapter = (folder / "adapter_config.json").is_file()
+        raise ModelError(
+            f"{name} holds only an adapter. Merge it into its base model, and save that."
+            if adapter
+            else f"{name} has no config.json of a transformers or timm model. "
+            "For a model of your own, give package.module:function."
+        )
+    task.name = name
+    return task
+
+
+def _from_function(source: str) -> Task:
+    model, preprocess = own.call(source)
+    task = task_for(model)
+    task.name = source
+    if preprocess is None:
+        return task
+    from_transformers = type(preprocess).__module__.startswith("transformers.")
+    if from_transformers and hasattr(preprocess, "model_max_length"):
+        length = task.processor.max_length if isinstance(task.processor, Tokenizer) else 512
+        task.processor, task.modality = Tokenizer(lambda: preprocess, length), "text"
+    elif from_transformers:
+        task.processor, task.modality = ImageProcessor(lambda: preprocess), "image"
+    else:
+        task.processor = _plain(model, source=source, load=lambda: preprocess)
+        task.kind = "generic" if task.kind == "causal-lm" else task.kind  # windows need a tokenizer
+    return task
+
+
+def _timm_task(model: nn.Module) -> Task:
+    labels = timm_models.class_names(model)
+    description = timm_models.describe(model)
+    name, transform = description["architecture"], TimmTransform(timm_models.data_config(model))
+    config = {"architecture": name, "model_args": description["arguments"]}
+    config["pretrained_cfg"] = description["settings"] | transform.config
+    kind: Kind = "image-classification" if labels else "generic"
+    return Task(model, name, kind, "image", transform, ["x"], labels=labels, config=config)
+
+
+def _hf_task(model: nn.Module, core: Any, source: str | Path, trust: bool) -> Task:
+    """`core` is the transformers model: `model` itself, or the encoder inside an embedding model."""
+    kind = cast(Kind, hf.kind_of(core) if model is core else "embedding")
+    main = core.main_input_name
+    taken = _arguments(core)[0]
+    arguments = [main, *(n for n in _arguments(model)[0] if n in taken and n not in (main, "labels"))]
+    modality = _MODALITIES.get(main, "array")
+    processor: Processor = Plain(main, integers=True)
+    if modality == "text":
+        settings = {"max_length": hf.max_length(core)}
+        if kind == "embedding" and source and embedding.modules_of(Path(source)):
+            settings |= embedding.text_settings(Path(source))
+        processor = Tokenizer(partial(load_tokenizer, source, trust), **settings)  # type: ignore[arg-type]
+    elif modality == "image":
+        processor = ImageProcessor(partial(load_image_processor, source, trust))
+    name = Path(source).name if os.path.isdir(source) else str(source)
+    task = Task(model, name or type(model).__name__, kind, modality, processor, arguments)
+    if kind.endswith("classification"):
+        task.labels = [str(label) for _, label in sorted(core.config.id2label.items())]
+    if kind == "generic" and "decoder_input_ids" in arguments:
+        task.decoder_start = hf.decoder_start(core)
+    task.config = hf.plain_config(core.config)
+    return task
+
+
+def _plain(model: nn.Module, **preprocessing: Any) -> Plain:
+    layers = list(model.modules())
+    convolution = next((layer for layer in layers if isinstance(layer, nn.Conv2d)), None)
+    return Plain(
+        _arguments(model)[0][0],
+        integers=any(isinstance(layer, nn.Embedding | nn.EmbeddingBag) for layer in layers),
+        grey=convolution is not None and convolution.in_channels == 1,
+        **preprocessing,
+    )
+
+
+def _arguments(model: nn.Module) -> tuple[list[str], int]:
+    """The names that `forward` takes, and how many of them it needs."""
+    try:
+        parameters = list(inspect.signature(model.forward).parameters.values())
+    except (TypeError, ValueError):
+        parameters = []
+    named = [p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
+    return [p.name for p in named] or ["x"], max(1, sum(p.default is p.empty for p in named))

@@ -1,0 +1,106 @@
+"""Fetching a model's files from the Hugging Face hub, and keeping its libraries off the screen."""
+
+import json
+import logging
+import re
+import sys
+import warnings
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+from halka.errors import HalkaError, ModelError, brief, require
+
+NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
+_SMALL_FILES = {".json", ".txt", ".model", ".spm", ".jinja", ".tiktoken", ".codes"}
+_WEIGHTS = r"model([.-].*)?(?<!fp16)\.safetensors", r"pytorch_model(-.*)?\.bin"  # in order of preference
+
+
+@contextmanager
+def quiet(bars: bool = False) -> Iterator[None]:
+    """Hold back warnings, log lines and, unless `bars`, the hub libraries' progress bars."""
+    with ExitStack() as undo, warnings.catch_warnings(action="ignore"):
+        undo.callback(logging.disable, logging.root.manager.disable)
+        logging.disable(logging.ERROR)
+        library = sys.modules.get("transformers")
+        if library and not bars and library.logging.is_progress_bar_enabled():
+            library.logging.disable_progress_bar()
+            undo.callback(library.logging.enable_progress_bar)
+        yield
+
+
+@contextmanager
+def loading(what: str) -> Iterator[None]:
+    """Run another library's loader quietly, and turn its many kinds of failure into one."""
+    try:
+        with quiet():
+            yield
+    except HalkaError:
+        raise
+    except Exception as error:
+        if "trust_remote_code" in str(error):
+            raise needs_trust(f"Loading {what} runs code that comes with the model") from error
+        raise ModelError(f"Cannot load {what}: {brief(error)}") from error
+
+
+def needs_trust(reason: str) -> ModelError:
+    return ModelError(f"{reason}. If you trust its source, add --trust (in Python, trust=True).")
+
+
+def read_json(path: Path, default: Any = None) -> Any:
+    """The content of a model's JSON file; `default` if there is no such file."""
+    if not path.is_file():
+        return default
+    try:
+        return json.loads(path.read_bytes())
+    except (OSError, ValueError) as error:
+        raise ModelError(f"Cannot read {path}: {brief(error)}") from error
+
+
+def fetch(name: str, weights: bool = True, trust: bool = False) -> Path:
+    """The cache's folder for a hub model, filled with the files that halka uses and no others."""
+    hub = require("huggingface_hub", "text")
+
+    def download(file: str, **options: Any) -> Path:
+        return Path(hub.hf_hub_download(name, file, **options))
+
+    with quiet(bars=True):
+        try:
+            with hub.utils.disable_progress_bars():
+                folder = download("config.json", etag_timeout=10).parent
+        except Exception as error:
+            raise ModelError(
+                f"There is no file or folder {name}, and the Hugging Face hub gave no model of that name. "
+                f"Check the spelling and the connection; for a private model, log in first. ({brief(error)})"
+            ) from error
+        try:
+            files = hub.list_repo_files(name)
+        except Exception:  # offline: what the cache holds has to do
+            return folder
+        small, large = _wanted(files, trust)
+        try:
+            with hub.utils.disable_progress_bars():
+                for file in small:
+                    if not (folder / file).exists():
+                        download(file)
+            for file in large if weights else []:
+                if not (folder / file).exists():
+                    download(file)
+        except Exception as error:
+            raise ModelError(f"Cannot download {name}: {brief(error)}") from error
+    return folder
+
+
+def _wanted(files: list[str], trust: bool) -> tuple[list[str], list[str]]:
+    """Settings and weights, from the top folder and from sentence-transformers' numbered ones."""
+    paths = [PurePosixPath(file) for file in files if re.fullmatch(r"(\d+_\w+/)?[^/]+", file)]
+    small = [str(path) for path in paths if path.suffix in _SMALL_FILES or (trust and path.suffix == ".py")]
+    large: list[str] = []
+    for parent in dict.fromkeys(path.parent for path in paths):
+        choices = (
+            [str(path) for path in paths if path.parent == parent and re.fullmatch(pattern, path.name)]
+            for pattern in _WEIGHTS
+        )
+        large += next(filter(None, choices), [])
+    return small, large

@@ -1,0 +1,112 @@
+"""The user's own models: a function that returns one, or a file that holds one."""
+
+import importlib
+import os
+import pickle
+import re
+import sys
+import zipfile
+from collections.abc import Callable
+from functools import reduce
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from halka.errors import HalkaError, ModelError, brief
+from halka.tasks.models.hub import loading, needs_trust
+
+FUNCTION = re.compile(r"(?P<module>.+\.py|[\w.]{2,}|[a-z]):(?P<function>[^\W\d][\w.]*)")
+_WRITE_A_FUNCTION = (
+    "Write a function that builds the model, loads these weights and returns it, say build() in "
+    "my_model.py, and give my_model:build."
+)
+_FROM_PYTORCH = (
+    "halka starts from the PyTorch model: give its hub name, its folder or package.module:function."
+)
+_DIRECTIONS = {
+    ".onnx": f"is an ONNX file. {_FROM_PYTORCH}",
+    ".gguf": f"is a GGUF file. {_FROM_PYTORCH}",
+    ".tflite": f"is a TensorFlow Lite file. {_FROM_PYTORCH}",
+    ".safetensors": f"holds weights without an architecture. {_WRITE_A_FUNCTION}",
+    ".py": "is a Python file. Add the name of the function that returns the model, as in my_model:build.",
+}
+_PICKLES = {".pt", ".pth", ".pt2", ".bin", ".ckpt", ".pkl", ".tar"}
+
+
+def call(source: str) -> tuple[nn.Module, Callable[[Any], Any] | None]:
+    """The model that `package.module:function` returns, and its preprocessing if it returns that too."""
+    module, function = source.rsplit(":", 1)
+    folder = Path.cwd()
+    if module.endswith(".py"):
+        folder, module = Path(module).resolve().parent, Path(module).stem
+    _make_importable(folder)
+    try:
+        result = reduce(getattr, function.split("."), importlib.import_module(module))
+        result = result if isinstance(result, nn.Module) else result()  # type: ignore[operator]
+    except HalkaError:
+        raise
+    except Exception as error:
+        raise ModelError(f"Cannot get a model from {source} in {folder}: {brief(error)}") from error
+    model, preprocess = result if isinstance(result, tuple) and len(result) == 2 else (result, None)
+    if not isinstance(model, nn.Module) or not (preprocess is None or callable(preprocess)):
+        raise ModelError(
+            f"{source} must return an nn.Module or a pair (module, preprocess), not {type(result).__name__}."
+        )
+    return model.float().eval(), preprocess
+
+
+def load_file(path: Path, trust: bool) -> nn.Module:
+    """A whole model from `torch.save` or `torch.export.save`; directions for any other file."""
+    suffix = path.suffix.lower()
+    if suffix in (".safetensors", ".bin", ".json") and (path.parent / "config.json").is_file():
+        raise ModelError(f"{path} is one file of a model. Give its folder: {path.parent}")
+    if suffix not in _PICKLES:
+        raise ModelError(f"{path} {_DIRECTIONS.get(suffix, f'is not a model. {_FROM_PYTORCH}')}")
+    if _is_torchscript(path):
+        raise ModelError(f"{path} is TorchScript, whose layers cannot be replaced. {_FROM_PYTORCH}")
+    if not trust and (suffix == ".pt2" or not _holds_only_tensors(path)):
+        raise needs_trust(f"Loading {path} unpickles it, which can run any code")
+    content = None
+    if trust:
+        _make_importable(Path.cwd())  # a pickled module names its class, which must be importable
+        with loading(str(path)):
+            if suffix == ".pt2":
+                return _switchable(torch.export.load(path).module())
+            content = torch.load(path, map_location="cpu", weights_only=False)
+    if isinstance(content, dict):
+        content = content.get("model")
+    if not isinstance(content, nn.Module):
+        raise ModelError(f"{path} is a state dict: weights without an architecture. {_WRITE_A_FUNCTION}")
+    return content.float().eval()
+
+
+def _switchable(module: nn.Module) -> nn.Module:
+    """An exported program refuses `eval()` and `train()`, though it runs in one mode whatever is set."""
+    for name in ("train", "eval"):
+        vars(module).pop(name, None)
+    return module.eval()
+
+
+def _make_importable(folder: Path) -> None:
+    if os.fspath(folder) not in sys.path:
+        sys.path.insert(0, os.fspath(folder))
+    importlib.invalidate_caches()
+
+
+def _is_torchscript(path: Path) -> bool:
+    if not zipfile.is_zipfile(path):
+        return False
+    with loading(str(path)), zipfile.ZipFile(path) as archive:
+        return any(re.fullmatch(r"[^/]+/constants\.pkl", name) for name in archive.namelist())
+
+
+def _holds_only_tensors(path: Path) -> bool:
+    """Ask PyTorch's restricted unpickler, which builds tensors and containers and nothing else."""
+    with loading(str(path)):
+        try:
+            torch.load(path, map_location="meta", weights_only=True)
+        except pickle.UnpicklingError:
+            return False
+    return True

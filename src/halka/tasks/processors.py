@@ -1,0 +1,229 @@
+"""A model's own preprocessing: raw samples in, a batch out. Each kind can be saved and restored."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+from halka.errors import DataError, HalkaError, ModelError, brief, require
+from halka.tasks.dataset import Batch
+from halka.tasks.models.hub import fetch, loading, quiet
+
+TOKENS = "input_ids"
+
+
+@dataclass
+class Tokenizer:
+    """Takes tuples of one text or two. Rows are padded on the right, so positions start at 0."""
+
+    load: Callable[[], Any]
+    max_length: int
+    prompt: str = ""
+    lower_case: bool = False
+
+    @cached_property
+    def tokenizer(self) -> Any:
+        return self.load()
+
+    def __call__(self, samples: Sequence[tuple[str, ...]], seq_len: int | None = None) -> Batch:
+        rows = []
+        for first, *others in samples:
+            texts = [text.lower() if self.lower_case else text for text in (self.prompt + first, *others)]
+            encoded = self.tokenizer(*texts, truncation=True, max_length=self.length(seq_len))
+            rows.append(dict(encoded))
+        return self.pad(rows)
+
+    def length(self, seq_len: int | None) -> int:
+        longest = min(self.max_length, int(self.tokenizer.model_max_length))
+        return min(seq_len or longest, longest)
+
+    def pad(self, rows: Sequence[Mapping[str, Any]]) -> Batch:
+        if not all(len(row[TOKENS]) for row in rows):
+            raise DataError("A text is empty, or has nothing that the tokenizer keeps.")
+        rows = [{**row, "attention_mask": [1] * len(row[TOKENS])} for row in rows]
+        ids = self.tokenizer.pad_token_id, self.tokenizer.eos_token_id, 0
+        filler = {TOKENS: next(token for token in ids if token is not None)}
+        return {
+            name: pad_sequence(
+                [torch.as_tensor(row[name], dtype=torch.long) for row in rows], True, filler.get(name, 0)
+            )
+            for name in rows[0]
+        }
+
+    def windows(self, blocks: list[str], size: int) -> list[np.ndarray]:
+        """Running text as rows of `size` tokens, each begun as the tokenizer begins a text."""
+        start = [token for token in self.tokenizer("a")[TOKENS][:1] if token == self.tokenizer.bos_token_id]
+        parts = [np.zeros(0, np.int32)]
+        for at in range(0, len(blocks), 64):  # a tokenizer takes some hundred bytes for each character
+            encoded = self.tokenizer("".join(blocks[at : at + 64]), add_special_tokens=False, verbose=False)
+            parts.append(np.array(encoded[TOKENS], np.int32))
+        tokens, step = np.concatenate(parts), size - len(start)
+        rows = (np.insert(tokens[at : at + step], 0, start) for at in range(0, len(tokens), step))
+        return [row for row in rows if len(row) > 1]
+
+    def save(self, folder: Path) -> dict[str, Any]:
+        with quiet():
+            self.tokenizer.save_pretrained(folder)
+        settings = {"max_length": self.max_length, "prompt": self.prompt, "lower_case": self.lower_case}
+        return {"type": "tokenizer", **settings}
+
+
+@dataclass
+class ImageProcessor:
+    """A transformers image processor."""
+
+    load: Callable[[], Any]
+
+    @cached_property
+    def processor(self) -> Any:
+        return self.load()
+
+    @cached_property
+    def keeps_shape(self) -> bool:
+        """Whether the size of its output follows the image's, as a detector's does."""
+        blank = require("PIL.Image", "vision").new
+        shapes = {self._run([blank("RGB", size)])["pixel_values"].shape for size in ((64, 64), (96, 64))}
+        return len(shapes) > 1
+
+    def __call__(self, samples: Sequence[Any], seq_len: int | None = None) -> Batch:
+        if self.keeps_shape:  # an exported model has one image size
+            samples = [image.resize((800, 800)) for image in samples]
+        return self._run(samples)
+
+    def _run(self, images: Sequence[Any]) -> Batch:
+        with quiet():
+            encoded = self.processor(images=list(images), return_tensors="pt")
+        return {name: value for name, value in encoded.items() if isinstance(value, Tensor)}
+
+    def save(self, folder: Path) -> dict[str, Any]:
+        with quiet():
+            self.processor.save_pretrained(folder)
+        return {"type": "image-processor"}
+
+
+@dataclass
+class TimmTransform:
+    """timm's resizing, cropping and normalization for evaluation."""
+
+    config: dict[str, Any]
+
+    @cached_property
+    def transform(self) -> Any:
+        with quiet():
+            config = {name: tuple(v) if isinstance(v, list) else v for name, v in self.config.items()}
+            return require("timm.data", "vision").create_transform(**config)
+
+    def __call__(self, samples: Sequence[Any], seq_len: int | None = None) -> Batch:
+        mode = "L" if self.config["input_size"][0] == 1 else "RGB"
+        return {"x": torch.stack([self.transform(image.convert(mode)) for image in samples])}
+
+    def save(self, folder: Path) -> dict[str, Any]:
+        return {"type": "timm", "config": self.config}
+
+
+@dataclass
+class Plain:
+    """For a model of the user's own: their function applied to each sample, or a plain conversion."""
+
+    argument: str
+    integers: bool = False  # whole numbers stay whole: the model looks them up
+    grey: bool = False
+    source: str | None = None  # the package.module:function that returns the model and its preprocessing
+    load: Callable[[], Callable[[Any], Any]] | None = field(default=None, repr=False)
+
+    @cached_property
+    def function(self) -> Callable[[Any], Any] | None:
+        return self.load() if self.load else None
+
+    def __call__(self, samples: Sequence[Any], seq_len: int | None = None) -> Batch:
+        return stack([self._one(sample) for sample in samples], self.integers)
+
+    def _one(self, sample: Any) -> Mapping[str, Any]:
+        if self.function is None:
+            if isinstance(sample, dict):
+                return sample
+            pixels = np.atleast_3d(sample.convert("L" if self.grey else "RGB"))
+            return {self.argument: pixels.transpose(2, 0, 1) / np.float32(255)}
+        if isinstance(sample, dict):
+            sample = tuple(np.array(values) for values in sample.values())
+        try:
+            result = self.function(*sample) if isinstance(sample, tuple) else self.function(sample)
+        except HalkaError:
+            raise
+        except Exception as error:
+            raise DataError(
+                f"The preprocessing of {self.source} failed on a sample: {brief(error)}"
+            ) from error
+        return result if isinstance(result, Mapping) else {self.argument: result}
+
+    def save(self, folder: Path) -> dict[str, Any]:
+        settings = {"argument": self.argument, "integers": self.integers, "grey": self.grey}
+        return {"type": "plain", **settings, "source": self.source}
+
+
+Processor = Tokenizer | ImageProcessor | TimmTransform | Plain
+
+
+def stack(rows: Sequence[Mapping[str, Any]], integers: bool) -> Batch:
+    """Rows as a batch of float32 and int64. Rows of token ids are padded with zeros."""
+    batch = {}
+    for name in rows[0]:
+        tensors = [_tensor(row[name], integers) for row in rows]
+        shapes = sorted({tuple(tensor.shape) for tensor in tensors})
+        if len(shapes) == 1:
+            batch[name] = torch.stack(tensors)
+        elif all(tensor.ndim == 1 and not tensor.is_floating_point() for tensor in tensors):
+            batch[name] = pad_sequence(tensors, batch_first=True)
+        else:
+            raise DataError(
+                f"Samples differ in shape: {shapes[0]} and {shapes[-1]}. Give them one size, or have "
+                "package.module:function return (model, preprocess)."
+            )
+    return batch
+
+
+def _tensor(values: Any, integers: bool) -> Tensor:
+    if isinstance(values, Tensor):
+        return values.float() if values.is_floating_point() else values
+    array = np.asarray(values)
+    if array.dtype.kind not in "biuf":
+        raise DataError(
+            f"Preprocessing must give a tensor or a dict of tensors, not {type(values).__name__}."
+        )
+    whole = integers and array.dtype.kind in "iu"
+    return torch.from_numpy(array.astype(bool if array.dtype == bool else np.int64 if whole else np.float32))
+
+
+def load_tokenizer(source: str | Path, trust: bool = False) -> Any:
+    folder = _folder(source, "tokenizer", trust)
+    with loading(f"the tokenizer of {source}"):
+        auto = require("transformers", "text").AutoTokenizer
+        tokenizer = auto.from_pretrained(folder, trust_remote_code=trust)
+    # Without its files, transformers makes a tokenizer that knows only the special tokens.
+    if len(tokenizer) <= len(set(tokenizer.all_special_tokens)) + 1:
+        raise ModelError(f"{source} has no tokenizer files. Add them with tokenizer.save_pretrained(folder).")
+    return tokenizer
+
+
+def load_image_processor(source: str | Path, trust: bool = False) -> Any:
+    folder = _folder(source, "image processor", trust)
+    if not any(folder.glob("*processor_config.json")):
+        raise ModelError(f"{source} has no preprocessor_config.json. Add it with processor.save_pretrained.")
+    with loading(f"the image processor of {source}"):
+        auto = require("transformers", "vision").AutoImageProcessor
+        return auto.from_pretrained(folder, trust_remote_code=trust)
+
+
+def _folder(source: str | Path, what: str, trust: bool) -> Path:
+    if not source:
+        raise ModelError(
+            f"This model was not loaded by name, so its {what} is unknown. Pass batches instead of a path, "
+            f"or save the model and its {what} to a folder and pass that."
+        )
+    return Path(source) if Path(source).is_dir() else fetch(str(source), weights=False, trust=trust)
