@@ -61,13 +61,14 @@ def read_json(path: Path, default: Any = None) -> Any:
 def fetch(name: str, weights: bool = True, trust: bool = False) -> Path:
     """The cache's folder for a hub model, filled with the files that halka uses and no others."""
     hub = require("huggingface_hub", "text")
+    without_bars = require("huggingface_hub.utils", "text").disable_progress_bars
 
     def download(file: str, **options: Any) -> Path:
         return Path(hub.hf_hub_download(name, file, **options))
 
     with quiet(bars=True):
         try:
-            with hub.utils.disable_progress_bars():
+            with without_bars():
                 folder = download("config.json", etag_timeout=10).parent
         except Exception as error:
             raise ModelError(
@@ -80,7 +81,7 @@ def fetch(name: str, weights: bool = True, trust: bool = False) -> Path:
             return folder
         small, large = _wanted(files, trust)
         try:
-            with hub.utils.disable_progress_bars():
+            with without_bars():
                 for file in small:
                     if not (folder / file).exists():
                         download(file)
