@@ -141,6 +141,7 @@ def _from_folder(folder: Path, name: str, trust: bool) -> Task:
 
 def _from_function(source: str) -> Task:
     model, preprocess = own.call(source)
+    hf.drop_cache(model)
     task = task_for(model)
     task.name = source
     if preprocess is None:

@@ -97,7 +97,7 @@ class ImageProcessor:
         return self._run(samples)
 
     def _run(self, images: Sequence[Any]) -> Batch:
-        with quiet():
+        with quiet(bars=True):
             encoded = self.processor(images=list(images), return_tensors="pt")
         return {name: value for name, value in encoded.items() if isinstance(value, Tensor)}
 
@@ -120,7 +120,10 @@ class TimmTransform:
             return require("timm.data", "vision").create_transform(**config)
 
     def __call__(self, samples: Sequence[Any], seq_len: int | None = None) -> Batch:
-        mode = "L" if self.config["input_size"][0] == 1 else "RGB"
+        channels = self.config["input_size"][0]
+        mode = {1: "L", 3: "RGB"}.get(channels)
+        if mode is None:
+            raise DataError(f"The model takes {channels} channels, not pictures. Give it an npy or npz file.")
         return {"x": torch.stack([self.transform(image.convert(mode)) for image in samples])}
 
     def save(self, folder: Path) -> dict[str, Any]:

@@ -10,7 +10,7 @@ import numpy as np
 from halka.errors import DataError, require
 from halka.tasks.data import arrays, images
 from halka.tasks.data.cells import NAMES, key, number
-from halka.tasks.data.columns import top_cells
+from halka.tasks.data.columns import are_words, top_cells
 from halka.tasks.data.labels import Classes, with_indices
 from halka.tasks.data.options import ReadOptions
 from halka.tasks.data.samples import Samples, spread
@@ -41,7 +41,7 @@ def read(task: "Task", path: Path, options: ReadOptions) -> Dataset:
             raise DataError(f"halka does not read {path.suffix} files as data ({path}). {advice}")
     dataset = _reader(task, path, options)(task, path, options)
     if not dataset.items:
-        raise DataError(f"{path} holds no samples.")
+        raise DataError(" ".join([f"{path} holds no samples.", *dataset.notes]))
     return dataset
 
 
@@ -69,6 +69,8 @@ def _reader(task: "Task", path: Path, options: ReadOptions) -> Callable[["Task",
         return _arrays
     if task.kind == "causal-lm":
         return _windows
+    if task.modality == "text" and path.suffix.lower() in images.SUFFIXES:
+        raise DataError(f"{path} is an image, and {task.name} takes text.")
     if not isinstance(task.processor, Plain):
         return _texts if task.modality == "text" else _images
     # A model of the user's own says nothing about its input, so the data decides.
@@ -80,7 +82,7 @@ def _reader(task: "Task", path: Path, options: ReadOptions) -> Callable[["Task",
         return _images
     labels = {name for rank in NAMES["label"] for name in rank} | {key(options.label_column or "")}
     inputs = [cells for name, cells in zip(table.columns, tops, strict=True) if key(name) not in labels]
-    words = any(cells and all(isinstance(c, str) and number(c) is None for c in cells) for cells in inputs)
+    words = any(map(are_words, inputs))
     return _texts if task.processor.source and (words or options.text_column) else _numbers
 
 
@@ -121,6 +123,8 @@ def _images(task: "Task", path: Path, options: ReadOptions) -> Dataset:
         return stack([{name: value[0] for name, value in row.items()} for row in rows], integers=True)
 
     samples = images.read_images(path, options, _classes(task))
+    if not samples.inputs:
+        raise DataError(f"{path} lists no images.")
     size = max(value.numel() for value in collate(samples.inputs[:1]).values())
     if isinstance(task.processor, ImageProcessor) and task.processor.keeps_shape:
         samples.notes.append("The model takes images of any shape; all were stretched to one square size.")

@@ -79,7 +79,7 @@ class Task:
             length = self.processor.length(seq_len or 128)
             words = "the film is a very good one . " * length
             return self.prepare([(words,)] * batch_size, length)
-        if not isinstance(self.processor, Plain):
+        if self.shapes is None and not isinstance(self.processor, Plain):
             pixels = torch.randint(256, (batch_size, 256, 256, 3), generator=generator, dtype=torch.uint8)
             return self.prepare([require("PIL.Image", "vision").fromarray(each) for each in pixels.numpy()])
         if self.shapes is None:

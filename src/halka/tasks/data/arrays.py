@@ -11,7 +11,7 @@ import numpy as np
 
 from halka.errors import DataError, brief
 from halka.tasks.data.cells import NAMES, ROW_NUMBERS, key, listing, number, text
-from halka.tasks.data.columns import find_column, top_cells
+from halka.tasks.data.columns import are_words, find_column, top_cells
 from halka.tasks.data.options import MAX_BINARY_BYTES, ReadOptions, check_size
 from halka.tasks.data.samples import Samples, sample, spread
 from halka.tasks.data.tables import Table
@@ -48,14 +48,17 @@ def read_arrays(path: Path, options: ReadOptions, arguments: list[str], required
 
 
 def read_numbers(table: Table, options: ReadOptions, argument: str) -> Samples:
-    """Each row is one vector: every column but the label's and the row number's."""
+    """Each row is one vector: every column of numbers but the label's and the row number's."""
     given = options.label_column if options.label_column and key(options.label_column) != "none" else None
     label = find_column(table, "label", given, lambda cells: False)
     tops = top_cells(table)
-    numbering = [i for i, name in enumerate(table.columns) if key(name) in ROW_NUMBERS and tops[i]]
-    features = [i for i, name in enumerate(table.columns) if i != label and key(name) not in ROW_NUMBERS]
+    others = [i for i, cells in enumerate(tops) if i != label and (cells or table.columns[i])]
+    features = [i for i in others if key(table.columns[i]) not in ROW_NUMBERS and not are_words(tops[i])]
     if not features:
-        raise DataError(f"{table.path} has no columns of numbers, only {listing(table.columns)}.")
+        raise DataError(
+            f"{table.path} has no columns of numbers, only {listing(table.columns)}. For text, the model "
+            "needs a tokenizer: give its name or folder, or a function that returns (model, preprocess)."
+        )
     rows, total = sample(table.rows, options.limit, options.seed)
     inputs, labels = [], []
     for line, cells in rows:
@@ -63,9 +66,9 @@ def read_numbers(table: Table, options: ReadOptions, argument: str) -> Samples:
         values = [_numbers(cells[i], f"{place}, column {table.columns[i]!r}") for i in features]
         inputs.append({argument: values[0] if len(values) == 1 else np.concatenate(values, axis=None)})
         labels.append(("" if label is None else text(cells[label]), place))
-    notes = table.notes + [
-        f"Column {table.columns[i] or i + 1!r} was taken for row numbers." for i in numbering
-    ]
+    notes = list(table.notes)
+    if unused := [table.columns[i] for i in others if i not in features]:
+        notes.append(f"Left out the columns {listing(unused)}, which hold row numbers or words.")
     if label is None or not options.wants_labels:
         return Samples(inputs, total, notes)
     if any(not (number(value) or 0.0).is_integer() for value, _ in labels):

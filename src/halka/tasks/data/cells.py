@@ -3,6 +3,7 @@
 import math
 import re
 import unicodedata
+from functools import lru_cache
 from typing import Any
 
 # Each role's names in ranks: a later rank counts only if no column has a name from an earlier one.
@@ -35,12 +36,15 @@ PAIRS = (
     ("query", "passage"),
     ("query", "document"),
 )
+BLANKS = {"", "-", "?", "na", "n/a", "#n/a", "nan", "null", "none", "\\n"}  # ways to write "no value"
 ROW_NUMBERS = {"", "id", "idx", "index", "unnamed0", "indexlevel0"}
 KNOWN = {name for ranks in (*NAMES.values(), PAIRS) for rank in ranks for name in rank}
 
 _NUMBER = re.compile(r"[+-]?(\d+[.,]?\d*|[.,]\d+)(e[+-]?\d+)?", re.IGNORECASE)
+_GROUPED = re.compile(r"[+-]?\d{1,3}([., '])\d{3}(\1\d{3})*((?!\1)[.,]\d+)?")
 
 
+@lru_cache(maxsize=4096)
 def key(name: str) -> str:
     """A name without its case, spaces and punctuation: "Sentence_1" and "sentence 1" are one name."""
     return re.sub(r"[\W_]", "", unicodedata.normalize("NFKC", name).casefold())
@@ -56,8 +60,10 @@ def text(cell: Any) -> str:
 
 
 def number(cell: Any) -> float | None:
-    """The cell's value if it is a number, with a decimal point or a decimal comma."""
-    spelled = text(cell).replace("\N{MINUS SIGN}", "-").removeprefix("'")
+    """The cell's value if it is a number, with a decimal point or comma, and thousands grouped or not."""
+    spelled = unicodedata.normalize("NFKC", text(cell)).replace("\N{MINUS SIGN}", "-").removeprefix("'")
+    if not _NUMBER.fullmatch(spelled) and (grouped := _GROUPED.fullmatch(spelled)):
+        spelled = spelled.replace(grouped[1], "")
     return float(spelled.replace(",", ".")) if _NUMBER.fullmatch(spelled) else None
 
 

@@ -4,10 +4,10 @@ import csv
 import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
-from itertools import islice
+from itertools import chain, islice, pairwise, zip_longest
 
 from halka.errors import DataError
-from halka.tasks.data.cells import key, number
+from halka.tasks.data.cells import BLANKS, key, number
 from halka.tasks.data.options import MAX_ROW_CHARACTERS
 from halka.tasks.data.textfile import TextFile
 
@@ -15,6 +15,8 @@ Row = tuple[int, list[str]]  # the line it starts on, and its cells
 
 _HEAD_LINES = 200
 _TITLE_ROWS = 20
+_NO_DATA = re.compile(r"|sep=.?|```\w*")  # a blank row, a hint for Excel, a Markdown fence
+_TOTALS = {"total", "totals", "sum", "grandtotal"}
 
 
 def read_delimited(
@@ -32,8 +34,8 @@ def read_delimited(
 
     def parsed() -> Iterator[Row]:
         for line, cells in _parse(file, delimiter or usual, quoted):
-            cells = [cell.strip() for cell in (cells if delimiter else [usual.join(cells).rstrip(usual)])]
-            if any(cells) and not re.fullmatch("sep=.?", cells[0]):
+            cells = list(map(str.strip, cells if delimiter else [usual.join(cells).rstrip(usual)]))
+            if any(cells[1:]) or (cells and not _NO_DATA.fullmatch(cells[0])):
                 yield line, cells
 
     head = list(islice(parsed(), _HEAD_LINES))
@@ -44,8 +46,10 @@ def read_delimited(
     width = len(first) if named else max(len(first), _usual_width([cells for _, cells in head[start:]]))
 
     def rows() -> Iterator[Row]:
-        for line, cells in parsed():
+        for (line, cells), following in pairwise(chain(parsed(), [(0, [])])):
             if line < first_line or (named and cells == first):
+                continue
+            if not following[0] and width > 1 and key(cells[0]) in _TOTALS:
                 continue
             if any(cells[width:]):
                 raise DataError(
@@ -119,11 +123,20 @@ def _find_start(rows: list[list[str]], known: set[str]) -> tuple[int, bool]:
     """The first row below any title, and whether it is a header."""
     filled = [sum(map(bool, cells)) for cells in rows]
     least = min(2, sorted(filled)[len(filled) // 2])
-    for index, cells in enumerate(rows[:_TITLE_ROWS]):
-        if filled[index] >= least and _is_header(cells, known) and not _recurs(cells, rows[index + 1 :]):
+    full = [index for index, count in enumerate(filled[:_TITLE_ROWS]) if count >= least]
+    names = {index: sum(key(cell) in known for cell in rows[index]) for index in full}
+    for index in sorted(full, key=lambda index: -names[index]):
+        cells, body = rows[index], rows[index + 1 :]
+        # Further down, a single known name may be a label, such as "question".
+        likely = index == full[0] or names[index] > 1 or _is_name_over_numbers(cells, body)
+        if likely and _is_header(cells, known) and not _recurs(cells, body):
             return index, True
     width = _usual_width(rows)
-    start = next((i for i, cells in enumerate(rows) if filled[i] >= least and len(cells) >= width), 0)
+    start = next((index for index in full if len(rows[index]) >= width), 0)
+    # Of two rows of headings, the lower one names the columns.
+    body = rows[start + 2 :]
+    if len(body) > 1 and all(_is_name_over_numbers(rows[i], body) for i in (start, start + 1)):
+        return start + 1, True
     return start, _stands_out(rows[start], rows[start + 1 :])
 
 
@@ -132,13 +145,22 @@ def _recurs(first: list[str], body: list[list[str]]) -> bool:
     return any(a and a == b for cells in body if cells != first for a, b in zip(first, cells, strict=False))
 
 
+def _numeric_columns(body: list[list[str]]) -> list[int]:
+    columns = ([cell for cell in column if cell] for column in zip_longest(*body))
+    shares = ([number(cell) is not None for cell in column] for column in columns)
+    return [index for index, share in enumerate(shares) if sum(share) > 0.7 * len(share)]
+
+
+def _is_name_over_numbers(cells: list[str], body: list[list[str]]) -> bool:
+    tops = [cells[index] for index in _numeric_columns(body) if index < len(cells)]
+    return any(top.casefold() not in BLANKS and number(top) is None for top in tops)
+
+
 def _stands_out(first: list[str], body: list[list[str]]) -> bool:
     """Whether a row of unknown names is a header, judging by the cells below it."""
     if first == [str(index) for index in range(len(first))] and len(first) > 1:
         return True  # pandas numbers the columns that have no names
-    columns = [[cells[i] for cells in body if i < len(cells) and cells[i]] for i in range(len(first))]
-    numeric = [i for i, cells in enumerate(columns) if cells and all(number(c) is not None for c in cells)]
-    if numeric:
-        return any(first[i] and number(first[i]) is None for i in numeric)
+    if _numeric_columns(body):
+        return _is_name_over_numbers(first, body)
     short = all(len(cell.split()) <= 2 and "." not in cell for cell in first)
     return short and len(first) > 1 and bool(body) and not _recurs(first, body)

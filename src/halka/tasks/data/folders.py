@@ -24,13 +24,15 @@ def sample_folder(
     """Paths, each labelled with the name of the folder that holds it."""
     names, notes = _walk(folder, suffixes, what)
     paths = [Path(names[index]) for index in spread(len(names), options.limit, options.seed)]
-    labels = [(_class_of(path.relative_to(folder)), str(path.parent)) for path in paths]
-    found = labelled and any(label for label, _ in labels)
-    return Samples(list(paths), len(names), notes, labels if found else None, labels_are_folders=True)
+    parents = map(Path, set(map(os.path.dirname, names)))
+    classes = {parent: _class_of(parent.relative_to(folder)) for parent in parents}
+    folders = sorted(set(classes.values()) - {""})
+    labels = [(classes[path.parent], str(path.parent)) for path in paths] if labelled and folders else None
+    return Samples(list(paths), len(names), notes, labels, folders)
 
 
-def _class_of(path: Path) -> str:
-    return next((part for part in reversed(path.parent.parts) if part.lower() not in _NO_CLASS), "")
+def _class_of(parent: Path) -> str:
+    return next((part for part in reversed(parent.parts) if part.lower() not in _NO_CLASS), "")
 
 
 def _walk(folder: Path, suffixes: Collection[str], what: str) -> tuple[list[str], list[str]]:

@@ -39,6 +39,7 @@ SUFFIXES = {
     ".pgm",
 }
 _FORMATS = "JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "AVIF", "PPM"
+_END_MARKERS = {"JPEG": b"\xff\xd9", "PNG": b"IEND"}
 
 
 @dataclass(frozen=True)
@@ -61,8 +62,9 @@ def read_images(path: Path, options: ReadOptions, classes: Classes | None) -> Sa
     else:
         samples = _listed(read_table(path, options), options, classes)
     for source in samples.inputs:
-        with _opened(source):
-            pass
+        with _opened(source) as image:
+            if _looks_cut_short(image):
+                image.load()
     return samples
 
 
@@ -85,6 +87,12 @@ def are_images(cells: list[Any]) -> bool:
         return isinstance(cell, bytes) or os.path.splitext(text(cell))[1].lower() in SUFFIXES
 
     return sum(map(is_image, cells)) > len(cells) / 2
+
+
+def _looks_cut_short(image: Any) -> bool:
+    """Whether the file lacks its end marker. Only decoding can tell that it is damaged."""
+    image.fp.seek(max(0, image.fp.seek(0, os.SEEK_END) - 16))
+    return _END_MARKERS.get(image.format, b"") not in image.fp.read()
 
 
 @contextmanager
@@ -111,7 +119,7 @@ def _listed(table: Table, options: ReadOptions, classes: Classes | None) -> Samp
     if column is None:
         raise missing(table, "image")
     label = None if classes is None else label_column(table, options, [column], classes.knows)
-    rows, total = sample(table.rows, options.limit, options.seed)
+    rows, total = sample(lambda: (row for row in table.rows() if row[1][column]), options.limit, options.seed)
     spool = _Spool()
     inputs: list[Path | Embedded] = []
     labels = []

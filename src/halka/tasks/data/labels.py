@@ -6,11 +6,10 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from halka.errors import DataError, require
-from halka.tasks.data.cells import key, listing, number
+from halka.tasks.data.cells import BLANKS, key, listing, number
 from halka.tasks.data.samples import Samples
 
 UNLABELLED = -1
-_BLANKS = {"", "-", "?", "na", "n/a", "#n/a", "nan", "null", "none", "\\n"}
 _TRUTH = {"false": 0, "true": 1}
 
 
@@ -30,17 +29,21 @@ class Classes:
                 value.is_integer() and value >= UNLABELLED and not (self.names and value >= len(self.names))
             )
             return [int(value)] if inside else []
-        if label.casefold() in _BLANKS:
+        if label.casefold() in BLANKS:
             return [UNLABELLED]
         if key(label) in self._aliases:
             return self._aliases[key(label)]
-        if re.fullmatch(r"n\d{8}", key(label)):
-            return self._synsets.get(key(label), [])
-        binary = self.names is None or len(self.names) == 2
-        return [_TRUTH[key(label)]] if binary and key(label) in _TRUTH else []
+        if synset := re.match(r"n\d{8}(?!\d)", key(label)):
+            return self._synsets.get(synset[0], [])
+        return [_TRUTH[key(label)]] if self.binary and key(label) in _TRUTH else []
 
     def knows(self, label: str) -> bool:
         return bool(self.candidates(label))
+
+    @property
+    def binary(self) -> bool:
+        """Whether there may be just two."""
+        return self.names is None or len(self.names) == 2
 
     @property
     def anonymous(self) -> bool:
@@ -78,15 +81,15 @@ def with_indices(samples: Samples, classes: Classes) -> tuple[Samples, list[int]
     if samples.labels is None:
         return samples, None
     places = dict(reversed(samples.labels))
-    if samples.labels_are_folders and not any(map(classes.knows, places.keys() - {""})):
-        folders = sorted(places.keys() - {""})
+    folders = samples.folders
+    if folders and not any(map(classes.knows, folders)):
         if not (classes.anonymous and len(folders) > 1 and len(folders) == len(classes.names or folders)):
             return _noting(samples, f"No labels: the folders {listing(folders)} name no class."), None
         samples = _noting(samples, f"Classes are numbered in the order of their folders: {listing(folders)}.")
         index = {"": UNLABELLED} | {name: position for position, name in enumerate(folders)}
     else:
         index = {label: _index(label, places[label], classes) for label in reversed(places)}
-    if {number(label) for label in index} == {-1, 1} and not classes.knows("2" if classes.names else "x"):
+    if {number(label) for label in index} == {-1, 1} and classes.binary:
         raise DataError(
             f"{next(iter(places.values()))}: the labels are -1 and 1, but -1 means 'unlabelled'. "
             "Write the classes as 0 and 1."

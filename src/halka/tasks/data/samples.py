@@ -16,7 +16,7 @@ class Samples:
     total: int  # before sampling
     notes: list[str] = field(default_factory=list)
     labels: list[tuple[str, str]] | None = None  # for each input: its label as written, and where
-    labels_are_folders: bool = False
+    folders: list[str] = field(default_factory=list)  # if labels are folder names: all, before sampling
 
 
 def spread(total: int, count: int, seed: int) -> list[int]:

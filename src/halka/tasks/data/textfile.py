@@ -20,6 +20,7 @@ _MARKS = {
     codecs.BOM_UTF16_BE: "utf-16",
     codecs.BOM_UTF8: "utf-8",
 }
+_CONTROLS = re.compile(rb"[\x01-\x08\x0e-\x19]")
 _BLOCK = 1 << 20
 _WINDOWS = "cp1252"
 
@@ -38,8 +39,8 @@ class TextFile:
         """The text, cut after each line end (always "\\n") and wherever a line reaches `size`."""
         with io.TextIOWrapper(_open(self.path), self.encoding) as file:
             while piece := file.readline(size):
-                # Files joined end to end have marks in the middle; DOS ends a file with Ctrl-Z.
-                yield piece.lstrip("\ufeff").rstrip("\x1a")
+                # Joined files have marks in the middle, fixed-width exports pad with NUL, DOS ends in Ctrl-Z.
+                yield piece.lstrip("\ufeff").rstrip("\x1a").replace("\0", "")
 
     def lines(self, limit: int = MAX_ROW_CHARACTERS) -> Iterator[str]:
         for number, line in enumerate(self.pieces(limit + 1), 1):
@@ -59,7 +60,7 @@ def open_text(path: Path, limit: int = MAX_TEXT_BYTES) -> TextFile:
     with _open(path) as file:
         head = file.read(_BLOCK)
     declared = next((name for mark, name in _MARKS.items() if head.startswith(mark)), None) or _wide(head)
-    if not declared and b"\0" in head:
+    if not declared and len(_CONTROLS.findall(head)) > len(head) / 50 + 1:
         raise DataError(f"{path} is not a text file.")
     line = _first_bad_line(path, declared or "utf-8", limit)
     if line is None:

@@ -15,12 +15,14 @@ from halka.tasks.data.tables import READERS, Table, read_table
 from halka.tasks.data.textfile import open_text, suffix
 
 _BLOCK = 16_384  # characters of running text that are sampled as one
+_DOCUMENT = 200_000  # characters of a file that are kept: more than an encoder takes
 _TEXT_SUFFIXES = {".txt", ".text", ".md", ".rst", ".raw", ".tokens"}
 
 
 def read_texts(path: Path, options: ReadOptions, classes: Classes | None, scored: bool = False) -> Samples:
     """Each input is a tuple of one text or two. With `scored`, the labels are the scores of pairs."""
     if path.is_dir():
+        _refuse_tables(path)
         return _documents(path, options, classes is not None and options.wants_labels)
     table = read_table(path, options)
     columns = text_columns(table, options, pairs=True)
@@ -64,6 +66,7 @@ def read_corpus(path: Path, options: ReadOptions, characters: int) -> Samples:
                     yield "\n\n"
 
     else:
+        _refuse_tables(path)
         paths, notes = list_files(path, _TEXT_SUFFIXES, "text files") if path.is_dir() else ([path], [])
         files = [open_text(each) for each in paths]
         notes += [note for file in files for note in file.notes][:3]
@@ -80,15 +83,27 @@ def read_corpus(path: Path, options: ReadOptions, characters: int) -> Samples:
 def _documents(folder: Path, options: ReadOptions, labelled: bool) -> Samples:
     """One text a file, in a folder for each class or not."""
     samples = sample_folder(folder, _TEXT_SUFFIXES, "text files", options, labelled)
-    samples.inputs = [("".join(open_text(path).lines()).strip(),) for path in samples.inputs]
+    for index, path in enumerate(samples.inputs):
+        document = next(_blocks(open_text(path).pieces(_BLOCK), _DOCUMENT), "").strip()
+        if not document:
+            raise DataError(f"{path} is empty. Remove it.")
+        samples.inputs[index] = (document,)
+    samples.notes.append("Each file is one text.")
     return samples
 
 
-def _blocks(pieces: Iterator[str]) -> Iterator[str]:
+def _refuse_tables(folder: Path) -> None:
+    """A folder of tables is a data set's splits, and the text beside them is its README."""
+    tables = [path for path in sorted(folder.glob("*")) if suffix(path) in READERS.keys() - {".json"}]
+    if tables:
+        raise DataError(f"{folder} is a folder of tables. Give one of them, such as {tables[0]}.")
+
+
+def _blocks(pieces: Iterator[str], size: int = _BLOCK) -> Iterator[str]:
     block = ""
     for piece in pieces:
         block += piece
-        if len(block) >= _BLOCK:
+        if len(block) >= size:
             yield block
             block = ""
     if block:

@@ -1,9 +1,11 @@
 """transformers models: loading, recognising, describing and rebuilding them."""
 
+import copy
 import inspect
 import json
 import pickle
 import sys
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +21,7 @@ _HEADS = {
     "ForSequenceClassification": "text-classification",
 }
 _LOCAL_KEYS = {"_name_or_path", "name_or_path", "transformers_version", "_commit_hash", "_from_model_config"}
+_LOCAL_KEYS |= {"use_pretrained_backbone"}  # building the model would download it
 
 
 def is_hf(model: nn.Module) -> bool:
@@ -32,6 +35,8 @@ def load(folder: Path, name: str, trust: bool, encoder_only: bool = False) -> An
     settings = read_json(folder / "config.json", {})
     if "quantization_config" in settings:
         raise ModelError(f"{name} is already quantized. Start from the float model that it was made from.")
+    if not trust and _without_code(settings, keep={"auto_map"}) != settings:
+        raise needs_trust(f"The config.json of {name} asks for code from the hub")
     find_weights(folder)
     with loading(name):
         config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=trust)
@@ -53,7 +58,7 @@ def load(folder: Path, name: str, trust: bool, encoder_only: bool = False) -> An
     if _has_optional_pooler(model) and (encoder_only or pooler):
         model.pooler, absent = None, absent - pooler
     check_trained(name, absent)
-    _prepare_for_export(model)
+    drop_cache(model)
     return model.eval()
 
 
@@ -92,7 +97,7 @@ def _has_optional_pooler(model: Any) -> bool:
     )
 
 
-def _prepare_for_export(model: Any) -> None:
+def drop_cache(model: Any) -> None:
     """A cache among the outputs cannot be exported. `generate()` has its own setting, and keeps its cache."""
     for module in model.modules():
         if is_hf(module) and getattr(module.config, "use_cache", False):
@@ -145,6 +150,10 @@ def describe(model: Any) -> dict[str, Any]:
         description["module"] = cls.__module__
     if _has_optional_pooler(model) and model.pooler is None:
         description["pooler"] = False
+    # A checkpoint with weights of its own for the head overrides the tie that its configuration asks for.
+    untied = model.get_expanded_tied_weights_keys(all_submodels=True).keys() - model.all_tied_weights_keys
+    if untied:
+        description["untied"] = sorted(untied)
     if getattr(model, "generation_config", None) is not None:
         settings = json.loads(model.generation_config.to_json_string())
         description["generation"] = {n: value for n, value in settings.items() if n not in _LOCAL_KEYS}
@@ -162,24 +171,32 @@ def rebuild(description: dict[str, Any], trust: bool) -> Any:
         model_class = getattr(__import__(description["module"], fromlist=[name]), name)
     else:
         raise needs_trust(f"Building this model imports {description['module']}, which is not transformers'")
-    config = model_class.config_class.from_dict(_without_code(description["config"], trust))
+    config = model_class.config_class.from_dict(
+        copy.deepcopy(description["config"]) if trust else _without_code(description["config"])
+    )
     if getattr(config, "id2label", None):
         config.label2id = {label: index for index, label in config.id2label.items()}
     options = {} if description.get("pooler", True) else {"add_pooling_layer": False}
     with require("transformers.initialization", "text").no_init_weights():
         model = model_class(config, **options)
-    model.tie_weights()
+    for parameter in model.parameters():
+        parameter.detach().zero_()  # untouched memory may hold NaN
+    for target in description.get("untied", []):
+        model.all_tied_weights_keys.pop(target, None)
+    model.tie_weights(recompute_mapping=False)
     if "generation" in description:
         model.generation_config = transformers.GenerationConfig(**description["generation"])
     return model.float()
 
 
-def _without_code(config: Any, trust: bool) -> Any:
-    """A copy without the settings that make transformers fetch code or weights."""
+def _without_code(config: Any, keep: Collection[str] = ()) -> Any:
+    """A copy without the settings that make transformers fetch code: remote classes and hub kernels."""
     if not isinstance(config, dict):
         return config
-    return {
-        name: False if name == "use_pretrained_backbone" else _without_code(value, trust)
-        for name, value in config.items()
-        if trust or not ("_implementation" in name or name in ("auto_map", "trust_remote_code"))
-    }
+
+    def fetches(name: str, value: Any) -> bool:
+        remote = name in ("auto_map", "trust_remote_code") and bool(value)
+        return remote or ("_implementation" in name and "/" in str(value))
+
+    kept = {name: value for name, value in config.items() if name in keep or not fetches(name, value)}
+    return {name: _without_code(value, keep) for name, value in kept.items()}

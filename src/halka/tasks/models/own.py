@@ -73,7 +73,7 @@ def load_file(path: Path, trust: bool) -> nn.Module:
         _make_importable(Path.cwd())  # a pickled module names its class, which must be importable
         with loading(str(path)):
             if suffix == ".pt2":
-                return _switchable(torch.export.load(path).module())
+                return _as_module(torch.export.load(path))
             content = torch.load(path, map_location="cpu", weights_only=False)
     if isinstance(content, dict):
         content = content.get("model")
@@ -82,11 +82,11 @@ def load_file(path: Path, trust: bool) -> nn.Module:
     return content.float().eval()
 
 
-def _switchable(module: nn.Module) -> nn.Module:
-    """An exported program refuses `eval()` and `train()`, though it runs in one mode whatever is set."""
-    for name in ("train", "eval"):
-        vars(module).pop(name, None)
-    return module.eval()
+def _as_module(program: torch.export.ExportedProgram) -> nn.Module:
+    """The program without the wrapping that refuses `eval()`, keyword arguments and other batch sizes."""
+    module = program.module(check_guards=False)
+    module.graph.set_codegen(torch.fx.graph.CodeGen())
+    return torch.fx.GraphModule(module, module.graph).eval()
 
 
 def _make_importable(folder: Path) -> None:

@@ -1,6 +1,7 @@
 """timm models: loading, recognising, describing and rebuilding them."""
 
 import json
+import statistics
 import sys
 from pathlib import Path
 from typing import Any
@@ -50,7 +51,17 @@ def load(folder: Path, name: str, config: dict[str, Any], trust: bool) -> nn.Mod
 
 
 def data_config(model: nn.Module) -> dict[str, Any]:
-    return json.loads(json.dumps(require("timm.data", "vision").resolve_model_data_config(model)))
+    """The checkpoint's preprocessing, adapted to a model made with another size or number of channels."""
+    config = require("timm.data", "vision").resolve_model_data_config(model)
+    arguments = describe(model)["arguments"]
+    channels, *size = config["input_size"]
+    size = arguments.get("img_size") or size
+    channels = arguments.get("in_chans", channels)
+    config["input_size"] = [channels, *([size, size] if isinstance(size, int) else size)]
+    for name in ("mean", "std"):
+        if len(config[name]) != channels:
+            config[name] = [statistics.fmean(config[name])] * channels
+    return json.loads(json.dumps(config))
 
 
 def class_names(model: Any) -> list[str] | None:
