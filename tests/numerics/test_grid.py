@@ -198,6 +198,6 @@ def test_misuse_is_named():
     with pytest.raises(HalkaError, match=r"\[4, 1\] do not fit a tensor of shape \[8, 4\]"):
         fit_grid(randn(4, 8), Format()).encode(randn(8, 4))
     with pytest.raises(RecipeError, match="needs a codebook"):
-        grid_for_range(torch.zeros(1, 1), torch.ones(1, 1), Format("kmeans"))
+        grid_for_range(torch.zeros(1, 1), torch.ones(1, 1), Format("kmeans")).encode(randn(4))
     with pytest.raises(HalkaError, match="one for each column"):
         fit_grid(randn(4, 8), Format(), "mse", torch.ones(4))

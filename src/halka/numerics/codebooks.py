@@ -6,6 +6,7 @@ from collections.abc import Iterable
 import torch
 from torch import Generator, Tensor
 
+from halka.errors import RecipeError
 from halka.numerics.format import Format
 from halka.numerics.rounding import uniform_like
 
@@ -27,6 +28,8 @@ def is_fitted(format: Format) -> bool:
 
 @functools.cache
 def fixed_table(format: Format) -> tuple[float, ...]:
+    if is_fitted(format):
+        raise RecipeError(f"{format.name} needs a codebook, which fit_grid fits to a tensor.")
     if format.name == "nf4":
         return _NF4
     powers = [2.0**-exponent for exponent in range((1 << (format.bits - 1)) - 1)]

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Generator, Tensor
 
-from halka.errors import HalkaError, RecipeError
+from halka.errors import HalkaError
 from halka.numerics import codebooks, floats
 from halka.numerics.format import Format
 from halka.numerics.names import FLOATS
@@ -150,8 +150,6 @@ def grid_for_range(low: Tensor, high: Tensor, format: Format, codebook: Tensor |
     """The grid that covers `low` to `high` (shaped like its scale), widened to hold zero exactly."""
     if not format.scaled:
         return Grid(format)
-    if codebooks.is_fitted(format) and codebook is None:
-        raise RecipeError(f"{format.name} needs a codebook, which fit_grid fits to a tensor.")
     low, high = (torch.atleast_2d(end.detach().float()).nan_to_num() for end in (low, high))
     low, high = low.clamp_(max=0), high.clamp_(min=0)
     span = torch.maximum(-low, high) if format.symmetric else high - low
