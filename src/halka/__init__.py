@@ -1,6 +1,56 @@
 """Make a trained neural network smaller and faster, and prove it."""
 
+import importlib
+from typing import TYPE_CHECKING, Any
+
 from halka.errors import HalkaError, HalkaWarning
 
+if TYPE_CHECKING:
+    from halka import numerics
+    from halka.api.compress import Result, compress
+    from halka.api.models import export, load, save
+    from halka.api.transforms import quantize
+    from halka.numerics import Format
+    from halka.report import Report
+    from halka.spec import Recipe
+
 __version__ = "0.1.0"
-__all__ = ["HalkaError", "HalkaWarning"]
+__all__ = [
+    "Format",
+    "HalkaError",
+    "HalkaWarning",
+    "Recipe",
+    "Report",
+    "Result",
+    "compress",
+    "export",
+    "load",
+    "numerics",
+    "quantize",
+    "save",
+]
+
+# Imported on first use, so that `halka --help` does not wait for PyTorch.
+_HOMES = {
+    "Format": "numerics",
+    "Recipe": "spec",
+    "Report": "report",
+    "Result": "api.compress",
+    "compress": "api.compress",
+    "export": "api.models",
+    "load": "api.models",
+    "quantize": "api.transforms",
+    "save": "api.models",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name == "numerics":
+        return importlib.import_module("halka.numerics")
+    if name not in _HOMES:
+        raise AttributeError(f"module 'halka' has no attribute '{name}'")
+    return getattr(importlib.import_module(f"halka.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return sorted([*__all__, "__version__"])

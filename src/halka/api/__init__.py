@@ -1,0 +1,1 @@
+"""The public calls. Each is a thin layer over the packages below it."""

@@ -1,0 +1,78 @@
+"""Saving, loading and exporting."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from halka.calibration import Forward
+from halka.checkpoint import load_checkpoint, read_plan, save_checkpoint
+from halka.errors import CheckpointError, ExportError, ModelError, warn
+from halka.targets.onnx import ExportInfo, export_onnx
+from halka.tasks import describe, rebuild
+
+CHECKPOINT_NAME = "model.safetensors"
+
+
+def _checkpoint_path(path: str | os.PathLike[str]) -> Path:
+    """A folder, or a path with no suffix, stands for the checkpoint in it."""
+    path = Path(path)
+    return path / CHECKPOINT_NAME if path.is_dir() or not (path.suffix or path.is_file()) else path
+
+
+def _check_module(model: object) -> None:
+    if not isinstance(model, nn.Module):
+        raise ModelError(f"Expected a torch.nn.Module, got {type(model).__name__}.")
+
+
+def save(model: nn.Module, path: str | os.PathLike[str]) -> None:
+    """Write a checkpoint, atomically: to a .safetensors file, or to model.safetensors in a folder."""
+    _check_module(model)
+    file = _checkpoint_path(path)
+    if file != Path(path) and file.exists():
+        try:
+            read_plan(file)
+        except CheckpointError:
+            raise CheckpointError(
+                f"{file} is not a halka checkpoint, so it is not replaced. Use another folder."
+            ) from None
+    save_checkpoint(model, file, describe(model))
+
+
+def load(path: str | os.PathLike[str], model: nn.Module | None = None, *, trust: bool = False) -> nn.Module:
+    """Read a checkpoint, or the one in a folder. The result is on the CPU, in eval mode.
+
+    Args:
+        model: the original architecture, with any weights. It is left as it was. A checkpoint of a Hugging
+            Face or timm model needs none.
+        trust: let the checkpoint name an architecture whose code is not part of those libraries.
+    """
+    file = _checkpoint_path(path)
+    if model is None:
+        plan = read_plan(file)
+        origin = plan.get("ledger", {}).get("origin")
+        if origin is None:
+            raise CheckpointError(
+                f"{file} was saved from a {plan.get('architecture')}, whose code it does not hold. Pass that "
+                "architecture: halka.load(path, model)."
+            )
+        model = rebuild(origin, trust=trust)
+    return load_checkpoint(file, model)
+
+
+def export(
+    model: nn.Module, path: str | os.PathLike[str], example: Any, *, forward: Forward | None = None
+) -> ExportInfo:
+    """Write `model` for the runtime that the suffix names (.onnx), atomically.
+
+    The file is first run in that runtime, on `example` (one batch) and at other sizes, and must answer
+    like `model`. Otherwise `ExportError` is raised and nothing is written.
+    """
+    _check_module(model)
+    if Path(path).suffix.lower() != ".onnx":
+        raise ExportError(f"Cannot tell the runtime from '{Path(path).name}'. End the name with .onnx.")
+    info = export_onnx(model, Path(path), example, forward)
+    for note in info.notes:
+        warn(note)
+    return info

@@ -1,0 +1,198 @@
+"""Batches as users have them, turned into calls of a model."""
+
+import os
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from inspect import Parameter
+from itertools import chain
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from halka.errors import DataError, HalkaError, brief
+from halka.graph import bind, call, map_tensors, signature_of, tensors_of
+
+Forward = Callable[[nn.Module, Any], Any]
+
+_LABEL_KEYS = ("labels", "label", "targets", "target", "y")
+_VALUES_PER_SLICE = 2**21  # of a whole data set given as one tensor
+
+
+@dataclass(frozen=True)
+class Batch:
+    inputs: dict[str, Any]  # by forward's argument names; empty if `forward` never calls the model itself
+    label: Any = None
+    forward: Forward | None = None
+    raw: Any = None  # what `forward` takes
+
+    @property
+    def tensors(self) -> dict[str, Tensor]:
+        return tensors_of(self.inputs) or tensors_of([self.raw])
+
+    @property
+    def size(self) -> int:
+        return next((len(tensor) for tensor in self.tensors.values() if tensor.ndim), 1)
+
+    @property
+    def mask(self) -> Tensor | None:
+        """[rows, tokens], false on padding."""
+        for name, real in (("attention_mask", 1), ("src_key_padding_mask", 0), ("key_padding_mask", 0)):
+            mask = self.inputs.get(name)
+            if isinstance(mask, Tensor) and mask.ndim == 2:
+                additive = mask.is_floating_point() and bool((mask < 0).any())
+                return mask == 0 if additive else mask == real
+        return None
+
+    def map(self, change: Callable[[Tensor], Any]) -> "Batch":
+        """The batch with `change` applied to each tensor."""
+        inputs, label, raw = map_tensors([self.inputs, self.label, self.raw], lambda _, x: change(x))
+        if hasattr(self.raw, "data") and isinstance(self.raw, Mapping):  # a tokenizer's BatchEncoding
+            raw = type(self.raw)(raw)  # type: ignore[call-arg]
+        return replace(self, inputs=inputs, label=label, raw=raw)
+
+    def run(self, model: nn.Module) -> Any:
+        """The model's output, on copies of the tensors, since some models write to their inputs."""
+        device = _first_tensor(model).device
+        batch = self.map(lambda tensor: tensor.to(device, copy=True))
+        return call(model, batch.inputs) if self.forward is None else self.forward(model, batch.raw)
+
+
+def _first_tensor(model: nn.Module) -> Tensor:
+    tensors = chain(model.parameters(), (b for name, b in model.named_buffers() if name.endswith("like")))
+    return next((tensor for tensor in tensors if tensor.is_floating_point()), torch.empty(0))
+
+
+def to_batch(model: nn.Module, raw: Any, forward: Forward | None = None) -> Batch:
+    """One of the user's batches. A tuple fills the required arguments, and one item left over is the label."""
+    if isinstance(raw, Batch):
+        return raw
+    if forward is not None:
+        return Batch(_intercept(model, raw, forward), _label_in(raw), forward, raw)
+    label = None
+    if isinstance(raw, list | tuple) and len(raw) in (1, 2) and isinstance(raw[0], Mapping):
+        raw, label = raw[0], raw[1] if len(raw) == 2 else None
+    if isinstance(raw, Mapping):
+        args, kwargs = (), _by_name(model, raw)
+        label = _label_in({k: v for k, v in raw.items() if k not in kwargs}) if label is None else label
+    else:
+        items = list(raw) if isinstance(raw, list | tuple) else [raw]
+        count = _positional_count(model, len(items))
+        if len(items) > count + 1 or not tensors_of([_as_tensor(item, model) for item in items[:count]]):
+            raise DataError(
+                f"Cannot pass a {type(raw).__name__} of {', '.join(type(item).__name__ for item in items[:5])} "
+                f"to forward{_arguments(model)}. Give tensors, a dict by argument name, or "
+                "forward=lambda model, batch: ..."
+            )
+        args, kwargs, label = tuple(items[:count]), {}, items[count] if len(items) > count else None
+    try:
+        inputs = bind(model, args, kwargs)
+    except TypeError as error:
+        raise DataError(f"The batch does not fit forward{_arguments(model)}: {error}.") from error
+    label = torch.tensor(label) if isinstance(label, np.ndarray) and label.dtype.kind in "biuf" else label
+    return Batch({name: _as_tensor(value, model) for name, value in inputs.items()}, label)
+
+
+def _as_tensor(value: Any, model: nn.Module) -> Any:
+    """Arrays become tensors, and floats take the model's precision."""
+    if isinstance(value, np.ndarray) and value.dtype.kind in "biuf":
+        value = torch.from_numpy(value.copy())
+    if isinstance(value, Tensor) and value.is_floating_point():
+        return value.detach().to(_first_tensor(model).dtype)
+    return value
+
+
+def _arguments(model: nn.Module) -> str:
+    return f"({', '.join(list(signature_of(model).parameters)[:6])})"
+
+
+def _positional_count(model: nn.Module, available: int) -> int:
+    parameters = signature_of(model).parameters.values()
+    if any(p.kind is Parameter.VAR_POSITIONAL for p in parameters):
+        return available
+    return max(1, sum(p.default is p.empty and p.kind <= Parameter.POSITIONAL_OR_KEYWORD for p in parameters))
+
+
+def _by_name(model: nn.Module, raw: Mapping[str, Any]) -> dict[str, Any]:
+    """The entries that are arguments. Labels and bookkeeping (ids, texts) are left out."""
+    parameters = signature_of(model).parameters
+    required = [
+        n for n, p in parameters.items() if p.default is p.empty and p.kind <= p.POSITIONAL_OR_KEYWORD
+    ]
+    entries = {key: value for key, value in raw.items() if key not in _LABEL_KEYS or key in required}
+    named = {key: value for key, value in entries.items() if key in parameters}
+    tensors = {key: value for key, value in entries.items() if isinstance(value, Tensor | np.ndarray)}
+    if named:
+        takes_any = any(p.kind is Parameter.VAR_KEYWORD for p in parameters.values())
+        # Hugging Face models take any keyword, but only to pass options on.
+        return tensors | named if takes_any and not hasattr(model, "config") else named
+    if len(required) == 1 and len(tensors) == 1:
+        return {required[0]: next(iter(tensors.values()))}
+    if not tensors:
+        raise DataError(f"The batch's keys ({', '.join(map(str, raw))}) hold no tensor for forward.")
+    return tensors
+
+
+def _label_in(raw: Any) -> Any:
+    return next((raw[key] for key in _LABEL_KEYS if key in raw), None) if isinstance(raw, Mapping) else None
+
+
+class _Called(BaseException):
+    """Stops the user's `forward` at its call of the model."""
+
+
+def _intercept(model: nn.Module, raw: Any, forward: Forward) -> dict[str, Any]:
+    inputs: dict[str, Any] = {}
+
+    def record(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        inputs.update(bind(module, args, kwargs))
+        raise _Called
+
+    buffers = {name: buffer.clone() for name, buffer in model.named_buffers()} if model.training else {}
+    with model.register_forward_pre_hook(record, with_kwargs=True), suppress(_Called), torch.no_grad():
+        forward(model, raw)
+        for name, buffer in buffers.items():  # it ran parts of the model, which may have learned from it
+            model.get_buffer(name).copy_(buffer)
+    return inputs
+
+
+def iter_batches(model: nn.Module, data: Any, forward: Forward | None = None) -> Iterator[Batch]:
+    """Each batch of `data`, checked. A lone tensor, array or dict is taken as the whole data set."""
+    for number, raw in enumerate(_items(data), 1):
+        try:
+            batch = to_batch(model, raw, forward)
+        except Exception as error:
+            raise DataError(
+                f"Batch {number}: {error if isinstance(error, HalkaError) else brief(error)}"
+            ) from error
+        for name, tensor in batch.tensors.items():
+            if tensor.is_floating_point() and not _is_sound(name, tensor):
+                raise DataError(f"Batch {number} has NaN or inf in '{name}'.")
+        if batch.size:
+            yield batch
+
+
+def _is_sound(name: str, tensor: Tensor) -> bool:
+    """Finite; or a mask, in which -inf has a meaning."""
+    finite = tensor.isfinite()
+    if finite.all():
+        return True
+    is_mask = "mask" in name or "bias" in name or not tensor[finite].any()
+    return is_mask and bool((finite | tensor.isneginf()).all())
+
+
+def _items(data: Any) -> Iterable[Any]:
+    if isinstance(data, str | os.PathLike):
+        raise DataError(f"Expected batches, not the path '{data}'. halka.compress reads paths.")
+    if isinstance(data, Tensor | np.ndarray) and data.ndim:
+        step = max(1, _VALUES_PER_SLICE // max(1, int(np.prod(data.shape[1:]))))
+        return (data[start : start + step] for start in range(0, len(data), step))
+    if isinstance(data, Mapping):
+        return [data]
+    if isinstance(data, torch.utils.data.Dataset) and not isinstance(data, Iterable):
+        return torch.utils.data.DataLoader(data, batch_size=16, generator=torch.Generator())
+    if not isinstance(data, Iterable):
+        raise DataError(f"Expected an iterable of batches, got {type(data).__name__}.")
+    return data

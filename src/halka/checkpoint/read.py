@@ -1,0 +1,149 @@
+"""Reading a checkpoint: replay its plan on the original architecture, then fill in the tensors."""
+
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import load_file
+from torch import Tensor, nn
+
+from halka.checkpoint.write import METADATA_KEY, VERSION, named_tensors
+from halka.errors import CheckpointError, HalkaError, brief
+from halka.graph import Interface, StaticModel
+from halka.layers import (
+    ActivationQuantizer,
+    Ledger,
+    WeightStore,
+    attach_ledger,
+    compress_layer,
+    make_plain,
+    name_some,
+    replace_modules,
+    weight_names,
+    working_copy,
+)
+from halka.numerics import CompressedTensor, Format, Grid
+
+
+class _Mismatch(Exception):
+    """The model is not the architecture that was saved."""
+
+
+def read_plan(path: str | os.PathLike[str]) -> dict[str, Any]:
+    if not Path(path).is_file():
+        raise CheckpointError(f"There is no checkpoint at {path}.")
+    try:
+        with safe_open(path, "pt") as file:
+            text = (file.metadata() or {}).get(METADATA_KEY)
+        if text is None:
+            raise CheckpointError(f"{path} is a safetensors file, but halka.save did not write it.")
+        plan = json.loads(text)
+        newer = plan["version"] > VERSION
+    except (SafetensorError, OSError, ValueError, LookupError, TypeError) as error:
+        raise CheckpointError(
+            f"{path} is truncated or damaged, or is no checkpoint ({brief(error)})."
+        ) from error
+    if newer:
+        raise CheckpointError(
+            f"{path} has format version {plan['version']}, newer than the {VERSION} that this halka reads. "
+            "Upgrade halka."
+        )
+    return plan
+
+
+def load_checkpoint(path: str | os.PathLike[str], architecture: nn.Module) -> nn.Module:
+    """The saved model, built on a copy of `architecture`, on the CPU."""
+    plan = read_plan(path)
+    # Copies, so that the model does not depend on a mapped file that may later be rewritten.
+    tensors = {name: tensor.clone() for name, tensor in load_file(path).items()}
+    model = working_copy(architecture).cpu()
+    try:
+        tensors |= {name: tensors[first] for name, first in plan["ties"].items()}
+        ledger = Ledger(**plan["ledger"])
+        model = _rebuild(make_plain(model, ledger.made_plain), plan, tensors)
+        _fill(model, tensors)
+        attach_ledger(model, ledger)
+    except _Mismatch as error:
+        raise CheckpointError(
+            f"{path} was saved from another architecture (a {plan['architecture']}) than this "
+            f"{type(architecture).__name__}: {error}."
+        ) from None
+    except (HalkaError, LookupError, TypeError, ValueError, RuntimeError) as error:
+        raise CheckpointError(
+            f"{path} is damaged: its plan and tensors disagree ({brief(error)})."
+        ) from error
+    return model.eval()
+
+
+def _rebuild(model: nn.Module, plan: dict[str, Any], tensors: dict[str, Tensor]) -> nn.Module:
+    def grid(path: str, spec: dict[str, Any]) -> Grid:
+        parts = (tensors.get(f"{path}.{name}") for name in ("scale", "zero_point", "codebook"))
+        return Grid(Format.from_dict(spec["format"]), *parts)
+
+    quantizers = {
+        path: ActivationQuantizer(
+            grid(path, spec).format, grid(path, spec) if spec["mode"] == "static" else None
+        )
+        for path, spec in plan["quantizers"].items()
+    }
+    if plan["graph"]:
+        model = _recapture(model, plan["graph"], quantizers)
+    modules, stores, replacements = dict(model.named_modules()), {}, {}
+    for name, entry in plan["layers"].items():
+        layer = modules.get(name)
+        if layer is None or set(weight_names(layer)) != set(entry["weights"]):
+            raise _Mismatch(f"it has no layer '{name}' of the saved kind")
+        for weight, path in entry["weights"].items():
+            spec, shape = plan["stores"][path], list(getattr(layer, weight).shape)
+            if shape != spec["shape"]:
+                raise _Mismatch(f"the weight of '{name}' is {shape}, not {spec['shape']}")
+            if path not in stores:
+                data = tensors[f"{path}.data"]
+                matrix = CompressedTensor(
+                    data, grid(path, spec), (len(data), getattr(layer, weight).numel() // len(data))
+                )
+                stores[path] = WeightStore(matrix, layer, weight)
+                stores[path].like = stores[path].like.to(getattr(torch, spec["dtype"]))
+                stores[path].rows(torch.tensor([0]))  # fails if the parts do not fit
+        parts = {slot: quantizers[path] for slot, path in entry.items() if slot != "weights"}
+        own = {weight: stores[path] for weight, path in entry["weights"].items()}
+        replacements[layer] = compress_layer(
+            layer, own, gain=tensors.get(f"{name}.gain".lstrip(".")), **parts
+        )
+    return replace_modules(model, replacements)
+
+
+def _recapture(
+    model: nn.Module, graph: dict[str, Any], quantizers: dict[str, ActivationQuantizer]
+) -> StaticModel:
+    try:
+        static = StaticModel(model, Interface(graph["tensors"], graph["constants"]))
+    except Exception as error:
+        raise _Mismatch(f"it cannot be captured on the saved inputs ({brief(error)})") from error
+    known = {node.meta["address"] for node in static.captured_graph.nodes}
+    for address, path in graph["edges"].items():
+        if address not in known and not address.startswith("output:"):
+            raise _Mismatch(f"its graph has no operator at '{address}'")
+        static.edge_quantizers[address] = quantizers[path]
+    static.io_dtype = graph["io"]
+    return static
+
+
+def _fill(model: nn.Module, tensors: dict[str, Tensor]) -> None:
+    """Replace each of the model's tensors by the saved one. Names that were tied get one object."""
+    wanted = named_tensors(model)
+    for names, problem in ((wanted.keys() - tensors, "lacks"), (tensors.keys() - wanted, "also has")):
+        if names:
+            raise _Mismatch(f"the checkpoint {problem} {name_some(sorted(names))}")
+    parameters: dict[Tensor, nn.Parameter] = {}
+    for name, current in wanted.items():
+        saved = tensors[name]
+        if saved.shape != current.shape:
+            raise _Mismatch(f"'{name}' is {list(current.shape)}, not {list(saved.shape)}")
+        if isinstance(current, nn.Parameter):
+            saved = parameters.setdefault(saved, nn.Parameter(saved, current.requires_grad))
+        path, _, attribute = name.rpartition(".")
+        setattr(model.get_submodule(path), attribute, saved)

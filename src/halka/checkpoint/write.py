@@ -1,0 +1,90 @@
+"""Writing a checkpoint. docs/checkpoints.md describes the format."""
+
+import json
+import os
+from dataclasses import asdict
+from typing import Any
+
+from safetensors import SafetensorError
+from safetensors.torch import save_file
+from torch import Tensor, nn
+
+from halka.errors import CheckpointError, brief
+from halka.files import staged_file
+from halka.graph import StaticModel
+from halka.layers import ActivationQuantizer, CompressedLayer, WeightStore, ledger_of, stores_of
+
+VERSION = 1
+METADATA_KEY = "halka"
+
+
+def named_tensors(model: nn.Module) -> dict[str, Tensor]:
+    """What `state_dict` holds, as the model's own objects and untouched by its hooks."""
+    tensors: dict[str, Tensor] = {}
+    for path, module in model.named_modules(remove_duplicate=False):
+        for name, tensor in (*module._parameters.items(), *module._buffers.items()):
+            if tensor is not None and name not in module._non_persistent_buffers_set:
+                tensors[f"{path}.{name}".lstrip(".")] = tensor
+    return tensors
+
+
+def save_checkpoint(
+    model: nn.Module, path: str | os.PathLike[str], origin: dict[str, Any] | None = None
+) -> None:
+    """`origin` describes the architecture of a model whose ledger does not."""
+    tensors: dict[str, Tensor] = {}
+    first_names: dict[Tensor, str] = {}
+    ties, storages = {}, set()
+    for name, tensor in named_tensors(model).items():
+        if first_names.setdefault(tensor, name) != name:
+            ties[name] = first_names[tensor]
+            continue
+        tensor = tensor.detach().cpu().contiguous()
+        storage = tensor.untyped_storage().data_ptr()
+        tensors[name] = tensor.clone() if storage in storages else tensor  # safetensors refuses views
+        storages.add(storage)
+    plan = _plan(model) | {"ties": ties}
+    plan["ledger"]["origin"] = plan["ledger"]["origin"] or origin
+    with staged_file(path) as scratch:
+        try:
+            save_file(tensors, scratch, {METADATA_KEY: json.dumps(plan, separators=(",", ":"))})
+        except SafetensorError as error:
+            raise CheckpointError(f"Cannot write {path}: {brief(error)}") from error
+        scratch.chmod(scratch.parent.stat().st_mode & 0o666)  # safetensors ignores the umask
+
+
+def _plan(model: nn.Module) -> dict[str, Any]:
+    """Stores and quantizers are described once, at their first path, and layers refer to them by it."""
+    paths = {module: name for name, module in model.named_modules()}
+    plan: dict[str, Any] = {
+        "version": VERSION,
+        "architecture": model.original_name if isinstance(model, StaticModel) else type(model).__name__,
+        "graph": None,
+        "layers": {},
+        "stores": {},
+        "quantizers": {},
+        "ledger": asdict(ledger_of(model)),
+    }
+    for module, name in paths.items():
+        if isinstance(module, WeightStore):
+            dtype = str(module.like.dtype).removeprefix("torch.")
+            plan["stores"][name] = {"format": module.format.to_dict(), "shape": module.shape, "dtype": dtype}
+        elif isinstance(module, ActivationQuantizer):
+            plan["quantizers"][name] = {"format": module.format.to_dict(), "mode": module.mode}
+        elif stores := stores_of(module):
+            layer: dict[str, Any] = {"weights": {weight: paths[store] for weight, store in stores.items()}}
+            if isinstance(module, CompressedLayer):
+                slots = {
+                    "input_quantizer": module.input_quantizer,
+                    "output_quantizer": module.output_quantizer,
+                }
+                layer |= {
+                    slot: paths[quantizer] for slot, quantizer in slots.items() if quantizer is not None
+                }
+            plan["layers"][name] = layer
+    if isinstance(model, StaticModel):
+        plan["graph"] = asdict(model.call_interface) | {
+            "edges": {address: paths[quantizer] for address, quantizer in model.edge_quantizers.items()},
+            "io": model.io_dtype,
+        }
+    return plan

@@ -1,0 +1,106 @@
+"""Which axes of a model's inputs may change size, found by trying."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from halka.graph.calls import Inputs, call, tensors_of, with_tensors
+
+Member = tuple[str, int]  # an input's name, and one of its dimensions
+
+
+@dataclass(frozen=True)
+class Axis:
+    """Dimensions that change size together."""
+
+    members: tuple[Member, ...]
+    other_size: int  # a second size that the model accepts
+
+
+@dataclass(frozen=True)
+class Shapes:
+    """An example call, and its free axes, batch first. Tracing fixes a size of 1, so no free axis has it."""
+
+    example: Inputs
+    axes: tuple[Axis, ...]
+
+    @property
+    def free(self) -> dict[str, list[int]]:
+        """The free dimensions of each input."""
+        members = sorted(member for axis in self.axes for member in axis.members)
+        return {name: [dim for owner, dim in members if owner == name] for name in tensors_of(self.example)}
+
+    def fallbacks(self) -> Iterator["Shapes"]:
+        """These shapes, then with the batch axis alone free."""
+        yield self
+        if len(self.axes) > 1:
+            yield Shapes(self.example, self.axes[:1])
+
+    def trials(self) -> Iterator[Inputs]:
+        """Calls to check a graph on: the example, each free axis at its other size, and a batch of one."""
+        yield self.example
+        for axis in self.axes:
+            yield _with_padding(resize(self.example, axis.members, axis.other_size))
+        if self.axes:
+            yield resize(self.example, self.axes[0].members, 1)
+
+
+def resize(inputs: Inputs, members: tuple[Member, ...], size: int) -> Inputs:
+    """Cut or repeat the inputs along `members`."""
+    tensors = tensors_of(inputs)
+    for name, dim in members:
+        tensor = tensors[name]
+        tensors[name] = tensor.index_select(dim, torch.arange(size, device=tensor.device) % tensor.shape[dim])
+    return with_tensors(inputs, tensors)
+
+
+def _with_padding(inputs: Inputs) -> Inputs:
+    """The call with its last row ending in padding, so that a graph which ignores the mask shows it."""
+    mask = inputs.get("attention_mask")
+    if not isinstance(mask, Tensor) or mask.ndim != 2 or mask.shape[1] < 2 or not mask.all():
+        return inputs
+    mask = mask.clone()
+    mask[-1, mask.shape[1] // 2 :] = 0
+    return {**inputs, "attention_mask": mask}
+
+
+def accepts(model: nn.Module, inputs: Inputs) -> bool:
+    try:
+        with torch.no_grad():
+            call(model, inputs)
+    except Exception:
+        return False
+    return True
+
+
+def probe_shapes(model: nn.Module, inputs: Inputs) -> Shapes:
+    """Run the model at other sizes to learn which dimensions are free, and which go together."""
+    tensors = {name: tensor.contiguous() for name, tensor in tensors_of(inputs).items()}
+    example = with_tensors(inputs, tensors)
+    sizes = {(name, dim): size for name, x in tensors.items() for dim, size in enumerate(x.shape) if size}
+    axes: list[Axis] = []
+    tried: set[tuple[Member, ...]] = set()
+    # Equal sizes at the same position usually belong together; failing that, anywhere; or not at all.
+    for key in (lambda member: (member[1], sizes[member]), sizes.__getitem__, lambda member: member):
+        groups = defaultdict(list)
+        for member in sorted(sizes, key=lambda member: member[1]):
+            if not any(member in axis.members for axis in axes):
+                groups[key(member)].append(member)
+        for members in map(tuple, groups.values()):
+            if members in tried:
+                continue
+            tried.add(members)
+            size, start = sizes[members[0]], example
+            if size == 1 or (size > 2 and not axes and members[0][1] == 0):  # two rows are enough
+                size, start = 2, resize(example, members, 2)
+                if not accepts(model, start):
+                    continue
+            others = (size + 32 if size % 32 == 0 else size + 3, size // 2, size * 2)
+            other = next((n for n in others if n > 1 and accepts(model, resize(start, members, n))), None)
+            if other is not None:
+                example = start
+                axes.append(Axis(members, other))
+    return Shapes(example, tuple(axes))

@@ -1,0 +1,169 @@
+"""From an exported program to a graph that calls the model's own layers, with BatchNorm folded in."""
+
+from collections import Counter, defaultdict
+from operator import attrgetter
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.export import ExportedProgram
+from torch.export.graph_signature import InputKind, OutputKind
+from torch.fx import Graph, Node
+
+from halka.errors import ModelError
+from halka.graph.capture import PREFIX
+from halka.graph.rules import operator_name
+from halka.layers import CONVS, set_module, weight_names
+from halka.layers.attention import as_parameter, linear_from
+
+_CONV_OPERATORS = {"conv1d": nn.Conv1d, "conv2d": nn.Conv2d, "conv3d": nn.Conv3d}
+_LAYER_OPERATORS = (*_CONV_OPERATORS, "linear", "embedding")
+_NO_EFFECT_IN_EVAL = ("dropout", "feature_dropout")
+_CHECKS = ("_assert_tensor_metadata",)
+
+
+def unflatten(program: ExportedProgram, root: nn.Module, input_names: list[str]) -> Graph:
+    """The program's graph, reading parameters from `root`, which holds the model's modules.
+
+    Each node gets an address that does not depend on the tracer's names: the path of the module that
+    ran it, the operator, and a count.
+    """
+    if any(spec.kind is not OutputKind.USER_OUTPUT for spec in program.graph_signature.output_specs):
+        raise ModelError("its forward changes buffers or inputs")
+    specs = {spec.arg.name: spec for spec in program.graph_signature.input_specs}
+    graph, copies, counts = Graph(), {}, Counter[str]()
+    names = iter(input_names)
+    for node in program.graph.nodes:
+        operator = operator_name(node)
+        if operator in _CHECKS:
+            continue
+        if operator in _NO_EFFECT_IN_EVAL and not node.args[2]:
+            copies[node] = copies[node.args[0]]
+            continue
+        spec = specs[node.name] if node.op == "placeholder" else None
+        if spec is None or spec.kind is InputKind.USER_INPUT:
+            copy = graph.node_copy(node, copies.__getitem__)
+            if node.op == "get_attr":  # the body of a no_grad or autocast block
+                root.add_module(node.target, getattr(program.graph_module, node.target))
+        elif spec.kind is InputKind.CONSTANT_TENSOR:
+            root.register_buffer(f"_{node.name}", program.constants[spec.target], persistent=False)  # type: ignore[arg-type, index]
+            copy = graph.get_attr(f"_{node.name}")
+        else:
+            copy = graph.get_attr(str(spec.target).removeprefix(PREFIX))
+        if copy.op == "placeholder":
+            address = f"input:{next(names)}"
+        else:
+            paths = [path for path, _ in node.meta.get("nn_module_stack", {}).values()] or [""]
+            place = f"{f'{paths[-1]}.'.removeprefix(PREFIX).strip('.').replace('.', '/')}:{operator}"
+            address = f"{place}:{counts[place]}"
+            counts[place] += 1
+        value = node.meta.get("val")
+        copy.meta = {
+            "address": address,
+            "tensor": isinstance(value, Tensor),
+            "rank": getattr(value, "ndim", 0),
+        }
+        copies[node] = copy
+    return graph
+
+
+def lift_layers(graph: Graph, root: nn.Module) -> dict[str, str]:
+    """Turn convolution, linear and embedding nodes into calls of plain layers at their original paths.
+
+    Each call of a convolution gets a module of its own, since each has its own input grid. Returns the
+    paths of those further modules, each with the path that it was copied from.
+    """
+    reads: dict[str, list[Node]] = defaultdict(list)
+    for node in graph.find_nodes(op="get_attr"):
+        reads[str(node.target).rpartition(".")[0]].extend(node.users)
+    copies, folded, plans = {}, set(), []
+    for path, users in reads.items():
+        calls = sorted(set(users))
+        owner = root.get_submodule(path)
+        if path and calls and weight_names(owner) and not owner._modules:
+            layers = [_layer(node, path, root) for node in calls]
+            if all(layer is not None for layer in layers):
+                plans += [(path, index, *pair) for index, pair in enumerate(zip(calls, layers, strict=True))]
+    for path, index, node, layer in plans:
+        assert layer is not None
+        name = f"{path}_call{index + 1}" if index else path
+        if index:
+            copies[name] = path
+        x = node.args[1] if isinstance(layer, nn.Embedding) else node.args[0]
+        folded |= _fold_batch_norm(node, layer, root)
+        node.op, node.target, node.args, node.kwargs = "call_module", name, (x,), {}
+        set_module(root, name, layer.eval())
+    for node in graph.find_nodes(op="get_attr"):
+        if not node.users:
+            graph.erase_node(node)
+    still_read = {str(node.target).rpartition(".")[0] for node in graph.find_nodes(op="get_attr")}
+    for path in folded - still_read:
+        if isinstance(root.get_submodule(path), nn.modules.batchnorm._BatchNorm):
+            set_module(root, path, nn.Identity().eval())
+    return copies
+
+
+def _arguments(node: Node) -> dict[str, Any]:
+    schema = node.target._schema.arguments  # type: ignore[union-attr]
+    defaults = {argument.name: argument.default_value for argument in schema}
+    return defaults | dict(zip(defaults, node.args, strict=False)) | dict(node.kwargs)
+
+
+def _is_stored(value: Any) -> bool:
+    return value is None or (isinstance(value, Node) and value.op == "get_attr")
+
+
+def _fetch(value: Node | None, root: nn.Module) -> Any:
+    return None if value is None else attrgetter(str(value.target))(root)
+
+
+def _layer(node: Node, path: str, root: nn.Module) -> nn.Module | None:
+    """A plain layer that computes `node` with the weight of the module at `path`, if there is one."""
+    operator = operator_name(node)
+    if operator not in _LAYER_OPERATORS:
+        return None
+    given = _arguments(node)
+    if given["weight"].target != f"{path}.weight" or not _is_stored(given.get("bias")):
+        return None
+    weight, bias = _fetch(given["weight"], root), _fetch(given.get("bias"), root)
+    if operator == "linear":
+        return linear_from(weight, bias)
+    layer: nn.Module
+    if operator == "embedding":
+        layer = nn.Embedding(*weight.shape, device="meta")
+    else:
+        geometry = {key: given[key] for key in ("stride", "padding", "dilation")}
+        if any(isinstance(size, Node) for sizes in geometry.values() for size in sizes):
+            return None
+        geometry = {key: value[0] if len(value) == 1 else value for key, value in geometry.items()}
+        groups = given["groups"]
+        layer = _CONV_OPERATORS[operator](
+            weight.shape[1] * groups, len(weight), weight.shape[2:], groups=groups, device="meta", **geometry
+        )
+        layer.register_parameter("bias", None if bias is None else as_parameter(bias))
+    layer.weight = weight
+    return layer
+
+
+def _fold_batch_norm(node: Node, layer: Any, root: nn.Module) -> set[str]:
+    """Fold a BatchNorm that alone reads `node` into `layer`. Returns the path of what was folded."""
+    norm = next(iter(node.users), None)
+    channels_second = isinstance(layer, CONVS) or (isinstance(layer, nn.Linear) and node.meta["rank"] == 2)
+    if norm is None or len(node.users) > 1 or operator_name(norm) != "batch_norm" or not channels_second:
+        return set()
+    given = _arguments(norm)
+    parts = [given[key] for key in ("weight", "bias", "running_mean", "running_var")]
+    if given["training"] or not all(map(_is_stored, parts)):
+        return set()
+    gamma, beta, mean, variance = (_fetch(part, root) for part in parts)
+    with torch.no_grad():
+        gain = (variance.float() + given["eps"]).rsqrt() * (1 if gamma is None else gamma)
+        bias = ((0 if layer.bias is None else layer.bias) - mean.float()) * gain + (
+            0 if beta is None else beta
+        )
+        dtype = layer.weight.dtype
+        layer.weight = nn.Parameter((layer.weight * gain.view(-1, *[1] * (layer.weight.ndim - 1))).to(dtype))
+        layer.bias = nn.Parameter(bias.to(dtype))
+    norm.replace_all_uses_with(node)
+    node.graph.erase_node(norm)
+    return {str(given["running_mean"].target).rpartition(".")[0]}

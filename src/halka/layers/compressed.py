@@ -1,0 +1,101 @@
+"""Compressed linear, convolution and embedding layers.
+
+They compute in float with the values that the integer codes stand for, which is what a runtime's
+integer kernels compute too, up to float rounding.
+"""
+
+from typing import Any
+
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from halka.layers.kinds import role_of
+from halka.layers.quantizer import ActivationQuantizer
+from halka.layers.store import WeightStore
+from halka.layers.stored import with_stored_weights
+from halka.layers.surgery import carry_hooks
+
+
+class CompressedLayer(nn.Module):
+    """A layer whose weight lives in a `WeightStore`. It keeps the float layer's plain attributes."""
+
+    bias: Tensor | None
+    gain: Tensor | None  # multiplies the input's channels; the stored weight is divided by it
+
+    def __init__(
+        self,
+        layer: nn.Module,
+        store: WeightStore,
+        bias: Tensor | None = None,
+        gain: Tensor | None = None,
+        input_quantizer: ActivationQuantizer | None = None,
+        output_quantizer: ActivationQuantizer | None = None,
+    ) -> None:
+        super().__init__()
+        vars(self).update({key: value for key, value in vars(layer).items() if key not in vars(self)})
+        self.kind = type(layer).__name__
+        self.store = store
+        self.input_quantizer = input_quantizer
+        self.output_quantizer = output_quantizer
+        own: Any = getattr(layer, "bias", None)
+        self.bias = own if bias is None else nn.Parameter(bias.to(store.like.dtype))
+        self.register_buffer("gain", None if gain is None else gain.to(store.like.dtype))
+        carry_hooks(layer, self)
+
+    @property
+    def weight(self) -> Tensor:
+        """The weight in float, for code that reads it instead of calling the layer."""
+        return self.store() if self.gain is None else self.store() * self.gain
+
+    def extra_repr(self) -> str:
+        return " × ".join(map(str, self.store.shape))
+
+
+class CompressedLinear(CompressedLayer):
+    def forward(self, input: Tensor) -> Tensor:
+        if self.gain is not None:
+            input = input * self.gain
+        return F.linear(_through(self.input_quantizer, input), self.store(), self.bias)
+
+
+class CompressedConv(CompressedLayer):
+    padding_mode: str
+    _reversed_padding_repeated_twice: list[int]
+
+    def forward(self, input: Tensor) -> Tensor:
+        return self.convolve(input, self.store(), self.bias)
+
+    def convolve(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        padding: Any = self.padding
+        if self.padding_mode != "zeros":
+            x, padding = F.pad(x, self._reversed_padding_repeated_twice, self.padding_mode), 0
+        conv: Any = (F.conv1d, F.conv2d, F.conv3d)[weight.ndim - 3]
+        y = conv(
+            _through(self.input_quantizer, x), weight, bias, self.stride, padding, self.dilation, self.groups
+        )
+        return _through(self.output_quantizer, y)
+
+
+class CompressedEmbedding(CompressedLayer):
+    def forward(self, input: Tensor) -> Tensor:
+        return self.store.rows(input)
+
+
+def _through(quantizer: nn.Module | None, x: Tensor) -> Tensor:
+    return x if quantizer is None else quantizer(x)
+
+
+_BY_ROLE = {
+    "linear": CompressedLinear,
+    "conv": CompressedConv,
+    "depthwise": CompressedConv,
+    "embedding": CompressedEmbedding,
+}
+
+
+def compress_layer(layer: nn.Module, stores: dict[str, WeightStore], **parts: Any) -> nn.Module:
+    """A new module that stands in for `layer`. `parts` are the further arguments of `CompressedLayer`."""
+    kind = _BY_ROLE.get(role_of(layer))
+    module = kind(layer, stores["weight"], **parts) if kind else with_stored_weights(layer, stores)
+    module.training = layer.training
+    return module

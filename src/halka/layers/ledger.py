@@ -1,0 +1,40 @@
+"""The record that a compressed model carries with it, into checkpoints and reports."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import nn
+
+NOT_SELECTED = "not selected"  # the reason given for a layer that the user left out
+_ATTRIBUTE = "_halka_ledger"
+
+
+@dataclass
+class Ledger:
+    notes: list[str] = field(default_factory=list)
+    left_in_float: dict[str, str] = field(default_factory=dict)  # layer name -> reason
+    made_plain: list[str] = field(default_factory=list)  # the modules that `make_plain` rewrote
+    samples: int = 0  # calibration samples used
+    recipe: dict[str, Any] | None = None
+    origin: dict[str, Any] | None = None  # how to rebuild a hub model's architecture
+
+    def note(self, message: str, layers: list[str] | None = None) -> None:
+        """Add a note, about `layers` if given; an empty list of layers adds nothing."""
+        if layers is not None:
+            message = f"{name_some(layers)}: {message}"
+        if layers != [] and message not in self.notes:
+            self.notes.append(message)
+
+
+def name_some(names: list[str], most: int = 4) -> str:
+    shown = ", ".join(name or "the model" for name in names[:most])
+    return shown if len(names) <= most else f"{shown} and {len(names) - most} more"
+
+
+def ledger_of(model: nn.Module) -> Ledger:
+    """The model's record; an empty one if halka has not touched it."""
+    return vars(model).get(_ATTRIBUTE) or Ledger()
+
+
+def attach_ledger(model: nn.Module, ledger: Ledger) -> None:
+    vars(model)[_ATTRIBUTE] = ledger

@@ -1,0 +1,75 @@
+"""Modules that hold a grid, or packed weights, as buffers."""
+
+from collections.abc import Callable
+from typing import Self
+
+import torch
+from torch import Tensor, nn
+
+from halka.layers.kinds import swap_channels, transposed_groups
+from halka.numerics import CompressedTensor, Format, Grid
+
+
+class GridHolder(nn.Module):
+    """Holds a grid's tensors. They follow the model to a device, but `.half()` and the like spare them."""
+
+    scale: Tensor | None
+    zero_point: Tensor | None
+    codebook: Tensor | None
+
+    def __init__(self, format: Format, grid: Grid | None) -> None:
+        super().__init__()
+        self.format = format
+        for name in ("scale", "zero_point", "codebook"):
+            self.register_buffer(name, getattr(grid, name, None))
+
+    @property
+    def grid(self) -> Grid:
+        return Grid(self.format, self.scale, self.zero_point, self.codebook)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        for name, buffer in self._buffers.items():
+            if buffer is not None:
+                changed = fn(buffer)
+                exact = changed.dtype == buffer.dtype or name in self._non_persistent_buffers_set
+                self._buffers[name] = changed if exact else buffer.to(changed.device)
+        return self
+
+    def extra_repr(self) -> str:
+        return str(self.format)
+
+
+class WeightStore(GridHolder):
+    """One weight, packed. Tied layers share one store. Calling it gives the weight as the layer had it."""
+
+    data: Tensor
+    like: Tensor  # empty; its dtype is the one that the model computes in
+
+    def __init__(self, matrix: CompressedTensor, layer: nn.Module, name: str = "weight") -> None:
+        super().__init__(matrix.grid.format, matrix.grid)
+        weight = getattr(layer, name)
+        self.shape = tuple(weight.shape)
+        self.matrix_shape = tuple(matrix.shape)
+        self.transposed_groups = transposed_groups(layer)
+        self.register_buffer("data", matrix.data)
+        self.register_buffer("like", matrix.data.new_empty(0, dtype=weight.dtype), persistent=False)
+
+    @property
+    def matrix(self) -> CompressedTensor:
+        return CompressedTensor(self.data, self.grid, self.matrix_shape)
+
+    def forward(self) -> Tensor:
+        return self.arrange(self.matrix.dequantize())
+
+    def arrange(self, matrix: Tensor) -> Tensor:
+        """[outputs, inputs × kernel] -> the layer's own layout and dtype."""
+        if self.transposed_groups:
+            matrix = swap_channels(matrix.view(len(matrix), -1, *self.shape[2:]), self.transposed_groups)
+        return matrix.reshape(self.shape).to(self.like.dtype)
+
+    def rows(self, index: Tensor) -> Tensor:
+        """[...] -> [..., columns], decoding only the rows that are asked for."""
+        flat = index.reshape(-1).long()
+        if flat.numel() and not torch.compiler.is_compiling() and flat.min() < 0:
+            raise IndexError("index out of range in self")
+        return self.matrix.rows(flat).view(*index.shape, self.matrix_shape[1]).to(self.like.dtype)

@@ -1,0 +1,66 @@
+"""Packed weights for any other layer: recurrent ones, transposed convolutions, and users' subclasses.
+
+The layer keeps its class and its `forward`, and reading a weight decodes it.
+"""
+
+import copy
+from functools import cache
+from typing import Any
+
+from torch import Tensor, nn
+
+from halka.layers.store import WeightStore
+
+
+class StoredWeights(nn.Module):
+    """Mixed into a layer's class. `stores` stands in for the parameters of the same names."""
+
+    stores: nn.ModuleDict
+    original_class: type[nn.Module]
+
+    def __getattr__(self, name: str) -> Any:
+        stores = vars(self).get("_modules", {}).get("stores", ())
+        return stores[name]() if name in stores else super().__getattr__(name)
+
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        return _blank, (self.original_class,), vars(self)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+
+
+class _StoredRecurrent(StoredWeights):
+    """PyTorch's recurrent layers read a cached list of their weights, and this one is never cached."""
+
+    _flat_weights_names: list[str]
+
+    @property
+    def _flat_weights(self) -> list[Tensor]:
+        return [getattr(self, name) for name in self._flat_weights_names]
+
+    def _init_flat_weights(self) -> None:
+        pass
+
+    _update_flat_weights = flatten_parameters = _init_flat_weights
+
+
+@cache
+def _stored_class(kind: type[nn.Module]) -> type[StoredWeights]:
+    mixin = _StoredRecurrent if issubclass(kind, nn.RNNBase) else StoredWeights
+    return type(f"Compressed{kind.__name__}", (mixin, kind), {"original_class": kind})
+
+
+def _blank(kind: type[nn.Module]) -> StoredWeights:
+    return object.__new__(_stored_class(kind))
+
+
+def with_stored_weights(layer: nn.Module, stores: dict[str, WeightStore]) -> StoredWeights:
+    """A copy of `layer` that reads the named weights from `stores`."""
+    module = _blank(type(layer))
+    for key, value in vars(layer).items():
+        if key not in ("_flat_weights", "_flat_weight_refs"):
+            vars(module)[key] = copy.copy(value) if isinstance(value, dict | set) else value
+    for name in stores:
+        del module._parameters[name]
+    module.stores = nn.ModuleDict(stores)
+    return module

@@ -1,0 +1,68 @@
+"""What each layer of a model holds, float or compressed."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from halka.layers.compressed import CompressedLayer
+from halka.layers.store import WeightStore
+from halka.layers.stored import StoredWeights
+
+_FLOAT_NAMES = {torch.float32: "fp32", torch.float16: "fp16", torch.bfloat16: "bf16", torch.float64: "fp64"}
+
+
+@dataclass(frozen=True)
+class LayerSummary:
+    name: str
+    kind: str
+    parameters: int
+    bytes: int
+    weights: str
+    activations: str
+
+
+def stores_of(module: nn.Module) -> dict[str, WeightStore]:
+    """A compressed layer's packed weights by name; nothing for any other module."""
+    if isinstance(module, CompressedLayer):
+        return {"weight": module.store}
+    stores = module.stores.items() if isinstance(module, StoredWeights) else ()
+    return {name: store for name, store in stores if isinstance(store, WeightStore)}
+
+
+def summarize(model: nn.Module) -> list[LayerSummary]:
+    """Each module that has weights of its own. What is tied counts for its first user alone."""
+    seen: set[int] = set()
+
+    def first_use(item: object) -> bool:
+        return id(item) not in seen and not seen.add(id(item))  # type: ignore[func-returns-value]
+
+    rows = []
+    for name, module in model.named_modules():
+        stores, parameters = list(stores_of(module).values()), list(module.parameters(recurse=False))
+        if not stores and not parameters:
+            continue
+        new_stores = list(filter(first_use, stores))
+        new_parameters = list(filter(first_use, parameters))
+        tensors: list[Tensor] = [*new_parameters, *filter(first_use, module.buffers(recurse=False))]
+        quantizer = module.input_quantizer if isinstance(module, CompressedLayer) else None
+        rows.append(
+            LayerSummary(
+                name=name,
+                kind=module.kind if isinstance(module, CompressedLayer) else _class_name(module),
+                parameters=sum(math.prod(item.shape) for item in [*new_stores, *new_parameters]),  # type: ignore[arg-type]
+                bytes=sum(tensor.nbytes for tensor in tensors) + sum(s.matrix.nbytes for s in new_stores),
+                weights=str(stores[0].format) if stores else _dtype_name(parameters[0]),
+                activations=f"{quantizer.mode} {quantizer.format.name}" if quantizer else "float",
+            )
+        )
+    return rows
+
+
+def _class_name(module: nn.Module) -> str:
+    return (module.original_class if isinstance(module, StoredWeights) else type(module)).__name__
+
+
+def _dtype_name(tensor: Tensor) -> str:
+    return _FLOAT_NAMES.get(tensor.dtype, str(tensor.dtype).removeprefix("torch."))

@@ -1,0 +1,73 @@
+"""Copying a model cheaply, and replacing its modules."""
+
+import copy
+from collections.abc import Mapping
+from typing import Any
+
+from torch import Tensor, nn
+
+from halka.errors import ModelError, brief
+
+_HOOK_TABLES = (
+    "_forward_hooks",
+    "_forward_hooks_with_kwargs",
+    "_forward_hooks_always_called",
+    "_forward_pre_hooks",
+    "_forward_pre_hooks_with_kwargs",
+)
+
+
+def working_copy(model: nn.Module) -> nn.Module:
+    """A copy in eval mode whose parameters are new objects on the original's memory.
+
+    It costs no memory, and may be restructured or moved, but its parameters must not be written to
+    until `detach_from` has been called.
+    """
+    if not isinstance(model, nn.Module):
+        raise ModelError(f"Expected a torch.nn.Module, got {type(model).__name__}.")
+    memo: dict[int, Any] = {}
+    for module in model.modules():
+        writes_in_forward = getattr(module, "max_norm", None) is not None
+        for name, parameter in module.named_parameters(recurse=False):
+            if isinstance(parameter, nn.UninitializedParameter) or parameter.is_meta:
+                raise ModelError(
+                    f"{type(module).__name__}.{name} has no values yet. Load or run the model first."
+                )
+            values = parameter.detach().clone() if writes_in_forward else parameter.detach()
+            memo.setdefault(id(parameter), nn.Parameter(values, parameter.requires_grad))
+        for value in (*vars(module).values(), *module._buffers.values()):
+            if isinstance(value, Tensor) and not value.is_leaf:  # deepcopy refuses these
+                memo[id(value)] = value.detach().clone()
+    try:
+        return copy.deepcopy(model, memo).eval()
+    except Exception as error:
+        raise ModelError(f"The model cannot be copied with copy.deepcopy: {brief(error)}") from error
+
+
+def detach_from(model: nn.Module, original: nn.Module) -> None:
+    """Give `model` its own memory for each parameter that it still shares with `original`."""
+    shared = {parameter.untyped_storage().data_ptr() for parameter in original.parameters()}
+    for parameter in model.parameters():
+        if parameter.untyped_storage().data_ptr() in shared:
+            parameter.data = parameter.data.clone()
+
+
+def replace_modules(root: nn.Module, replacements: Mapping[nn.Module, nn.Module]) -> nn.Module:
+    """Replace modules wherever they are registered. Returns the root, which may itself be replaced."""
+    for parent in list(root.modules()):
+        for name, child in parent._modules.items():
+            if child is not None and child in replacements:
+                parent._modules[name] = replacements[child]
+    return replacements.get(root, root)
+
+
+def set_module(root: nn.Module, path: str, module: nn.Module) -> None:
+    """Register `module` at one path, leaving other paths to the module that was there alone."""
+    parent, _, name = path.rpartition(".")
+    root.get_submodule(parent)._modules[name] = module
+
+
+def carry_hooks(source: nn.Module, target: nn.Module) -> None:
+    """Give `target` the forward hooks of `source`."""
+    for table in _HOOK_TABLES:
+        setattr(target, table, copy.copy(getattr(source, table)))

@@ -1,0 +1,175 @@
+"""One quantize step from start to end."""
+
+import copy
+
+import torch
+from torch import nn
+
+from halka.calibration import Spool, run_checked
+from halka.errors import DataError, ExportError, ModelError
+from halka.graph import StaticModel, named_outputs, to_static
+from halka.layers import (
+    CONVS,
+    Ledger,
+    attach_ledger,
+    detach_from,
+    hiding,
+    ledger_of,
+    make_plain,
+    stores_of,
+    working_copy,
+)
+from halka.numerics import Format
+from halka.quantization.activations import check_activation_format, make_quantizers
+from halka.quantization.guard import assemble, guard
+from halka.quantization.jobs import Job, choose_layers, float_compute, plan_jobs
+from halka.quantization.survey import Group, survey
+from halka.quantization.weights import solve_weights, uses_data
+from halka.spec import QuantizeStep, Settings, Target
+
+_MOST_CHECKED_CALLS = 4
+
+
+def check_target(step: QuantizeStep, target: Target) -> None:
+    """Refuse, before any work, a step whose result the target could not hold."""
+    for settings in step.variants:
+        if settings.activations:
+            weights = target.weight_format(settings.weights, "linear", settings.activations)
+            grid = target.activation_format(settings.activation_format, settings.activations, weights)
+            if why := target.refusal(grid, settings.activations, weights):
+                raise ExportError(
+                    f"{why}. Use 'activation_format: int8', or halka.quantize to simulate this."
+                )
+
+
+def quantize_model(
+    model: nn.Module,
+    batches: Spool | None,
+    step: QuantizeStep,
+    target: Target,
+    device: torch.device | None = None,
+) -> nn.Module:
+    """A quantized copy of `model`. It draws on PyTorch's global random numbers."""
+    if step.needs_data and batches is None:
+        raise DataError("Static activations need calibration data. Without any, use activations='dynamic'.")
+    if isinstance(model, StaticModel):
+        raise ModelError("This model is already statically quantized. Start from the float model.")
+    for settings in step.variants:
+        given = settings.activation_format
+        check_activation_format(Format(given) if isinstance(given, str) else given)
+    ledger = copy.deepcopy(ledger_of(model))
+    chosen = choose_layers(model, step, ledger)
+    work = working_copy(model)
+    ledger.made_plain += [path for path in hiding(work, chosen) if path not in ledger.made_plain]
+    work = make_plain(work, ledger.made_plain).to(device)
+    generator = torch.Generator().manual_seed(torch.initial_seed())
+
+    boundary: list[str] = []
+    if batches is not None:
+        run_checked(work, batches[0], 1)
+        work = _captured(work, batches, chosen, step, ledger)
+        boundary = _boundary(work, batches) if step.io else []
+    jobs = plan_jobs(work, chosen, target, ledger)
+    if not any(job.activations or uses_data(job) for job in jobs):
+        batches = None
+    groups = _groups(work, batches, jobs, generator, target, ledger)
+    edges = make_quantizers(work, batches, groups, boundary)
+    solve_weights(work, batches, groups, generator, ledger)
+    if batches is not None:
+        ledger.samples = batches.samples
+        if batches.cut_short:
+            ledger.note(f"Calibration read the first {batches.samples} samples. Set samples= for more.")
+        jobs = guard(work, batches, jobs, edges, target, ledger)
+    if not jobs:
+        name = next(iter(chosen))
+        raise ModelError(f"Nothing is left to quantize. {name or 'The layer'}: {ledger.left_in_float[name]}.")
+
+    work, _ = assemble(work, jobs, edges)
+    detach_from(work, model)
+    attach_ledger(work, ledger)
+    return work.eval()
+
+
+def _captured(
+    model: nn.Module, batches: Spool, chosen: dict[str, Settings], step: QuantizeStep, ledger: Ledger
+) -> nn.Module:
+    """The model as a graph, if that pays: where convolutions can hand each other integers."""
+    convs = sum(
+        settings.activations == "static" and isinstance(model.get_submodule(name), CONVS)
+        for name, settings in chosen.items()
+    )
+    norms = any(isinstance(module, nn.modules.batchnorm._BatchNorm) for module in model.modules())
+    if not step.io and convs + norms < 2:
+        return model
+    calls = {}  # one of each kind: the same arguments, and the same shapes but for the batch size
+    for batch in batches:
+        kind = [
+            (key, x.shape[1:] if isinstance(x, torch.Tensor) else repr(x)) for key, x in batch.inputs.items()
+        ]
+        if len(calls) < _MOST_CHECKED_CALLS:
+            calls.setdefault(tuple(kind), batch.map(lambda x: x.to(next(model.parameters()).device)).inputs)
+    try:
+        if () in calls:
+            raise ModelError("forward= does not call the model itself")
+        if not list(model.children()):
+            raise ModelError("it is a single layer; wrap it in nn.Sequential")
+        if any(stores_of(module) for module in model.modules()):
+            raise ModelError("some of its layers are already compressed")
+        static = to_static(model, list(calls.values()))
+    except ModelError as error:
+        if step.io:
+            raise ModelError(
+                f"8-bit inputs and outputs need the model's graph, which was not captured: {error}."
+            ) from error
+        ledger.note(
+            f"The model's graph was not captured ({error}), so each convolution converts from and to float on "
+            "its own and BatchNorm is not folded. That is slower."
+        )
+        return model
+    chosen |= {name: chosen[source] for name, source in static.copied_layers.items() if source in chosen}
+    static.io_dtype = step.io
+    if hasattr(model, "generate"):
+        ledger.note("This static model runs a captured graph: it keeps .config, but has no generate().")
+    return static
+
+
+def _boundary(model: nn.Module, batches: Spool) -> list[str]:
+    """The addresses of the model's float inputs and outputs."""
+    batch = batches[0]
+    outputs = named_outputs(run_checked(model, batch, 1)).values()
+    return [
+        *(
+            f"input:{name}"
+            for name, x in batch.tensors.items()
+            if x.is_floating_point() and "mask" not in name
+        ),
+        *(f"output:{index}" for index, x in enumerate(outputs) if x.is_floating_point()),
+    ]
+
+
+def _groups(
+    model: nn.Module,
+    batches: Spool | None,
+    jobs: list[Job],
+    generator: torch.Generator,
+    target: Target,
+    ledger: Ledger,
+) -> list[Group]:
+    """All jobs, grouped by input. Those that the data never reached fall back on methods that need none."""
+    if batches is None:
+        return [[job] for job in jobs]
+    groups = survey(model, batches, jobs, generator)
+    unseen = [job for job in jobs if not job.rows]
+    missed = [job for job in unseen if job.role not in ("embedding", "other")]
+    for job in missed:
+        if job.activations == "static" and job.role != "linear":
+            job.set_activations(None, target)
+            ledger.left_in_float[job.name] = float_compute("no calibration batch called it")
+        elif job.activations and job.settings.needs_data:
+            job.set_activations("dynamic", target)
+    for activations, method in (("dynamic", " and dynamic activations"), (None, "")):
+        names = [job.name for job in missed if job.activations == activations]
+        ledger.note(
+            f"called by no calibration batch, so quantized without data: plain rounding{method}.", names
+        )
+    return groups + [[job] for job in unseen]

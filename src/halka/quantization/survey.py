@@ -1,0 +1,71 @@
+"""The first pass over the data: which layers run, which share an input, and what that input is like."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from functools import partial
+
+import torch
+from torch import Tensor
+from torch.utils.weak import WeakTensorKeyDictionary
+
+from halka.calibration import Batch, ChannelStatistics, observe
+from halka.errors import DataError
+from halka.layers import weight_matrix
+from halka.progress import track
+from halka.quantization.jobs import Job
+from halka.solvers import equalizing_gain
+
+Group = list[Job]  # layers that always get the same input, and treat it alike
+
+
+def survey(
+    model: torch.nn.Module, batches: Iterable[Batch], jobs: list[Job], generator: torch.Generator
+) -> list[Group]:
+    """Count each job's rows and choose its gain. Returns the groups of the jobs that ran, in running order."""
+    first_reader = WeakTensorKeyDictionary()
+    leaders: dict[Job, list[Job]] = defaultdict(list)  # for each call: who first read its input
+    statistics: dict[Job, ChannelStatistics] = {}
+
+    def watch(job: Job, x: Tensor, y: Tensor, real: Callable[[Tensor], Tensor]) -> None:
+        rows = real(x) if job.role == "linear" else x
+        if not all(end.isfinite() for end in rows.aminmax()):
+            raise DataError(f"NaN or inf reaches the layer '{job.name}'.")
+        treatment = (x._version, job.role, job.settings, job.weights)
+        leader = job if job.tied else first_reader.setdefault(x, {}).setdefault(treatment, job)
+        leaders[job].append(leader)
+        outputs = len(job.layer.get_parameter("weight"))
+        job.rows += rows.numel() // x.shape[-1] if job.role == "linear" else y.numel() // outputs
+        if leader is job and _may_equalize(job):
+            if job not in statistics:
+                statistics[job] = ChannelStatistics(x.shape[-1], x.device, generator)
+            statistics[job].update(rows.reshape(-1, x.shape[-1]))
+
+    watched = [job for job in jobs if job.role not in ("embedding", "other")]
+    observe(model, batches, {job.layer: partial(watch, job) for job in watched}, "Surveying layers")
+
+    groups: dict[Job, Group] = defaultdict(list)
+    for job, calls in leaders.items():
+        groups[calls[0] if calls == leaders[calls[0]] == [calls[0]] * len(calls) else job].append(job)
+    for leader in track([job for job in groups if job in statistics], "Equalizing"):
+        _equalize(groups[leader], statistics.pop(leader))
+    return list(groups.values())
+
+
+def _may_equalize(job: Job) -> bool:
+    grid = job.activation_format
+    # A fixed range describes the inputs as they are, and a tied weight cannot absorb one user's gain.
+    wanted = job.settings.equalize and isinstance(job.settings.calibration, str) and not job.tied
+    return wanted and job.role == "linear" and grid is not None and grid.kind == "int"
+
+
+def _equalize(group: Group, seen: ChannelStatistics) -> None:
+    leader = group[0]
+    assert leader.activation_format is not None
+    weight = torch.cat([weight_matrix(job.layer) for job in group])
+    static = leader.activations == "static"
+    gain = equalizing_gain(
+        weight, seen.sample, seen.low, seen.high, leader.weights, leader.activation_format, static
+    )
+    for job in group:
+        # Rounded as the layer will hold it, so that the weights are divided by exactly that.
+        job.gain = None if gain is None else gain.to(job.layer.get_parameter("weight").dtype).float()

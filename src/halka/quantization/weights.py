@@ -1,0 +1,175 @@
+"""Solving each layer's weights on its grid, and correcting its bias."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+
+from halka.calibration import Batch, Moments, input_rows, observe
+from halka.layers import Ledger, WeightStore, weight_matrix, weight_names
+from halka.numerics import Calibration, CompressedTensor, Grid, fit_grid
+from halka.progress import track
+from halka.quantization.jobs import Job
+from halka.quantization.survey import Group
+from halka.solvers import IllConditioned, sweep
+
+_HESSIAN_BYTES = 768 * 2**20  # held at once; a larger model takes several passes over the data
+_ROWS_PER_COLUMN, _FEWEST_ROWS = 12, 16384  # beyond both, a Hessian gains nothing from more rows
+_FEWEST_ROWS_FOR_A_MEAN = 16
+_LARGEST_BIAS_CODE = 2**30
+
+
+def uses_data(job: Job) -> bool:
+    """Whether data can improve this job's weights."""
+    wanted = job.settings.method == "gptq" or job.settings.bias_correction
+    return wanted and job.weights.scaled and job.weights.bits <= 8 and job.role not in ("embedding", "other")
+
+
+def solve_weights(
+    model: nn.Module,
+    batches: Iterable[Batch] | None,
+    groups: list[Group],
+    generator: torch.Generator,
+    ledger: Ledger,
+) -> None:
+    """Fill in each job's stores and bias. The model is still in float, and stays so."""
+    rounded: dict[str, list[str]] = defaultdict(list)
+    solved: dict[Tensor, WeightStore] = {}  # by the float weight, so that ties hold
+    # Linear layers with one input share a Hessian; convolutions may cut that input differently.
+    groups = [
+        part for group in groups for part in ([group] if group[0].role == "linear" else [[j] for j in group])
+    ]
+    for chunk in _chunks(groups):
+        moments = {} if batches is None else _gather(model, batches, chunk, generator)
+        for group in track(chunk, "Solving weights"):
+            seen = moments.pop(group[0], None)
+            for job in group:
+                for name in weight_names(job.layer):
+                    weight = job.layer.get_parameter(name)
+                    if weight not in solved:
+                        solved[weight], why = _solve(job, name, seen, generator)
+                        if why:
+                            rounded[why].append(job.name)
+                    job.stores[name] = solved[weight]
+                job.bias = _bias(job, seen)
+    for why, names in rounded.items():
+        ledger.note(f"weights were rounded without the column sweep: {why}.", names)
+
+
+def _shape(job: Job) -> tuple[int, int]:
+    """The groups and columns of the job's Hessian."""
+    return getattr(job.layer, "groups", 1), job.layer.get_parameter("weight")[0].numel()
+
+
+def _hessian_bytes(job: Job) -> int:
+    if not (job.rows and uses_data(job) and job.settings.method == "gptq") or job.tied:
+        return 0
+    groups, columns = _shape(job)
+    return 4 * groups * columns**2
+
+
+def _chunks(groups: list[Group]) -> Iterator[list[Group]]:
+    chunk: list[Group] = []
+    held = 0
+    for group in groups:
+        size = min(_hessian_bytes(group[0]), _HESSIAN_BYTES)
+        if held + size > _HESSIAN_BYTES:
+            yield chunk
+            chunk, held = [], 0
+        chunk.append(group)
+        held += size
+    yield chunk
+
+
+def _gather(
+    model: nn.Module, batches: Iterable[Batch], chunk: list[Group], generator: torch.Generator
+) -> dict[Job, Moments]:
+    device = next(model.parameters()).device
+    moments = {
+        job: Moments(*_shape(job), device, hessian=0 < _hessian_bytes(job) <= _HESSIAN_BYTES)
+        for job in (group[0] for group in chunk)
+        if job.rows and uses_data(job)
+    }
+
+    def watch(job: Job, x: Tensor, y: Tensor, real: Callable[[Tensor], Tensor]) -> None:
+        share = max(_FEWEST_ROWS, _ROWS_PER_COLUMN * _shape(job)[1]) / job.rows
+        rows = input_rows(job.layer, real(x) if job.role == "linear" else x, share, generator)
+        rows = rows if job.gain is None else rows * job.gain
+        moments[job].update(rows, rows if job.input_quantizer is None else job.input_quantizer(rows))
+
+    if moments:
+        observe(model, batches, {job.layer: partial(watch, job) for job in moments}, "Gathering statistics")
+    return moments
+
+
+def _matrix(job: Job, name: str = "weight") -> Tensor:
+    matrix = weight_matrix(job.layer, name)
+    return matrix if job.gain is None else matrix / job.gain
+
+
+def _solve(
+    job: Job, name: str, seen: Moments | None, generator: torch.Generator
+) -> tuple[WeightStore, str | None]:
+    """The store, and why the sweep was not used if it should have been."""
+    matrix, hessian = _matrix(job, name), None if seen is None else seen.hessian
+    importance = None if hessian is None else hessian.diagonal(dim1=1, dim2=2).mean(0)
+    grid = _with_room_for_bias(fit_grid(matrix, job.weights, _weight_calibration(job), importance), job)
+    random = generator if matrix.device == generator.device else None
+    why = (
+        "too many inputs for their statistics to fit in memory"
+        if _hessian_bytes(job) > _HESSIAN_BYTES
+        else None
+    )
+    if seen is not None and hessian is not None:
+        try:
+            matrix = sweep(matrix, hessian, seen.rows, lambda j, x: grid.column(j).fake_quantize(x, random))
+        except IllConditioned as error:
+            why = str(error)
+        else:  # the values are on the grid now, and only rounding to nearest is sure to find them again
+            nearest = replace(grid, format=replace(grid.format, rounding="nearest"))
+            return WeightStore(
+                CompressedTensor.from_codes(nearest.encode(matrix), grid), job.layer, name
+            ), None
+    return WeightStore(CompressedTensor.from_codes(grid.encode(matrix, random), grid), job.layer, name), why
+
+
+def _weight_calibration(job: Job) -> Calibration:
+    """`calibration` is for the activations where they are static, and otherwise for the weights."""
+    given = job.settings.calibration
+    return given if job.settings.activations != "static" or given == "minmax" else "mse"
+
+
+def _bias_step(job: Job, grid: Grid) -> Tensor | None:
+    """The value of one unit of an integer convolution's int32 bias, for each output; None if it has none."""
+    if not job.is_integer_conv or job.input_quantizer is None or job.input_quantizer.scale is None:
+        return None
+    if grid.scale is None or grid.format.kind != "int" or grid.format.group_size:
+        return None
+    return job.input_quantizer.scale.float().flatten() * grid.scale.float().flatten()
+
+
+def _with_room_for_bias(grid: Grid, job: Job) -> Grid:
+    """Coarsen the rows whose weights are so small beside their bias that it would overflow int32."""
+    for user in (job, *job.tied):
+        bias, step = getattr(user.layer, "bias", None), _bias_step(user, grid)
+        if bias is not None and step is not None and grid.scale is not None:
+            excess = (bias.detach().abs().float() / step.clamp(min=1e-37) / _LARGEST_BIAS_CODE).clamp(min=1)
+            excess = excess[:, None] if len(grid.scale) > 1 else excess.max()
+            grid = replace(grid, scale=(grid.scale * excess).to(grid.scale.dtype))
+    return grid
+
+
+def _bias(job: Job, seen: Moments | None) -> Tensor | None:
+    """The bias that gives the outputs their original mean, or None to keep the layer's own."""
+    if job.role in ("embedding", "other") or job.layer.bias is None:
+        return None
+    store, bias = job.stores["weight"], job.layer.get_parameter("bias").detach().float()
+    if seen is not None and job.settings.bias_correction and seen.rows >= _FEWEST_ROWS_FOR_A_MEAN:
+        shape = (len(seen.mean), -1, seen.mean.shape[1])
+        exact = _matrix(job).view(shape) @ seen.exact_mean[..., None]
+        bias = bias + (exact - store.matrix.dequantize().view(shape) @ seen.mean[..., None]).flatten()
+    step = _bias_step(job, store.grid)
+    return bias.clone() if step is None else (bias / step).round() * step

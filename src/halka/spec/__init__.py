@@ -1,0 +1,6 @@
+"""Plain data: recipes, and what each target supports."""
+
+from halka.spec.recipe import NAMED_RECIPES, QuantizeStep, Recipe, Settings, validated
+from halka.spec.target import Target, get_target
+
+__all__ = ["NAMED_RECIPES", "QuantizeStep", "Recipe", "Settings", "Target", "get_target", "validated"]

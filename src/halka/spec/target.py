@@ -1,0 +1,109 @@
+"""What each runtime supports: its best grid for a format's name, and the grids that it cannot hold."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+
+from halka.errors import RecipeError
+from halka.numerics import Format
+
+# Without VNNI, x86 adds pairs of uint8 × int8 products in 16 bits: 2 × 255 × 64 is the most that fits.
+SAFE_INT8_LIMIT = 64
+_GROUP = 32
+
+
+@dataclass(frozen=True)
+class Target:
+    """A runtime. `role` is what a layer does: linear, conv, depthwise, embedding or other."""
+
+    name: str
+    suffix: str
+    default_recipe: str
+    # (name, role, activations) -> the best weight grid of that name
+    best_weights: Callable[[str, str, str | None], Format]
+    # (name, activations, weights) -> the best activation grid of that name
+    best_activations: Callable[[str, str, Format], Format]
+    # (activation grid, activations, weights) -> why the target cannot hold it, or None
+    refusal: Callable[[Format, str, Format], str | None]
+    # (role, activations) -> why such a layer computes in float
+    float_roles: Mapping[tuple[str, str], str]
+
+    def weight_format(self, given: str | Format, role: str, activations: str | None) -> Format:
+        return self.best_weights(given, role, activations) if isinstance(given, str) else given
+
+    def activation_format(self, given: str | Format, activations: str, weights: Format) -> Format:
+        if isinstance(given, str):
+            return self.best_activations(given, activations, weights)
+        if given.granularity == "channel":  # a Format's default, so not a choice
+            return replace(given, granularity="tensor" if activations == "static" else "token")
+        if activations == "static" and given.granularity != "tensor":
+            raise RecipeError(
+                f"Static activations have one range for each tensor. For a scale for each "
+                f"{given.granularity}, use activations='dynamic'."
+            )
+        return given
+
+
+def fits_blocked_kernel(weights: Format) -> bool:
+    """Whether ONNX Runtime's MatMulNBits runs these weights."""
+    return weights.name == "int4" and weights.group_size in (16, 32, 64, 128, 256)
+
+
+def _onnx_weights(name: str, role: str, activations: str | None) -> Format:
+    plain = Format(name)
+    if plain.kind == "float" or plain.bits > 8:
+        return plain
+    if plain.kind == "codebook":
+        return Format(name, group_size=2 * _GROUP, scale_dtype="fp16")
+    if plain.bits == 8:
+        # Depthwise kernels multiply one channel at a time, so they never add pairs.
+        return Format(name, limit=SAFE_INT8_LIMIT) if activations and role != "depthwise" else plain
+    if activations == "static" or (activations and plain.bits > 4):
+        return plain
+    if role in ("conv", "depthwise"):
+        return Format(name, symmetric=False)
+    return Format(name, symmetric=False, group_size=_GROUP, scale_dtype="fp16")
+
+
+def _onnx_activations(name: str, activations: str, weights: Format) -> Format:
+    plain = Format(name)
+    if activations == "static":
+        return Format(name, symmetric=plain.kind != "int", granularity="tensor")
+    if plain.name == "int8" and fits_blocked_kernel(weights):
+        return Format(name, group_size=weights.group_size)
+    return Format(name, granularity="token")
+
+
+def _onnx_refusal(grid: Format, activations: str, weights: Format) -> str | None:
+    if grid.rounding != "nearest":
+        return f"ONNX rounds activations to nearest, not by '{grid.rounding}'"
+    if grid.name in ("fp16", "bf16", "fp32"):
+        return None
+    if grid.kind != "int":
+        return f"ONNX Runtime has no {grid.name} activations"
+    if grid.granularity == "group" and grid != _onnx_activations("int8", activations, weights):
+        return "ONNX Runtime groups activations only as int8, in the groups of int4 weights"
+    if activations == "dynamic" and grid.scale_dtype != "fp32":
+        return "ONNX Runtime computes dynamic scales in fp32"
+    return None
+
+
+_ONNX = Target(
+    name="onnx",
+    suffix=".onnx",
+    default_recipe="int8",
+    best_weights=_onnx_weights,
+    best_activations=_onnx_activations,
+    refusal=_onnx_refusal,
+    float_roles={
+        (role, "dynamic"): "dynamic convolutions are slower than float ones; static activations are faster"
+        for role in ("conv", "depthwise")
+    },
+)
+
+TARGETS = {target.name: target for target in (_ONNX,)}
+
+
+def get_target(name: str) -> Target:
+    if name not in TARGETS:
+        raise RecipeError(f"Unknown target '{name}'. The targets are: {', '.join(TARGETS)}.")
+    return TARGETS[name]

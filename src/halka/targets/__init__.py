@@ -1,0 +1,1 @@
+"""A package for each runtime: its writer and its runner."""

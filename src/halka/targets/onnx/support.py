@@ -1,0 +1,92 @@
+"""Which of ONNX Runtime's kernels a compressed layer can use."""
+
+from torch import nn
+
+from halka.errors import ExportError
+from halka.layers import (
+    ActivationQuantizer,
+    CompressedConv,
+    CompressedLayer,
+    CompressedLinear,
+    name_some,
+    stores_of,
+)
+from halka.numerics import Format
+from halka.spec import get_target
+from halka.spec.target import SAFE_INT8_LIMIT, fits_blocked_kernel
+
+
+def _fits_a_byte(grid: Format) -> bool:
+    return grid.kind == "int" and grid.bits <= 8 and grid.group_size is None
+
+
+def _has_integer_operands(layer: CompressedLayer) -> bool:
+    quantizer = layer.input_quantizer
+    return quantizer is not None and _fits_a_byte(quantizer.format) and _fits_a_byte(layer.store.format)
+
+
+def is_integer_conv(layer: CompressedConv) -> bool:
+    return _has_integer_operands(layer) and layer.store.format.symmetric
+
+
+def linear_kernel(layer: CompressedLinear) -> str:
+    """ "integer", "blocked" (4-bit weights, kept packed), or "float"."""
+    quantizer = layer.input_quantizer
+    if quantizer is not None and _has_integer_operands(layer):
+        # The kernel takes one zero point for all rows.
+        return (
+            "float"
+            if quantizer.format.granularity == "token" and not quantizer.format.symmetric
+            else "integer"
+        )
+    return "blocked" if fits_blocked_kernel(layer.store.format) else "float"
+
+
+def may_saturate(layer: CompressedLayer) -> bool:
+    """Whether the fast uint8 × int8 kernel could overflow on these weights, on x86 without VNNI."""
+    depthwise = (
+        isinstance(layer, CompressedConv) and 1 != layer.groups == layer.in_channels == layer.out_channels
+    )
+    return not depthwise and int(layer.store.matrix.codes().abs().max()) > SAFE_INT8_LIMIT
+
+
+def check_model(model: nn.Module) -> None:
+    """Refuse the activation grids that the runtime cannot hold."""
+    target = get_target("onnx")
+    for name, module in model.named_modules():
+        for child in module.children():
+            if isinstance(child, ActivationQuantizer):
+                weights = module.store.format if isinstance(module, CompressedLayer) else Format()
+                if why := target.refusal(child.format, child.mode, weights):
+                    raise ExportError(
+                        f"Cannot export '{name}': {why}. This would work: "
+                        f"halka.quantize(model, data, activations='{child.mode}', activation_format='int8')."
+                    )
+
+
+def slow_paths(model: nn.Module) -> list[str]:
+    """Notes on the layers that the file stores as asked, but that will not be as small or fast as hoped."""
+    found: dict[str, list[str]] = {}
+    for name, module in model.named_modules():
+        if stores_of(module) and (why := _slow_path(module)):
+            found.setdefault(why, []).append(name)
+    return [f"{name_some(names)}: {why}." for why, names in found.items()]
+
+
+def _slow_path(layer: nn.Module) -> str | None:
+    grid = next(iter(stores_of(layer).values())).format
+    if grid.kind == "float" and grid.bits > 8 and grid.name not in ("fp16", "bf16", "fp32"):
+        return f"ONNX has no {grid.name}, so the file holds these values in the next wider type"
+    if not isinstance(layer, CompressedLinear | CompressedConv) or layer.input_quantizer is None:
+        return None
+    kernel = linear_kernel(layer) if isinstance(layer, CompressedLinear) else None
+    if kernel == "blocked" and layer.input_quantizer.format.group_size:
+        return None
+    if not (is_integer_conv(layer) if isinstance(layer, CompressedConv) else kernel == "integer"):
+        return "ONNX Runtime has no integer kernel for this pair of formats, so it is slower than float"
+    if not grid.symmetric or may_saturate(layer):
+        return (
+            f"weights beyond ±{SAFE_INT8_LIMIT} need ONNX Runtime's slower unsigned kernel; "
+            "weights='int8' gets the fast one"
+        )
+    return None

@@ -1,0 +1,117 @@
+"""Packed weights in an ONNX graph: stored as they are, with the nodes that decode them.
+
+The runtime folds those nodes when it opens the file, except in an embedding, which decodes only the
+rows that it looks up.
+"""
+
+import math
+
+import numpy as np
+import onnx_ir as ir
+import torch
+
+from halka.layers import WeightStore
+from halka.numerics import pack
+from halka.targets.onnx.builder import Builder
+
+_INT32, _INT8, _UINT8 = ir.DataType.INT32, ir.DataType.INT8, ir.DataType.UINT8
+
+
+class Weight:
+    """One store's nodes. `shared` says that several layers use it, so it has to keep one layout."""
+
+    def __init__(self, b: Builder, store: WeightStore, name: str, shared: bool) -> None:
+        self.b, self.store, self.name, self.shared = b, store, name, shared
+        self.format = store.format
+        self.rows, self.columns = store.matrix_shape
+
+    def _part(self, part: str, index: ir.Value | None = None) -> ir.Value:
+        """A tensor of the store; with `index`, those rows of it."""
+        tensor = getattr(self.store, part)
+        value = self.b.constant(tensor, f"{self.name}.{part}")
+        return value if index is None or len(tensor) != self.rows else self.b.op("Gather", value, index)
+
+    def dense(self) -> ir.Value:
+        """float32, in the layer's own layout."""
+        b, shape, groups = self.b, self.store.shape, self.store.transposed_groups
+        matrix = self.matrix()
+        if groups:
+            matrix = b.op("Reshape", matrix, [groups, shape[1], shape[0] // groups, -1])
+            matrix = b.op("Transpose", matrix, perm=[0, 2, 1, 3])
+        return matrix if len(shape) == 2 else b.op("Reshape", matrix, shape)
+
+    def matrix(self, index: ir.Value | None = None) -> ir.Value:
+        """float32 [rows, columns]; with `index` [n], those rows."""
+        b, table = self.b, self.store.grid.table()
+        if not self.format.scaled:
+            values = b.constant(self._narrowest_floats(), f"{self.name}.data")
+            return b.cast(values if index is None else b.op("Gather", values, index))
+        codes = self._codes(index)
+        steps = b.cast(codes) if table is None else b.op("Gather", table, b.cast(codes, _INT32))
+        if self.store.zero_point is not None:
+            steps = b.op("Sub", steps, self._per_column("zero_point", index))
+        return b.op("Mul", steps, self._per_column("scale", index))
+
+    def _narrowest_floats(self) -> torch.Tensor:
+        if self.store.data.is_floating_point():
+            return self.store.data
+        values = self.store.matrix.dequantize()
+        narrow = (values.to(dtype) for dtype in (torch.float16, torch.bfloat16))
+        return next((x for x in narrow if torch.equal(x.float(), values)), values)
+
+    def _per_column(self, part: str, index: ir.Value | None) -> ir.Value:
+        b, value = self.b, self.b.cast(self._part(part, index))
+        if getattr(self.store, part).shape[1] == 1:
+            return value
+        return b.op(
+            "Gather", value, b.op("Div", b.op("Range", 0, self.columns, 1), self.format.group_size), axis=1
+        )
+
+    def _codes(self, index: ir.Value | None = None) -> ir.Value:
+        """Integers [rows, columns]."""
+        b, bits, data = self.b, self.format.bits, self._part("data", index)
+        if bits == 8 or self.store.data.dtype != torch.uint8:
+            return data
+        # A run of `width` bytes holds `count` whole codes, and a code lies within two bytes of it.
+        width, count = math.lcm(bits, 8) // 8, math.lcm(bits, 8) // bits
+        runs = -(-self.columns // count)
+        data = b.op("Reshape", b.cast(self._padded(data, runs * width), _INT32), [0, runs, width])
+        first, shift = np.divmod(np.arange(count) * bits, 8)
+        if width > 1:
+            high = b.op("Mul", b.op("Gather", data, np.minimum(first + 1, width - 1), axis=2), np.int32(256))
+            data = b.op("Add", b.op("Gather", data, first, axis=2), high)
+        codes = b.op("Mod", b.op("Div", data, (2**shift).astype(np.int32)), np.int32(2**bits))
+        codes = b.op("Reshape", codes, [0, runs * count])
+        if runs * count != self.columns:
+            codes = b.op("Slice", codes, [0], [self.columns], [1])
+        return b.op("Sub", codes, np.int32(2 ** (bits - 1))) if self.format.code_range[0] < 0 else codes
+
+    def _padded(self, data: ir.Value, width: int) -> ir.Value:
+        missing = width - self.store.data.shape[1]
+        return self.b.op("Pad", data, [0, 0, 0, missing]) if missing else data
+
+    def integers(self, unsigned: bool, transposed: bool) -> tuple[ir.Value, np.ndarray]:
+        """Bytes for an integer kernel, [columns, rows] or in the layer's layout, and their zero points."""
+        b, zero_point = self.b, self.store.zero_point
+        shift = 128 if unsigned and zero_point is None else 0
+        assert self.store.scale is not None
+        zeros = np.full(len(self.store.scale), shift) if zero_point is None else zero_point.flatten().numpy()
+        zeros = zeros.astype(np.uint8 if unsigned else np.int8)
+        if self.format.bits == 8 and not self.shared:
+            codes = (self.store.matrix.codes() + shift).to(torch.uint8 if unsigned else torch.int8)
+            return b.constant(
+                codes.T if transposed else codes.view(self.store.shape), f"{self.name}.codes"
+            ), zeros
+        value = b.op("Add", b.cast(self._codes(), _INT32), np.int32(shift)) if shift else self._codes()
+        value = b.cast(value, _UINT8 if unsigned else _INT8)
+        return b.op("Transpose", value) if transposed else b.op("Reshape", value, self.store.shape), zeros
+
+    def blocks(self) -> tuple[ir.Value, ir.Value, ir.Value | None]:
+        """The codes, scales and zero points of MatMulNBits."""
+        b, size, zero_point = self.b, self.format.group_size or 0, self.store.zero_point
+        count = -(-self.columns // size)
+        data = b.op(
+            "Reshape", self._padded(self._part("data"), count * size // 2), [self.rows, count, size // 2]
+        )
+        zeros = None if zero_point is None else b.constant(pack(zero_point.int(), 4), f"{self.name}.zeros")
+        return data, b.cast(self._part("scale")), zeros
