@@ -1,0 +1,3 @@
+from halka.cli import main
+
+main()

@@ -1,0 +1,171 @@
+"""The commands and their flags. Each command's work is imported when it runs, so --help needs no torch."""
+
+from importlib import import_module
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from typer import Argument, Option
+
+import halka
+from halka.cli.screen import present
+
+app = typer.Typer(
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+
+
+def _count(text: str) -> Any:
+    return Option(min=1, metavar="N", help=text)
+
+
+def _column(text: str) -> Any:
+    return Option(metavar="NAME", help=f"The column of a table that holds {text}.")
+
+
+Subject = Annotated[str, Argument(metavar="MODEL_OR_DIR", help="A model, or a folder that compress wrote.")]
+Json = Annotated[bool, Option("--json", help="Print the result as JSON, and nothing else, on stdout.")]
+Trust = Annotated[bool, Option("--trust", help="Allow remote code, and files that can unpickle.")]
+Seed = Annotated[int, Option(min=0, metavar="N", help="Seeds the choice of samples, and all else.")]
+Threads = Annotated[int | None, _count("The runtime's threads.  [default: one for each core]")]
+TextColumn = Annotated[str | None, _column("the text")]
+PairColumn = Annotated[str | None, _column("a pair's second text")]
+ImageColumn = Annotated[str | None, _column("the image")]
+LabelColumn = Annotated[str | None, _column("the label or score")]
+
+
+def _run(command: str, arguments: dict[str, Any]) -> None:
+    """Call `run` in the command's own module with its arguments."""
+    as_json = arguments.pop("as_json")
+    present(lambda: import_module(f"halka.cli.{command}").run(**arguments), as_json)
+
+
+def _version(asked: bool) -> None:
+    if asked:
+        print(f"halka {halka.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def root(
+    version: Annotated[
+        bool, Option("--version", callback=_version, is_eager=True, help="Show the version and exit.")
+    ] = False,
+) -> None:
+    """Make a trained neural network smaller and faster, and prove it.
+
+    To see it work, with no download: halka demo
+    """
+
+
+@app.command()
+def compress(
+    model: Annotated[
+        str,
+        Argument(metavar="MODEL", help="A Hugging Face or timm name, a folder, or package.module:function."),
+    ],
+    out: Annotated[Path, Option(metavar="DIR", help="The folder to write.")],
+    data: Annotated[
+        Path | None, Option(metavar="PATH", help="Typical inputs to calibrate on; labels are optional.")
+    ] = None,
+    eval_data: Annotated[
+        Path | None,
+        Option("--eval", metavar="PATH", help="Data to measure quality on.  [default: held out of --data]"),
+    ] = None,
+    recipe: Annotated[
+        str | None,
+        Option(
+            metavar="NAME|FILE",
+            help="A YAML file, or a name such as int8, int8-dynamic, int8-weights, int4-weights or fp16.  "
+            "[default: int8]",
+        ),
+    ] = None,
+    target: Annotated[str, Option(metavar="NAME", help="The runtime to compress for.")] = "onnx",
+    samples: Annotated[
+        int | None, _count("Samples to calibrate on.  [default: 128 images, 512 texts, 64 windows]")
+    ] = None,
+    eval_samples: Annotated[int | None, _count("The most samples to measure quality on.")] = None,
+    batch_size: Annotated[int | None, _count("The batch to time, and to read data in.  [timed: 1]")] = None,
+    seq_len: Annotated[int | None, _count("The tokens to cut texts to, and to time.")] = None,
+    threads: Threads = None,
+    seed: Seed = 0,
+    trust: Trust = False,
+    text_column: TextColumn = None,
+    pair_column: PairColumn = None,
+    image_column: ImageColumn = None,
+    label_column: LabelColumn = None,
+    as_json: Json = False,
+) -> None:
+    """Compress a model, and measure the file beside the original."""
+    _run("compress", locals())
+
+
+@app.command()
+def evaluate(
+    model: Subject,
+    data: Annotated[Path, Option(metavar="PATH", help="The data to measure quality on.")],
+    against: Annotated[
+        str | None, Option(metavar="MODEL_OR_DIR", help="A reference to compare with, answer by answer.")
+    ] = None,
+    samples: Annotated[int | None, _count("The most samples to use.")] = None,
+    batch_size: Annotated[int | None, _count("Samples in a batch.")] = None,
+    seq_len: Annotated[int | None, _count("The tokens to cut texts to.")] = None,
+    threads: Threads = None,
+    seed: Seed = 0,
+    trust: Trust = False,
+    text_column: TextColumn = None,
+    pair_column: PairColumn = None,
+    image_column: ImageColumn = None,
+    label_column: LabelColumn = None,
+    as_json: Json = False,
+) -> None:
+    """Measure a model's quality, alone or against another's."""
+    _run("evaluate", locals())
+
+
+@app.command()
+def bench(
+    models: Annotated[
+        list[str], Argument(metavar="MODEL_OR_DIR...", help="Models, or folders that compress wrote.")
+    ],
+    batch_size: Annotated[int, _count("The batch to time.")] = 1,
+    seq_len: Annotated[int | None, _count("The tokens to time.")] = None,
+    threads: Threads = None,
+    trust: Trust = False,
+    as_json: Json = False,
+) -> None:
+    """Measure size, latency and peak memory, side by side."""
+    _run("bench", locals())
+
+
+@app.command()
+def inspect(model: Subject, trust: Trust = False, as_json: Json = False) -> None:
+    """List each layer's kind, parameters, format and size."""
+    _run("inspect", locals())
+
+
+@app.command()
+def predict(
+    model: Subject,
+    inputs: Annotated[
+        list[str], Argument(metavar="INPUT...", help="Texts, image files or array files, as the model takes.")
+    ],
+    threads: Threads = None,
+    trust: Trust = False,
+    as_json: Json = False,
+) -> None:
+    """Run a model on a few inputs."""
+    _run("predict", locals())
+
+
+@app.command()
+def demo(
+    out: Annotated[Path | None, Option(metavar="DIR", help="A folder to keep the result in.")] = None,
+    as_json: Json = False,
+) -> None:
+    """Train a small network and compress it, with no download."""
+    _run("demo", locals())

@@ -1,0 +1,74 @@
+"""halka bench"""
+
+import tempfile
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from halka.api.models import export
+from halka.calibration import to_batch
+from halka.cli.screen import Answer
+from halka.cli.subjects import ExportedModel, open_subject
+from halka.errors import DataError
+from halka.progress import stage
+from halka.report import Report
+from halka.report.machine import this_machine
+from halka.report.measure import measure, resize_inputs, timing_of
+from halka.report.terminal import render_bench
+from halka.tasks import Task
+
+
+def run(models: list[str], batch_size: int, seq_len: int | None, threads: int | None, trust: bool) -> Answer:
+    threads = threads or torch.get_num_threads()
+    tasks = [open_subject(subject, trust, threads) for subject in models]
+    examples = [_example(task, batch_size, seq_len) for task in tasks]
+    files, modules = [], {}
+    with tempfile.TemporaryDirectory(prefix="halka-") as scratch:
+        for index, task in enumerate(tasks):
+            inputs = examples[index] or next(filter(None, examples), None)
+            if inputs is None:
+                raise DataError(
+                    f"halka cannot tell what inputs {models[index]} takes. Compress it with --data, and "
+                    "bench it beside that output folder."
+                )
+            if isinstance(task.model, ExportedModel):
+                files.append((task.model.path, inputs))
+                del task.model.runner  # timing opens its own
+                continue
+            batch, file = to_batch(task.model, inputs), Path(scratch, f"{index}.onnx")
+            with stage(f"Exporting {models[index]}"):
+                export(task.model, file, batch)
+            files.append((file, batch.tensors))
+            modules[index] = task.model, batch
+        measurements, latencies = measure(files, list(modules.values()), threads)
+
+    pytorch = dict(zip(modules, latencies, strict=True))
+    timings = [timing_of(inputs, threads) for _, inputs in files]
+    machine = this_machine()
+    rows = [
+        {
+            "model": subject,
+            **measurements[index].model_dump(),
+            "pytorch_latency": pytorch[index].model_dump() if index in pytorch else None,
+            "timing": timings[index].model_dump(),
+        }
+        for index, subject in enumerate(models)
+    ]
+    view = render_bench(models, measurements, pytorch, timings, machine)
+    return Answer({"models": rows, "machine": machine.model_dump()}, view)
+
+
+def _example(task: Task, batch_size: int, seq_len: int | None) -> dict[str, Tensor] | None:
+    """The task's standard input; for a file that takes plain arrays, the shapes it was first timed on."""
+    if task.modality != "array" or not isinstance(task.model, ExportedModel):
+        return task.example(batch_size, seq_len)
+    runner, shapes = task.model.runner, Report.load(task.model.path.parent).timing.inputs
+    generator = torch.Generator().manual_seed(0)
+    inputs = {
+        arg.name: torch.rand(shapes[arg.name], generator=generator)
+        if "float" in arg.type
+        else torch.full(shapes[arg.name], int("attention_mask" in arg.name))
+        for arg in runner.session.get_inputs()
+    }
+    return resize_inputs(inputs, runner.shapes, batch_size)

@@ -1,0 +1,25 @@
+"""halka compress"""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from rich.console import Group
+from rich.text import Text
+
+from halka.api.compress import compress
+from halka.cli.screen import Answer
+from halka.report.folder import check_destination
+from halka.report.terminal import render_report, shortfalls
+
+
+def run(model: Any, out: Path | None, **options: Any) -> Answer:
+    if out is not None:
+        check_destination(out)
+    result = compress(model, **options)
+    report = result.report
+    view = render_report(report)
+    if out is not None:
+        result.save(out)
+        view = Group(view, "", Text.assemble("Wrote ", (str(out), "bold"), f": {', '.join(report.files)}"))
+    return Answer(json.loads(report.to_json()), view, told=[*report.notes, *shortfalls(report)])

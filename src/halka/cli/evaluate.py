@@ -1,0 +1,63 @@
+"""halka evaluate"""
+
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any
+
+from rich.console import Group
+from rich.text import Text
+
+from halka.calibration import iter_batches
+from halka.cli.screen import Answer
+from halka.cli.subjects import open_subject
+from halka.errors import DataError, ModelError
+from halka.pipeline.data import read_evaluation
+from halka.progress import track
+from halka.report.measure import torch_threads
+from halka.report.quality import module_predictor
+from halka.report.terminal import bullets, quality_rows, quality_text, table
+from halka.tasks import ReadOptions
+from halka.tasks.metrics import Tally
+
+
+def run(
+    model: str, data: Path, against: str | None, threads: int | None, trust: bool, **reading: Any
+) -> Answer:
+    if not data.expanduser().exists():
+        raise DataError(f"There is no file or folder {data}.")
+    options = ReadOptions(**reading)
+    tasks = [open_subject(subject, trust, threads) for subject in (model, against) if subject is not None]
+    if (tasks[0].kind, tasks[0].modality) != (tasks[-1].kind, tasks[-1].modality):
+        kinds = [f"{task.kind}, {task.modality}" for task in tasks]
+        raise ModelError(f"{model} ({kinds[0]}) and {against} ({kinds[1]}) do different tasks.")
+    # Each model has its own preprocessing; the seed makes both draw the same samples.
+    datasets = [read_evaluation(tasks[0], data, options)]
+    if against is not None:
+        options = replace(options, batch_size=datasets[0].batch_size)
+        datasets.append(read_evaluation(tasks[1], data, options))
+    elif not datasets[0].labelled and datasets[0].pair_scores is None:
+        raise DataError(
+            f"{data} has no labels to score {model} on. To compare with another model, add --against."
+        )
+    if datasets[0].samples != datasets[-1].samples:
+        raise ModelError(f"{model} and {against} split {data} differently, so they cannot be compared.")
+
+    tally = Tally(tasks[0].kind, datasets[0].pair_scores)
+    predictors = [module_predictor(task.model) for task in tasks]
+    streams = [iter_batches(task.model, dataset) for task, dataset in zip(tasks, datasets, strict=True)]
+    with torch_threads(threads):
+        for batches in track(zip(*streams, strict=True), "Evaluating", len(datasets[0])):
+            tally.add(
+                batches[0], *(predict(batch) for predict, batch in zip(predictors, batches, strict=True))
+            )
+    quality, notes = tally.result(), [*datasets[0].notes, *sorted(tally.notes)]
+
+    rows = quality_rows(quality)
+    if against is None:
+        title, scores = Text(model, "bold"), table(["", "Model"], [row[::2] for row in rows])
+    else:
+        title = Text.assemble((model, "bold"), " against ", (against, "bold"))
+        scores = table(["", "Reference", "Model", "Change"], rows, left=(0, 3))
+    view = Group(title, "", scores, "", Text(quality_text(quality)), *bullets("Notes", notes))
+    result = {"model": model, "against": against, "task": tasks[0].kind, **asdict(quality), "notes": notes}
+    return Answer(result, view)

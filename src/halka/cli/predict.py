@@ -1,0 +1,104 @@
+"""halka predict"""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from rich.console import Group, RenderableType
+from rich.padding import Padding
+from rich.text import Text
+from torch import Tensor
+
+from halka.calibration import to_batch
+from halka.cli.screen import Answer
+from halka.cli.subjects import open_subject
+from halka.report.measure import torch_threads
+from halka.report.quality import module_predictor
+from halka.tasks import Task
+from halka.tasks.processors import TOKENS, Tokenizer
+
+_TOP_CLASSES = 5
+_NEW_TOKENS = 32
+_VALUES_SHOWN = 6
+
+# What one input gives: its fields for --json, and its lines for people.
+Prediction = tuple[dict[str, Any], list[str]]
+
+
+def run(model: str, inputs: list[str], threads: int | None, trust: bool) -> Answer:
+    task = open_subject(model, trust, threads)
+    results: list[dict[str, Any]] = []
+    view: list[RenderableType] = []
+    with torch_threads(threads):
+        for given in inputs:
+            for fields, lines in _PREDICTORS.get(task.kind, _values)(task, task.encode([given])):
+                results.append({"input": given, **fields})
+                view += [Text(given, "bold"), Padding.indent(Text("\n".join(lines)), 2)]
+    return Answer({"model": model, "task": task.kind, "predictions": results}, Group(*view))
+
+
+def _outputs(task: Task, inputs: dict[str, Tensor]) -> dict[str, Tensor]:
+    return module_predictor(task.model)(to_batch(task.model, inputs))
+
+
+def _first_output(task: Task, inputs: dict[str, Tensor]) -> Tensor:
+    return next(iter(_outputs(task, inputs).values())).float()
+
+
+def _classes(task: Task, inputs: dict[str, Tensor]) -> Iterator[Prediction]:
+    if len(task.labels or ()) < 2:  # one output is a score
+        yield from _values(task, inputs)
+        return
+    independent = (task.config or {}).get("problem_type") == "multi_label_classification"
+    for logits in _first_output(task, inputs):
+        top = (logits.sigmoid() if independent else logits.softmax(-1)).topk(min(_TOP_CLASSES, len(logits)))
+        classes = [
+            {"label": (task.labels or [])[index], "index": index, "probability": probability}
+            for probability, index in zip(top.values.tolist(), top.indices.tolist(), strict=True)
+        ]
+        yield {"classes": classes}, [f"{entry['probability']:6.1%}  {entry['label']}" for entry in classes]
+
+
+def _embedding(task: Task, inputs: dict[str, Tensor]) -> Iterator[Prediction]:
+    for vector in _first_output(task, inputs):
+        yield {"embedding": vector.tolist()}, [_preview("embedding", vector)]
+
+
+def _continuation(task: Task, inputs: dict[str, Tensor]) -> Iterator[Prediction]:
+    """Greedy decoding. The file has no key-value cache, so each token runs the whole text again."""
+    assert isinstance(task.processor, Tokenizer)
+    longest, end = task.processor.length(None), task.processor.tokenizer.eos_token_id
+    prompt = inputs[TOKENS][0].tolist()
+    tokens = list(prompt)
+    for _ in range(_NEW_TOKENS):
+        window = task.complete(task.processor.pad([{TOKENS: tokens[-longest:]}]))
+        token = int(_first_output(task, window)[0, -1].argmax())
+        if token == end:
+            break
+        tokens.append(token)
+    text = task.decode(tokens)[len(task.decode(prompt)) :]
+    yield {"continuation": text}, [text.strip()]
+
+
+def _values(task: Task, inputs: dict[str, Tensor]) -> Iterator[Prediction]:
+    outputs = _outputs(task, inputs)
+    lines = [_preview(name, tensor) for name, tensor in outputs.items()]
+    first = next(iter(outputs.values()))
+    if first.ndim == 2 and first.shape[1] > 1:
+        lines.append(_preview("index of the highest", first.argmax(-1)))
+    yield {"outputs": {name: tensor.tolist() for name, tensor in outputs.items()}}, lines
+
+
+def _preview(name: str, tensor: Tensor) -> str:
+    values = [f"{value:.4g}" for value in tensor.flatten()[:_VALUES_SHOWN].to(torch.float64).tolist()]
+    return (
+        f"{name} {list(tensor.shape)}: {' '.join(values)}{' ...' if tensor.numel() > _VALUES_SHOWN else ''}"
+    )
+
+
+_PREDICTORS: dict[str, Callable[[Task, dict[str, Tensor]], Iterator[Prediction]]] = {
+    "image-classification": _classes,
+    "text-classification": _classes,
+    "embedding": _embedding,
+    "causal-lm": _continuation,
+}

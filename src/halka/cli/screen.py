@@ -1,0 +1,79 @@
+"""What reaches the screen: the result on stdout; progress, notes and errors on stderr; nothing else."""
+
+import json
+import logging
+import os
+import sys
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, redirect_stdout
+from typing import Any, NamedTuple
+
+import typer
+from rich.console import Console, RenderableType
+from rich.text import Text
+
+from halka.errors import HalkaError, HalkaWarning
+from halka.progress import showing
+
+_QUIET = {
+    "HF_HUB_DISABLE_PROGRESS_BARS": "1",
+    "HF_HUB_VERBOSITY": "error",
+    "TRANSFORMERS_VERBOSITY": "error",
+    "TORCH_CPP_LOG_LEVEL": "ERROR",
+}
+_INTERRUPTED = 130
+
+
+class Answer(NamedTuple):
+    """A command's result for --json and for people, and the warnings that the latter already tells."""
+
+    data: Any
+    view: RenderableType
+    told: Sequence[str] = ()
+
+
+def present(command: Callable[[], Answer], as_json: bool) -> None:
+    """Run a command and print its answer, or its refusal."""
+    errors = Console(stderr=True, highlight=False)
+    notes: list[str] = []
+    try:
+        # A user's own model may print, and stdout is for the answer alone.
+        with _quiet(notes), redirect_stdout(sys.stderr), showing(errors):
+            answer = command()
+    except (HalkaError, OSError) as error:  # a full disk is no fault in the code either
+        errors.print(Text.assemble(("Error: ", "bold red"), str(error)), soft_wrap=True)
+        raise typer.Exit(1) from None
+    except KeyboardInterrupt:
+        errors.print("Interrupted.")
+        raise typer.Exit(_INTERRUPTED) from None
+    if as_json:
+        print(json.dumps(answer.data, indent=2))
+    else:
+        if hasattr(sys.stdout, "reconfigure"):  # a narrow encoding may lack × and ─
+            sys.stdout.reconfigure(errors="replace")
+        Console(highlight=False).print(answer.view)
+    for note in dict.fromkeys(notes):
+        if as_json or note not in answer.told:
+            errors.print(Text.assemble(("Note: ", "yellow"), note))
+
+
+@contextmanager
+def _quiet(notes: list[str]) -> Iterator[None]:
+    """Silence other libraries' warnings and logs, and gather halka's own warnings in `notes`."""
+
+    def gather(message: Warning | str, category: type[Warning], *_: Any, **__: Any) -> None:
+        if issubclass(category, HalkaWarning):
+            notes.append(str(message))
+
+    for name, value in _QUIET.items():
+        os.environ.setdefault(name, value)
+    level = logging.root.manager.disable
+    logging.disable(logging.CRITICAL)
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("always", HalkaWarning)
+            warnings.showwarning = gather
+            yield
+    finally:
+        logging.disable(level)

@@ -1,0 +1,5 @@
+"""Measuring exported files, and showing what was measured."""
+
+from halka.report.schema import Report
+
+__all__ = ["Report"]

@@ -1,0 +1,51 @@
+"""The output folder: what may be written where, and writing it in one step."""
+
+import os
+import shutil
+from collections.abc import Iterable
+from pathlib import Path
+
+from halka.errors import HalkaError
+from halka.files import staged
+from halka.report.schema import FILE_NAME, Report
+from halka.tasks import is_output_folder
+
+MODEL_STEM = "model"
+ONNX_FILE = f"{MODEL_STEM}.onnx"
+CHECKPOINT = "model.safetensors"
+RECIPE = "recipe.yaml"
+# The files to expect in an output before it has been made.
+_USUAL = (ONNX_FILE, CHECKPOINT, RECIPE, FILE_NAME, "config.json")
+
+
+def check_destination(folder: str | os.PathLike[str], names: Iterable[str] = _USUAL) -> None:
+    """Refuse a folder that cannot be written, or where `names` would replace files that aren't halka's."""
+    folder = Path(folder)
+    if os.path.lexists(folder) and not folder.is_dir():
+        raise HalkaError(f"Cannot write to {folder}: it is a file, and the output is a folder.")
+    if not is_output_folder(folder) and (taken := [name for name in names if os.path.lexists(folder / name)]):
+        raise HalkaError(
+            f"{folder} already holds {', '.join(taken)}, which halka did not write and would overwrite. "
+            "Choose another output folder."
+        )
+    with staged(folder):
+        pass
+
+
+def publish(source: Path, folder: str | os.PathLike[str]) -> None:
+    """Copy a finished output into `folder`, in place of an earlier one. Other files there stay."""
+    names = sorted(entry.name for entry in source.iterdir())
+    check_destination(folder, names)
+    earlier = _earlier_files(folder)
+    with staged(folder, last=FILE_NAME) as scratch:
+        shutil.copytree(source, scratch, dirs_exist_ok=True, copy_function=shutil.copyfile)
+    for entry in Path(folder).iterdir():
+        if entry.name in earlier and entry.name not in names:  # another model's tokenizer, say
+            shutil.rmtree(entry, ignore_errors=True) if entry.is_dir() else entry.unlink()
+
+
+def _earlier_files(folder: str | os.PathLike[str]) -> list[str]:
+    try:
+        return Report.load(Path(folder, FILE_NAME)).files
+    except HalkaError:
+        return []

@@ -1,0 +1,29 @@
+"""The machine and the versions that a measurement belongs to."""
+
+import os
+import platform
+from pathlib import Path
+
+import onnx
+import onnxruntime
+import torch
+
+import halka
+from halka.report.schema import Machine
+
+
+def this_machine() -> Machine:
+    libraries = {module.__name__: str(module.__version__) for module in (halka, torch, onnx, onnxruntime)}
+    return Machine(
+        cpu=_cpu_name(),
+        cores=len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1,
+        system=f"{platform.system()} {platform.machine()}",
+        versions={"python": platform.python_version(), **libraries},
+    )
+
+
+def _cpu_name() -> str:
+    info = Path("/proc/cpuinfo")
+    lines = info.read_text().splitlines() if info.exists() else []
+    names = [line.partition(":")[2].strip() for line in lines if line.startswith("model name")]
+    return names[0] if names else platform.processor() or platform.machine()

@@ -1,0 +1,120 @@
+"""What `compress` measured, and its form as report.json."""
+
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel, ConfigDict, ValidationError
+
+from halka.errors import HalkaError, brief
+from halka.files import staged_file
+from halka.layers import LayerSummary
+from halka.tasks.metrics import Quality
+
+FORMAT = "halka-report"
+VERSION = 1
+FILE_NAME = "report.json"
+
+
+class Latency(BaseModel):
+    """Milliseconds for one call: the median, the lowest and the highest of the rounds' medians."""
+
+    median_ms: float
+    low_ms: float
+    high_ms: float
+
+
+class Measurement(BaseModel):
+    """One exported file, with its external data."""
+
+    bytes: int
+    gzip_bytes: int
+    latency: Latency
+    peak_memory_bytes: int | None = None
+
+
+class Timing(BaseModel):
+    """What the files were timed on: each input's shape, and the runtime's threads."""
+
+    inputs: dict[str, list[int]]
+    threads: int
+
+
+class Machine(BaseModel):
+    cpu: str
+    cores: int
+    system: str
+    versions: dict[str, str]
+
+
+class Report(BaseModel):
+    """The original beside the compressed model, both as files in the target runtime."""
+
+    model_config = ConfigDict(ser_json_inf_nan="strings")
+
+    format: str = FORMAT
+    version: int = VERSION
+    model: str
+    task: str
+    target: str
+    recipe: dict[str, Any]
+    compress_seconds: float
+    calibration_samples: int
+    original: Measurement
+    compressed: Measurement
+    pytorch_latency: Latency
+    timing: Timing
+    quality: Quality | None
+    held_out: bool
+    export_error: float
+    operators: dict[str, int]
+    layers: list[LayerSummary]
+    left_in_float: dict[str, str]
+    notes: list[str]
+    files: list[str]
+    machine: Machine
+
+    @property
+    def size_ratio(self) -> float:
+        """How many times smaller the compressed file is."""
+        return self.original.bytes / self.compressed.bytes
+
+    @property
+    def speedup(self) -> float:
+        """How many times faster the compressed file runs than the float file, in the same runtime."""
+        return self.original.latency.median_ms / self.compressed.latency.median_ms
+
+    def to_json(self) -> str:
+        return self.model_dump_json(indent=2) + "\n"
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        with staged_file(path) as scratch:
+            scratch.write_text(self.to_json(), encoding="utf-8")
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> "Report":
+        """Reopen a report.json, or the one in an output folder."""
+        path = Path(path, FILE_NAME) if Path(path).is_dir() else Path(path)
+        try:
+            data = json.loads(path.read_bytes())
+        except (OSError, ValueError) as error:
+            raise HalkaError(f"Cannot read the report {path} ({brief(error)}).") from error
+        if not isinstance(data, dict) or data.get("format") != FORMAT:
+            raise HalkaError(f"{path} is not a halka report.")
+        if isinstance(data.get("version"), int) and data["version"] > VERSION:
+            raise HalkaError(
+                f"{path} has format version {data['version']}, and this halka reads up to {VERSION}. "
+                "Upgrade halka."
+            )
+        try:
+            return cls.model_validate(data)
+        except ValidationError as error:
+            first = error.errors()[0]
+            where = ".".join(map(str, first["loc"]))
+            raise HalkaError(f"The report {path} is damaged at '{where}': {first['msg']}.") from error
+
+    def __str__(self) -> str:
+        from halka.report.terminal import plain_text, render_report
+
+        return plain_text(render_report(self))

@@ -1,0 +1,233 @@
+"""Reports as text for a terminal of 80 columns."""
+
+import io
+import textwrap
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+
+from rich import box
+from rich.console import Console, Group, JustifyMethod, RenderableType
+from rich.table import Table
+from rich.text import Text
+
+from halka.layers import LayerSummary
+from halka.report.schema import Latency, Machine, Measurement, Report, Timing
+from halka.tasks.metrics import Quality
+
+# Latencies this close to each other, and sizes this close, count as the same.
+_SAME_SPEED = 1.05
+_SAME_SIZE = 1.01
+
+# name: (label, format of a value, the change from the reference's value to the model's)
+_SCORES: dict[str, tuple[str, str, Callable[[float, float], str]]] = {
+    "accuracy": ("Accuracy", "{:.2f}%", lambda old, new: f"{new - old:+.2f} points"),
+    "perplexity": ("Perplexity", "{:,.2f}", lambda old, new: f"{new / old - 1:+.2%}"),
+    "spearman": ("Spearman × 100", "{:.2f}", lambda old, new: f"{new - old:+.2f} points"),
+    "metric": ("Your metric", "{:.5g}", lambda old, new: f"{new - old:+.3g}"),
+}
+_AGREEMENTS = {
+    "top1": ("Same top answer", "{:.2f}%"),
+    "top_token": ("Same top token", "{:.2f}%"),
+    "kl": ("KL divergence", "{:.3g}"),
+    "cosine": ("Cosine similarity", "{:.5f}"),
+    "relative_error": ("Relative error", "{:.2%}"),
+}
+
+
+def size_text(size: int | None) -> str:
+    if size is None:
+        return "not measured"
+    for unit, factor in (("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
+        if size >= factor:
+            return f"{size / factor:.{2 if size < 10 * factor else 1}f} {unit}"
+    return f"{size} B"
+
+
+def latency_text(latency: Latency) -> str:
+    milliseconds = latency.median_ms
+    return f"{milliseconds:,.0f} ms" if milliseconds >= 100 else f"{milliseconds:#.3g} ms"
+
+
+def count_text(count: int, noun: str) -> str:
+    return f"{count:,} {noun}" + ("" if count == 1 else "s")
+
+
+def shapes_text(timing: Timing) -> str:
+    return ", ".join(dict.fromkeys("×".join(map(str, shape)) or "1" for shape in timing.inputs.values()))
+
+
+def machine_text(machine: Machine, threads: int) -> str:
+    runtime = f"ONNX Runtime {machine.versions['onnxruntime']}"
+    return f"{runtime} with {count_text(threads, 'thread')}, on {machine.cpu}"
+
+
+def change_text(old: float | None, new: float | None, better: str, worse: str, same: float) -> Text:
+    """How `new` compares with `old`, where less is better."""
+    if not old or not new:
+        return Text()
+    if 1 / same < old / new < same:
+        return Text("about the same")
+    return (
+        Text(f"{old / new:.2f}× {better}", "green") if new < old else Text(f"{new / old:.2f}× {worse}", "red")
+    )
+
+
+def table(headers: Sequence[str], rows: Iterable[Sequence[str | Text]], left: Sequence[int] = (0,)) -> Table:
+    """A table in halka's style. Cells are never read as markup, and fold where they don't fit."""
+    result = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
+    for index, header in enumerate(headers):
+        justify: JustifyMethod = "left" if index in left else "right"
+        result.add_column(Text(header), justify=justify, overflow="fold", no_wrap=index not in left)
+    for row in rows:
+        result.add_row(*(Text(cell) if isinstance(cell, str) else cell for cell in row))
+    return result
+
+
+def title(model: str, kind: str) -> Text:
+    return Text.assemble((model, "bold"), "" if kind == "generic" else f" ({kind})")
+
+
+def bullets(heading: str, items: Sequence[str | Text]) -> list[RenderableType]:
+    if not items:
+        return []
+    grid = Table.grid(padding=(0, 1))
+    grid.add_column()
+    grid.add_column(overflow="fold")
+    for item in items:
+        grid.add_row(" -", Text(item) if isinstance(item, str) else item)
+    return ["", Text(heading, "bold"), grid]
+
+
+def shortfalls(report: Report) -> list[str]:
+    """Plain statements of where compressing did not pay."""
+    found = []
+    if report.size_ratio < _SAME_SIZE:
+        found.append("The compressed file is no smaller than the original.")
+    if report.speedup <= 1 / _SAME_SPEED:
+        found.append(f"The compressed file is {1 / report.speedup:.2f}× slower than the original here.")
+    elif report.speedup < _SAME_SPEED:
+        found.append("The compressed file is no faster than the original here.")
+    return found
+
+
+def quality_rows(quality: Quality) -> list[list[str | Text]]:
+    """Rows of label, reference, model and change."""
+    rows: list[list[str | Text]] = []
+    for name, new in quality.scores.items():
+        label, form, change = _SCORES[name]
+        old = quality.reference_scores.get(name)
+        rows.append(
+            [label, "", form.format(new), ""]
+            if old is None
+            else [label, form.format(old), form.format(new), change(old, new)]
+        )
+    for name, value in quality.agreement.items():
+        label, form = _AGREEMENTS[name]
+        rows.append([label, "", form.format(value), ""])
+    return rows
+
+
+def quality_text(quality: Quality | None, held_out: bool = False) -> str:
+    if quality is None:
+        return "Quality was not measured: there was no data to measure it on."
+    text = f"Quality on {count_text(quality.samples, 'held-out sample' if held_out else 'sample')}"
+    if quality.accuracy_drop_interval is None:
+        return f"{text}."
+    low, high = quality.accuracy_drop_interval
+    return f"{text}.\nThe change in accuracy is {-high:+.2f} to {-low:+.2f} points (95% paired interval)."
+
+
+def _file_rows(old: Measurement, new: Measurement, pytorch: Latency) -> list[list[str | Text]]:
+    def size_row(label: str, before: int | None, after: int | None) -> list[str | Text]:
+        change = change_text(before, after, "smaller", "larger", _SAME_SIZE)
+        return [label, size_text(before), size_text(after), change]
+
+    def speed(before: Latency) -> Text:
+        return change_text(before.median_ms, new.latency.median_ms, "faster", "slower", _SAME_SPEED)
+
+    return [
+        size_row("Size on disk", old.bytes, new.bytes),
+        size_row("Gzipped", old.gzip_bytes, new.gzip_bytes),
+        ["Latency", latency_text(old.latency), latency_text(new.latency), speed(old.latency)],
+        ["  original in PyTorch", latency_text(pytorch), "", speed(pytorch)],
+        size_row("Peak memory", old.peak_memory_bytes, new.peak_memory_bytes),
+    ]
+
+
+def render_left_in_float(left_in_float: dict[str, str]) -> list[RenderableType]:
+    by_reason = defaultdict(list)
+    for name, reason in left_in_float.items():
+        by_reason[reason].append(name or "(the model)")
+    items = [Text.assemble((", ".join(names), "cyan"), f": {reason}") for reason, names in by_reason.items()]
+    return bullets(f"Left in float ({len(left_in_float)})", items)
+
+
+def render_report(report: Report) -> Group:
+    rows = _file_rows(report.original, report.compressed, report.pytorch_latency)
+    rows += quality_rows(report.quality) if report.quality else []
+    calibration = (
+        count_text(report.calibration_samples, "sample") if report.calibration_samples else "no data"
+    )
+    facts = [
+        quality_text(report.quality, report.held_out),
+        f"Timed at {shapes_text(report.timing)} in {machine_text(report.machine, report.timing.threads)}.",
+        f"Compressed in {report.compress_seconds:,.0f} s, calibrated on {calibration}.",
+    ]
+    problems = [Text(line, "bold yellow") for line in shortfalls(report)]
+    return Group(
+        title(report.model, report.task),
+        "",
+        table(["", "Original", "Compressed", "Change"], rows, left=(0, 3)),
+        "",
+        *([*problems, Text()] if problems else []),
+        *(Text(fact) for fact in facts),
+        *render_left_in_float(report.left_in_float),
+        *bullets("Notes", report.notes),
+    )
+
+
+def render_bench(
+    names: Sequence[str],
+    measurements: Sequence[Measurement],
+    pytorch: dict[int, Latency],
+    timings: Sequence[Timing],
+    machine: Machine,
+) -> Group:
+    """A row for each file; `pytorch` has the latency in PyTorch of those that were float modules."""
+    rows = []
+    for index, (name, each) in enumerate(zip(names, measurements, strict=True)):
+        cells = size_text(each.bytes), size_text(each.gzip_bytes), size_text(each.peak_memory_bytes)
+        latencies = [(name, cells, each.latency)]
+        latencies += [("  in PyTorch", ("", "", ""), pytorch[index])] if index in pytorch else []
+        for label, sizes, latency in latencies:
+            speed = measurements[0].latency.median_ms / latency.median_ms
+            rows.append([label, *sizes, latency_text(latency), f"{speed:.2f}×"])
+    shapes = list(dict.fromkeys(map(shapes_text, timings)))
+    return Group(
+        table(["Model", "Size", "Gzipped", "Memory", "Latency", "Speed"], rows),
+        "",
+        Text(f"Timed at {' and at '.join(shapes)} in {machine_text(machine, timings[0].threads)}."),
+    )
+
+
+def render_layers(layers: Sequence[LayerSummary]) -> Table:
+    """Each layer's kind, parameters, format and bytes, and their totals."""
+    rows: list[list[str | Text]] = [
+        [
+            "\n".join(textwrap.wrap(layer.name.replace(".", ". "), 32)).replace(". ", ".") or "(the model)",
+            layer.kind,
+            f"{layer.parameters:,}",
+            layer.weights + ("" if layer.activations == "float" else f"\n+ {layer.activations}"),
+            size_text(layer.bytes),
+        ]
+        for layer in layers
+    ]
+    parameters, size = sum(layer.parameters for layer in layers), sum(layer.bytes for layer in layers)
+    rows.append([Text(cell, "bold") for cell in ("Total", "", f"{parameters:,}", "", size_text(size))])
+    return table(["Layer", "Kind", "Parameters", "Format", "Size"], rows, left=(0, 1, 3))
+
+
+def plain_text(renderable: RenderableType) -> str:
+    buffer = io.StringIO()
+    Console(file=buffer, width=80, color_system=None, force_jupyter=False).print(renderable)
+    return "\n".join(line.rstrip() for line in buffer.getvalue().splitlines())

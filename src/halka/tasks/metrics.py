@@ -1,0 +1,248 @@
+"""The quality of a model, alone or beside a reference, accumulated batch by batch."""
+
+import math
+from collections import Counter, defaultdict
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from statistics import NormalDist
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from halka.calibration import Batch, to_batch
+from halka.errors import DataError, HalkaError, ModelError, brief
+from halka.graph import bind
+
+Outputs = dict[str, Tensor]
+Predictor = Callable[[Batch], Outputs]
+Metric = Callable[[Callable[..., Any], Any], float]
+
+# Log-probabilities over a large vocabulary are taken this many values at a time.
+_CHUNK = 1 << 22
+_UNFIT_LABELS = "Accuracy was not measured: the labels are not one of the model's classes for each sample."
+
+
+@dataclass
+class Quality:
+    """`scores` are against labels, `agreement` is against the reference; shares are in percent."""
+
+    samples: int
+    scores: dict[str, float] = field(default_factory=dict)
+    reference_scores: dict[str, float] = field(default_factory=dict)
+    agreement: dict[str, float] = field(default_factory=dict)
+    accuracy_drop_interval: tuple[float, float] | None = None
+
+
+class Tally:
+    """Running sums for one model and, if its outputs are given too, a reference.
+
+    `kind` is the task's. `pair_scores` scores the embeddings that arrive as a0, b0, a1, b1, ...
+    """
+
+    def __init__(self, kind: str, pair_scores: Any = None) -> None:
+        self.kind = kind
+        self.pair_scores = None if pair_scores is None else torch.as_tensor(pair_scores)
+        self.samples = 0
+        self.notes: set[str] = set()
+        self._means: dict[tuple[str, int], list[float]] = defaultdict(lambda: [0.0, 0])
+        self._disputed: Counter[str] = Counter()
+        self._unpaired: dict[int, Tensor] = {}
+        self._similarities: dict[int, list[Tensor]] = defaultdict(list)
+
+    def add(self, batch: Batch, outputs: Outputs, reference: Outputs | None = None) -> None:
+        sides = [self._tensors(side) for side in (outputs, reference) if side is not None]
+        firsts = [side[0] for side in sides]
+        if firsts[0].shape != firsts[-1].shape:
+            shapes = " and ".join(str(list(first.shape)) for first in firsts)
+            raise ModelError(f"The two models cannot be compared: their outputs have shapes {shapes}.")
+        mask = None if batch.mask is None else batch.mask.cpu()
+        label = label_of(batch)
+        self.samples += batch.size
+        if self.kind == "causal-lm":
+            self._add_tokens(firsts, batch.inputs.get("input_ids") if label is None else label, mask)
+        elif self.kind == "embedding":
+            self._add_embeddings(firsts)
+        else:
+            ids = None if label is None else class_ids(label, len(firsts[0]))
+            classes = firsts[0].ndim == 2 and firsts[0].shape[1] > 1
+            if classes and (self.kind != "generic" or label is None or ids is not None):
+                self._add_classes(firsts, ids)
+            if label is not None and not (classes and ids is not None and ids.max() < firsts[0].shape[1]):
+                self.notes.add(_UNFIT_LABELS)
+                ids = None
+            # Without class labels, a plain model's [batch, width] may as well be features as logits.
+            if len(sides) == 2 and (not classes or (self.kind == "generic" and ids is None)):
+                self._add_differences(sides[0], sides[1], mask)
+
+    def result(self) -> Quality:
+        means = {key: total / count for key, (total, count) in self._means.items() if count}
+        if _UNFIT_LABELS in self.notes:
+            means = {key: mean for key, mean in means.items() if key[0] != "correct"}
+        quality = Quality(self.samples)
+        for side, scores in enumerate((quality.scores, quality.reference_scores)):
+            if ("correct", side) in means:
+                scores["accuracy"] = 100 * means["correct", side]
+            if ("loss", side) in means:
+                scores["perplexity"] = math.exp(min(means["loss", side], 700))
+            if self.pair_scores is not None and side in self._similarities:
+                scores["spearman"] = 100 * spearman(torch.cat(self._similarities[side]), self.pair_scores)
+        for name, scale in (("top1", 100), ("top_token", 100), ("kl", 1), ("cosine", 1)):
+            if (name, 0) in means:
+                quality.agreement[name] = scale * means[name, 0]
+        if errors := [index for name, index in means if name == "error"]:
+            quality.agreement["relative_error"] = max(
+                math.sqrt(means["error", index] / max(means["energy", index], 1e-30)) for index in errors
+            )
+        if ("correct", 1) in means:
+            labelled = int(self._means["correct", 1][1])
+            quality.accuracy_drop_interval = drop_interval(
+                self._disputed["lost"], self._disputed["gained"], labelled
+            )
+        return quality
+
+    def _mean(self, name: str, values: Tensor, index: int = 0) -> None:
+        entry = self._means[name, index]
+        entry[0] += values.double().sum().item()
+        entry[1] += values.numel()
+
+    def _tensors(self, outputs: Outputs) -> list[Tensor]:
+        if not outputs:
+            raise ModelError("The model returns no tensor, so its quality cannot be measured.")
+        tensors = [tensor.detach().cpu().float() for tensor in outputs.values()]
+        if any(tensor.isnan().any() or tensor.isposinf().any() for tensor in tensors):
+            self.notes.add("Some outputs on the evaluation data are NaN or infinite.")
+        return [tensor.nan_to_num(0.0, 1e15, -1e15) for tensor in tensors]
+
+    def _add_classes(self, logits: list[Tensor], ids: Tensor | None) -> None:
+        """logits: [batch, classes] for each model. A negative id marks a sample with no label."""
+        if len(logits) == 2:
+            self._add_distributions("top1", *logits)
+        if ids is None:
+            return
+        correct = [(side.argmax(-1) == ids)[ids >= 0] for side in logits]
+        for side, hits in enumerate(correct):
+            self._mean("correct", hits, side)
+        self._disputed["lost"] += int((correct[-1] & ~correct[0]).sum())
+        self._disputed["gained"] += int((correct[0] & ~correct[-1]).sum())
+
+    def _add_tokens(self, logits: list[Tensor], ids: Tensor | None, mask: Tensor | None) -> None:
+        """logits: [batch, tokens, vocabulary] for each model; position t predicts ids[t + 1]."""
+        shape = logits[0].shape[:2]
+        real = mask if mask is not None and mask.shape == shape else torch.ones(shape, dtype=torch.bool)
+        targets = torch.full(shape, -100)
+        if ids is not None and ids.shape == shape:
+            targets[:, :-1] = ids.cpu().masked_fill(~real, -100)[:, 1:]
+        for rows in real.flatten().nonzero()[:, 0].split(max(1, _CHUNK // logits[0].shape[-1])):
+            chunks = [side.flatten(0, 1)[rows] for side in logits]
+            wanted = targets.flatten()[rows]
+            for side, chunk in enumerate(chunks):
+                self._mean("loss", F.cross_entropy(chunk, wanted, reduction="none")[wanted >= 0], side)
+            if len(chunks) == 2:
+                self._add_distributions("top_token", *chunks)
+
+    def _add_distributions(self, name: str, logits: Tensor, reference: Tensor) -> None:
+        self._mean(name, logits.argmax(-1) == reference.argmax(-1))
+        log_q, log_p = logits.log_softmax(-1), reference.log_softmax(-1)
+        self._mean("kl", (log_p.exp() * (log_p - log_q)).sum(-1).clamp_min(0))
+
+    def _add_embeddings(self, vectors: list[Tensor]) -> None:
+        """vectors: [batch, width] for each model. A pair may straddle two batches."""
+        if len(vectors) == 2:
+            self._mean("cosine", F.cosine_similarity(vectors[0], vectors[1], dim=-1))
+        if self.pair_scores is None:
+            return
+        for side, rows in enumerate(vectors):
+            rows = torch.cat([self._unpaired.get(side, rows[:0]), rows])
+            end = len(rows) // 2 * 2
+            self._similarities[side].append(F.cosine_similarity(rows[0:end:2], rows[1:end:2], dim=-1))
+            self._unpaired[side] = rows[end:]
+
+    def _add_differences(self, outputs: list[Tensor], references: list[Tensor], mask: Tensor | None) -> None:
+        for index, (output, reference) in enumerate(zip(outputs, references, strict=False)):
+            if output.shape != reference.shape:
+                continue
+            if mask is not None and mask.ndim == 2 and output.ndim > 2 and output.shape[:2] == mask.shape:
+                output, reference = output[mask], reference[mask]
+            self._mean("error", (output - reference).square(), index)
+            self._mean("energy", reference.square(), index)
+            if index == 0 and output.ndim > 1 and output[:1].numel() > 1:
+                self._mean("cosine", F.cosine_similarity(output.flatten(1), reference.flatten(1)))
+
+
+def label_of(batch: Batch) -> Tensor | None:
+    if isinstance(batch.label, list | tuple) and all(isinstance(item, int) for item in batch.label):
+        return torch.tensor(batch.label)
+    return batch.label.cpu() if isinstance(batch.label, Tensor) else None
+
+
+def class_ids(label: Tensor, rows: int) -> Tensor | None:
+    """The label as [rows] class indices, or None if it is something else."""
+    return None if label.is_floating_point() or label.numel() != rows else label.flatten().long()
+
+
+def drop_interval(lost: int, gained: int, samples: int, confidence: float = 0.95) -> tuple[float, float]:
+    """Interval of the accuracy drop in points, from the answers that only one of two models got right.
+
+    Bonett and Price's adjusted Wald interval for paired proportions.
+    """
+    down, up = (lost + 1) / (samples + 2), (gained + 1) / (samples + 2)
+    half = NormalDist().inv_cdf((1 + confidence) / 2) * math.sqrt(
+        (down + up - (down - up) ** 2) / (samples + 2)
+    )
+    return 100 * max(-1.0, down - up - half), 100 * min(1.0, down - up + half)
+
+
+def spearman(a: Tensor, b: Tensor) -> float:
+    """Rank correlation of two vectors; ties share their mean rank. 0 if either is constant."""
+    return F.cosine_similarity(_centred_ranks(a), _centred_ranks(b), dim=0).item()
+
+
+def _centred_ranks(values: Tensor) -> Tensor:
+    _, group, counts = values.unique(return_inverse=True, return_counts=True)
+    ranks = (counts.cumsum(0) - counts.double() / 2)[group]
+    return ranks - ranks.mean()
+
+
+def user_score(
+    metric: Metric,
+    eval_data: Any,
+    predictor: Predictor,
+    model: nn.Module,
+    like: Any,
+    forward: Callable[..., Any] | None = None,
+) -> float:
+    """Run `metric(predict, eval_data)`.
+
+    `predict` takes one batch, or `model`'s own arguments. It runs `predictor`, and returns the outputs
+    in the form of `like`, one of `model`'s outputs.
+    """
+
+    def predict(*args: Any, **kwargs: Any) -> Any:
+        if kwargs:
+            batch = to_batch(model, bind(model, args, kwargs))
+        else:
+            batch = to_batch(model, args[0], forward) if len(args) == 1 else to_batch(model, args)
+        return _restore(predictor(batch), like)
+
+    try:
+        return float(metric(predict, eval_data))
+    except HalkaError:
+        raise
+    except Exception as error:
+        raise DataError(
+            f"metric(predict, eval_data) must return one number, but it failed ({brief(error)})."
+        ) from error
+
+
+def _restore(outputs: Outputs, like: Any) -> Any:
+    tensors = tuple(outputs.values())
+    if isinstance(like, Tensor):
+        return tensors[0]
+    if isinstance(like, Mapping):
+        names = [name for name, value in like.items() if isinstance(value, Tensor)]
+        return type(like)(**dict(zip(names, tensors, strict=True))) if len(names) == len(tensors) else outputs
+    if hasattr(like, "_make") and len(like) == len(tensors):
+        return like._make(tensors)
+    return list(tensors) if isinstance(like, list) else tensors

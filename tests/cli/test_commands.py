@@ -1,0 +1,205 @@
+import json
+import logging
+import subprocess
+import sys
+import warnings
+
+import numpy as np
+import pytest
+import tiny_hub
+import torch
+from typer.testing import CliRunner
+
+import halka
+from halka.cli import app, compress, demo, inspect
+from halka.cli.screen import Answer
+from halka.errors import warn
+from halka.report import Report
+
+
+def run(*arguments, code=0):
+    result = CliRunner().invoke(app, list(map(str, arguments)), env={"COLUMNS": "80"}, catch_exceptions=False)
+    assert result.exit_code == code, result.output
+    return result
+
+
+def run_json(*arguments):
+    return json.loads(run(*arguments, "--json").stdout)
+
+
+def refusal(*arguments):
+    result = run(*arguments, code=1)
+    assert result.stdout == ""
+    assert result.stderr.count("Error: ") == 1
+    return result.stderr.partition("Error: ")[2]
+
+
+@pytest.fixture(scope="module")
+def place(tmp_path_factory):
+    return tmp_path_factory.mktemp("cli")
+
+
+@pytest.fixture(scope="module")
+def bert(place):
+    return tiny_hub.bert(place / "bert")
+
+
+@pytest.fixture(scope="module")
+def texts(place):
+    rows = [f"{text},{tiny_hub.SENTIMENTS[index % 2]}" for index, text in enumerate(tiny_hub.sentences(40))]
+    (place / "texts.csv").write_text("\n".join(["text,label", *rows]))
+    return place / "texts.csv"
+
+
+@pytest.fixture(scope="module")
+def out(place, bert, texts):
+    report = run_json(
+        "compress", bert, "--data", texts, "--eval", texts, "--out", place / "out", "--seq-len", 16
+    )
+    assert report == json.loads((place / "out" / "report.json").read_text())
+    return place / "out"
+
+
+def test_help_and_version_import_no_torch():
+    script = "import sys, runpy, atexit; atexit.register(lambda: print('torch' in sys.modules)); "
+    script += "runpy.run_module('halka', run_name='__main__')"
+    for arguments, expected in ((["compress", "--help"], "--recipe"), (["--version"], halka.__version__)):
+        child = subprocess.run([sys.executable, "-c", script, *arguments], capture_output=True, text=True)
+        assert (child.returncode, child.stderr) == (0, "")
+        assert expected in child.stdout
+        assert child.stdout.endswith("False\n")
+
+
+def test_the_output_folder_is_complete(out):
+    names = {entry.name for entry in out.iterdir()}
+    assert names >= {"model.onnx", "model.safetensors", "recipe.yaml", "report.json", "tokenizer.json"}
+    report = Report.load(out)
+    assert (report.calibration_samples, report.timing.inputs["input_ids"]) == (40, [1, 16])
+
+
+def test_evaluate_repeats_the_reports_figures(out, bert, texts):
+    reported = Report.load(out).quality
+    quality = run_json("evaluate", out, "--data", texts, "--against", bert)
+    assert (quality["scores"], quality["reference_scores"]) == (reported.scores, reported.reference_scores)
+    assert quality["agreement"] == pytest.approx(reported.agreement, rel=1e-3)
+    assert f"{reported.scores['accuracy']:.2f}%" in run("evaluate", out, "--data", texts).stdout
+
+
+def test_bench_measures_folders_and_models_at_the_shape_asked_for(out, bert):
+    small, original = run_json("bench", out, bert, "--batch-size", 3, "--seq-len", 9)["models"]
+    assert small["bytes"] == (out / "model.onnx").stat().st_size
+    assert small["timing"]["inputs"]["input_ids"] == original["timing"]["inputs"]["input_ids"] == [3, 9]
+    assert small["pytorch_latency"] is None
+    assert original["pytorch_latency"]["median_ms"] > 0
+
+
+def test_inspect_shows_the_same_parameters_in_fewer_bytes(out, bert):
+    small, original = run_json("inspect", out), run_json("inspect", bert)
+    assert small["parameters"] == original["parameters"] == original["bytes"] / 4
+    assert small["bytes"] < original["bytes"] / 2
+    screen = run("inspect", out).stdout
+    assert "int8" in screen
+    assert max(map(len, screen.splitlines())) <= 80
+
+
+def test_predict_gives_the_originals_probabilities_by_label(out, bert):
+    def probabilities(model):
+        (prediction,) = run_json("predict", model, "the film is good")["predictions"]
+        return {entry["label"]: entry["probability"] for entry in prediction["classes"]}
+
+    assert probabilities(out) == pytest.approx(probabilities(bert), abs=0.1)
+    assert set(probabilities(out)) == set(tiny_hub.SENTIMENTS)
+
+
+def test_an_image_model_holds_data_out_and_says_so_once(tmp_path):
+    model, images = tiny_hub.timm_resnet(tmp_path / "model"), tiny_hub.image_folder(tmp_path / "images", 5)
+    result = run("compress", model, "--data", images, "--out", tmp_path / "out")
+    assert " ".join(result.output.split()).count("its scores flatter") == 1
+    assert "3 held-out samples" in result.stdout
+    assert max(map(len, result.stdout.splitlines())) <= 80
+    assert "sea lion" in run("predict", tmp_path / "out", images / "cat" / "0.png").stdout
+
+
+def test_a_language_model_needs_no_data_for_its_weights(tmp_path):
+    model, out = tiny_hub.gpt2(tmp_path / "model"), tmp_path / "out"
+    assert (
+        "Quality was not measured" in run("compress", model, "--recipe", "int8-weights", "--out", out).stdout
+    )
+    (tmp_path / "text.txt").write_text("\n".join(tiny_hub.sentences(30)))
+    quality = run_json("evaluate", out, "--data", tmp_path / "text.txt", "--against", model)
+    assert quality["scores"]["perplexity"] == pytest.approx(
+        quality["reference_scores"]["perplexity"], rel=0.01
+    )
+    (prediction,) = run_json("predict", out, "the film")["predictions"]
+    assert set(prediction["continuation"].split()) <= set(tiny_hub.WORDS)
+    assert prediction["continuation"]
+
+
+def test_an_embedding_model_is_scored_on_pairs(tmp_path):
+    model, (a, b, c) = tiny_hub.sentence_transformer(tmp_path / "model"), tiny_hub.sentences(3)
+    (tmp_path / "pairs.csv").write_text(f"sentence1,sentence2,score\n{a},{a},5\n{b},{c},0.5\n")
+    scores = run_json("evaluate", model, "--data", tmp_path / "pairs.csv")["scores"]
+    assert scores == {"spearman": pytest.approx(100)}
+    (prediction,) = run_json("predict", model, a)["predictions"]
+    assert np.linalg.norm(prediction["embedding"]) == pytest.approx(1)
+
+
+def test_the_demos_folder_works_without_its_architecture(tmp_path, monkeypatch):
+    for name, value in {"SIDE": 16, "WIDTH": 8, "EPOCHS": 3}.items():
+        monkeypatch.setattr(demo, name, value)
+    quality = run_json("demo", "--out", tmp_path / "out")["quality"]
+    assert quality["scores"]["accuracy"] > 85
+    assert quality["agreement"]["top1"] > 95
+    images, labels = map(torch.cat, zip(*demo.digits()[1][:2], strict=True))
+    np.savez(tmp_path / "digits.npz", image=images, labels=labels)
+    assert (
+        run_json("evaluate", tmp_path / "out", "--data", tmp_path / "digits.npz")["scores"]["accuracy"] > 80
+    )
+    (prediction,) = run_json("predict", tmp_path / "out", tmp_path / "digits.npz")["predictions"]
+    assert np.shape(prediction["outputs"]["output"]) == (64, 10)
+    assert "Timed at 4×1×16×16" in run("bench", tmp_path / "out", "--batch-size", 4).stdout
+
+
+def test_a_bad_output_folder_is_refused_before_any_work(bert, texts, monkeypatch):
+    monkeypatch.setattr(compress, "compress", lambda *args, **kwargs: pytest.fail("work began"))
+    assert "already holds model.safetensors" in refusal("compress", bert, "--data", texts, "--out", bert)
+    assert "it is a file" in refusal("compress", bert, "--data", texts, "--out", texts)
+    assert "Cannot write" in refusal("compress", bert, "--data", texts, "--out", texts / "out")
+
+
+def test_refusals_are_one_message_and_write_nothing(out, bert, texts, tmp_path):
+    (tmp_path / "plain.txt").write_text("a film\nthe plot\n")
+    new = tmp_path / "new"
+    assert "int8-weights" in refusal("compress", bert, "--recipe", "int9", "--out", new)
+    assert "original model" in refusal("compress", out, "--data", texts, "--out", new)
+    assert "--against" in refusal("evaluate", out, "--data", tmp_path / "plain.txt")
+    assert "different tasks" in refusal(
+        "evaluate", out, "--data", texts, "--against", tiny_hub.gpt2(tmp_path / "lm")
+    )
+    assert not new.exists()
+
+
+def test_only_halkas_own_warnings_reach_the_screen_and_once(monkeypatch, caplog):
+    def noisy(model, trust):
+        print("a model's own print")
+        warnings.warn("from a dependency", FutureWarning, stacklevel=1)
+        logging.getLogger("torch").error("from a dependency")
+        for _ in range(2):
+            warn("Mind the [gap].")
+        return Answer({"done": True}, "done")
+
+    monkeypatch.setattr(inspect, "run", noisy)
+    result = run("inspect", "model", "--json")
+    assert json.loads(result.stdout) == {"done": True}
+    assert result.stderr == "a model's own print\nNote: Mind the [gap].\n"
+    assert not caplog.records
+
+
+def test_ctrl_c_is_one_word_and_keeps_the_earlier_output(out, bert, texts, monkeypatch):
+    def interrupted(*args, **kwargs):
+        raise KeyboardInterrupt
+
+    before = {entry.name: entry.read_bytes() for entry in out.iterdir()}
+    monkeypatch.setattr("halka.api.compress.run_recipe", interrupted)
+    assert run("compress", bert, "--data", texts, "--out", out, code=130).stderr.endswith("\nInterrupted.\n")
+    assert {entry.name: entry.read_bytes() for entry in out.iterdir()} == before

@@ -1,0 +1,74 @@
+import json
+import math
+from pathlib import Path
+
+import pytest
+
+from halka.errors import HalkaError
+from halka.report import Report
+
+FIXTURE = Path(__file__).parents[1] / "fixtures" / "report-v1.json"
+
+
+@pytest.fixture
+def report():
+    return Report.load(FIXTURE)
+
+
+def words(report):
+    return " ".join(str(report).split())
+
+
+def test_version_1_reopens_with_nothing_lost(report, tmp_path):
+    report.save(tmp_path / "report.json")
+    assert Report.load(tmp_path) == report
+    saved, original = (json.loads(path.read_text()) for path in (tmp_path / "report.json", FIXTURE))
+    assert {name: saved[name] for name in original} == original
+
+
+def test_a_metric_that_is_not_finite_still_gives_valid_json(report, tmp_path):
+    report.quality.scores["metric"] = -math.inf
+    report.save(tmp_path / "report.json")
+    json.loads((tmp_path / "report.json").read_text(), parse_constant=pytest.fail)
+    assert Report.load(tmp_path).quality.scores["metric"] == -math.inf
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda text: text[:200], "Cannot read the report"),
+        (lambda text: "[1]", "not a halka report"),
+        (lambda text: text.replace('"version": 1', '"version": 2', 1), "Upgrade halka"),
+        (lambda text: text.replace('"gzip_bytes"', '"other"', 1), "damaged at 'original.gzip_bytes'"),
+    ],
+)
+def test_a_bad_report_is_refused_with_the_cause(tmp_path, change, message):
+    (tmp_path / "report.json").write_text(change(FIXTURE.read_text()))
+    with pytest.raises(HalkaError, match=message):
+        Report.load(tmp_path)
+
+
+def test_the_text_fits_80_columns_and_drops_no_name_reason_or_note(report):
+    report.left_in_float = {
+        f"encoder.layer.{index}.attention.output.dense": "error [bold]" for index in range(9)
+    }
+    report.notes = ["A [/note] that is long. " * 9]
+    assert max(map(len, str(report).splitlines())) <= 80
+    for expected in [*report.left_in_float, "error [bold]", report.notes[0].strip(), "95% paired interval"]:
+        assert expected in words(report)
+
+
+@pytest.mark.parametrize(
+    ("time", "size", "statements"),
+    [
+        (0.5, 0.25, []),
+        (1.0, 0.25, ["is no faster"]),
+        (2.0, 0.25, ["is 2.00× slower"]),
+        (0.5, 1.2, ["is no smaller"]),
+    ],
+)
+def test_a_file_that_is_slower_or_no_smaller_is_called_so(report, time, size, statements):
+    report.compressed.latency.median_ms = time * report.original.latency.median_ms
+    report.compressed.bytes = int(size * report.original.bytes)
+    assert words(report).count("The compressed file") == len(statements)
+    assert all(f"The compressed file {statement}" in words(report) for statement in statements)
