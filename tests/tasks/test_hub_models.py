@@ -3,6 +3,7 @@
 import copy
 import json
 import shutil
+from types import SimpleNamespace
 
 import huggingface_hub
 import pytest
@@ -135,6 +136,11 @@ def test_long_texts_are_cut(task_of):
     assert task_of("bert").encode(["good " * 500], seq_len=9)["input_ids"].shape == (1, 9)
 
 
+def test_long_texts_get_smaller_batches(task_of, write):
+    assert len(task_of("masked-lm").read(write("short.txt", "good\n" * 16))) == 1
+    assert len(task_of("masked-lm").read(write("long.txt", f"{'good ' * 99}\n" * 16))) == 2
+
+
 def test_windows_cover_the_text_once(task_of, write):
     task = task_of("gpt2")
     path = write("a.txt", "a good film\n" * 7)
@@ -223,23 +229,29 @@ def test_hub_names(copy_of, monkeypatch, tmp_path):
     remote, cache = copy_of("embedder"), tmp_path / "cache"
     files = [str(path.relative_to(remote)) for path in remote.rglob("*.*")]
 
-    def download(name, file, **options):
-        if name != "someone/embedder":
-            raise OSError("404")
+    files += ["pytorch_model.bin", "onnx/model.onnx", "tf_model.h5", "code.py"]  # fetching one would fail
+    served = {"someone/embedder": [SimpleNamespace(rfilename=file) for file in files]}
+
+    def download(name, file):
         (cache / file).parent.mkdir(parents=True, exist_ok=True)
         return shutil.copy(remote / file, cache / file)
 
-    unwanted = ["pytorch_model.bin", "onnx/model.onnx", "tf_model.h5", "code.py"]  # fetching one would fail
+    def cached(name, file):
+        return str(cache / file) if (cache / file).exists() else None
+
+    def model_info(name, timeout):
+        return SimpleNamespace(siblings=served[name])
+
     monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
-    monkeypatch.setattr(huggingface_hub, "list_repo_files", lambda name: files + unwanted)
-    task = load_task("someone/embedder")
-    assert (task.name, task.kind, task.encode(["good"])["input_ids"].shape) == (
-        "someone/embedder",
-        "embedding",
-        (1, 3),
-    )
+    monkeypatch.setattr(huggingface_hub, "try_to_load_from_cache", cached)
+    monkeypatch.setattr(huggingface_hub, "model_info", model_info)
     with pytest.raises(ModelError, match="no file or folder someone/else"):
         load_task("someone/else")
+    for _ in ("online", "offline"):
+        task = load_task("someone/embedder")
+        assert (task.name, task.kind) == ("someone/embedder", "embedding")
+        assert task.encode(["good"])["input_ids"].shape == (1, 3)
+        served.clear()
 
 
 def test_modules_passed_in_python(folder_of, tmp_path):

@@ -151,6 +151,13 @@ def test_several_inputs_go_by_name(tmp_path):
     assert (list(batch), batch["left"].tolist()) == (["left", "right"], X.tolist())
 
 
+def test_the_label_flag_chooses_a_split_and_does_not_bind_calibration_data(linear, tmp_path):
+    np.savez(tmp_path / "a.npz", x_train=X, y_train=Y, x_test=X[:2], y_test=Y[:2])
+    np.save(tmp_path / "b.npy", X)
+    assert linear.read(tmp_path / "a.npz", ReadOptions(label_column="y_test")).samples == 2
+    assert linear.read(tmp_path / "b.npy", ReadOptions(label_column="y_test", labelled=False)).samples == 6
+
+
 def test_targets_that_are_no_classes_are_not_labels(linear, tmp_path):
     np.savez(tmp_path / "a.npz", x=X, y=np.linspace(0, 1, 6))
     assert linear.read(tmp_path / "a.npz").notes == ["No labels: 'y' does not hold classes."]

@@ -47,7 +47,7 @@ def task_for(model: nn.Module) -> Task:
     """The Task of a module, which is left as it is. A tokenizer is looked for only when it is needed."""
     if timm_models.is_timm(model):
         return _timm_task(model)
-    encoder = model.encoder if isinstance(model, embedding.SentenceEmbedder) else model
+    encoder: Any = model.encoder if isinstance(model, embedding.SentenceEmbedder) else model
     if hf.is_hf(encoder):
         return _hf_task(model, encoder, encoder.config.name_or_path, trust=False)
     arguments, required = _arguments(model)

@@ -41,7 +41,7 @@ def read(task: "Task", path: Path, options: ReadOptions) -> Dataset:
             raise DataError(f"halka does not read {path.suffix} files as data ({path}). {advice}")
     dataset = _reader(task, path, options)(task, path, options)
     if not dataset.items:
-        raise DataError(" ".join([f"{path} holds no samples.", *dataset.notes]))
+        raise DataError(f"{path} holds no samples.")
     return dataset
 
 
@@ -118,7 +118,7 @@ def _numbers(task: "Task", path: Path, options: ReadOptions) -> Dataset:
 
 def _images(task: "Task", path: Path, options: ReadOptions) -> Dataset:
     def collate(sources: list[Any]) -> Batch:
-        # One at a time: a batch of undecoded photographs is small, and a batch of decoded ones is not.
+        # One at a time: a decoded photograph is far larger than what the model gets of it.
         rows = [task.prepare([images.open_image(source)]) for source in sources]
         return stack([{name: value[0] for name, value in row.items()} for row in rows], integers=True)
 
@@ -142,22 +142,30 @@ def _texts(task: "Task", path: Path, options: ReadOptions) -> Dataset:
 
     embedding = task.kind == "embedding"
     samples = read_texts(path, options, _classes(task), scored=embedding)
-    if embedding and samples.inputs and len(samples.inputs[0]) == 2:
+    if not samples.inputs:
+        raise DataError(" ".join([f"{path} holds no text.", *samples.notes]))
+    tokens = max(value.numel() for value in collate([max(samples.inputs, key=_length)]).values())
+    # A model of no known kind may answer with a whole vocabulary for each token.
+    size = max(1, min(16, (512 if task.kind == "generic" else 4096) // max(tokens, 1)))
+    if embedding and len(samples.inputs[0]) == 2:
         scores = _scores(samples)
         notes = samples.notes + _sampled(2 * len(samples.inputs), 2 * samples.total, options)
         dataset = Dataset(
             samples.inputs,
             lambda pairs: collate([(text,) for pair in pairs for text in pair]),
-            options.batch_size or 16,
+            options.batch_size or size,
             2 * samples.total,
             notes,
             scores,
             paired=True,
         )
     else:
-        # Any other model may answer with a whole vocabulary for each token.
-        dataset = _dataset(task, samples, options, collate, 4 if task.kind == "generic" else 16)
-    return replace(dataset, length=lambda texts: sum(map(len, texts)))
+        dataset = _dataset(task, samples, options, collate, size)
+    return replace(dataset, length=_length)
+
+
+def _length(texts: tuple[str, ...]) -> int:
+    return sum(map(len, texts))
 
 
 def _scores(samples: Samples) -> list[float | None] | None:

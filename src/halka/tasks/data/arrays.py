@@ -4,6 +4,7 @@ import re
 import shutil
 import tempfile
 import zipfile
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -18,12 +19,15 @@ from halka.tasks.data.tables import Table
 
 SUFFIXES = {".npy", ".npz"}
 _LABELS = {name for rank in NAMES["label"] for name in rank} | {"targets", "classes"}
+_SPLITS = {"train", "test", "val", "valid", "validation", "dev"}
 
 
 def read_arrays(path: Path, options: ReadOptions, arguments: list[str], required: int = 1) -> Samples:
     """Each input maps the model's `arguments`, of which the first `required` must be there, to one row."""
     arrays = open_arrays(path)
     label = _label_name(path, arrays, options, arguments, required)
+    if split := _words(label or "") & _SPLITS:  # y_test goes with x_test
+        arrays = {name: array for name, array in arrays.items() if _words(name) & _SPLITS <= split}
     inputs = _inputs(path, {name: a for name, a in arrays.items() if name != label}, arguments, required)
     if label is not None and options.wants_labels:
         inputs[""] = arrays[label]
@@ -49,8 +53,7 @@ def read_arrays(path: Path, options: ReadOptions, arguments: list[str], required
 
 def read_numbers(table: Table, options: ReadOptions, argument: str) -> Samples:
     """Each row is one vector: every column of numbers but the label's and the row number's."""
-    given = options.label_column if options.label_column and key(options.label_column) != "none" else None
-    label = find_column(table, "label", given, lambda cells: False)
+    label = find_column(table, "label", _label_flag(options, table.columns), lambda cells: False)
     tops = top_cells(table)
     others = [i for i, cells in enumerate(tops) if i != label and (cells or table.columns[i])]
     features = [i for i in others if key(table.columns[i]) not in ROW_NUMBERS and not are_words(tops[i])]
@@ -101,11 +104,22 @@ def open_arrays(path: Path) -> dict[str, np.ndarray]:
         ) from error
 
 
+def _words(name: str) -> set[str]:
+    return {key(name), *re.split(r"[\W_]", name.lower())}
+
+
+def _label_flag(options: ReadOptions, names: Iterable[str]) -> str | None:
+    """The name given for the labels. Calibration data need not have it."""
+    given = options.label_column
+    if given is None or key(given) == "none":
+        return None
+    return given if options.labelled or given.isdecimal() or key(given) in map(key, names) else None
+
+
 def _label_name(
     path: Path, arrays: dict[str, np.ndarray], options: ReadOptions, arguments: list[str], required: int
 ) -> str | None:
-    given = options.label_column
-    if given is not None and key(given) != "none":
+    if given := _label_flag(options, arrays):
         found = [name for name in arrays if key(name) == key(given)]
         if not found:
             raise DataError(
@@ -115,11 +129,11 @@ def _label_name(
         found = [f"arr_{required}"]
     else:
         others = [name for name in arrays if name not in arguments[:required]]
-        found = [name for name in others if {key(name), *re.split(r"[\W_]", name.lower())} & _LABELS]
+        found = [name for name in others if _words(name) & _LABELS]
     if len(found) > 1:
         raise DataError(
-            f"{path}: the labels could be any of {listing(found)}. Save one split to a file, "
-            f"or choose, as in --label-column {found[0]}."
+            f"{path}: the labels could be any of {listing(found)}. "
+            f"Choose one, as in --label-column {found[0]}."
         )
     return found[0] if found else None
 

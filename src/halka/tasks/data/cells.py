@@ -56,7 +56,7 @@ def text(cell: Any) -> str:
         return ""
     if isinstance(cell, list) and all(isinstance(turn, dict) and "content" in turn for turn in cell):
         return "\n".join(text(turn["content"]) for turn in cell)
-    return str(cell).strip()
+    return str(cell).strip().strip("\0")
 
 
 def number(cell: Any) -> float | None:

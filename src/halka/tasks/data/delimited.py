@@ -5,6 +5,7 @@ import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from itertools import chain, islice, pairwise, zip_longest
+from typing import Any
 
 from halka.errors import DataError
 from halka.tasks.data.cells import BLANKS, key, number
@@ -82,8 +83,8 @@ def find_delimiter(lines: list[str], usual: str, known: set[str], others: str = 
     return best if best and evenness[best] > 0.6 else None
 
 
-def _reader(lines: Iterable[str], delimiter: str, strict: bool = False, quoted: bool = True) -> "csv.Reader":
-    quoting = csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
+def _reader(lines: Iterable[str], delimiter: str, strict: bool = False, quoted: bool = True) -> Any:
+    quoting: Any = csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
     return csv.reader(lines, delimiter=delimiter, strict=strict, quoting=quoting, skipinitialspace=True)
 
 

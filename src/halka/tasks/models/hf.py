@@ -144,8 +144,8 @@ def plain_config(config: Any) -> dict[str, Any]:
 
 def describe(model: Any) -> dict[str, Any]:
     cls = type(model)
-    description = {"library": "transformers", "class": cls.__name__, "config": plain_config(model.config)}
-    description["config"].pop("label2id", None)
+    config = {name: value for name, value in plain_config(model.config).items() if name != "label2id"}
+    description: dict[str, Any] = {"library": "transformers", "class": cls.__name__, "config": config}
     if not cls.__module__.startswith("transformers.models."):
         description["module"] = cls.__module__
     if _has_optional_pooler(model) and model.pooler is None:

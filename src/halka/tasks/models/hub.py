@@ -6,7 +6,7 @@ import re
 import sys
 import warnings
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -63,34 +63,39 @@ def fetch(name: str, weights: bool = True, trust: bool = False) -> Path:
     hub = require("huggingface_hub", "text")
     without_bars = require("huggingface_hub.utils", "text").disable_progress_bars
 
-    def download(file: str, **options: Any) -> Path:
-        return Path(hub.hf_hub_download(name, file, **options))
-
     with quiet(bars=True):
-        try:
-            with without_bars():
-                folder = download("config.json", etag_timeout=10).parent
+        try:  # unlike a download, this does not retry for half a minute when there is no network
+            files = [entry.rfilename for entry in hub.model_info(name, timeout=10).siblings]
         except Exception as error:
+            cached = hub.try_to_load_from_cache(name, "config.json")
+            if isinstance(cached, str):
+                return Path(cached).parent
             raise ModelError(
-                f"There is no file or folder {name}, and the Hugging Face hub gave no model of that name. "
-                f"Check the spelling and the connection; for a private model, log in first. ({brief(error)})"
+                f"There is no file or folder {name}, and the Hugging Face hub gave no model of that name "
+                f"({_cause(error)}). Check the spelling and the connection; for a private model, "
+                "run `hf auth login`."
             ) from error
-        try:
-            files = hub.list_repo_files(name)
-        except Exception:  # offline: what the cache holds has to do
-            return folder
+        if "config.json" not in files:
+            raise ModelError(f"{name} has no config.json, so it is not a whole transformers or timm model.")
         small, large = _wanted(files, trust)
         try:
             with without_bars():
-                for file in small:
-                    if not (folder / file).exists():
-                        download(file)
-            for file in large if weights else []:
+                folder = Path(hub.hf_hub_download(name, "config.json")).parent
+            for file in small + (large if weights else []):
                 if not (folder / file).exists():
-                    download(file)
+                    with without_bars() if file in small else nullcontext():
+                        hub.hf_hub_download(name, file)
         except Exception as error:
-            raise ModelError(f"Cannot download {name}: {brief(error)}") from error
+            raise ModelError(f"Cannot download {name} ({_cause(error)}): {brief(error)}") from error
     return folder
+
+
+def _cause(error: BaseException) -> str:
+    """The hub client's own messages are long, and alike for a typing error and a lost connection."""
+    status = getattr(getattr(error, "response", None), "status_code", None)
+    if status:
+        return f"HTTP {status}"
+    return _cause(error.__cause__) if error.__cause__ else type(error).__name__
 
 
 def _wanted(files: list[str], trust: bool) -> tuple[list[str], list[str]]:
