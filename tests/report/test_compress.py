@@ -126,6 +126,7 @@ def test_a_forward_function_settles_an_odd_batch():
 @pytest.mark.parametrize(
     ("arguments", "error", "message"),
     [
+        ({"model": {"weight": torch.zeros(1)}}, HalkaError, "got dict"),
         ({"recipe": "int9"}, RecipeError, "int9"),
         ({"target": "abacus"}, RecipeError, "abacus"),
         ({"threads": 0}, RecipeError, "threads must be"),
@@ -144,5 +145,5 @@ def test_a_forward_function_settles_an_odd_batch():
 def test_bad_input_is_refused_before_compressing(no_work, tmp_path, monkeypatch, arguments, error, message):
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
     with pytest.raises(error, match=message):
-        halka.compress(network(), **{"data": batches(3)} | arguments)
+        halka.compress(**{"model": network(), "data": batches(3)} | arguments)
     assert not list(tmp_path.glob("halka-*"))

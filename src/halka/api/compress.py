@@ -15,7 +15,7 @@ from torch import nn
 
 from halka.api.models import export, save
 from halka.calibration import Batch, Forward, to_batch
-from halka.errors import DataError, RecipeError, warn
+from halka.errors import DataError, ModelError, RecipeError, warn
 from halka.graph import with_tensors
 from halka.layers import ledger_of, summarize
 from halka.pipeline import run_recipe
@@ -238,8 +238,12 @@ def _check_data(recipe: Recipe, data: Any, eval_data: Any, metric: Metric | None
 
 
 def _open(model: Any, trust: bool) -> Task:
-    if not is_path(model):
+    if isinstance(model, nn.Module):
         return task_for(model)
+    if not is_path(model):
+        raise ModelError(
+            f"Expected a torch.nn.Module, a model's name or a folder, got {type(model).__name__}."
+        )
     with stage("Loading the model"):
         return load_task(os.fspath(model), trust=trust)
 

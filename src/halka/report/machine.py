@@ -2,23 +2,23 @@
 
 import os
 import platform
+from importlib.metadata import version
 from pathlib import Path
 
 import onnx
 import onnxruntime
 import torch
 
-import halka
 from halka.report.schema import Machine
 
 
 def this_machine() -> Machine:
-    libraries = {module.__name__: str(module.__version__) for module in (halka, torch, onnx, onnxruntime)}
+    libraries = {module.__name__: str(module.__version__) for module in (torch, onnx, onnxruntime)}
     return Machine(
         cpu=_cpu_name(),
         cores=len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1,
         system=f"{platform.system()} {platform.machine()}",
-        versions={"python": platform.python_version(), **libraries},
+        versions={"python": platform.python_version(), "halka": version("halka"), **libraries},
     )
 
 
