@@ -28,18 +28,21 @@ class Case:
     skip: tuple[str, ...] = ()
 
 
-_IMAGES = ("imagenet/calibration", "imagenet/eval.csv", 128)
+_IMAGES = ("imagenet/calibration", "imagenet/eval.csv")
 CASES = {
-    "resnet18": Case("timm/resnet18.a1_in1k", *_IMAGES, transformer=False),
+    "resnet18": Case("timm/resnet18.a1_in1k", *_IMAGES, 256, transformer=False),
     "distilbert": Case(
         "distilbert/distilbert-base-uncased-finetuned-sst-2-english",
         *("sst2/train.tsv", "sst2/dev.tsv", 512),
         transformer=True,
     ),
-    "resnet50": Case("timm/resnet50.a1_in1k", *_IMAGES, transformer=False, peer_samples=150, skip=("nncf",)),
+    "resnet50": Case(
+        "timm/resnet50.a1_in1k", *_IMAGES, 128, transformer=False, peer_samples=150, skip=("nncf",)
+    ),
     "vit": Case(
         "google/vit-base-patch16-224",
         *_IMAGES,
+        128,
         transformer=True,
         samples=250,
         peer_samples=50,

@@ -66,7 +66,7 @@ def _first_tensor(model: nn.Module) -> Tensor:
 
 
 def to_batch(model: nn.Module, raw: Any, forward: Forward | None = None) -> Batch:
-    """One of the user's batches. A tuple fills the required arguments, and one item left over is the label."""
+    """One of the user's batches. A tuple fills the required arguments; one item left over is the label."""
     if isinstance(raw, Batch):
         return raw
     if forward is not None:
@@ -82,7 +82,7 @@ def to_batch(model: nn.Module, raw: Any, forward: Forward | None = None) -> Batc
         count = _positional_count(model, len(items))
         if len(items) > count + 1 or not tensors_of([_as_tensor(item, model) for item in items[:count]]):
             raise DataError(
-                f"Cannot pass a {type(raw).__name__} of {', '.join(type(item).__name__ for item in items[:5])} "
+                f"Cannot pass a batch of {', '.join(type(item).__name__ for item in items[:5])} "
                 f"to forward{_arguments(model)}. Give tensors, a dict by argument name, or "
                 "forward=lambda model, batch: ..."
             )
@@ -160,7 +160,7 @@ def _intercept(model: nn.Module, raw: Any, forward: Forward) -> dict[str, Any]:
 
 def iter_batches(model: nn.Module, data: Any, forward: Forward | None = None) -> Iterator[Batch]:
     """Each batch of `data`, checked. A lone tensor, array or dict is taken as the whole data set."""
-    for number, raw in enumerate(_items(data), 1):
+    for number, raw in enumerate(raw_batches(data), 1):
         try:
             batch = to_batch(model, raw, forward)
         except Exception as error:
@@ -183,7 +183,8 @@ def _is_sound(name: str, tensor: Tensor) -> bool:
     return is_mask and bool((finite | tensor.isneginf()).all())
 
 
-def _items(data: Any) -> Iterable[Any]:
+def raw_batches(data: Any) -> Iterable[Any]:
+    """The batches of `data`, as the user gave them."""
     if isinstance(data, str | os.PathLike):
         raise DataError(f"Expected batches, not the path '{data}'. halka.compress reads paths.")
     if isinstance(data, Tensor | np.ndarray) and data.ndim:

@@ -61,8 +61,8 @@ class Spool:
             torch.save(tensors, self._path(len(self)))
         except (OSError, RuntimeError) as error:
             raise DataError(
-                f"Cannot keep the calibration data in {os.path.dirname(self._folder.name)}. Is the disk full? "
-                "TMPDIR names another place."
+                f"Cannot keep the calibration data in {os.path.dirname(self._folder.name)}. "
+                "Is the disk full? TMPDIR names another place."
             ) from error
         self._outlines.append(outline)
         self.samples += batch.size

@@ -7,33 +7,48 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from halka.layers import CONVS
+from halka.solvers import Channels
 
-_SAMPLE_ROWS = 384
+_SAMPLE_ROWS = 192  # for each half
+
+
+class _Half:
+    def __init__(self, like: Tensor) -> None:
+        self.low, self.high = (like.new_zeros(like.shape[1], dtype=torch.float32) for _ in range(2))
+        self.rows = self.low.new_zeros(_SAMPLE_ROWS, like.shape[1])
+        self.keys = torch.full((_SAMPLE_ROWS,), -1.0)  # the rows with the highest random keys are kept
+
+    def update(self, rows: Tensor, generator: torch.Generator) -> None:
+        torch.minimum(self.low, rows.amin(0).float(), out=self.low)
+        torch.maximum(self.high, rows.amax(0).float(), out=self.high)
+        keys, entering = torch.rand(len(rows), generator=generator).topk(min(len(rows), _SAMPLE_ROWS))
+        lowest, leaving = self.keys.topk(len(keys), largest=False)
+        better = keys > lowest
+        self.keys[leaving[better]] = keys[better]
+        self.rows[leaving[better]] = rows[entering[better]].float()
 
 
 class ChannelStatistics:
-    """Each channel's extremes, and a uniform sample of the rows."""
+    """Each channel's extremes, and a uniform sample of the rows.
 
-    def __init__(self, channels: int, device: torch.device, generator: torch.Generator) -> None:
-        self.low = torch.zeros(channels, device=device)
-        self.high = torch.zeros(channels, device=device)
-        self._rows = torch.zeros(_SAMPLE_ROWS, channels, device=device)
-        self._keys = torch.full((_SAMPLE_ROWS,), -1.0)  # the rows with the highest random keys are kept
+    They are kept for two halves of the data, so that what is fitted to one can be tested on the other.
+    """
+
+    def __init__(self, generator: torch.Generator) -> None:
+        self._halves: list[_Half] = []
         self._generator = generator
 
     @property
-    def sample(self) -> Tensor:
-        return self._rows[self._keys >= 0]
+    def halves(self) -> list[Channels]:
+        return [Channels(half.rows[half.keys >= 0], half.low, half.high) for half in self._halves]
 
     def update(self, rows: Tensor) -> None:
-        """rows: [rows, channels]."""
-        torch.minimum(self.low, rows.amin(0).float(), out=self.low)
-        torch.maximum(self.high, rows.amax(0).float(), out=self.high)
-        keys, entering = torch.rand(len(rows), generator=self._generator).topk(min(len(rows), _SAMPLE_ROWS))
-        lowest, leaving = self._keys.topk(len(keys), largest=False)
-        better = keys > lowest
-        self._keys[leaving[better]] = keys[better]
-        self._rows[leaving[better]] = rows[entering[better]].float()
+        """rows: [rows, channels], with those of one sample next to each other."""
+        self._halves = self._halves or [_Half(rows), _Half(rows)]
+        for half, part in zip(self._halves, rows.chunk(2), strict=False):
+            half.update(part, self._generator)
+        if len(rows) == 1:
+            self._halves.reverse()
 
 
 class Moments:

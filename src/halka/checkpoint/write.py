@@ -43,7 +43,8 @@ def save_checkpoint(
         storage = tensor.untyped_storage().data_ptr()
         tensors[name] = tensor.clone() if storage in storages else tensor  # safetensors refuses views
         storages.add(storage)
-    plan = _plan(model) | {"ties": ties}
+    plan = _plan(model)
+    plan["ties"] = ties
     plan["ledger"]["origin"] = plan["ledger"]["origin"] or origin
     with staged_file(path) as scratch:
         try:

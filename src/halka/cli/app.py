@@ -86,7 +86,7 @@ def compress(
     ] = None,
     target: Annotated[str, Option(metavar="NAME", help="The runtime to compress for.")] = "onnx",
     samples: Annotated[
-        int | None, _count("Samples to calibrate on.  [default: 128 images, 512 texts, 64 windows]")
+        int | None, _count("Samples to calibrate on.  [default: 256 images, 512 texts, 64 windows]")
     ] = None,
     eval_samples: Annotated[int | None, _count("The most samples to measure quality on.")] = None,
     batch_size: Annotated[int | None, _count("The batch to time, and to read data in.  [timed: 1]")] = None,

@@ -13,6 +13,7 @@ from halka.graph.calls import (
 )
 from halka.graph.capture import capture, quietly, traceable
 from halka.graph.placement import Placement, place_edges
+from halka.graph.scaling import scalable_streams
 from halka.graph.selection import Selector, matching, selector_strings
 from halka.graph.static import Interface, StaticModel, build_static, to_static
 
@@ -34,6 +35,7 @@ __all__ = [
     "place_edges",
     "probe_shapes",
     "quietly",
+    "scalable_streams",
     "selector_strings",
     "signature_of",
     "tensors_of",

@@ -95,7 +95,8 @@ def probe_shapes(model: nn.Module, inputs: Inputs) -> Shapes:
             tried.add(members)
             size, start = sizes[members[0]], example
             if size == 1 or (size > 2 and not axes and members[0][1] == 0):  # two rows are enough
-                size, start = 2, resize(example, members, 2)
+                size = 2 + len(axes)  # and unequal sizes keep the tracer from confusing the axes
+                start = resize(example, members, size)
                 if not accepts(model, start):
                     continue
             others = (size + 32 if size % 32 == 0 else size + 3, size // 2, size * 2)

@@ -33,7 +33,8 @@ def bind(model: nn.Module, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> 
 
 def call(model: nn.Module, inputs: Inputs) -> Any:
     """Undo `bind` and call the model, passing by position what can be."""
-    kwargs, args = dict(inputs), []
+    kwargs = dict(inputs)
+    args: list[Any] = []
     for name, parameter in signature_of(model).parameters.items():
         if parameter.kind is Parameter.VAR_POSITIONAL:
             start = len(args)

@@ -13,7 +13,7 @@ from torch.fx import Graph, Node
 from halka.errors import ModelError
 from halka.graph.capture import PREFIX
 from halka.graph.rules import operator_name
-from halka.layers import CONVS, set_module, weight_names
+from halka.layers import CONVS, replace_modules, weight_names
 from halka.layers.attention import as_parameter, linear_from
 
 _CONV_OPERATORS = {"conv1d": nn.Conv1d, "conv2d": nn.Conv2d, "conv3d": nn.Conv3d}
@@ -31,8 +31,10 @@ def unflatten(program: ExportedProgram, root: nn.Module, input_names: list[str])
     if any(spec.kind is not OutputKind.USER_OUTPUT for spec in program.graph_signature.output_specs):
         raise ModelError("its forward changes buffers or inputs")
     specs = {spec.arg.name: spec for spec in program.graph_signature.input_specs}
-    graph, copies, counts = Graph(), {}, Counter[str]()
+    graph, counts = Graph(), Counter[str]()
+    copies: dict[Node, Node] = {}
     names = iter(input_names)
+    first_paths = {module: path for path, module in root.named_modules()}
     for node in program.graph.nodes:
         operator = operator_name(node)
         if operator in _CHECKS:
@@ -49,7 +51,8 @@ def unflatten(program: ExportedProgram, root: nn.Module, input_names: list[str])
             root.register_buffer(f"_{node.name}", program.constants[spec.target], persistent=False)  # type: ignore[arg-type, index]
             copy = graph.get_attr(f"_{node.name}")
         else:
-            copy = graph.get_attr(str(spec.target).removeprefix(PREFIX))
+            owner, _, name = str(spec.target).removeprefix(PREFIX).rpartition(".")
+            copy = graph.get_attr(f"{first_paths[root.get_submodule(owner)]}.{name}".lstrip("."))
         if copy.op == "placeholder":
             address = f"input:{next(names)}"
         else:
@@ -77,6 +80,7 @@ def lift_layers(graph: Graph, root: nn.Module) -> dict[str, str]:
     for node in graph.find_nodes(op="get_attr"):
         reads[str(node.target).rpartition(".")[0]].extend(node.users)
     copies, folded, plans = {}, set(), []
+    replacements: dict[nn.Module, nn.Module] = {}
     for path, users in reads.items():
         calls = sorted(set(users))
         owner = root.get_submodule(path)
@@ -87,19 +91,22 @@ def lift_layers(graph: Graph, root: nn.Module) -> dict[str, str]:
     for path, index, node, layer in plans:
         assert layer is not None
         name = f"{path}_call{index + 1}" if index else path
-        if index:
-            copies[name] = path
         x = node.args[1] if isinstance(layer, nn.Embedding) else node.args[0]
         folded |= _fold_batch_norm(node, layer, root)
         node.op, node.target, node.args, node.kwargs = "call_module", name, (x,), {}
-        set_module(root, name, layer.eval())
+        if index:
+            copies[name] = path
+            root.set_submodule(name, layer.eval())
+        else:
+            replacements[root.get_submodule(path)] = layer.eval()
     for node in graph.find_nodes(op="get_attr"):
         if not node.users:
             graph.erase_node(node)
     still_read = {str(node.target).rpartition(".")[0] for node in graph.find_nodes(op="get_attr")}
     for path in folded - still_read:
         if isinstance(root.get_submodule(path), nn.modules.batchnorm._BatchNorm):
-            set_module(root, path, nn.Identity().eval())
+            replacements[root.get_submodule(path)] = nn.Identity().eval()
+    replace_modules(root, replacements)
     return copies
 
 
@@ -130,7 +137,7 @@ def _layer(node: Node, path: str, root: nn.Module) -> nn.Module | None:
         return linear_from(weight, bias)
     layer: nn.Module
     if operator == "embedding":
-        layer = nn.Embedding(*weight.shape, device="meta")
+        layer = nn.Embedding(len(weight), weight.shape[1], device="meta")
     else:
         geometry = {key: given[key] for key in ("stride", "padding", "dilation")}
         if any(isinstance(size, Node) for sizes in geometry.values() for size in sizes):

@@ -1,4 +1,4 @@
-"""What each ATen operator can do with integer tensors. An operator without a rule computes in float."""
+"""What each ATen operator can do with integer tensors. One without a rule computes in float."""
 
 from enum import Enum, auto
 
@@ -18,6 +18,10 @@ _NAMES = {
     ),
     Rule.CLAMPS: "relu relu6 hardtanh",
     Rule.COMPUTES: "add mul cat concat avg_pool1d avg_pool2d sigmoid leaky_relu",
+}
+_HOMOGENEOUS = {
+    *("relu", "leaky_relu", "contiguous", "clone"),
+    *(f"{name}{rank}d" for name in ("max_pool", "avg_pool", "upsample_nearest") for rank in (1, 2, 3)),
 }
 _RULES = {name: rule for rule, names in _NAMES.items() for name in names.split()}
 
@@ -40,3 +44,9 @@ def rule_of(node: Node) -> Rule | None:
         if not two_tensors or node.kwargs.get("alpha", 1) != 1:
             return None
     return _RULES.get(name)
+
+
+def commutes_with_gain(node: Node) -> bool:
+    """Whether scaling a channel of the operator's inputs, by a positive gain, scales its output alike."""
+    name = operator_name(node)
+    return name in _HOMOGENEOUS or (name == "add" and rule_of(node) is not None)

@@ -99,15 +99,16 @@ class StaticModel(nn.Module):
         }
         if odd:
             raise ModelError(
-                f"This static model was calibrated on calls with {', '.join(self.size_limits)}, and this call "
-                f"differs in: {', '.join(sorted(odd))}. Calibrate it on calls like this one."
+                f"This static model was calibrated on calls with {', '.join(self.size_limits)}, and this "
+                f"call differs in: {', '.join(sorted(odd))}. Calibrate it on calls like this one."
             )
         for name, limits in self.size_limits.items():
             shape = inputs[name].shape
             if not torch.compiler.is_exporting() and not _within(shape, limits):
                 sizes = [low if low == high else f"{low or 1}..{high or ''}" for low, high in limits]
                 raise ModelError(
-                    f"This static model takes '{name}' of shape [{', '.join(map(str, sizes))}], not {list(shape)}."
+                    f"This static model takes '{name}' of shape [{', '.join(map(str, sizes))}], "
+                    f"not {list(shape)}."
                 )
         return [inputs[name] for name in self.size_limits]
 

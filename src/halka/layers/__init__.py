@@ -14,7 +14,7 @@ from halka.layers.quantizer import ActivationQuantizer
 from halka.layers.store import WeightStore
 from halka.layers.stored import StoredWeights
 from halka.layers.summary import LayerSummary, stores_of, summarize
-from halka.layers.surgery import detach_from, replace_modules, set_module, working_copy
+from halka.layers.surgery import detach_from, replace_modules, working_copy
 
 __all__ = [
     "CONVS",
@@ -36,7 +36,6 @@ __all__ = [
     "name_some",
     "replace_modules",
     "role_of",
-    "set_module",
     "stores_of",
     "summarize",
     "weight_matrix",

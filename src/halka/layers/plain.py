@@ -67,7 +67,7 @@ def _baked(module: nn.Module) -> nn.Module | None:
     if not hooks and not parametrize.is_parametrized(module):
         return None
     # A new object, because removing a parametrization edits a class that the original shares.
-    baked = object.__new__(parametrize.type_before_parametrizations(module))
+    baked: nn.Module = object.__new__(parametrize.type_before_parametrizations(module))
     vars(baked).update({k: copy.copy(v) if isinstance(v, dict | set) else v for k, v in vars(module).items()})
     for name in baked._modules.pop("parametrizations", None) or ():
         baked.register_parameter(name, as_parameter(getattr(module, name)))

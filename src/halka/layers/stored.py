@@ -51,7 +51,7 @@ def _stored_class(kind: type[nn.Module]) -> type[StoredWeights]:
 
 
 def _blank(kind: type[nn.Module]) -> StoredWeights:
-    return object.__new__(_stored_class(kind))
+    return object.__new__(_stored_class(kind))  # type: ignore[arg-type]
 
 
 def with_stored_weights(layer: nn.Module, stores: dict[str, WeightStore]) -> StoredWeights:

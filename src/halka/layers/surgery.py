@@ -61,12 +61,6 @@ def replace_modules(root: nn.Module, replacements: Mapping[nn.Module, nn.Module]
     return replacements.get(root, root)
 
 
-def set_module(root: nn.Module, path: str, module: nn.Module) -> None:
-    """Register `module` at one path, leaving other paths to the module that was there alone."""
-    parent, _, name = path.rpartition(".")
-    root.get_submodule(parent)._modules[name] = module
-
-
 def carry_hooks(source: nn.Module, target: nn.Module) -> None:
     """Give `target` the forward hooks of `source`."""
     for table in _HOOK_TABLES:

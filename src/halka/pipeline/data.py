@@ -12,8 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from torch import Tensor, nn
 
-from halka.calibration import Batch, Forward, Spool, iter_batches, to_batch
-from halka.calibration.batches import _items
+from halka.calibration import Batch, Forward, Spool, iter_batches, raw_batches, to_batch
 from halka.tasks import Dataset, ReadOptions, Task
 
 # At most one sample, or one batch, in this many is held out.
@@ -29,7 +28,7 @@ class SampleCounts(NamedTuple):
 # Defaults, by the task's kind or else its modality. A language model's samples are windows of text.
 DEFAULT_SAMPLES = {
     "causal-lm": SampleCounts(64, 16, 128),
-    "image": SampleCounts(128, 256, 2000),
+    "image": SampleCounts(256, 256, 2000),
     "text": SampleCounts(512, 512, 5000),
     "array": SampleCounts(512, 256, 5000),
 }
@@ -130,7 +129,7 @@ def _from_iterable(
 def _length(data: Any) -> int | None:
     """The number of batches, if `data` can tell it and can be read again."""
     try:
-        return None if isinstance(data, Iterator) else len(_items(data))  # type: ignore[arg-type]
+        return None if isinstance(data, Iterator) else len(raw_batches(data))  # type: ignore[arg-type]
     except TypeError:
         return None
 
@@ -176,7 +175,7 @@ def _with_originals(model: nn.Module, data: Any, forward: Forward | None) -> Ite
 
     def tapped() -> Iterator[Any]:
         nonlocal latest
-        for raw in _items(data):
+        for raw in raw_batches(data):
             latest = raw
             yield raw
 

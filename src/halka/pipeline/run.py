@@ -32,7 +32,7 @@ def run_recipe(
     samples: float | None = None,
     exportable: bool = True,
 ) -> nn.Module:
-    """A new model, with the steps applied. With `exportable`, what the target cannot hold is refused first."""
+    """A new model, with the steps applied. `exportable` first refuses what the target cannot hold."""
     if not isinstance(model, nn.Module):
         raise ModelError(
             f"Expected a torch.nn.Module, got {type(model).__name__}. halka.compress takes names."

@@ -1,4 +1,4 @@
-"""Measuring what each layer's quantization does to the model's output, and backing off where it is too much."""
+"""Measuring what each layer's quantization does to the output, and backing off where it is too much."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -111,7 +111,7 @@ def output_error(found: Iterable[Tensor], exact: Iterable[Tensor]) -> float:
 def guard(
     model: nn.Module, batches: Iterable[Batch], jobs: list[Job], edges: Edges, target: Target, ledger: Ledger
 ) -> list[Job]:
-    """Back off each layer that alone moves the output by more than its limit. Returns the jobs that remain."""
+    """Back off each layer that alone moves the output by more than its limit. Returns the jobs left."""
     limits = {job: limit for job in jobs if (limit := limit_of(job)) is not None}
     if not limits:
         return jobs

@@ -50,6 +50,12 @@ class Job:
     def is_integer_conv(self) -> bool:
         return self.activations == "static" and isinstance(self.layer, CONVS)
 
+    @property
+    def may_equalize(self) -> bool:
+        # A fixed range describes the inputs as they are, and a tied weight cannot absorb one user's gain.
+        wanted = self.settings.equalize and isinstance(self.settings.calibration, str) and not self.tied
+        return wanted and self.activation_format is not None and self.activation_format.kind == "int"
+
     def set_activations(self, activations: str | None, target: Target) -> None:
         self.activations = activations
         self.activation_format = activations and target.activation_format(  # type: ignore[assignment]

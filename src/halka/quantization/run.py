@@ -21,6 +21,7 @@ from halka.layers import (
 )
 from halka.numerics import Format
 from halka.quantization.activations import check_activation_format, make_quantizers
+from halka.quantization.balance import balance
 from halka.quantization.guard import assemble, guard
 from halka.quantization.jobs import Job, choose_layers, float_compute, plan_jobs
 from halka.quantization.survey import Group, survey
@@ -73,6 +74,8 @@ def quantize_model(
     if not any(job.activations or uses_data(job) for job in jobs):
         batches = None
     groups = _groups(work, batches, jobs, generator, target, ledger)
+    if batches is not None and isinstance(work, StaticModel):
+        balance(work, batches, jobs, generator)
     edges = make_quantizers(work, batches, groups, boundary)
     solve_weights(work, batches, groups, generator, ledger)
     if batches is not None:
@@ -101,7 +104,9 @@ def _captured(
     norms = any(isinstance(module, nn.modules.batchnorm._BatchNorm) for module in model.modules())
     if not step.io and convs + norms < 2:
         return model
-    calls = {}  # one of each kind: the same arguments, and the same shapes but for the batch size
+    calls: dict[
+        tuple, dict
+    ] = {}  # one of each kind: the same arguments, and the same shapes but for the batch size
     for batch in batches:
         kind = [
             (key, x.shape[1:] if isinstance(x, torch.Tensor) else repr(x)) for key, x in batch.inputs.items()
@@ -122,8 +127,8 @@ def _captured(
                 f"8-bit inputs and outputs need the model's graph, which was not captured: {error}."
             ) from error
         ledger.note(
-            f"The model's graph was not captured ({error}), so each convolution converts from and to float on "
-            "its own and BatchNorm is not folded. That is slower."
+            f"The model's graph was not captured ({error}), so each convolution converts from and to float "
+            "on its own and BatchNorm is not folded. That is slower."
         )
         return model
     chosen |= {name: chosen[source] for name, source in static.copied_layers.items() if source in chosen}

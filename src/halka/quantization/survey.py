@@ -21,10 +21,10 @@ Group = list[Job]  # layers that always get the same input, and treat it alike
 def survey(
     model: torch.nn.Module, batches: Iterable[Batch], jobs: list[Job], generator: torch.Generator
 ) -> list[Group]:
-    """Count each job's rows and choose its gain. Returns the groups of the jobs that ran, in running order."""
+    """Count each job's rows and choose its gain. Returns the jobs that ran, grouped, in running order."""
     first_reader = WeakTensorKeyDictionary()
     leaders: dict[Job, list[Job]] = defaultdict(list)  # for each call: who first read its input
-    statistics: dict[Job, ChannelStatistics] = {}
+    statistics: dict[Job, ChannelStatistics] = defaultdict(lambda: ChannelStatistics(generator))
 
     def watch(job: Job, x: Tensor, y: Tensor, real: Callable[[Tensor], Tensor]) -> None:
         rows = real(x) if job.role == "linear" else x
@@ -35,9 +35,7 @@ def survey(
         leaders[job].append(leader)
         outputs = len(job.layer.get_parameter("weight"))
         job.rows += rows.numel() // x.shape[-1] if job.role == "linear" else y.numel() // outputs
-        if leader is job and _may_equalize(job):
-            if job not in statistics:
-                statistics[job] = ChannelStatistics(x.shape[-1], x.device, generator)
+        if leader is job and job.role == "linear" and job.may_equalize:
             statistics[job].update(rows.reshape(-1, x.shape[-1]))
 
     watched = [job for job in jobs if job.role not in ("embedding", "other")]
@@ -51,21 +49,12 @@ def survey(
     return list(groups.values())
 
 
-def _may_equalize(job: Job) -> bool:
-    grid = job.activation_format
-    # A fixed range describes the inputs as they are, and a tied weight cannot absorb one user's gain.
-    wanted = job.settings.equalize and isinstance(job.settings.calibration, str) and not job.tied
-    return wanted and job.role == "linear" and grid is not None and grid.kind == "int"
-
-
 def _equalize(group: Group, seen: ChannelStatistics) -> None:
     leader = group[0]
     assert leader.activation_format is not None
     weight = torch.cat([weight_matrix(job.layer) for job in group])
     static = leader.activations == "static"
-    gain = equalizing_gain(
-        weight, seen.sample, seen.low, seen.high, leader.weights, leader.activation_format, static
-    )
+    gain = equalizing_gain(weight, seen.halves, leader.weights, leader.activation_format, static)
     for job in group:
         # Rounded as the layer will hold it, so that the weights are divided by exactly that.
         job.gain = None if gain is None else gain.to(job.layer.get_parameter("weight").dtype).float()

@@ -115,7 +115,8 @@ def _solve(
 ) -> tuple[WeightStore, str | None]:
     """The store, and why the sweep was not used if it should have been."""
     matrix, hessian = _matrix(job, name), None if seen is None else seen.hessian
-    importance = None if hessian is None else hessian.diagonal(dim1=1, dim2=2).mean(0)
+    trusted = seen is not None and seen.rows >= _FEWEST_ROWS_FOR_A_MEAN
+    importance = hessian.diagonal(dim1=1, dim2=2).mean(0) if trusted and hessian is not None else None
     grid = _with_room_for_bias(fit_grid(matrix, job.weights, _weight_calibration(job), importance), job)
     random = generator if matrix.device == generator.device else None
     why = (

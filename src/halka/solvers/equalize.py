@@ -1,48 +1,63 @@
 """Equalization of outlier channels (SmoothQuant: Xiao et al., 2023), its strength set by measurement."""
 
+from collections.abc import Sequence
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 
 from halka.numerics import Format, fit_grid, grid_for_range
 
-_STRENGTHS = (0.35, 0.5, 0.65, 0.8)
-_WORTH_A_MULTIPLY = 0.85
-_MOST_OUTPUTS = 384
+_STRENGTHS = (0.2, 0.35, 0.5, 0.65, 0.8)
+_WORTH_THE_CHANGE = 0.85
+_MOST_OUTPUTS = 256
+
+
+class Channels(NamedTuple):
+    """What some of a layer's inputs looked like."""
+
+    sample: Tensor  # [rows, channels]
+    low: Tensor  # [channels], over all rows and not just the sample
+    high: Tensor
 
 
 def equalizing_gain(
-    weight: Tensor,
-    sample: Tensor,
-    low: Tensor,
-    high: Tensor,
-    weights: Format,
-    activations: Format,
-    static: bool,
+    weight: Tensor, halves: Sequence[Channels], weights: Format, activations: Format, static: bool
 ) -> Tensor | None:
     """A gain for each input channel, such that (x × gain) (weight ÷ gain)ᵀ quantizes best.
 
-    weight: [outputs, channels]. sample: [rows, channels] of inputs. low, high: [channels], the inputs'
-    extremes. Returns [channels], or None where no gain clearly beats leaving the inputs alone.
+    weight: [outputs, channels]. Each strength is fitted to one half of the inputs and scored on the other,
+    because gains that stretch every channel to its own extreme clip all the more on new data.
+    Returns [channels], or None where no gain clearly beats leaving the inputs alone.
     """
-    input_peak = _floored(torch.maximum(high, -low))
+    if len(halves) < 2 or not all(len(half.sample) for half in halves):
+        return None
     weight_peak = _floored(weight.abs().amax(0))
     weight = weight[:: -(-len(weight) // _MOST_OUTPUTS)]
-    exact = sample @ weight.T
 
-    def error(gain: Tensor) -> float:
-        x, w = sample * gain, weight / gain
+    def gain_for(strength: float | None, seen: Sequence[Channels]) -> Tensor:
+        if strength is None:
+            return torch.ones_like(weight_peak)
+        input_peak = _floored(torch.stack([torch.maximum(part.high, -part.low) for part in seen]).amax(0))
+        gain = weight_peak ** (1 - strength) / input_peak**strength
+        return gain / gain.median()
+
+    def error(strength: float | None, fitted: Channels, tested: Channels) -> float:
+        gain = gain_for(strength, [fitted])
+        x, w = tested.sample * gain, weight / gain
         if static:
-            grid = grid_for_range((low * gain).min().view(1, 1), (high * gain).max().view(1, 1), activations)
+            grid = grid_for_range((fitted.low * gain).min(), (fitted.high * gain).max(), activations)
         else:
             grid = fit_grid(x, activations)
         rounded = grid.fake_quantize(x) @ fit_grid(w, weights).fake_quantize(w).T
-        return float((rounded - exact).square().mean())
+        return float((rounded - x @ w.T).square().mean())
 
-    gains = [weight_peak ** (1 - strength) / input_peak**strength for strength in _STRENGTHS]
-    gains = [gain / gain.median() for gain in gains]
-    errors = [error(gain) for gain in gains]
-    best = min(errors)
-    return gains[errors.index(best)] if best < _WORTH_A_MULTIPLY * error(torch.ones_like(low)) else None
+    errors = {
+        strength: error(strength, *halves) + error(strength, *halves[::-1])
+        for strength in (None, *_STRENGTHS)
+    }
+    best = min(_STRENGTHS, key=errors.__getitem__)
+    return gain_for(best, halves) if errors[best] < _WORTH_THE_CHANGE * errors[None] else None
 
 
 def _floored(peak: Tensor) -> Tensor:

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 _BLOCK = 128
+_DAMPING, _DAMPING_FOR_FEW_ROWS = 0.005, 0.3
 # Fewer rows than this for each column say too little about how the columns vary together.
 _FEWEST_ROWS_PER_COLUMN = 1 / 8
 
@@ -27,7 +28,7 @@ def sweep(weight: Tensor, hessian: Tensor, rows: int, project: Callable[[int, Te
         raise IllConditioned(f"too few calibration rows ({rows}) for {columns} inputs")
     order = hessian.diagonal(dim1=1, dim2=2).sum(0).argsort(descending=True, stable=True)
     # An estimate from few rows has directions that only look unused, so it is trusted less.
-    factor = _inverse_factor(hessian, order, damping=0.01 + 0.1 * columns / rows)
+    factor = _inverse_factor(hessian, order, damping=_DAMPING + _DAMPING_FOR_FEW_ROWS * columns / rows)
     work = weight.float().reshape(groups, -1, columns).transpose(1, 2)[:, order].contiguous()
     indices = order.tolist()
     for start in range(0, columns, _BLOCK):
@@ -52,11 +53,13 @@ def _inverse_factor(hessian: Tensor, order: Tensor, damping: float) -> Tensor:
     reverse = order.flip(0)
     flipped = hessian[:, reverse[:, None], reverse]
     diagonal = flipped.diagonal(dim1=1, dim2=2)
-    floor = 1e-4 * diagonal.mean(1, keepdim=True)
-    # The floor keeps columns that were always zero from absorbing the others' error for free.
-    energy = diagonal + torch.where(floor > 0, floor, 1.0)
+    energy = diagonal.clone()
+    # Damping by the typical energy too keeps a column that was quiet in calibration from absorbing the
+    # others' error as if that were free. A few huge columns must not set what is typical.
+    typical = energy.clamp(max=energy.quantile(0.99, dim=1, keepdim=True)).mean(1, keepdim=True)
+    typical = torch.where(typical > 0, typical, 1.0)
     for boost in (1, 10, 100):
-        diagonal.copy_(energy * (1 + damping * boost))
+        diagonal.copy_(energy + damping * boost * (energy + typical))
         lower, failed = torch.linalg.cholesky_ex(flipped)
         if not failed.any() and lower.isfinite().all():
             identity = torch.eye(len(order), device=hessian.device)

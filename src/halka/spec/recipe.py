@@ -143,7 +143,7 @@ class Recipe(_Strict):
         version = fields.get("version", VERSION)
         if isinstance(version, int) and version > VERSION:
             raise RecipeError(
-                f"The recipe has format version {version}, and this halka reads up to {VERSION}. Upgrade halka."
+                f"The recipe has format version {version}; this halka reads up to {VERSION}. Upgrade halka."
             )
         return validated(cls, fields)
 
@@ -160,7 +160,7 @@ class Recipe(_Strict):
     def restricted(self, layers: Sequence[str] | None, skip: Sequence[str] | None) -> "Recipe":
         """The recipe with each step's `layers` replaced and its `skip` extended."""
         fields = self.to_dict()
-        for step in (body for step in fields["steps"] for body in step.values()):
+        for step in (body for entry in fields["steps"] for body in entry.values()):
             if layers is not None:
                 step["layers"] = list(layers)
             if skip:
@@ -183,8 +183,8 @@ def validated(kind: type[M], fields: Mapping[str, Any]) -> M:
 def _explain(problem: Mapping[str, Any]) -> str:
     place = ".".join(str(part) for part in problem["loc"])
     if problem["type"] == "extra_forbidden":
-        depth = len(problem["loc"])
-        kind = {1: Recipe, 3: Step, 4: QuantizeStep}.get(depth, Override)
+        by_depth: dict[int, type[BaseModel]] = {1: Recipe, 3: Step, 4: QuantizeStep}
+        kind = by_depth.get(len(problem["loc"]), Override)
         return f"{place}: unknown key; the keys here are {', '.join(kind.model_fields)}."
     given = problem["input"]
     suffix = f", not {given!r}" if isinstance(given, str | int | float) else ""

@@ -9,16 +9,15 @@ import torch
 from onnx_ir.passes import common as passes
 from torch import Tensor, nn
 
-import halka
 from halka.calibration import Forward, run_checked, to_batch
 from halka.errors import ExportError, brief
 from halka.files import staged_file
-from halka.graph import Shapes, accepts, named_outputs, probe_shapes, tensors_of, without_cache
+from halka.graph import Axis, Shapes, accepts, named_outputs, probe_shapes, tensors_of, without_cache
 from halka.layers import make_plain, working_copy
 from halka.targets.onnx.lower import lower
 from halka.targets.onnx.skeleton import Parts, trace
 from halka.targets.onnx.support import check_model, slow_paths
-from halka.targets.onnx.tune import tune
+from halka.targets.onnx.tune import shield_float_layers, tune
 from halka.targets.onnx.verify import operators_after_optimization, verify
 
 INLINE_LIMIT = 2**31 - 2**26  # protobuf holds 2 GiB, and the graph needs some of it
@@ -69,9 +68,7 @@ def export_onnx(model: nn.Module, path: Path, example: Any, forward: Forward | N
     for axis in fixed:
         name, dim = axis.members[0]
         size = tensors_of(probed.example)[name].shape[dim]
-        notes.append(
-            f"The file takes only {size} in dimension {dim} of '{name}': the model does not trace with it free."
-        )
+        notes.append(f"The file takes only {size} in dimension {dim} of '{name}': tracing fixed that size.")
     return ExportInfo(files, error, notes, operators)
 
 
@@ -101,6 +98,7 @@ def _build(model: nn.Module, shapes: Shapes) -> ir.Model:
     passes.TopologicalSortPass()(onnx_model)
     passes.RemoveUnusedNodesPass()(onnx_model)
     lower(onnx_model, model)
+    shield_float_layers(onnx_model.graph)
     for step in (
         passes.RemoveUnusedNodesPass(),
         passes.NameFixPass(),
@@ -108,13 +106,14 @@ def _build(model: nn.Module, shapes: Shapes) -> ir.Model:
     ):
         step(onnx_model)
     _name_axes(onnx_model.graph, shapes)
-    onnx_model.producer_name, onnx_model.producer_version = "halka", halka.__version__
+    onnx_model.producer_name, onnx_model.producer_version = "halka", None
     return onnx_model
 
 
 def _name_axes(graph: ir.Graph, shapes: Shapes) -> None:
     """Give the tracer's symbols names that say what they are."""
-    inputs, names = {value.name: value for value in graph.inputs}, {}
+    inputs = {value.name: value for value in graph.inputs}
+    names: dict[str | None, str] = {}
     for number, axis in enumerate(shapes.axes):
         name, dim = axis.members[0]
         rank = len(inputs[name].shape or ())
@@ -137,11 +136,11 @@ def _name_axes(graph: ir.Graph, shapes: Shapes) -> None:
             )
 
 
-def _fixed_axes(onnx_model: ir.Model, shapes: Shapes) -> list[Any]:
-    sizes = {value.name: value.shape for value in onnx_model.graph.inputs}
+def _fixed_axes(onnx_model: ir.Model, shapes: Shapes) -> list[Axis]:
+    sizes: dict[str | None, Any] = {value.name: value.shape for value in onnx_model.graph.inputs}
     return [
         axis for axis in shapes.axes if any(isinstance(sizes[name][dim], int) for name, dim in axis.members)
-    ]  # type: ignore[index]
+    ]
 
 
 def _write(onnx_model: ir.Model, path: Path) -> None:

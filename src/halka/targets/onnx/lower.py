@@ -144,7 +144,7 @@ def _narrow_boundary(b: Builder, model: StaticModel) -> dict[str, dict[str, floa
 
     def parameters(address: str, name: str | None) -> tuple[np.float32, np.ndarray]:
         scale, zero_point = static_parameters(model.edge_quantizers[address])  # type: ignore[arg-type]
-        shifted = int(zero_point) + int(np.iinfo(dtype).min)
+        shifted = int(zero_point) - (128 if model.io_dtype == "int8" else 0)
         grids[str(name)] = {"scale": float(scale), "zero_point": shifted}
         return scale, np.array(shifted, dtype)
 

@@ -5,6 +5,7 @@ them back into floats; `lower` writes those afterwards.
 """
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import onnx_ir as ir
@@ -20,6 +21,7 @@ from halka.layers import (
     WeightStore,
     working_copy,
 )
+from halka.targets.onnx.recurrent import is_plain_recurrent, trace_recurrent
 from halka.targets.onnx.support import is_integer_conv
 
 DOMAIN = "halka"
@@ -74,6 +76,8 @@ def _stub(module: nn.Module, path: str) -> None:
     }
     if isinstance(module, CompressedConv) and is_integer_conv(module):
         module.forward = conv  # type: ignore[method-assign]
+    elif is_plain_recurrent(module):
+        module.forward = partial(trace_recurrent, module)  # type: ignore[method-assign]
     elif type(module) in stubs:
         module.forward = stubs[type(module)]  # type: ignore[assignment]
 

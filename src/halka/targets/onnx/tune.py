@@ -6,6 +6,8 @@ from halka.targets.onnx.builder import Builder
 from halka.targets.onnx.skeleton import DOMAIN, Parts
 
 _ELEMENTWISE = {"Add", "Sub", "Mul", "Div", "Pow", "Gelu", "Relu", "Tanh", "Sigmoid", "Erf", "Identity"}
+# The runtime moves a DequantizeLinear across these.
+_SEEN_THROUGH = {"MaxPool", "Reshape", "Transpose", "Squeeze", "Unsqueeze", "Slice", "Identity"}
 _NORMS = {"LayerNormalization", "RMSNormalization"}
 
 
@@ -22,6 +24,24 @@ def tune(onnx_model: ir.Model, parts: Parts) -> None:
         # CPU kernel takes several times as long as the two apart. Sum adds the same, and is left alone.
         if node.op_type == "Add" and any(user.op_type in _NORMS for user in node.outputs[0].consumers()):
             node.op_type = "Sum"
+
+
+def shield_float_layers(graph: ir.Graph) -> None:
+    """Keep the runtime from quantizing, unasked, the weights of a float layer between two quantizers."""
+    b = Builder(graph)
+    for node in list(graph):
+        if node.op_type in ("Conv", "ConvTranspose", "Gemm"):
+            x, weight = node.inputs[:2]
+            if _is_dequantized(x) and not _is_dequantized(weight):
+                b.before = node
+                node.replace_input_with(0, b.op("Sum", x))
+
+
+def _is_dequantized(value: ir.Value | None) -> bool:
+    node = None if value is None else value.producer()
+    if node is not None and node.op_type in _SEEN_THROUGH:
+        return _is_dequantized(node.inputs[0])
+    return node is not None and node.op_type == "DequantizeLinear"
 
 
 def _constant(value: ir.Value | None) -> ir.TensorProtocol | None:
@@ -126,7 +146,7 @@ def _narrow_to_one_token(b: Builder, gather: ir.Node, parts: Parts) -> None:
             if value is None or value.shape is None or len(value.shape) != 3 or value.shape[1] == 1:
                 continue
             token = b.op("Gather", value, index.numpy().reshape(1), axis=1)
-            token.dtype, token.shape = value.dtype, ir.Shape([value.shape[0], 1, value.shape[2]])
+            token.type, token.shape = value.type, ir.Shape([value.shape[0], 1, value.shape[2]])
             node.replace_input_with(position, token)
         shape = node.outputs[0].shape
         assert shape is not None

@@ -1,0 +1,125 @@
+"""Small models and comparisons that many tests share."""
+
+import onnxruntime
+import torch
+from torch import nn
+
+import halka
+from halka.graph import named_outputs
+
+
+def first(output):
+    return next(iter(named_outputs(output).values())).detach()
+
+
+def run(model, batch):
+    with torch.no_grad():
+        return first(model(**batch) if isinstance(batch, dict) else model(batch))
+
+
+def relative_error(found, exact):
+    return float((found.float() - exact.float()).norm() / exact.float().norm())
+
+
+def model_error(small, model, batch):
+    return relative_error(run(small, batch), run(model, batch))
+
+
+def batches(*shape, count=4):
+    return [torch.randn(*shape) for _ in range(count)]
+
+
+def correlated(rows, columns, count=4):
+    """Batches whose columns vary together, as real activations do."""
+    mix = torch.randn(columns // 4, columns)
+    return [torch.randn(rows, len(mix)) @ mix + 0.3 * torch.randn(rows, columns) for _ in range(count)]
+
+
+def tokens(rows=8, length=12, count=4):
+    """Text batches in which each row but the first ends in padding."""
+    lengths = [
+        torch.randint(2, length + 1, (rows, 1)).index_fill(0, torch.tensor(0), length) for _ in range(count)
+    ]
+    masks = [(torch.arange(length) < ends).long() for ends in lengths]
+    return [{"input_ids": torch.randint(1, 96, (rows, length)) * m, "attention_mask": m} for m in masks]
+
+
+def stock_session(path):
+    """The file as a user without halka would run it, with default options."""
+    session = onnxruntime.InferenceSession(str(path))
+
+    def predict(batch):
+        named = batch if isinstance(batch, dict) else {session.get_inputs()[0].name: batch}
+        return torch.from_numpy(session.run(None, {k: v.contiguous().numpy() for k, v in named.items()})[0])
+
+    return predict
+
+
+def exported(model, folder, example):
+    """Export, and return a stock session on the file with what the export reported."""
+    info = halka.export(model, folder / "model.onnx", example)
+    return stock_session(folder / "model.onnx"), info
+
+
+def mlp(inputs=64, hidden=96, outputs=16):
+    return nn.Sequential(nn.Linear(inputs, hidden), nn.ReLU(), nn.Linear(hidden, outputs)).eval()
+
+
+def with_statistics(model):
+    """Give each BatchNorm the statistics of a trained one."""
+    for module in model.modules():
+        if isinstance(module, nn.modules.batchnorm._BatchNorm):
+            for tensor, low, high in ((module.running_mean, -0.2, 0.2), (module.running_var, 0.2, 0.6)):
+                tensor.uniform_(low, high)
+            nn.init.uniform_(module.weight, 0.7, 1.3)
+            nn.init.uniform_(module.bias, -0.2, 0.2)
+    return model.eval()
+
+
+class Block(nn.Module):
+    def __init__(self, width):
+        super().__init__()
+        self.conv1, self.norm1 = nn.Conv2d(width, width, 3, padding=1, bias=False), nn.BatchNorm2d(width)
+        self.conv2, self.norm2 = nn.Conv2d(width, width, 3, padding=1, bias=False), nn.BatchNorm2d(width)
+
+    def forward(self, x):
+        y = self.norm2(self.conv2(self.norm1(self.conv1(x)).relu_()))
+        y += x
+        return y.relu()
+
+
+class SmallResNet(nn.Module):
+    def __init__(self, width=8):
+        super().__init__()
+        self.stem = nn.Sequential(
+            nn.Conv2d(3, width, 3, padding=1), nn.BatchNorm2d(width), nn.ReLU(), nn.MaxPool2d(2)
+        )
+        self.blocks = nn.Sequential(Block(width), Block(width))
+        self.head = nn.Linear(width, 10)
+        with_statistics(self)
+
+    def forward(self, image):
+        return self.head(self.blocks(self.stem(image)).mean((2, 3)))
+
+
+def tiny_bert():
+    import transformers
+
+    config = transformers.BertConfig(
+        vocab_size=96,
+        hidden_size=32,
+        num_hidden_layers=2,
+        num_attention_heads=4,
+        intermediate_size=64,
+        num_labels=3,
+    )
+    return transformers.BertForSequenceClassification(config).eval()
+
+
+def tiny_gpt2(vocabulary=96):
+    import transformers
+
+    config = transformers.GPT2Config(
+        vocab_size=vocabulary, n_embd=32, n_layer=1, n_head=2, n_positions=64, bos_token_id=0, eos_token_id=0
+    )
+    return transformers.GPT2LMHeadModel(config).eval()
