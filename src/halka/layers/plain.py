@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Collection
+from typing import Any
 
 from torch import nn
 from torch.nn.utils import parametrize, prune
@@ -69,7 +70,8 @@ def _baked(module: nn.Module) -> nn.Module | None:
     # A new object, because removing a parametrization edits a class that the original shares.
     baked: nn.Module = object.__new__(parametrize.type_before_parametrizations(module))
     vars(baked).update({k: copy.copy(v) if isinstance(v, dict | set) else v for k, v in vars(module).items()})
-    for name in baked._modules.pop("parametrizations", None) or ():
+    computed: Any = baked._modules.pop("parametrizations", None)
+    for name in computed or ():
         baked.register_parameter(name, as_parameter(getattr(module, name)))
     for key, hook in hooks.items():
         if isinstance(hook, prune.BasePruningMethod):  # its `remove` writes to the unmasked weight
