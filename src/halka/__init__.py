@@ -9,7 +9,7 @@ if TYPE_CHECKING:
     from halka import numerics
     from halka.api.compress import Result, compress
     from halka.api.models import export, load, save
-    from halka.api.transforms import quantize
+    from halka.api.transforms import prune, quantize
     from halka.numerics import Format
     from halka.report import Report
     from halka.spec import Recipe
@@ -26,6 +26,7 @@ __all__ = [
     "export",
     "load",
     "numerics",
+    "prune",
     "quantize",
     "save",
 ]
@@ -39,6 +40,7 @@ _HOMES = {
     "compress": "api.compress",
     "export": "api.models",
     "load": "api.models",
+    "prune": "api.transforms",
     "quantize": "api.transforms",
     "save": "api.models",
 }

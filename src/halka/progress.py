@@ -8,6 +8,8 @@ from typing import TypeVar
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
+from halka.errors import warn
+
 T = TypeVar("T")
 
 _display: ContextVar[Progress | None] = ContextVar("display", default=None)
@@ -30,6 +32,14 @@ def showing(console: Console) -> Iterator[None]:
             yield
         finally:
             _display.reset(token)
+
+
+def announce(message: str) -> None:
+    """Say something that should not wait for the end of a long run."""
+    if (display := _display.get()) is not None:
+        display.console.print(f"Note: {message}", markup=False, highlight=False)
+    else:
+        warn(message)
 
 
 def track(items: Iterable[T], description: str, total: int | None = None) -> Iterator[T]:

@@ -8,7 +8,7 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 import halka
-from halka.calibration import Spool, input_rows, to_batch
+from halka.calibration import Spool, sample_rows, to_batch
 from halka.layers import ledger_of
 
 X, Y = torch.randn(32, 64, generator=torch.Generator().manual_seed(1)), torch.arange(32)
@@ -110,8 +110,8 @@ def test_patches_times_weights_equal_the_convolution(seed):
     kind = getattr(nn, f"Conv{rank}d")
     conv = kind(4, 6, kernel, stride, padding, gap, groups, bias=False, padding_mode=mode)
     x = torch.randn(2, 4, *[6] * rank)
-    rows = input_rows(conv, x, 1.0, torch.Generator())
+    rows, _ = sample_rows(conv, x, 1.0, torch.Generator())
     found = (rows @ conv.weight.view(groups, 6 // groups, -1).transpose(1, 2)).transpose(0, 1).flatten(1)
     torch.testing.assert_close(found, conv(x).movedim(1, -1).reshape(-1, 6))
-    some = input_rows(conv, x, 0.5, torch.Generator())
-    assert all((rows == row[:, None]).all(2).all(0).any() for row in some.transpose(0, 1))
+    some, chosen = sample_rows(conv, x, 0.5, torch.Generator())
+    assert torch.equal(some, rows[:, chosen]) and len(chosen) == round(rows.shape[1] / 2)

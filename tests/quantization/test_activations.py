@@ -173,5 +173,5 @@ def test_a_convolution_called_twice_keeps_one_weight():
 def test_several_passes_give_the_same_weights_as_one(monkeypatch):
     model, data = mlp(), batches(128, 64)
     expected = halka.quantize(model, data, weights="int4")
-    monkeypatch.setattr("halka.quantization.weights._HESSIAN_BYTES", 4 * 96**2)
+    monkeypatch.setattr("halka.quantization.weights.HESSIAN_BYTES", 4 * 96**2)
     assert torch.equal(halka.quantize(model, data, weights="int4")(data[0]), expected(data[0]))

@@ -14,14 +14,13 @@ import torch
 from torch import nn
 
 from halka.api.models import export, save
-from halka.calibration import Batch, Forward, to_batch
+from halka.calibration import Batch, Forward, count_flops, to_batch
 from halka.errors import DataError, ModelError, RecipeError, warn
 from halka.graph import with_tensors
 from halka.layers import ledger_of, summarize
-from halka.pipeline import run_recipe
+from halka.pipeline import check_recipe, run_recipe
 from halka.pipeline.data import Data, is_path, prepare_data
 from halka.progress import stage
-from halka.quantization import check_target
 from halka.report import Report
 from halka.report.folder import CHECKPOINT, MODEL_STEM, RECIPE, publish
 from halka.report.machine import this_machine
@@ -112,8 +111,7 @@ def compress(
     """
     runtime = get_target(target)
     plan = Recipe.load(runtime.default_recipe if recipe is None else recipe)
-    for step in plan.steps:
-        check_target(step.quantize, runtime)
+    check_recipe(plan, runtime)
     _check_counts(
         samples=samples, eval_samples=eval_samples, batch_size=batch_size, seq_len=seq_len, threads=threads
     )
@@ -170,6 +168,7 @@ def compress(
             forward=forward,
             device=device,
             seed=seed,
+            example=example,
         )
         with stage("Exporting"):
             exported = export(small, file, example)
@@ -203,7 +202,8 @@ def compress(
             held_out=held_out,
             export_error=exported.error,
             operators=exported.operators,
-            layers=summarize(small),
+            layers=summarize(small, count_flops(small, timed)),
+            frozen=ledger.frozen,
             left_in_float=ledger.left_in_float,
             notes=list(dict.fromkeys(notes)),
             files=sorted([FILE_NAME, *(entry.name for entry in folder.iterdir())]),

@@ -1,6 +1,7 @@
 """The calls that take a model and return a smaller one."""
 
 import os
+from collections.abc import Sequence
 from typing import Any, Literal
 
 import torch
@@ -12,7 +13,8 @@ from halka.layers import ledger_of, name_some
 from halka.layers.ledger import NOT_SELECTED
 from halka.numerics import Calibration, Format
 from halka.pipeline.run import Selectors, run_recipe
-from halka.spec import QuantizeStep, Recipe, validated
+from halka.spec import PruneStep, QuantizeStep, Recipe, validated
+from halka.spec.recipe import Method
 
 
 def quantize(
@@ -94,15 +96,75 @@ def quantize(
     return _finish(model, result, inplace)
 
 
+def prune(
+    model: nn.Module,
+    data: Any = None,
+    *,
+    structure: str | Sequence[str] = "channels",
+    amount: float | None = None,
+    keep_flops: float | None = None,
+    method: Method | None = None,
+    target: str = "onnx",
+    spread: Literal["measured", "even", "global"] | None = None,
+    repair: bool = True,
+    layers: Selectors = None,
+    skip: Selectors = None,
+    forward: Forward | None = None,
+    samples: float | None = None,
+    device: str | torch.device | None = None,
+    seed: int = 0,
+    inplace: bool = False,
+) -> nn.Module:
+    """Return a pruned model, in eval mode, that is called like `model`.
+
+    What could not be cut is reported as `HalkaWarning`. The arguments not listed here are `quantize`'s.
+
+    Args:
+        data: a few hundred unlabelled samples. With them, what remains is refitted to the original's outputs.
+        structure: one of, or a list of: "channels" (of convolutions, and neurons), "neurons", "heads" and
+            "layers", which change shapes and gain speed; "weights", N:M such as "2:4" and blocks such as
+            "1x4" (outputs × inputs), which make zeros and gain size.
+        amount: the share of those units to remove.
+        keep_flops: the share of the model's FLOPs to keep, in place of `amount`.
+        method: "second-order" (the default with data), "magnitude" (the default without; "l2"), "l1" or
+            "random"; for shapes also "activation" and "taylor"; for zeros also "wanda" and "sweep".
+        spread: "measured" shares the cut out by each layer's effect on the output (the default with data);
+            "even" gives each the same share; "global" takes the smallest weights of all layers.
+        repair: with data, refit the remaining weights and biases.
+        layers, skip: the layers that may lose outputs or get zeros. Their readers lose inputs regardless.
+    """
+    options = {"amount": amount, "keep_flops": keep_flops, "method": method, "spread": spread}
+    given = {name: value for name, value in options.items() if value is not None}
+    step = validated(PruneStep, {"structure": structure, **given, **({} if repair else {"repair": False})})
+    result = run_recipe(
+        model,
+        data,
+        Recipe.load({"steps": [{"prune": step}]}),
+        target=target,
+        layers=layers,
+        skip=skip,
+        forward=forward,
+        device=device,
+        seed=seed,
+        samples=samples,
+    )
+    return _finish(model, result, inplace)
+
+
 def _finish(model: nn.Module, result: nn.Module, inplace: bool) -> nn.Module:
     """Say what is new in the result's ledger, and move the result into `model` if asked to."""
     before, after = ledger_of(model), ledger_of(result)
-    by_reason: dict[str, list[str]] = {}
-    for name, reason in after.left_in_float.items():
-        if reason not in (NOT_SELECTED, before.left_in_float.get(name)):
-            by_reason.setdefault(reason, []).append(name)
-    for reason, names in by_reason.items():
-        warn(f"Left in float: {name_some(names)} ({reason}).")
+    tables = {
+        "Left in float": (before.left_in_float, after.left_in_float),
+        "Not pruned": (before.frozen, after.frozen),
+    }
+    for heading, (old, new) in tables.items():
+        by_reason: dict[str, list[str]] = {}
+        for name, reason in new.items():
+            if reason not in (NOT_SELECTED, old.get(name)):
+                by_reason.setdefault(reason, []).append(name)
+        for reason, names in by_reason.items():
+            warn(f"{heading}: {name_some(names)} ({reason}).")
     for note in after.notes[len(before.notes) :]:
         warn(note)
     if not inplace:

@@ -1,22 +1,35 @@
 """Users' batches, replayed from disk, and the statistics that are gathered from them."""
 
 from halka.calibration.batches import Batch, Forward, iter_batches, raw_batches, to_batch
-from halka.calibration.observe import Watcher, observe, run_checked, without_padding
+from halka.calibration.chunks import HESSIAN_BYTES, in_chunks
+from halka.calibration.observe import Watcher, count_flops, observe, run_checked, without_padding
+from halka.calibration.probe import Probe
+from halka.calibration.replay import Replay
+from halka.calibration.sensitivity import Sensitivity, measure_sensitivity
 from halka.calibration.spool import Spool
-from halka.calibration.statistics import ChannelStatistics, Moments, input_rows
+from halka.calibration.statistics import ChannelStatistics, Moments, Regression, rows_wanted, sample_rows
 
 __all__ = [
+    "HESSIAN_BYTES",
     "Batch",
     "ChannelStatistics",
     "Forward",
     "Moments",
+    "Probe",
+    "Regression",
+    "Replay",
+    "Sensitivity",
     "Spool",
     "Watcher",
-    "input_rows",
+    "count_flops",
+    "in_chunks",
     "iter_batches",
+    "measure_sensitivity",
     "observe",
     "raw_batches",
+    "rows_wanted",
     "run_checked",
+    "sample_rows",
     "to_batch",
     "without_padding",
 ]

@@ -1,5 +1,6 @@
 """Running a model over batches while looking at what its modules take and give."""
 
+import math
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import ExitStack
 from functools import partial
@@ -10,6 +11,8 @@ from torch import Tensor, nn
 
 from halka.calibration.batches import Batch
 from halka.errors import DataError, HalkaError, brief
+from halka.graph import named_outputs
+from halka.layers import TRANSPOSED_CONVS, stores_of, weight_names
 from halka.progress import track
 
 # Takes a module's input and output, and a function that drops the padding tokens from such a tensor.
@@ -41,7 +44,11 @@ def run_checked(model: nn.Module, batch: Batch, number: int) -> Any:
 
 
 def observe(
-    model: nn.Module, batches: Iterable[Batch], watchers: Mapping[nn.Module, Watcher], description: str
+    model: nn.Module,
+    batches: Iterable[Batch],
+    watchers: Mapping[nn.Module, Watcher],
+    description: str,
+    total: int | None = None,
 ) -> None:
     """Run every batch, and call each module's watcher whenever that module has run."""
     mask: Tensor | None = None
@@ -57,6 +64,29 @@ def observe(
             stack.enter_context(
                 module.register_forward_hook(partial(hook, watcher), with_kwargs=True, prepend=True)
             )
-        for number, batch in enumerate(track(batches, description), 1):
+        for number, batch in enumerate(track(batches, description, total), 1):
             mask = batch.mask
             run_checked(model, batch, number)
+
+
+def count_flops(model: nn.Module, batch: Batch) -> dict[str, int]:
+    """Twice the multiplications by each layer's weights, zeros included, for one sample of the batch."""
+    flops: dict[str, int] = {}
+
+    def count(name: str, module: nn.Module, args: Any, output: Any) -> None:
+        shapes = [store.shape for store in stores_of(module).values()]
+        shapes += [module.get_parameter(each).shape for each in weight_names(module)]
+        y = next(iter(named_outputs(output).values()))
+        if isinstance(module, TRANSPOSED_CONVS):
+            uses = args[0].numel() // shapes[0][0]
+        else:
+            uses = y.numel() // (shapes[0][0] if len(shapes) == 1 else y.shape[-1])
+        if not issubclass(getattr(module, "original_class", type(module)), nn.Embedding | nn.EmbeddingBag):
+            flops[name] = flops.get(name, 0) + 2 * uses * sum(map(math.prod, shapes)) // batch.size
+
+    with ExitStack() as stack:
+        for name, module in model.named_modules():
+            if weight_names(module) or stores_of(module):
+                stack.enter_context(module.register_forward_hook(partial(count, name)))
+        run_checked(model, batch, 1)
+    return flops

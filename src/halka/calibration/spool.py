@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from halka.calibration.batches import Batch, Forward, iter_batches
 from halka.errors import DataError, RecipeError
+from halka.graph import tensors_of
 from halka.progress import track
 
 # The default allowance: about 450 photographs or 130,000 tokens. More no longer changes the result.
@@ -29,6 +30,7 @@ class Spool:
             raise RecipeError(f"samples must be at least 1, not {samples}.")
         self._folder = tempfile.TemporaryDirectory(prefix="halka-")
         self._outlines: list[Batch] = []  # each with empty tensors in place of its own
+        self._padded: list[bool] = []
         self.samples = 0
         self.cut_short = False  # by the default allowance
         values = 0
@@ -65,6 +67,7 @@ class Spool:
                 "Is the disk full? TMPDIR names another place."
             ) from error
         self._outlines.append(outline)
+        self._padded.append(batch.mask is not None)
         self.samples += batch.size
 
     def _path(self, index: int) -> Path:
@@ -80,6 +83,24 @@ class Spool:
 
     def __iter__(self) -> Iterator[Batch]:
         return (self[index] for index in range(len(self)))
+
+    def mask(self, index: int) -> Tensor | None:
+        """The padding mask of one batch."""
+        return self[index].mask if self._padded[index] else None
+
+    def distinct_calls(self, device: torch.device, most: int = 4) -> list[dict[str, Any]]:
+        """A few calls that between them show each argument and each dimension that differs among the batches."""
+        calls, first, seen = [], None, set()
+        for batch in self:
+            facts = {(key, repr(x)) for key, x in batch.inputs.items() if not tensors_of([x])}
+            facts |= {(name, *each) for name, x in batch.tensors.items() for each in enumerate(x.shape)}
+            first = facts if first is None else first
+            differing = {fact[:2] for fact in facts ^ first}
+            has_ones = any(fact[2:] == (1,) for fact in facts - first)
+            if not calls or differing - seen or (differing and len(calls) < most and not has_ones):
+                seen |= differing
+                calls.append(batch.map(lambda x: x.to(device)).inputs)
+        return calls
 
     def close(self) -> None:
         self._folder.cleanup()

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from halka.layers import CONVS
 from halka.solvers import Channels
 
+_ROWS_PER_COLUMN, _FEWEST_ROWS = 12, 16384
 _SAMPLE_ROWS = 192  # for each half
 
 
@@ -71,10 +72,63 @@ class Moments:
             self.hessian.baddbmm_(rounded.transpose(1, 2), rounded, beta=1 - share, alpha=1 / self.rows)
 
 
-def input_rows(layer: nn.Module, x: Tensor, share: float, generator: torch.Generator) -> Tensor:
-    """A random `share` of the vectors that the layer's weight multiplies: [groups, rows, columns].
+class Regression:
+    """The weighted means, and second moments about them, of a layer's inputs x and wanted outputs y."""
 
-    For a convolution these are patches of its input.
+    def __init__(self) -> None:
+        self.rows, self._weight = 0, 0.0
+        self._sums: dict[str, Tensor] = {}
+
+    def update(self, x: Tensor, y: Tensor | None = None, weights: Tensor | None = None) -> None:
+        """x: [groups, rows, columns]. y: [groups, rows, outputs ÷ groups]. weights: [rows]."""
+        if not self._sums:
+            groups, _, columns = x.shape
+            # Moments are taken about the first mean, which keeps a large mean from drowning them.
+            self._sums = {"origin": x.mean(1, keepdim=True), "xx": x.new_zeros(groups, columns, columns)}
+        x = x - self._sums["origin"]
+        weighted = x if weights is None else x * weights[:, None]
+        self.rows += x.shape[1]
+        self._weight += x.shape[1] if weights is None else float(weights.sum())
+        self._sums["xx"].baddbmm_(weighted.transpose(1, 2), x)
+        terms = {"x": weighted.sum(1, keepdim=True)}
+        if y is not None:
+            total = y.sum(1) if weights is None else weights @ y
+            terms |= {"y": total[..., None], "yx": y.transpose(1, 2) @ weighted}
+        self._sums |= {name: self._sums.get(name, 0) + term for name, term in terms.items()}
+
+    @property
+    def mean_x(self) -> Tensor:
+        """[groups, columns, 1]"""
+        return (self._sums["x"] / self._weight + self._sums["origin"]).transpose(1, 2)
+
+    @property
+    def mean_y(self) -> Tensor:
+        """[groups, outputs ÷ groups, 1]"""
+        return self._sums["y"] / self._weight
+
+    def hessian(self, centred: bool) -> Tensor:
+        """The mean of x xᵀ; `centred` for a layer whose bias can take care of the means."""
+        shift = self._sums["x"] / self._weight
+        moment = (self._sums["xx"] / self._weight).baddbmm_(shift.transpose(1, 2), shift, alpha=-1)
+        return moment if centred else moment.baddbmm_(self.mean_x, self.mean_x.transpose(1, 2))
+
+    def cross(self, centred: bool) -> Tensor:
+        """The mean of y xᵀ."""
+        moment = self._sums["yx"] / self._weight - self.mean_y @ (self._sums["x"] / self._weight)
+        return moment if centred else moment + self.mean_y @ self.mean_x.transpose(1, 2)
+
+
+def rows_wanted(layer: nn.Module) -> int:
+    """Beyond this many input vectors, a layer's Hessian gains little from more."""
+    return max(_FEWEST_ROWS, _ROWS_PER_COLUMN * layer.get_parameter("weight")[0].numel())
+
+
+def sample_rows(
+    layer: nn.Module, x: Tensor, share: float, generator: torch.Generator
+) -> tuple[Tensor, Tensor | slice]:
+    """A random `share` of the vectors that the layer's weight multiplies, and which of all they are.
+
+    The first is [groups, rows, columns]. For a convolution the vectors are patches of its input.
     """
     if isinstance(layer, CONVS):
         windows, groups = _windows(layer, x), layer.groups
@@ -83,10 +137,15 @@ def input_rows(layer: nn.Module, x: Tensor, share: float, generator: torch.Gener
         windows, groups = x.reshape(-1, x.shape[-1]), 1
         places = windows.shape[:1]
     total = places.numel()
+    chosen: Tensor | slice = slice(None)
     if share < 1:
-        chosen = torch.randperm(total, generator=generator)[: max(1, round(total * share))].sort().values
-        windows, total = windows[torch.unravel_index(chosen.to(x.device), places)], len(chosen)
-    return windows.reshape(total, groups, -1).transpose(0, 1).float()
+        chosen = (
+            torch.randperm(total, generator=generator)[: max(1, round(total * share))]
+            .sort()
+            .values.to(x.device)
+        )
+        windows, total = windows[torch.unravel_index(chosen, places)], len(chosen)
+    return windows.reshape(total, groups, -1).transpose(0, 1).float(), chosen
 
 
 def _windows(conv: Any, x: Tensor) -> Tensor:

@@ -1,6 +1,7 @@
 """Reading a checkpoint: replay its plan on the original architecture, then fill in the tensors."""
 
 import json
+import math
 import os
 from pathlib import Path
 from typing import Any
@@ -17,6 +18,7 @@ from halka.layers import (
     ActivationQuantizer,
     Ledger,
     WeightStore,
+    apply_edit,
     attach_ledger,
     compress_layer,
     make_plain,
@@ -63,7 +65,7 @@ def load_checkpoint(path: str | os.PathLike[str], architecture: nn.Module) -> nn
     try:
         tensors |= {name: tensors[first] for name, first in plan["ties"].items()}
         ledger = Ledger(**plan["ledger"])
-        model = _rebuild(make_plain(model, ledger.made_plain), plan, tensors)
+        model = _rebuild(_edited(model, ledger), plan, tensors)
         _fill(model, tensors)
         attach_ledger(model, ledger)
     except _Mismatch as error:
@@ -76,6 +78,17 @@ def load_checkpoint(path: str | os.PathLike[str], architecture: nn.Module) -> nn
             f"{path} is damaged: its plan and tensors disagree ({brief(error)})."
         ) from error
     return model.eval()
+
+
+def _edited(model: nn.Module, ledger: Ledger) -> nn.Module:
+    """Each edit was made after the rewrites that it names, and may change the paths of later ones."""
+    for edit in ledger.edits:
+        model = make_plain(model, edit["made_plain"])
+        try:
+            apply_edit(model, edit)
+        except (AttributeError, LookupError, ValueError) as error:
+            raise _Mismatch(f"it cannot be pruned in the same way ({brief(error)})") from error
+    return make_plain(model, ledger.made_plain)
 
 
 def _rebuild(model: nn.Module, plan: dict[str, Any], tensors: dict[str, Tensor]) -> nn.Module:
@@ -101,10 +114,9 @@ def _rebuild(model: nn.Module, plan: dict[str, Any], tensors: dict[str, Tensor])
             if shape != spec["shape"]:
                 raise _Mismatch(f"the weight of '{name}' is {shape}, not {spec['shape']}")
             if path not in stores:
-                data = tensors[f"{path}.data"]
-                matrix = CompressedTensor(
-                    data, grid(path, spec), (len(data), getattr(layer, weight).numel() // len(data))
-                )
+                data, mask = tensors[f"{path}.data"], tensors.get(f"{path}.mask")
+                rows = len(data if mask is None else mask)
+                matrix = CompressedTensor(data, grid(path, spec), (rows, math.prod(shape) // rows), mask)
                 stores[path] = WeightStore(matrix, layer, weight)
                 stores[path].like = stores[path].like.to(getattr(torch, spec["dtype"]))
                 stores[path].rows(torch.tensor([0]))  # fails if the parts do not fit
@@ -120,7 +132,7 @@ def _recapture(
     model: nn.Module, graph: dict[str, Any], quantizers: dict[str, ActivationQuantizer]
 ) -> StaticModel:
     try:
-        static = StaticModel(model, Interface(graph["tensors"], graph["constants"]))
+        static = StaticModel(model, Interface(graph["tensors"], graph["constants"])).lift()
     except Exception as error:
         raise _Mismatch(f"it cannot be captured on the saved inputs ({brief(error)})") from error
     known = {node.meta["address"] for node in static.captured_graph.nodes}

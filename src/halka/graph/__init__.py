@@ -6,19 +6,25 @@ from halka.graph.calls import (
     call,
     map_tensors,
     named_outputs,
+    same_outputs,
     signature_of,
     tensors_of,
     with_tensors,
     without_cache,
 )
 from halka.graph.capture import capture, quietly, traceable
+from halka.graph.channels import ChannelGroup, ChannelMap, map_channels
 from halka.graph.placement import Placement, place_edges
+from halka.graph.residuals import Bypass, find_bypasses, is_residual_add
 from halka.graph.scaling import scalable_streams
 from halka.graph.selection import Selector, matching, selector_strings
-from halka.graph.static import Interface, StaticModel, build_static, to_static
+from halka.graph.static import Interface, StaticModel, to_static
 
 __all__ = [
     "Axis",
+    "Bypass",
+    "ChannelGroup",
+    "ChannelMap",
     "Interface",
     "Placement",
     "Selector",
@@ -26,15 +32,18 @@ __all__ = [
     "StaticModel",
     "accepts",
     "bind",
-    "build_static",
     "call",
     "capture",
+    "find_bypasses",
+    "is_residual_add",
+    "map_channels",
     "map_tensors",
     "matching",
     "named_outputs",
     "place_edges",
     "probe_shapes",
     "quietly",
+    "same_outputs",
     "scalable_streams",
     "selector_strings",
     "signature_of",

@@ -105,3 +105,15 @@ def probe_shapes(model: nn.Module, inputs: Inputs) -> Shapes:
                 example = start
                 axes.append(Axis(members, other))
     return Shapes(example, tuple(axes))
+
+
+def varying_shapes(calls: list[Inputs]) -> Shapes:
+    """Free are the dimensions that differ among `calls`. The example is the smallest that has none at 1."""
+    sizes = [
+        {(n, dim): size for n, x in tensors_of(c).items() for dim, size in enumerate(x.shape)} for c in calls
+    ]
+    free = [member for member in sizes[0] if len({each.get(member) for each in sizes}) > 1]
+    best = min(
+        range(len(calls)), key=lambda i: (any(sizes[i].get(m) == 1 for m in free), sum(sizes[i].values()))
+    )
+    return Shapes(calls[best], tuple(Axis((member,), sizes[0][member]) for member in free))

@@ -98,3 +98,16 @@ def _walk(value: Any, name: str) -> Iterator[tuple[str, Tensor]]:
         return
     for key, item in items:
         yield from _walk(item, f"{name}_{key}" if name else str(key))
+
+
+def same_outputs(found: Any, expected: Any, values: bool = True) -> bool:
+    """Whether two outputs have the same tensors: in shape, and with `values` up to float rounding."""
+    ours, theirs = named_outputs(found), named_outputs(expected)
+    if [x.shape for x in ours.values()] != [x.shape for x in theirs.values()]:
+        return False
+    for a, b in zip(ours.values(), theirs.values(), strict=True) if values else ():
+        tolerance = 1e-3 if b.element_size() >= 4 else 5e-2
+        a, b = a.double().nan_to_num(0, 0, 0), b.double().nan_to_num(0, 0, 0)
+        if (a - b).norm() > tolerance * b.norm():
+            return False
+    return True

@@ -1,4 +1,4 @@
-"""From an exported program to a graph that calls the model's own layers, with BatchNorm folded in."""
+"""From an exported program to a graph that calls the model's own layers, and folding BatchNorm."""
 
 from collections import Counter, defaultdict
 from operator import attrgetter
@@ -12,13 +12,14 @@ from torch.fx import Graph, Node
 
 from halka.errors import ModelError
 from halka.graph.capture import PREFIX
-from halka.graph.rules import operator_name
+from halka.graph.rules import arguments, operator_name
 from halka.layers import CONVS, replace_modules, weight_names
 from halka.layers.attention import as_parameter, linear_from
 
 _CONV_OPERATORS = {"conv1d": nn.Conv1d, "conv2d": nn.Conv2d, "conv3d": nn.Conv3d}
 _LAYER_OPERATORS = (*_CONV_OPERATORS, "linear", "embedding")
 _NO_EFFECT_IN_EVAL = ("dropout", "feature_dropout")
+_NORM_PARTS = ("weight", "bias", "running_mean", "running_var")
 _CHECKS = ("_assert_tensor_metadata",)
 
 
@@ -53,11 +54,15 @@ def unflatten(program: ExportedProgram, root: nn.Module, input_names: list[str])
         else:
             owner, _, name = str(spec.target).removeprefix(PREFIX).rpartition(".")
             copy = graph.get_attr(f"{first_paths[root.get_submodule(owner)]}.{name}".lstrip("."))
+        stack = [
+            f"{path}.".removeprefix(PREFIX).strip(".")
+            for path, _ in node.meta.get("nn_module_stack", {}).values()
+        ]
+        modules = list(dict.fromkeys(["", *stack]))
         if copy.op == "placeholder":
             address = f"input:{next(names)}"
         else:
-            paths = [path for path, _ in node.meta.get("nn_module_stack", {}).values()] or [""]
-            place = f"{f'{paths[-1]}.'.removeprefix(PREFIX).strip('.').replace('.', '/')}:{operator}"
+            place = f"{modules[-1].replace('.', '/')}:{operator}"
             address = f"{place}:{counts[place]}"
             counts[place] += 1
         value = node.meta.get("val")
@@ -65,12 +70,20 @@ def unflatten(program: ExportedProgram, root: nn.Module, input_names: list[str])
             "address": address,
             "tensor": isinstance(value, Tensor),
             "rank": getattr(value, "ndim", 0),
+            "shape": _example_shape(value),
+            "shapes": [_example_shape(item) for item in value] if isinstance(value, list | tuple) else [],
+            "modules": modules,
         }
         copies[node] = copy
     return graph
 
 
-def lift_layers(graph: Graph, root: nn.Module) -> dict[str, str]:
+def _example_shape(value: Any) -> tuple[int, ...]:
+    sizes = value.shape if isinstance(value, Tensor) else ()
+    return tuple(size if isinstance(size, int) else int(size.node.hint or 0) for size in sizes)
+
+
+def lift_layers(graph: Graph, root: nn.Module, fold: bool) -> dict[str, str]:
     """Turn convolution, linear and embedding nodes into calls of plain layers at their original paths.
 
     Each call of a convolution gets a module of its own, since each has its own input grid. Returns the
@@ -92,7 +105,7 @@ def lift_layers(graph: Graph, root: nn.Module) -> dict[str, str]:
         assert layer is not None
         name = f"{path}_call{index + 1}" if index else path
         x = node.args[1] if isinstance(layer, nn.Embedding) else node.args[0]
-        folded |= _fold_batch_norm(node, layer, root)
+        folded |= _fold_batch_norm(node, layer, root) if fold else set()
         node.op, node.target, node.args, node.kwargs = "call_module", name, (x,), {}
         if index:
             copies[name] = path
@@ -110,12 +123,6 @@ def lift_layers(graph: Graph, root: nn.Module) -> dict[str, str]:
     return copies
 
 
-def _arguments(node: Node) -> dict[str, Any]:
-    schema = node.target._schema.arguments  # type: ignore[union-attr]
-    defaults = {argument.name: argument.default_value for argument in schema}
-    return defaults | dict(zip(defaults, node.args, strict=False)) | dict(node.kwargs)
-
-
 def _is_stored(value: Any) -> bool:
     return value is None or (isinstance(value, Node) and value.op == "get_attr")
 
@@ -129,7 +136,7 @@ def _layer(node: Node, path: str, root: nn.Module) -> nn.Module | None:
     operator = operator_name(node)
     if operator not in _LAYER_OPERATORS:
         return None
-    given = _arguments(node)
+    given = arguments(node)
     if given["weight"].target != f"{path}.weight" or not _is_stored(given.get("bias")):
         return None
     weight, bias = _fetch(given["weight"], root), _fetch(given.get("bias"), root)
@@ -152,17 +159,22 @@ def _layer(node: Node, path: str, root: nn.Module) -> nn.Module | None:
     return layer
 
 
-def _fold_batch_norm(node: Node, layer: Any, root: nn.Module) -> set[str]:
-    """Fold a BatchNorm that alone reads `node` into `layer`. Returns the path of what was folded."""
+def batch_norm_after(node: Node, layer: nn.Module) -> Node | None:
+    """The BatchNorm with stored statistics that alone reads the output of `layer` at `node`, if there is one."""
     norm = next(iter(node.users), None)
     channels_second = isinstance(layer, CONVS) or (isinstance(layer, nn.Linear) and node.meta["rank"] == 2)
     if norm is None or len(node.users) > 1 or operator_name(norm) != "batch_norm" or not channels_second:
+        return None
+    given = arguments(norm)
+    return None if given["training"] or not all(_is_stored(given[key]) for key in _NORM_PARTS) else norm
+
+
+def _fold_batch_norm(node: Node, layer: Any, root: nn.Module) -> set[str]:
+    """Fold the BatchNorm after `node` into `layer`. Returns the path of what was folded."""
+    if (norm := batch_norm_after(node, layer)) is None:
         return set()
-    given = _arguments(norm)
-    parts = [given[key] for key in ("weight", "bias", "running_mean", "running_var")]
-    if given["training"] or not all(map(_is_stored, parts)):
-        return set()
-    gamma, beta, mean, variance = (_fetch(part, root) for part in parts)
+    given = arguments(norm)
+    gamma, beta, mean, variance = (_fetch(given[key], root) for key in _NORM_PARTS)
     with torch.no_grad():
         gain = (variance.float() + given["eps"]).rsqrt() * (1 if gamma is None else gamma)
         bias = ((0 if layer.bias is None else layer.bias) - mean.float()) * gain + (

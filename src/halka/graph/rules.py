@@ -1,6 +1,7 @@
 """What each ATen operator can do with integer tensors. One without a rule computes in float."""
 
 from enum import Enum, auto
+from typing import Any
 
 from torch.fx import Node
 
@@ -30,6 +31,13 @@ def operator_name(node: Node) -> str:
     """ "add" for aten.add.Tensor and aten.add_.Tensor alike; "" for what is no ATen operator."""
     packet = getattr(node.target, "overloadpacket", None)
     return packet.__name__.rstrip("_") if packet is not None else ""
+
+
+def arguments(node: Node) -> dict[str, Any]:
+    """An ATen operator's arguments by name, defaults included."""
+    schema = node.target._schema.arguments  # type: ignore[union-attr]
+    defaults = {argument.name: argument.default_value for argument in schema}
+    return defaults | dict(zip(defaults, node.args, strict=False)) | dict(node.kwargs)
 
 
 def operands(node: Node) -> list[Node]:

@@ -9,10 +9,11 @@ from torch import Tensor, fx, nn
 from torch.utils import _pytree as pytree
 
 from halka.errors import ModelError, brief
-from halka.graph.axes import accepts, probe_shapes
-from halka.graph.calls import Inputs, bind, call, named_outputs, signature_of, without_cache
+from halka.graph.axes import accepts, probe_shapes, varying_shapes
+from halka.graph.calls import Inputs, bind, call, same_outputs, signature_of, without_cache
 from halka.graph.capture import capture, quietly, size_limits
-from halka.graph.lift import lift_layers, unflatten
+from halka.graph.lift import batch_norm_after, lift_layers, unflatten
+from halka.graph.rules import arguments
 from halka.layers import working_copy
 
 _PLAIN = (bool, int, float, str, type(None))
@@ -72,10 +73,24 @@ class StaticModel(nn.Module):
         self.output_structure = _Unchanging(program.call_spec.out_spec)
         with quietly():
             self.captured_graph = unflatten(program, self, list(interface.tensors))
-        self.copied_layers = lift_layers(self.captured_graph, self)
+        self.copied_layers: dict[str, str] = {}
         self.edge_quantizers = nn.ModuleDict()  # by the address of the node whose output they round
         self.io_dtype: str | None = None  # of the exported file's inputs and outputs, if they are 8-bit
         self.eval()
+
+    def lift(self, fold: bool = True) -> "StaticModel":
+        """Make the graph call its layers as modules, with each BatchNorm folded into the one before it."""
+        self.copied_layers = lift_layers(self.captured_graph, self, fold)
+        return self
+
+    def norms_after_layers(self) -> dict[str, str]:
+        """The BatchNorm that alone reads each lifted layer's output, by their paths."""
+        return {
+            str(node.target): path
+            for node in self.captured_graph.find_nodes(op="call_module")
+            if (norm := batch_norm_after(node, self.get_submodule(str(node.target)))) is not None
+            and (path := str(arguments(norm)["running_mean"].target).rpartition(".")[0])
+        }
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         interpreter = _Interpreter(self, graph=self.captured_graph)
@@ -133,31 +148,21 @@ def _within(shape: torch.Size, limits: list[tuple[int, int | None]]) -> bool:
     )
 
 
-def build_static(model: nn.Module, interface: Interface) -> StaticModel:
-    """Capture `model`, leaving it as it was."""
-    return StaticModel(working_copy(model), interface)
+def to_static(model: nn.Module, calls: list[Inputs], any_size: bool = True) -> StaticModel:
+    """Capture a copy of `model`, and check that the graph answers like it on `calls`.
 
-
-def to_static(model: nn.Module, calls: list[Inputs]) -> StaticModel:
-    """Capture `model`, and check that the graph answers like it on `calls` and at other sizes.
-
-    Raises ModelError, with a clause that says why, if no graph does.
+    With `any_size`, the graph is for every size that the model takes, and is checked at others too. Without,
+    it is for the sizes among `calls`, which is quicker. Raises ModelError, with a clause that says why.
     """
     calls = [without_cache(model, inputs) for inputs in calls]
-    shapes = probe_shapes(model, calls[0])
+    shapes = probe_shapes(model, calls[0]) if any_size else varying_shapes(calls)
     try:
-        static = build_static(model, Interface.of(shapes.example, shapes.free))
+        static = StaticModel(working_copy(model), Interface.of(shapes.example, shapes.free))
+        trials = [trial for trial in shapes.trials() if accepts(model, trial)] if any_size else []
         with torch.no_grad():
-            for inputs in (*calls, *(trial for trial in shapes.trials() if accepts(model, trial))):
-                _compare(named_outputs(call(static, inputs)), named_outputs(call(model, inputs)))
+            for inputs in (*calls, *trials):
+                if not same_outputs(call(static, inputs), call(model, inputs)):
+                    raise ModelError("it takes another path for some inputs")
     except Exception as error:
         raise ModelError(str(error) if isinstance(error, ModelError) else brief(error)) from error
     return static
-
-
-def _compare(ours: dict[str, Tensor], theirs: dict[str, Tensor]) -> None:
-    for name, expected in theirs.items():
-        tolerance = 1e-3 if expected.element_size() >= 4 else 5e-2
-        found, expected = ours[name].double().nan_to_num(0, 0, 0), expected.double().nan_to_num(0, 0, 0)
-        if found.shape != expected.shape or (found - expected).norm() > tolerance * expected.norm() + 1e-6:
-            raise ModelError("it takes another path for some inputs")

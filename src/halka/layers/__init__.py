@@ -7,10 +7,12 @@ from halka.layers.compressed import (
     CompressedLinear,
     compress_layer,
 )
-from halka.layers.kinds import CONVS, role_of, weight_matrix, weight_names
+from halka.layers.edits import Bypassed, Edit, apply_edit
+from halka.layers.kinds import CONVS, TRANSPOSED_CONVS, role_of, weight_matrix, weight_names, write_matrix
 from halka.layers.ledger import Ledger, attach_ledger, ledger_of, name_some
 from halka.layers.plain import hiding, make_plain
 from halka.layers.quantizer import ActivationQuantizer
+from halka.layers.sparse import pack_sparse, unpack_sparse
 from halka.layers.store import WeightStore
 from halka.layers.stored import StoredWeights
 from halka.layers.summary import LayerSummary, stores_of, summarize
@@ -18,15 +20,19 @@ from halka.layers.surgery import detach_from, replace_modules, working_copy
 
 __all__ = [
     "CONVS",
+    "TRANSPOSED_CONVS",
     "ActivationQuantizer",
+    "Bypassed",
     "CompressedConv",
     "CompressedEmbedding",
     "CompressedLayer",
     "CompressedLinear",
+    "Edit",
     "LayerSummary",
     "Ledger",
     "StoredWeights",
     "WeightStore",
+    "apply_edit",
     "attach_ledger",
     "compress_layer",
     "detach_from",
@@ -34,11 +40,14 @@ __all__ = [
     "ledger_of",
     "make_plain",
     "name_some",
+    "pack_sparse",
     "replace_modules",
     "role_of",
     "stores_of",
     "summarize",
+    "unpack_sparse",
     "weight_matrix",
     "weight_names",
     "working_copy",
+    "write_matrix",
 ]

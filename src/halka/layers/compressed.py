@@ -33,7 +33,7 @@ class CompressedLayer(nn.Module):
     ) -> None:
         super().__init__()
         vars(self).update({key: value for key, value in vars(layer).items() if key not in vars(self)})
-        self.kind = type(layer).__name__
+        self.original_class = type(layer)
         self.store = store
         self.input_quantizer = input_quantizer
         self.output_quantizer = output_quantizer

@@ -56,3 +56,11 @@ def weight_matrix(module: nn.Module, name: str = "weight") -> Tensor:
     weight = getattr(module, name).detach().float()
     groups = transposed_groups(module)
     return (swap_channels(weight, groups) if groups else weight).flatten(1)
+
+
+def write_matrix(module: nn.Module, name: str, matrix: Tensor) -> None:
+    """Undo `weight_matrix`, writing into the parameter's memory."""
+    weight, groups = module.get_parameter(name).data, transposed_groups(module)
+    if groups:
+        matrix = swap_channels(matrix.view(len(matrix), -1, *weight.shape[2:]), groups)
+    weight.copy_(matrix.reshape(weight.shape))

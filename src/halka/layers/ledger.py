@@ -14,6 +14,8 @@ class Ledger:
     notes: list[str] = field(default_factory=list)
     left_in_float: dict[str, str] = field(default_factory=dict)  # layer name -> reason
     made_plain: list[str] = field(default_factory=list)  # the modules that `make_plain` rewrote
+    edits: list[dict[str, Any]] = field(default_factory=list)  # of the structure, in order
+    frozen: dict[str, str] = field(default_factory=dict)  # what pruning could not cut -> reason
     samples: int = 0  # calibration samples used
     recipe: dict[str, Any] | None = None
     origin: dict[str, Any] | None = None  # how to rebuild a hub model's architecture

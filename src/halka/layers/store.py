@@ -43,6 +43,7 @@ class WeightStore(GridHolder):
     """One weight, packed. Tied layers share one store. Calling it gives the weight as the layer had it."""
 
     data: Tensor
+    mask: Tensor | None
     like: Tensor  # empty; its dtype is the one that the model computes in
 
     def __init__(self, matrix: CompressedTensor, layer: nn.Module, name: str = "weight") -> None:
@@ -52,11 +53,12 @@ class WeightStore(GridHolder):
         self.matrix_shape = tuple(matrix.shape)
         self.transposed_groups = transposed_groups(layer)
         self.register_buffer("data", matrix.data)
+        self.register_buffer("mask", matrix.mask)
         self.register_buffer("like", matrix.data.new_empty(0, dtype=weight.dtype), persistent=False)
 
     @property
     def matrix(self) -> CompressedTensor:
-        return CompressedTensor(self.data, self.grid, self.matrix_shape)
+        return CompressedTensor(self.data, self.grid, self.matrix_shape, self.mask)
 
     def forward(self) -> Tensor:
         return self.arrange(self.matrix.dequantize())

@@ -1,12 +1,15 @@
 """What each layer of a model holds, float or compressed."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
+from types import MappingProxyType
 
 import torch
 from torch import Tensor, nn
 
 from halka.layers.compressed import CompressedLayer
+from halka.layers.kinds import weight_names
 from halka.layers.store import WeightStore
 from halka.layers.stored import StoredWeights
 
@@ -21,6 +24,8 @@ class LayerSummary:
     bytes: int
     weights: str
     activations: str
+    sparsity: float = 0.0  # the share of its weights that are pruned or, in a float layer, zero
+    flops: int | None = None  # for one sample
 
 
 def stores_of(module: nn.Module) -> dict[str, WeightStore]:
@@ -31,7 +36,7 @@ def stores_of(module: nn.Module) -> dict[str, WeightStore]:
     return {name: store for name, store in stores if isinstance(store, WeightStore)}
 
 
-def summarize(model: nn.Module) -> list[LayerSummary]:
+def summarize(model: nn.Module, flops: Mapping[str, int] = MappingProxyType({})) -> list[LayerSummary]:
     """Each module that has weights of its own. What is tied counts for its first user alone."""
     seen: set[int] = set()
 
@@ -50,18 +55,24 @@ def summarize(model: nn.Module) -> list[LayerSummary]:
         rows.append(
             LayerSummary(
                 name=name,
-                kind=module.kind if isinstance(module, CompressedLayer) else _class_name(module),
+                kind=getattr(module, "original_class", type(module)).__name__,
                 parameters=sum(math.prod(item.shape) for item in [*new_stores, *new_parameters]),  # type: ignore[arg-type]
                 bytes=sum(tensor.nbytes for tensor in tensors) + sum(s.matrix.nbytes for s in new_stores),
                 weights=str(stores[0].format) if stores else _dtype_name(parameters[0]),
                 activations=f"{quantizer.mode} {quantizer.format.name}" if quantizer else "float",
+                sparsity=_sparsity(module),
+                flops=flops.get(name),
             )
         )
     return rows
 
 
-def _class_name(module: nn.Module) -> str:
-    return (module.original_class if isinstance(module, StoredWeights) else type(module)).__name__
+def _sparsity(module: nn.Module) -> float:
+    weights = [store.matrix.kept() for store in stores_of(module).values()]
+    weights += [module.get_parameter(name) for name in weight_names(module)]
+    return (
+        1 - sum(int(x.count_nonzero()) for x in weights) / sum(x.numel() for x in weights) if weights else 0.0
+    )
 
 
 def _dtype_name(tensor: Tensor) -> str:

@@ -5,6 +5,7 @@ from halka.numerics.fit import fit_grid
 from halka.numerics.floats import count_overflow, round_float
 from halka.numerics.format import Format
 from halka.numerics.grid import Grid, grid_for_range
+from halka.numerics.masks import Pattern
 from halka.numerics.methods import Calibration, check_calibration
 from halka.numerics.observer import RangeObserver
 from halka.numerics.packing import pack, unpack
@@ -14,6 +15,7 @@ __all__ = [
     "CompressedTensor",
     "Format",
     "Grid",
+    "Pattern",
     "RangeObserver",
     "check_calibration",
     "count_overflow",

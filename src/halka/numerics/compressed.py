@@ -23,16 +23,25 @@ class CompressedTensor:
     `data` has one row for each row of the matrix. It is int8, uint8, int16, float16, bfloat16 or float32
     where the codes fit one exactly. Otherwise it is a bit stream (see `pack`), in which signed codes are
     offset by 2**(bits - 1).
+
+    A sparse tensor has a `mask`, one packed bit for each weight, and `data` is a single row that holds the
+    codes of the set bits alone. The other weights are zero.
     """
 
     data: Tensor
     grid: Grid
     shape: tuple[int, ...]
+    mask: Tensor | None = None
 
     @classmethod
-    def from_codes(cls, codes: Tensor, grid: Grid, shape: Sequence[int] | None = None) -> "CompressedTensor":
-        """Pack `codes` [rows, columns]."""
+    def from_codes(
+        cls, codes: Tensor, grid: Grid, shape: Sequence[int] | None = None, mask: Tensor | None = None
+    ) -> "CompressedTensor":
+        """Pack `codes` [rows, columns]; with a boolean `mask` of that shape, only where it is true."""
         format = grid.format
+        if mask is not None:
+            kept = cls.from_codes(codes[mask][None], grid)
+            return cls(kept.data, grid, tuple(codes.shape if shape is None else shape), pack(mask.byte(), 1))
         if format.name in NATIVE:
             dtype, same_width = NATIVE[format.name]
             data = codes.to(same_width).view(dtype)
@@ -44,22 +53,45 @@ class CompressedTensor:
 
     def codes(self) -> Tensor:
         """int32 [rows, columns] (int64 for fp32)."""
+        if self.mask is not None:
+            kept = self.kept()
+            codes = self.grid.encode(torch.zeros(kept.shape, device=kept.device))
+            return codes.masked_scatter_(kept, self._values(kept).codes())
         if self.data.is_floating_point():
             return to_patterns(self.data, self.grid.format)
         return self._unpack(self.data).int()
 
     def dequantize(self) -> Tensor:
         """float32, of `shape`."""
-        return self._decode(self.data, self.grid).reshape(self.shape)
+        if self.mask is None:
+            return self._decode(self.data, self.grid).reshape(self.shape)
+        if self.grid.format.scaled:
+            return self.grid.decode(self.codes()).reshape(self.shape)
+        kept = self.kept()
+        zeros = torch.zeros(kept.shape, device=kept.device)
+        return zeros.masked_scatter_(kept, self._values(kept).dequantize()).reshape(self.shape)
+
+    def kept(self) -> Tensor:
+        """Boolean [rows, columns]: the weights that are stored."""
+        rows = len(self.data if self.mask is None else self.mask)
+        columns = math.prod(self.shape) // max(rows, 1)
+        if self.mask is None:
+            return torch.ones(rows, columns, dtype=torch.bool, device=self.data.device)
+        return unpack_narrow(self.mask, 1, columns).bool()
+
+    def _values(self, kept: Tensor) -> "CompressedTensor":
+        return CompressedTensor(self.data, self.grid, (1, int(kept.sum())))
 
     def rows(self, index: Tensor) -> Tensor:
-        """float32 [len(index), columns]. Only these rows are decoded."""
+        """float32 [len(index), columns]. Of a dense tensor, only these rows are decoded."""
+        if self.mask is not None:
+            return self.dequantize().reshape(len(self.mask), -1).index_select(0, index)
         return self._decode(self.data.index_select(0, index), self.grid.rows(index))
 
     @property
     def nbytes(self) -> int:
-        """The bytes of the codes, scales, zero points and codebook."""
-        parts = (self.data, self.grid.scale, self.grid.zero_point, self.grid.codebook)
+        """The bytes of the codes, mask, scales, zero points and codebook."""
+        parts = (self.data, self.mask, self.grid.scale, self.grid.zero_point, self.grid.codebook)
         return sum(part.nbytes for part in parts if part is not None)
 
     def _decode(self, data: Tensor, grid: Grid) -> Tensor:

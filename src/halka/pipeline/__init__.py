@@ -1,5 +1,5 @@
 """Running a recipe's steps in order."""
 
-from halka.pipeline.run import run_recipe
+from halka.pipeline.run import check_recipe, run_recipe
 
-__all__ = ["run_recipe"]
+__all__ = ["check_recipe", "run_recipe"]

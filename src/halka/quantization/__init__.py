@@ -1,5 +1,6 @@
 """Post-training quantization: model in, model out."""
 
-from halka.quantization.run import check_target, quantize_model
+from halka.quantization.jobs import NothingToQuantize
+from halka.quantization.run import check_target, grids_for_one_sweep, quantize_model
 
-__all__ = ["check_target", "quantize_model"]
+__all__ = ["NothingToQuantize", "check_target", "grids_for_one_sweep", "quantize_model"]

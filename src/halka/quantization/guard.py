@@ -1,13 +1,10 @@
 """Measuring what each layer's quantization does to the output, and backing off where it is too much."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
 
-import torch
-from torch import Tensor, nn
+from torch import nn
 
-from halka.calibration import Batch, run_checked, without_padding
-from halka.graph import named_outputs
+from halka.calibration import Batch, Probe
 from halka.layers import ActivationQuantizer, Ledger, compress_layer, replace_modules
 from halka.progress import stage
 from halka.quantization.activations import Edges
@@ -16,7 +13,6 @@ from halka.spec import Target
 
 AUTOMATIC_LIMIT = 0.05
 _PROBE_SAMPLES = 24
-_PROBE_OUTPUT_VALUES = 2**24
 
 
 def assemble(model: nn.Module, jobs: list[Job], edges: Edges) -> tuple[nn.Module, dict[nn.Module, nn.Module]]:
@@ -46,66 +42,18 @@ def limit_of(job: Job) -> float | None:
     return AUTOMATIC_LIMIT if is_int8 and isinstance(job.settings.calibration, str) else None
 
 
-@dataclass
 class _Probe:
-    """A few batches with the float model's answers."""
-
-    model: nn.Module
-    edges: Edges
-    cases: list[tuple[Batch, list[Tensor]]]
-
-    @classmethod
-    def of(cls, model: nn.Module, edges: Edges, batches: Iterable[Batch]) -> "_Probe":
+    def __init__(self, model: nn.Module, edges: Edges, batches: Iterable[Batch]) -> None:
         edges.install(model, [])
-        cases, samples, values = [], 0, 0
-        for number, batch in enumerate(batches, 1):
-            cases.append((batch, _answers(model, batch, number)))
-            samples += batch.size
-            values += sum(answer.numel() for answer in cases[-1][1])
-            if samples >= _PROBE_SAMPLES or values >= _PROBE_OUTPUT_VALUES:
-                break
-        return cls(model, edges, cases)
+        self.model, self.edges, self.probe = model, edges, Probe(model, batches, _PROBE_SAMPLES)
 
     def error(self, jobs: list[Job]) -> float:
         """How far the output moves when these jobs alone are compressed."""
         root, back = assemble(self.model, jobs, self.edges)
         try:
-            found = [_answers(root, batch, number) for number, (batch, _) in enumerate(self.cases, 1)]
+            return self.probe.error(root)
         finally:
             replace_modules(root, back)
-        by_output = zip(
-            zip(*found, strict=False), zip(*(exact for _, exact in self.cases), strict=False), strict=False
-        )
-        return max((output_error(ours, exact) for ours, exact in by_output), default=0.0)
-
-
-def _answers(model: nn.Module, batch: Batch, number: int) -> list[Tensor]:
-    outputs = named_outputs(run_checked(model, batch, number)).values()
-    return [without_padding(x, batch.mask).float() for x in outputs if x.is_floating_point() and x.numel()]
-
-
-def output_error(found: Iterable[Tensor], exact: Iterable[Tensor]) -> float:
-    """The root mean square error, as a share of the output's spread.
-
-    In a feature map each channel counts alike, however small, since what reads it may scale it up.
-    """
-    errors, weights = [], []
-    for ours, theirs in zip(found, exact, strict=True):
-        if ours.shape != theirs.shape:  # a count of detections, say; there is nothing to subtract
-            continue
-        finite = theirs.isfinite()
-        ours, theirs = ours.where(finite, 0), theirs.where(finite, 0)
-        noise = (ours - theirs).square().nan_to_num(nan=torch.inf)
-        # An offset common to all outputs carries no answer; but an output may be nothing else.
-        signal = torch.maximum(theirs.var(correction=0), 0.01 * theirs.square().mean())
-        error = (noise.mean() / signal.clamp(min=1e-30)).sqrt()
-        if theirs.ndim > 2:
-            power = theirs.square().transpose(0, 1).flatten(1).mean(1)
-            ratios = (noise.transpose(0, 1).flatten(1).mean(1) / power)[power > 0].sqrt().clamp(max=1)
-            error = torch.maximum(error, ratios.mean().nan_to_num())
-        errors.append(float(error) ** 2 * theirs.numel())
-        weights.append(theirs.numel())
-    return (sum(errors) / sum(weights)) ** 0.5 if weights else 0.0
 
 
 def guard(
@@ -117,7 +65,7 @@ def guard(
         return jobs
     dropped = set()
     with stage("Measuring each layer's error", len(limits)) as advance:
-        probe = _Probe.of(model, edges, batches)
+        probe = _Probe(model, edges, batches)
         # Errors add up, so a set of layers within the limit clears all its members.
         pending = [list(limits)]
         while pending:

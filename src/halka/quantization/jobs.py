@@ -26,6 +26,10 @@ _COMPUTING_ROLES = ("linear", "conv", "depthwise")
 _LARGE_MATRIX = 4096  # smaller parameters outside layers are not worth a line in the report
 
 
+class NothingToQuantize(ModelError):
+    """No selected layer is in float."""
+
+
 @dataclass(eq=False)
 class Job:
     """One layer on its way from float to compressed."""
@@ -102,7 +106,7 @@ def choose_layers(model: nn.Module, step: QuantizeStep, ledger: Ledger) -> dict[
         why = [
             f"{name or 'the layer'}: {reason}" for name, reason in reasons.items() if reason != NOT_SELECTED
         ]
-        raise ModelError(
+        raise NothingToQuantize(
             "Nothing to quantize: "
             + (why[0] if why else "no float linear, convolution, embedding or recurrent layer is selected")
             + "."

@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 from halka.calibration import Spool, run_checked
-from halka.errors import DataError, ExportError, ModelError
+from halka.errors import ExportError, ModelError
 from halka.graph import StaticModel, named_outputs, to_static
 from halka.layers import (
     CONVS,
@@ -16,7 +16,10 @@ from halka.layers import (
     hiding,
     ledger_of,
     make_plain,
+    pack_sparse,
+    role_of,
     stores_of,
+    unpack_sparse,
     working_copy,
 )
 from halka.numerics import Format
@@ -27,8 +30,6 @@ from halka.quantization.jobs import Job, choose_layers, float_compute, plan_jobs
 from halka.quantization.survey import Group, survey
 from halka.quantization.weights import solve_weights, uses_data
 from halka.spec import QuantizeStep, Settings, Target
-
-_MOST_CHECKED_CALLS = 4
 
 
 def check_target(step: QuantizeStep, target: Target) -> None:
@@ -43,6 +44,23 @@ def check_target(step: QuantizeStep, target: Target) -> None:
                 )
 
 
+def grids_for_one_sweep(model: nn.Module, step: QuantizeStep, target: Target) -> dict[str, Format]:
+    """The formats that a pruning sweep may round to on this step's behalf, by layer.
+
+    There are none if any activations are quantized: calibrating those rescales the weights.
+    """
+    plain = make_plain(unpack_sparse(working_copy(model))[0])
+    chosen = choose_layers(plain, step, Ledger())
+    if any(settings.activations for settings in step.variants):
+        return {}
+    grids = {
+        name: target.weight_format(settings.weights, role_of(plain.get_submodule(name)), None)
+        for name, settings in chosen.items()
+        if (settings.method, settings.calibration) == ("gptq", "mse")
+    }
+    return {name: grid for name, grid in grids.items() if grid.scaled}
+
+
 def quantize_model(
     model: nn.Module,
     batches: Spool | None,
@@ -51,16 +69,14 @@ def quantize_model(
     device: torch.device | None = None,
 ) -> nn.Module:
     """A quantized copy of `model`. It draws on PyTorch's global random numbers."""
-    if step.needs_data and batches is None:
-        raise DataError("Static activations need calibration data. Without any, use activations='dynamic'.")
     if isinstance(model, StaticModel):
         raise ModelError("This model is already statically quantized. Start from the float model.")
     for settings in step.variants:
         given = settings.activation_format
         check_activation_format(Format(given) if isinstance(given, str) else given)
     ledger = copy.deepcopy(ledger_of(model))
-    chosen = choose_layers(model, step, ledger)
-    work = working_copy(model)
+    work, pruned = unpack_sparse(working_copy(model))
+    chosen = choose_layers(work, step, ledger)
     ledger.made_plain += [path for path in hiding(work, chosen) if path not in ledger.made_plain]
     work = make_plain(work, ledger.made_plain).to(device)
     generator = torch.Generator().manual_seed(torch.initial_seed())
@@ -88,6 +104,7 @@ def quantize_model(
         raise ModelError(f"Nothing is left to quantize. {name or 'The layer'}: {ledger.left_in_float[name]}.")
 
     work, _ = assemble(work, jobs, edges)
+    work = pack_sparse(work, pruned)
     detach_from(work, model)
     attach_ledger(work, ledger)
     return work.eval()
@@ -104,23 +121,15 @@ def _captured(
     norms = any(isinstance(module, nn.modules.batchnorm._BatchNorm) for module in model.modules())
     if not step.io and convs + norms < 2:
         return model
-    calls: dict[
-        tuple, dict
-    ] = {}  # one of each kind: the same arguments, and the same shapes but for the batch size
-    for batch in batches:
-        kind = [
-            (key, x.shape[1:] if isinstance(x, torch.Tensor) else repr(x)) for key, x in batch.inputs.items()
-        ]
-        if len(calls) < _MOST_CHECKED_CALLS:
-            calls.setdefault(tuple(kind), batch.map(lambda x: x.to(next(model.parameters()).device)).inputs)
+    calls = batches.distinct_calls(next(model.parameters()).device)
     try:
-        if () in calls:
+        if not all(calls):
             raise ModelError("forward= does not call the model itself")
         if not list(model.children()):
             raise ModelError("it is a single layer; wrap it in nn.Sequential")
         if any(stores_of(module) for module in model.modules()):
             raise ModelError("some of its layers are already compressed")
-        static = to_static(model, list(calls.values()))
+        static = to_static(model, calls).lift()
     except ModelError as error:
         if step.io:
             raise ModelError(

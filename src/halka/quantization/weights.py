@@ -1,23 +1,21 @@
 """Solving each layer's weights on its grid, and correcting its bias."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from functools import partial
 
 import torch
 from torch import Tensor, nn
 
-from halka.calibration import Batch, Moments, input_rows, observe
+from halka.calibration import HESSIAN_BYTES, Batch, Moments, in_chunks, observe, rows_wanted, sample_rows
 from halka.layers import Ledger, WeightStore, weight_matrix, weight_names
-from halka.numerics import Calibration, CompressedTensor, Grid, fit_grid
+from halka.numerics import Calibration, Grid, fit_grid
 from halka.progress import track
 from halka.quantization.jobs import Job
 from halka.quantization.survey import Group
-from halka.solvers import IllConditioned, sweep
+from halka.solvers import IllConditioned, round_to_grid
 
-_HESSIAN_BYTES = 768 * 2**20  # held at once; a larger model takes several passes over the data
-_ROWS_PER_COLUMN, _FEWEST_ROWS = 12, 16384  # beyond both, a Hessian gains nothing from more rows
 _FEWEST_ROWS_FOR_A_MEAN = 16
 _LARGEST_BIAS_CODE = 2**30
 
@@ -42,7 +40,7 @@ def solve_weights(
     groups = [
         part for group in groups for part in ([group] if group[0].role == "linear" else [[j] for j in group])
     ]
-    for chunk in _chunks(groups):
+    for chunk in in_chunks(groups, lambda group: _hessian_bytes(group[0]), HESSIAN_BYTES):
         moments = {} if batches is None else _gather(model, batches, chunk, generator)
         for group in track(chunk, "Solving weights"):
             seen = moments.pop(group[0], None)
@@ -71,32 +69,19 @@ def _hessian_bytes(job: Job) -> int:
     return 4 * groups * columns**2
 
 
-def _chunks(groups: list[Group]) -> Iterator[list[Group]]:
-    chunk: list[Group] = []
-    held = 0
-    for group in groups:
-        size = min(_hessian_bytes(group[0]), _HESSIAN_BYTES)
-        if held + size > _HESSIAN_BYTES:
-            yield chunk
-            chunk, held = [], 0
-        chunk.append(group)
-        held += size
-    yield chunk
-
-
 def _gather(
     model: nn.Module, batches: Iterable[Batch], chunk: list[Group], generator: torch.Generator
 ) -> dict[Job, Moments]:
     device = next(model.parameters()).device
     moments = {
-        job: Moments(*_shape(job), device, hessian=0 < _hessian_bytes(job) <= _HESSIAN_BYTES)
+        job: Moments(*_shape(job), device, hessian=0 < _hessian_bytes(job) <= HESSIAN_BYTES)
         for job in (group[0] for group in chunk)
         if job.rows and uses_data(job)
     }
 
     def watch(job: Job, x: Tensor, y: Tensor, real: Callable[[Tensor], Tensor]) -> None:
-        share = max(_FEWEST_ROWS, _ROWS_PER_COLUMN * _shape(job)[1]) / job.rows
-        rows = input_rows(job.layer, real(x) if job.role == "linear" else x, share, generator)
+        share = rows_wanted(job.layer) / job.rows
+        rows, _ = sample_rows(job.layer, real(x) if job.role == "linear" else x, share, generator)
         rows = rows if job.gain is None else rows * job.gain
         moments[job].update(rows, rows if job.input_quantizer is None else job.input_quantizer(rows))
 
@@ -118,23 +103,14 @@ def _solve(
     trusted = seen is not None and seen.rows >= _FEWEST_ROWS_FOR_A_MEAN
     importance = hessian.diagonal(dim1=1, dim2=2).mean(0) if trusted and hessian is not None else None
     grid = _with_room_for_bias(fit_grid(matrix, job.weights, _weight_calibration(job), importance), job)
-    random = generator if matrix.device == generator.device else None
-    why = (
-        "too many inputs for their statistics to fit in memory"
-        if _hessian_bytes(job) > _HESSIAN_BYTES
-        else None
-    )
-    if seen is not None and hessian is not None:
-        try:
-            matrix = sweep(matrix, hessian, seen.rows, lambda j, x: grid.column(j).fake_quantize(x, random))
-        except IllConditioned as error:
-            why = str(error)
-        else:  # the values are on the grid now, and only rounding to nearest is sure to find them again
-            nearest = replace(grid, format=replace(grid.format, rounding="nearest"))
-            return WeightStore(
-                CompressedTensor.from_codes(nearest.encode(matrix), grid), job.layer, name
-            ), None
-    return WeightStore(CompressedTensor.from_codes(grid.encode(matrix, random), grid), job.layer, name), why
+    why = None
+    if _hessian_bytes(job) > HESSIAN_BYTES:
+        why = "too many inputs for their statistics to fit in memory"
+    try:
+        packed = round_to_grid(matrix, grid, hessian, seen.rows if seen else 0, generator)
+    except IllConditioned as error:
+        packed, why = round_to_grid(matrix, grid, generator=generator), str(error)
+    return WeightStore(packed, job.layer, name), why
 
 
 def _weight_calibration(job: Job) -> Calibration:

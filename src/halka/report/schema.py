@@ -71,6 +71,7 @@ class Report(BaseModel):
     operators: dict[str, int]
     layers: list[LayerSummary]
     left_in_float: dict[str, str]
+    frozen: dict[str, str] = {}
     notes: list[str]
     files: list[str]
     machine: Machine

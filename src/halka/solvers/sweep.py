@@ -1,67 +1,116 @@
-"""The column sweep (GPTQ: Frantar et al., 2023)."""
+"""The column sweep, for rounding (GPTQ: Frantar et al., 2023) and zeros (SparseGPT: Frantar and Alistarh)."""
 
 from collections.abc import Callable
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
+from halka.numerics import CompressedTensor, Grid, Pattern
+from halka.solvers.damping import IllConditioned, cholesky, ridge
+
 _BLOCK = 128
-_DAMPING, _DAMPING_FOR_FEW_ROWS = 0.005, 0.3
+_DAMPING = 0.3
 # Fewer rows than this for each column say too little about how the columns vary together.
 _FEWEST_ROWS_PER_COLUMN = 1 / 8
 
 
-class IllConditioned(Exception):
-    """The statistics cannot support a sweep."""
-
-
-def sweep(weight: Tensor, hessian: Tensor, rows: int, project: Callable[[int, Tensor], Tensor]) -> Tensor:
+def sweep(
+    weight: Tensor,
+    hessian: Tensor,
+    rows: int,
+    project: Callable[[int, Tensor], Tensor],
+    plan: Callable[[int, Tensor], None] | None = None,
+    span: int = 1,
+) -> Tensor:
     """Fix the columns one by one, and let those still free make up for each one's error.
 
     weight: [outputs, columns]. hessian: [groups, columns, columns], the mean of x xᵀ over `rows`
     inputs; the outputs are split evenly among the groups. `project(j, values)` returns the allowed
-    values nearest to column j's, both [outputs, 1]. Columns with the largest inputs go first, while
-    the most freedom is left. Returns the projected weight.
+    values nearest to column j's, both [outputs, 1]. Returns the projected weight.
+
+    `plan(j, costs)` is told, at every `span`th column, what zeroing each weight of the next `span`
+    would cost now. Without it, the columns with the largest inputs go first, while the most freedom is left.
     """
     groups, columns, _ = hessian.shape
-    if rows < columns * _FEWEST_ROWS_PER_COLUMN:
-        raise IllConditioned(f"too few calibration rows ({rows}) for {columns} inputs")
-    order = hessian.diagonal(dim1=1, dim2=2).sum(0).argsort(descending=True, stable=True)
-    # An estimate from few rows has directions that only look unused, so it is trusted less.
-    factor = _inverse_factor(hessian, order, damping=_DAMPING + _DAMPING_FOR_FEW_ROWS * columns / rows)
+    order = torch.arange(columns, device=weight.device)
+    if plan is None:
+        order = hessian.diagonal(dim1=1, dim2=2).sum(0).argsort(descending=True, stable=True)
+    factor = _inverse_factor(hessian, order, ridge(hessian, rows, _DAMPING))
+    pivots = factor.diagonal(dim1=1, dim2=2)[..., None]
     work = weight.float().reshape(groups, -1, columns).transpose(1, 2)[:, order].contiguous()
-    indices = order.tolist()
-    for start in range(0, columns, _BLOCK):
-        stop = min(start + _BLOCK, columns)
+    indices, block = order.tolist(), max(1, _BLOCK // span) * span
+    for start in range(0, columns, block):
+        stop = min(start + block, columns)
         errors = torch.empty_like(work[:, start:stop])
         for j in range(start, stop):
-            done = j - start
-            values = torch.baddbmm(
-                work[:, j : j + 1], factor[:, None, start:j, j], errors[:, :done], alpha=-1
-            )[:, 0]
-            work[:, j] = project(indices[j], values.reshape(-1, 1)).view(groups, -1)
-            errors[:, done] = (values - work[:, j]) / factor[:, j, j, None]
+            end = j + span if plan is not None and j % span == 0 else j + 1
+            pending = factor[:, start:j, j:end].transpose(1, 2)
+            values = torch.baddbmm(work[:, j:end], pending, errors[:, : j - start], alpha=-1)
+            if plan is not None and j % span == 0:
+                plan(j, (values / pivots[:, j:end]).square().transpose(1, 2).flatten(0, 1))
+            work[:, j] = project(indices[j], values[:, 0].reshape(-1, 1)).view(groups, -1)
+            errors[:, j - start] = (values[:, 0] - work[:, j]) / pivots[:, j]
         work[:, stop:].baddbmm_(factor[:, start:stop, stop:].transpose(1, 2), errors, alpha=-1)
     return work[:, order.argsort()].transpose(1, 2).reshape(weight.shape)
 
 
-def _inverse_factor(hessian: Tensor, order: Tensor, damping: float) -> Tensor:
-    """Upper triangular U with UᵀU = H⁻¹, for H in `order`.
+def _inverse_factor(hessian: Tensor, order: Tensor, damping: Tensor) -> Tensor:
+    """Upper triangular U with UᵀU = H⁻¹, for the damped H in `order`.
 
     Factoring H in reverse order gives U's inverse directly, which saves inverting H itself.
     """
     reverse = order.flip(0)
     flipped = hessian[:, reverse[:, None], reverse]
-    diagonal = flipped.diagonal(dim1=1, dim2=2)
-    energy = diagonal.clone()
-    # Damping by the typical energy too keeps a column that was quiet in calibration from absorbing the
-    # others' error as if that were free. A few huge columns must not set what is typical.
-    typical = energy.clamp(max=energy.quantile(0.99, dim=1, keepdim=True)).mean(1, keepdim=True)
-    typical = torch.where(typical > 0, typical, 1.0)
-    for boost in (1, 10, 100):
-        diagonal.copy_(energy + damping * boost * (energy + typical))
-        lower, failed = torch.linalg.cholesky_ex(flipped)
-        if not failed.any() and lower.isfinite().all():
-            identity = torch.eye(len(order), device=hessian.device)
-            return torch.linalg.solve_triangular(lower.flip(1, 2), identity, upper=True)
-    raise IllConditioned("the inputs' statistics are singular even with heavy damping")
+    flipped.diagonal(dim1=1, dim2=2).add_(damping[:, reverse])
+    identity = torch.eye(len(order), device=hessian.device)
+    return torch.linalg.solve_triangular(cholesky(flipped).flip(1, 2), identity, upper=True)
+
+
+def round_to_grid(
+    weight: Tensor,
+    grid: Grid,
+    hessian: Tensor | None = None,
+    rows: int = 0,
+    generator: torch.Generator | None = None,
+) -> CompressedTensor:
+    """The weight on `grid`: swept if there is a Hessian, else plainly rounded.
+
+    Zeros are pruned weights. The one sweep holds them at zero while it rounds the rest, and they are left
+    out of the result where that is smaller.
+    """
+    kept = weight != 0
+    generator = generator if generator is not None and generator.device == weight.device else None
+    if hessian is None:
+        codes = grid.encode(weight, generator)
+    elif rows < weight.shape[1] * _FEWEST_ROWS_PER_COLUMN:
+        raise IllConditioned(f"too few calibration rows ({rows}) for {weight.shape[1]} inputs")
+    else:
+        held = None if kept.all() else kept.T.contiguous()
+
+        def project(j: int, values: Tensor) -> Tensor:
+            return grid.column(j).fake_quantize(
+                values if held is None else values * held[j, :, None], generator
+            )
+
+        # The swept values are on the grid, and only rounding to nearest is sure to find them again.
+        nearest = replace(grid, format=replace(grid.format, rounding="nearest"))
+        codes = nearest.encode(sweep(weight, hessian, rows, project))
+    worth_a_mask = (weight.numel() - int(kept.sum())) * grid.format.bits > weight.numel() + 8 * len(weight)
+    return CompressedTensor.from_codes(codes, grid, mask=kept if worth_a_mask else None)
+
+
+def sweep_to_mask(
+    weight: Tensor, hessian: Tensor, rows: int, pattern: Pattern, amount: float, importance: Tensor
+) -> Tensor:
+    """The mask that the sweep chooses as it goes. importance: [outputs], the cost of each one's error."""
+    mask = torch.ones_like(weight, dtype=torch.bool)
+    span = pattern.columns * (1 if pattern.keep else max(1, _BLOCK // pattern.columns))
+
+    def plan(j: int, costs: Tensor) -> None:
+        mask[:, j : j + span] = pattern.mask(
+            costs * importance[:, None] * (weight[:, j : j + span] != 0), amount
+        )
+
+    sweep(weight, hessian, rows, lambda j, values: values * mask[:, j, None], plan, span)
+    return mask

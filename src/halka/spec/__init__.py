@@ -1,6 +1,15 @@
 """Plain data: recipes, and what each target supports."""
 
-from halka.spec.recipe import NAMED_RECIPES, QuantizeStep, Recipe, Settings, validated
+from halka.spec.recipe import NAMED_RECIPES, PruneStep, QuantizeStep, Recipe, Settings, validated
 from halka.spec.target import Target, get_target
 
-__all__ = ["NAMED_RECIPES", "QuantizeStep", "Recipe", "Settings", "Target", "get_target", "validated"]
+__all__ = [
+    "NAMED_RECIPES",
+    "PruneStep",
+    "QuantizeStep",
+    "Recipe",
+    "Settings",
+    "Target",
+    "get_target",
+    "validated",
+]

@@ -18,7 +18,7 @@ from pydantic import (
 )
 
 from halka.errors import RecipeError, brief
-from halka.numerics import Format, check_calibration
+from halka.numerics import Format, Pattern, check_calibration
 
 VERSION = 1
 
@@ -120,8 +120,74 @@ class QuantizeStep(Settings):
         return self.io is not None or any(settings.needs_data for settings in self.variants)
 
 
+SHAPES = ("channels", "neurons", "heads", "layers")
+Method = Literal["random", "magnitude", "l1", "l2", "activation", "taylor", "second-order", "wanda", "sweep"]
+
+
+class PruneStep(_Strict):
+    """docs/recipes.md explains each field."""
+
+    structure: Selectors = Field(["channels"], min_length=1)
+    amount: Annotated[float, Field(gt=0, lt=1)] | None = None
+    keep_flops: Annotated[float, Field(gt=0, lt=1)] | None = None
+    method: Method | None = None
+    spread: Literal["measured", "even", "global"] | None = None
+    repair: bool = True
+    layers: Selectors | None = None
+    skip: Selectors = []
+
+    @property
+    def shapes(self) -> list[str]:
+        return [name for name in self.structure if name in SHAPES]
+
+    @property
+    def patterns(self) -> list[Pattern]:
+        return [Pattern.parse(name) for name in self.structure if name not in SHAPES]
+
+    @property
+    def needs_data(self) -> bool:
+        return self.spread == "measured" or self.method not in (None, "random", "magnitude", "l1", "l2")
+
+    @model_validator(mode="after")
+    def _consistent(self) -> "PruneStep":
+        try:
+            free = [pattern for pattern in self.patterns if pattern.keep is None]
+        except RecipeError as error:
+            raise ValueError(f"{error} The other structures are {', '.join(SHAPES)}") from None
+        sized = self.amount is not None or self.keep_flops is not None
+        fixed = {1 - pattern.keep / pattern.columns for pattern in self.patterns if pattern.keep}
+        problems = {
+            "give amount or keep_flops, not both": self.amount and self.keep_flops,
+            "say how much to remove, with amount or keep_flops": (self.shapes or free) and not sized,
+            "zeros remove no FLOPs, so they take amount, not keep_flops": self.keep_flops and (free or not self.shapes),
+            "N:M fixes the amount, so leave it out": not (self.shapes or free) and self.amount not in (None, *fixed),
+            "give one pattern of zeros at a time": len(self.patterns) > 1,
+            f"'{self.method}' ranks single weights, not {' or '.join(self.shapes)}": self.shapes and self.method in ("wanda", "sweep"),
+            f"'{self.method}' ranks channels; for zeros, use wanda or sweep": self.patterns and self.method in ("activation", "taylor"),
+            "spread 'global' is for zeros; use 'measured' or 'even'": self.shapes and self.spread == "global",
+        }  # fmt: skip
+        if problem := next((message for message, found in problems.items() if found), None):
+            raise ValueError(problem)
+        return self
+
+
 class Step(_Strict):
-    quantize: QuantizeStep
+    """Has exactly one of its fields."""
+
+    quantize: QuantizeStep | None = None
+    prune: PruneStep | None = None
+
+    @model_validator(mode="after")
+    def _one_action(self) -> "Step":
+        if (self.quantize is None) == (self.prune is None):
+            raise ValueError("a step is either 'quantize: {...}' or 'prune: {...}'")
+        return self
+
+    @property
+    def action(self) -> QuantizeStep | PruneStep:
+        action = self.quantize or self.prune
+        assert action is not None
+        return action
 
 
 class Recipe(_Strict):
@@ -155,7 +221,7 @@ class Recipe(_Strict):
 
     @property
     def needs_data(self) -> bool:
-        return any(step.quantize.needs_data for step in self.steps)
+        return any(step.action.needs_data for step in self.steps)
 
     def restricted(self, layers: Sequence[str] | None, skip: Sequence[str] | None) -> "Recipe":
         """The recipe with each step's `layers` replaced and its `skip` extended."""
@@ -183,12 +249,16 @@ def validated(kind: type[M], fields: Mapping[str, Any]) -> M:
 def _explain(problem: Mapping[str, Any]) -> str:
     place = ".".join(str(part) for part in problem["loc"])
     if problem["type"] == "extra_forbidden":
-        by_depth: dict[int, type[BaseModel]] = {1: Recipe, 3: Step, 4: QuantizeStep}
+        by_depth: dict[int, type[BaseModel]] = {
+            1: Recipe,
+            3: Step,
+            4: PruneStep if "prune" in problem["loc"] else QuantizeStep,
+        }
         kind = by_depth.get(len(problem["loc"]), Override)
         return f"{place}: unknown key; the keys here are {', '.join(kind.model_fields)}."
     given = problem["input"]
     suffix = f", not {given!r}" if isinstance(given, str | int | float) else ""
-    return f"{place}: {problem['msg'].removeprefix('Value error, ')}{suffix}."
+    return f"{place}: {problem['msg'].removeprefix('Value error, ')}{suffix}.".removeprefix(": ")
 
 
 def _read_yaml(path: Path) -> Any:

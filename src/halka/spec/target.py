@@ -26,6 +26,9 @@ class Target:
     refusal: Callable[[Format, str, Format], str | None]
     # (role, activations) -> why such a layer computes in float
     float_roles: Mapping[tuple[str, str], str]
+    # a layer's width -> the multiple to round it to when it is pruned, which is also its least width
+    width_multiple: Callable[[int], int]
+    zeros_notice: str
 
     def weight_format(self, given: str | Format, role: str, activations: str | None) -> Format:
         return self.best_weights(given, role, activations) if isinstance(given, str) else given
@@ -98,6 +101,12 @@ _ONNX = Target(
         (role, "dynamic"): "dynamic convolutions are slower than float ones; static activations are faster"
         for role in ("conv", "depthwise")
     },
+    # Its kernels work on 16 or 8 channels at a time. A narrow layer would be left no choice by those.
+    width_multiple=lambda width: 16 if width >= 128 else 8 if width >= 32 else 4 if width >= 8 else 1,
+    zeros_notice=(
+        "Zeros make the file smaller, but no faster: ONNX Runtime multiplies them like any other weight. For "
+        "speed, prune the structure 'channels', 'neurons', 'heads' or 'layers'."
+    ),
 )
 
 TARGETS = {target.name: target for target in (_ONNX,)}

@@ -45,6 +45,8 @@ class Weight:
         b, table = self.b, self.store.grid.table()
         if not self.format.scaled:
             values = b.constant(self._narrowest_floats(), f"{self.name}.data")
+            if self.store.mask is not None:
+                values = self._scattered(b.cast(values), np.float32(0))
             return b.cast(values if index is None else b.op("Gather", values, index))
         codes = self._codes(index)
         steps = b.cast(codes) if table is None else b.op("Gather", table, b.cast(codes, _INT32))
@@ -56,6 +58,7 @@ class Weight:
         if self.store.data.is_floating_point():
             return self.store.data
         values = self.store.matrix.dequantize()
+        values = values if self.store.mask is None else values[self.store.matrix.kept()][None]
         narrow = (values.to(dtype) for dtype in (torch.float16, torch.bfloat16))
         return next((x for x in narrow if torch.equal(x.float(), values)), values)
 
@@ -69,26 +72,53 @@ class Weight:
 
     def _codes(self, index: ir.Value | None = None) -> ir.Value:
         """Integers [rows, columns]."""
-        b, bits, data = self.b, self.format.bits, self._part("data", index)
+        b, store = self.b, self.store
+        if store.mask is None:
+            return self._unpacked(self._part("data", index), self.columns)
+        zero = int(store.grid.encode(torch.zeros(store.matrix_shape))[0, 0])
+        zeros = (
+            np.int32(zero)
+            if store.zero_point is None
+            else b.cast(self._per_column("zero_point", None), _INT32)
+        )
+        codes = self._scattered(
+            b.cast(self._unpacked(self._part("data"), int(store.matrix.kept().sum())), _INT32), zeros
+        )
+        return codes if index is None else b.op("Gather", codes, index)
+
+    def _scattered(self, values: ir.Value, zeros: ir.Value | np.generic) -> ir.Value:
+        """[1, kept] -> [rows, columns]. A running count of the mask's bits gives each weight's place."""
+        b, mask = self.b, self.store.mask
+        assert mask is not None
+        bits = self._bit_fields(self._part("mask"), mask.shape[1], 1, self.columns)
+        places = b.op("Reshape", b.op("CumSum", b.op("Reshape", bits, [-1]), 0), [self.rows, self.columns])
+        padded = b.op("Pad", b.op("Reshape", values, [-1]), [1, 0])
+        return b.op("Where", b.cast(bits, ir.DataType.BOOL), b.op("Gather", padded, places), zeros)
+
+    def _unpacked(self, data: ir.Value, columns: int) -> ir.Value:
+        bits = self.format.bits
         if bits == 8 or self.store.data.dtype != torch.uint8:
             return data
-        # A run of `width` bytes holds `count` whole codes, and a code lies within two bytes of it.
+        codes = self._bit_fields(data, self.store.data.shape[1], bits, columns)
+        return self.b.op("Sub", codes, np.int32(2 ** (bits - 1))) if self.format.code_range[0] < 0 else codes
+
+    def _bit_fields(self, data: ir.Value, length: int, bits: int, columns: int) -> ir.Value:
+        """uint8 [rows, length] -> int32 [rows, columns]."""
+        b = self.b
+        # A run of `width` bytes holds `count` whole fields, and a field lies within two bytes of it.
         width, count = math.lcm(bits, 8) // 8, math.lcm(bits, 8) // bits
-        runs = -(-self.columns // count)
-        data = b.op("Reshape", b.cast(self._padded(data, runs * width), _INT32), [0, runs, width])
+        runs = -(-columns // count)
+        data = b.op("Reshape", b.cast(self._padded(data, runs * width - length), _INT32), [0, runs, width])
         first, shift = np.divmod(np.arange(count) * bits, 8)
         if width > 1:
             high = b.op("Mul", b.op("Gather", data, np.minimum(first + 1, width - 1), axis=2), np.int32(256))
             data = b.op("Add", b.op("Gather", data, first, axis=2), high)
-        codes = b.op("Mod", b.op("Div", data, (2**shift).astype(np.int32)), np.int32(2**bits))
-        codes = b.op("Reshape", codes, [0, runs * count])
-        if runs * count != self.columns:
-            codes = b.op("Slice", codes, [0], [self.columns], [1])
-        return b.op("Sub", codes, np.int32(2 ** (bits - 1))) if self.format.code_range[0] < 0 else codes
+        fields = b.op("Mod", b.op("Div", data, (2**shift).astype(np.int32)), np.int32(2**bits))
+        fields = b.op("Reshape", fields, [0, runs * count])
+        return fields if runs * count == columns else b.op("Slice", fields, [0], [columns], [1])
 
-    def _padded(self, data: ir.Value, width: int) -> ir.Value:
-        missing = width - self.store.data.shape[1]
-        return self.b.op("Pad", data, [0, 0, 0, missing]) if missing else data
+    def _padded(self, matrix: ir.Value, missing: int) -> ir.Value:
+        return self.b.op("Pad", matrix, [0, 0, 0, missing]) if missing else matrix
 
     def integers(self, unsigned: bool, transposed: bool) -> tuple[ir.Value, np.ndarray]:
         """Bytes for an integer kernel, [columns, rows] or in the layer's layout, and their zero points."""
@@ -97,7 +127,7 @@ class Weight:
         assert self.store.scale is not None
         zeros = np.full(len(self.store.scale), shift) if zero_point is None else zero_point.flatten().numpy()
         zeros = zeros.astype(np.uint8 if unsigned else np.int8)
-        if self.format.bits == 8 and not self.shared:
+        if self.format.bits == 8 and not self.shared and self.store.mask is None:
             codes = (self.store.matrix.codes() + shift).to(torch.uint8 if unsigned else torch.int8)
             return b.constant(
                 codes.T if transposed else codes.view(self.store.shape), f"{self.name}.codes"
@@ -110,8 +140,12 @@ class Weight:
         """The codes, scales and zero points of MatMulNBits."""
         b, size, zero_point = self.b, self.format.group_size or 0, self.store.zero_point
         count = -(-self.columns // size)
-        data = b.op(
-            "Reshape", self._padded(self._part("data"), count * size // 2), [self.rows, count, size // 2]
-        )
+        if self.store.mask is None:
+            data = self._padded(self._part("data"), count * size // 2 - self.store.data.shape[1])
+        else:
+            nibbles = b.op("Add", self._codes(), np.int32(8 if self.format.symmetric else 0))
+            pairs = b.op("Reshape", self._padded(nibbles, count * size - self.columns), [-1, 2])
+            data = b.cast(b.op("MatMul", pairs, np.array([1, 16], np.int32)), _UINT8)
+        data = b.op("Reshape", data, [self.rows, count, size // 2])
         zeros = None if zero_point is None else b.constant(pack(zero_point.int(), 4), f"{self.name}.zeros")
         return data, b.cast(self._part("scale")), zeros

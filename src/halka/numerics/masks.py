@@ -1,0 +1,67 @@
+"""Patterns of zeros, and the masks that they allow."""
+
+import re
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from halka.errors import RecipeError
+
+
+@dataclass(frozen=True)
+class Pattern:
+    """Where a matrix [outputs, inputs] may have zeros: in whole blocks, or all but `keep` of each run."""
+
+    rows: int = 1
+    columns: int = 1
+    keep: int | None = None  # of each run of `columns`
+
+    @classmethod
+    def parse(cls, name: str) -> "Pattern":
+        """ "weights", "2:4" (keep 2 of each 4 inputs), or "1x4" (blocks of outputs × inputs)."""
+        if name == "weights":
+            return cls()
+        if match := re.fullmatch(r"([1-9]\d*)([:x×])([1-9]\d*)", name):
+            first, second = int(match[1]), int(match[3])
+            if match[2] != ":":
+                return cls(first, second)
+            if first < second:
+                return cls(1, second, first)
+        raise RecipeError(f"'{name}' is no pattern of zeros, such as 'weights', '2:4' (N < M) or '1x4'.")
+
+    def mask(self, scores: Tensor, amount: float = 0.0, by_row: bool = False) -> Tensor:
+        """True for what stays, once the lowest of `scores` [outputs, inputs] (all ≥ 0) are dropped.
+
+        `amount` is the share of blocks to drop, of the matrix or of each row; N:M needs none. Blocks and
+        runs at the edges may be short.
+        """
+        rows, columns = scores.shape
+        if self.keep is not None:
+            runs = F.pad(scores, (0, -columns % self.columns), value=-1).unflatten(1, (-1, self.columns))
+            kept = torch.zeros_like(runs, dtype=torch.bool).scatter_(2, runs.topk(self.keep).indices, True)
+            return kept.flatten(1)[:, :columns]
+        blocks = self.block_scores(scores)
+        flat = blocks if by_row else blocks.reshape(1, -1)
+        kept = _without_lowest(flat, round(amount * flat.shape[1])).view(blocks.shape)
+        if blocks.shape == scores.shape:
+            return kept
+        return kept.repeat_interleave(self.rows, 0).repeat_interleave(self.columns, 1)[:rows, :columns]
+
+    def block_scores(self, scores: Tensor) -> Tensor:
+        """The mean score of each block."""
+        size = (self.rows, self.columns)
+        return scores if size == (1, 1) else F.avg_pool2d(scores[None], size, ceil_mode=True)[0]
+
+
+def _without_lowest(scores: Tensor, count: int) -> Tensor:
+    """Exactly `count` of each row are false, even where scores tie."""
+    if count == 0:
+        return torch.ones_like(scores, dtype=torch.bool)
+    threshold = scores.kthvalue(count, dim=1, keepdim=True).values
+    below, tied = scores < threshold, scores == threshold
+    missing = count - below.sum(1, keepdim=True)
+    if (tied.sum(1, keepdim=True) > missing).any():
+        tied &= tied.cumsum(1) <= missing
+    return ~(below | tied)

@@ -1,0 +1,47 @@
+"""An input to trace a model with, when the user gave no data."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+
+import torch
+from torch import Tensor, nn
+
+from halka.calibration import Batch, to_batch
+from halka.errors import DataError, HalkaError
+from halka.graph import accepts
+from halka.layers import CONVS, TRANSPOSED_CONVS, working_copy
+from halka.tasks import task_for
+
+_USUAL_SIZES = (224, 32, 28, 64, 128)
+
+
+def example_for(model: nn.Module) -> Batch:
+    """The first input that the model takes: its task's, or one of the usual shapes for its first layer."""
+    copy = working_copy(model)
+    device = next(copy.parameters(), torch.empty(0)).device
+    for raw in _candidates(copy):
+        with suppress(HalkaError):
+            batch = to_batch(copy, raw).map(lambda x: x.to(device))
+            if accepts(copy, batch.inputs):
+                return batch
+    raise DataError(
+        "Cutting shapes needs to trace the model, and halka cannot tell its inputs. Give one batch as data."
+    )
+
+
+def _candidates(model: nn.Module) -> Iterator[Tensor | dict[str, Tensor]]:
+    first = next(
+        (m for m in model.modules() if isinstance(m, (nn.Linear, nn.Embedding, *CONVS, *TRANSPOSED_CONVS))),
+        None,
+    )
+    if isinstance(first, nn.Embedding):
+        ids = torch.randint(first.num_embeddings, (2, 7))
+        yield from (ids, {"input_ids": ids, "decoder_input_ids": ids[:, :5]})
+    with suppress(HalkaError, OSError):
+        if inputs := task_for(model).example(2, 16):
+            yield inputs
+    if isinstance(first, nn.Linear):
+        yield from (torch.randn(2, 7, first.in_features), torch.randn(2, first.in_features))
+    elif isinstance(first, (*CONVS, *TRANSPOSED_CONVS)):
+        for size in _USUAL_SIZES[len(first.kernel_size) > 2 :]:
+            yield torch.randn(2, first.in_channels, *[size] * len(first.kernel_size))

@@ -1,0 +1,196 @@
+"""Removing whole layers: residual blocks, and residual branches."""
+
+import re
+from collections import defaultdict
+from collections.abc import Collection
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from halka.calibration import Probe
+from halka.errors import ModelError, brief
+from halka.graph import Bypass, StaticModel, call, find_bypasses, map_channels, same_outputs
+from halka.graph.calls import Inputs
+from halka.layers import Edit, Ledger, apply_edit, working_copy
+from halka.progress import stage
+
+_REMEASURED = 4  # after each removal, only so many of the cheapest are measured again
+_LAYER_COUNT = re.compile(
+    r"^(n|num)_(hidden_|decoder_|encoder_)?(layers?|blocks)$|^depth$|^(en|de)coder_layers$"
+)
+
+
+def cut_depth(
+    model: nn.Module,
+    static: StaticModel,
+    selected: Collection[str],
+    example: Inputs,
+    probe: Probe | None,
+    method: str,
+    amount: float | None,
+    keep_flops: float | None,
+    exact: bool,
+    generator: torch.Generator,
+    ledger: Ledger,
+) -> Edit:
+    """Choose the layers to remove. Unless `exact`, it stops short of `keep_flops` rather than passing it."""
+    channels = map_channels(static.captured_graph)
+    edits = _workable(
+        model, _selected(find_bypasses(static.captured_graph, static), model, selected), example, ledger
+    )
+    if not edits:
+        if exact:
+            raise ModelError(
+                "No layers can be pruned: the selection has no residual block or branch to bypass."
+            )
+        return {}
+    flops = {each: channels.flops_inside(each.modules) for each in edits}
+    left, chosen = channels.flops(), list[Bypass]()
+    goal = None if keep_flops is None else keep_flops * left
+    most = min(len(edits) - 1 or 1, len(edits) if amount is None else max(1, round(amount * len(edits))))
+
+    def price(candidate: Bypass) -> float:
+        if method == "random":
+            damage = float(torch.rand((), generator=generator))
+        elif probe is None:
+            weights = [
+                p for path in candidate.modules for p in model.get_submodule(path).parameters() if p.ndim > 1
+            ]
+            damage = float(
+                torch.cat([p.flatten().float() for p in weights]).abs().pow(1 if method == "l1" else 2).mean()
+            )
+        else:
+            damage = (
+                probe.error(_edited(model, {"bypassed": _merged(edits, [*chosen, candidate])})) ** 2 - so_far
+            )
+        return damage if goal is None or probe is None else damage / max(flops[candidate], 1)
+
+    so_far = 0.0
+    with stage("Measuring each layer's effect"):
+        prices = {candidate: price(candidate) for candidate in edits}
+        while len(chosen) < most and (goal is None or left > goal):
+            if chosen and probe is not None and method != "random":
+                so_far = probe.error(_edited(model, {"bypassed": _merged(edits, chosen)})) ** 2
+                prices |= {each: price(each) for each in sorted(prices, key=prices.__getitem__)[:_REMEASURED]}
+            best = min(prices, key=prices.__getitem__)
+            if not exact and goal is not None and left - flops[best] < goal:
+                break
+            chosen.append(best)
+            left -= flops[best]
+            del prices[best]
+    if exact and goal is not None and left > goal:
+        ledger.note(f"{left / channels.flops():.1%} of the FLOPs are left: no more layers can be removed.")
+    ledger.note("removed.", [each.modules[-1] for each in edits if each in chosen])
+    return _closing_gaps(
+        model, _merged(edits, chosen), [each.modules[0] for each in chosen if each.is_block], example
+    )
+
+
+def _selected(bypasses: list[Bypass], model: nn.Module, selected: Collection[str]) -> list[Bypass]:
+    def layers(bypass: Bypass) -> set[str]:
+        inside = (
+            each for path in bypass.modules for each in model.get_submodule(path).named_modules(prefix=path)
+        )
+        return {name for name, module in inside if any(p.ndim > 1 for p in module.parameters(recurse=False))}
+
+    return [
+        each
+        for each in bypasses
+        if layers(each) & set(selected)
+        and not {n for n in layers(each) if n not in selected and hasattr(model.get_submodule(n), "weight")}
+    ]
+
+
+def _workable(
+    model: nn.Module, bypasses: list[Bypass], example: Inputs, ledger: Ledger
+) -> dict[Bypass, Edit]:
+    """The stand-ins for each bypass with which the model still runs. The others are reported."""
+    lengths: dict[str, int | None] = {}
+
+    def record(path: str, module: nn.Module, args: Any, output: Any) -> None:
+        lengths[path] = (
+            None if isinstance(output, Tensor) or not isinstance(output, tuple | list) else len(output)
+        )
+
+    with ExitStack() as stack:
+        for path in {path for each in bypasses for path in each.modules}:
+            stack.enter_context(model.get_submodule(path).register_forward_hook(partial(record, path)))
+        expected = call(model, example)
+    edits = {}
+    for each in bypasses:
+        last = None if each.is_block else each.modules[-1]
+        edit = {path: {"zeros": path == last, "outputs": lengths.get(path)} for path in each.modules}
+        if (reason := _failure(model, {"bypassed": edit}, example, expected, values=False)) is None:
+            edits[each] = edit
+        else:
+            ledger.frozen[each.modules[-1]] = f"the model {reason} without it"
+    return edits
+
+
+def _edited(model: nn.Module, edit: Edit) -> nn.Module:
+    copy = working_copy(model)
+    apply_edit(copy, edit)
+    return copy
+
+
+def _failure(model: nn.Module, edit: Edit, example: Inputs, expected: Any, values: bool) -> str | None:
+    try:
+        return (
+            None
+            if same_outputs(call(_edited(model, edit), example), expected, values)
+            else "has other outputs"
+        )
+    except Exception as error:
+        return f"fails ({brief(error)})"
+
+
+def _merged(edits: dict[Bypass, Edit], chosen: list[Bypass]) -> Edit:
+    return {path: options for each in chosen for path, options in edits[each].items()}
+
+
+def _closing_gaps(model: nn.Module, bypassed: Edit, blocks: list[str], example: Inputs) -> Edit:
+    """Delete the blocks from their lists, if that answers the same as bypassing them.
+
+    A key-value cache is indexed by layer, and must not have a gap, so the later layers are renumbered.
+    """
+    deleted: dict[str, list[int]] = defaultdict(list)
+    for path in blocks:
+        parent, _, position = path.rpartition(".")
+        if isinstance(model.get_submodule(parent), nn.ModuleList):
+            deleted[parent].append(int(position))
+    attributes: dict[str, dict[str, Any]] = defaultdict(dict)
+    for parent, positions in deleted.items():
+        items = list(model.get_submodule(parent).children())
+        kept = [index for index in range(len(items)) if index not in positions]
+        for new, old in enumerate(kept):
+            for path, module in items[old].named_modules(prefix=f"{parent}.{new}"):
+                if type(getattr(module, "layer_idx", None)) is int and module.layer_idx == old != new:
+                    attributes[path]["layer_idx"] = new
+        owner = parent.rpartition(".")[0]
+        attributes[owner] |= _counts(model.get_submodule(owner), parent, len(items), kept)
+    rest = {
+        path: each
+        for path, each in bypassed.items()
+        if path.rpartition(".")[0] not in deleted or path not in blocks
+    }
+    closed = {"bypassed": rest, "deleted": dict(deleted), "attributes": dict(attributes)}
+    expected = call(_edited(model, {"bypassed": bypassed}), example)
+    return (
+        closed if _failure(model, closed, example, expected, values=True) is None else {"bypassed": bypassed}
+    )
+
+
+def _counts(owner: nn.Module, path: str, length: int, kept: list[int]) -> dict[str, Any]:
+    """New values for what the list's owner, and its configuration, say about the list."""
+    changes: dict[str, Any] = {}
+    for prefix, holder in (("", owner), ("config.", getattr(owner, "config", None))):
+        for name, value in getattr(holder, "__dict__", {}).items():
+            other_stack = any(side in name and side not in path for side in ("encoder", "decoder"))
+            if _LAYER_COUNT.search(name) and value == length and not other_stack:
+                changes[prefix + name] = len(kept)
+            elif name == "layer_types" and isinstance(value, list) and len(value) == length:
+                changes[prefix + name] = [value[index] for index in kept]
+    return changes

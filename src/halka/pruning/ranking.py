@@ -1,0 +1,115 @@
+"""The order in which a group's units should go, and what removing them costs."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from halka.calibration import Regression
+from halka.graph import ChannelGroup
+from halka.layers import weight_matrix
+from halka.pruning.study import REFIT_DAMPING, Study
+from halka.solvers import Reader, damped, removal_order, ridge, through_measurements, without_columns
+
+
+@dataclass
+class Ranking:
+    order: np.ndarray  # units, the first to go first
+    damage: np.ndarray | None = None  # to the model's output, after each number of removals
+
+
+def rank_without_data(
+    model: nn.Module, group: ChannelGroup, method: str, generator: torch.Generator
+) -> Ranking:
+    if method == "random":
+        return Ranking(torch.randperm(group.size, generator=generator).numpy())
+    power, scores = 1 if method == "l1" else 2, torch.zeros(group.size)
+    parameters = dict(model.named_parameters())
+    for (name, dim), units in group.slots.items():
+        if name in parameters and parameters[name].ndim > 1:
+            sizes = parameters[name].detach().float().abs().pow(power).transpose(0, dim).flatten(1).sum(1)
+            scores += _by_unit(sizes, units, group.size)
+    return Ranking(scores.argsort(stable=True).numpy())
+
+
+def _by_unit(values: Tensor, units: np.ndarray, count: int) -> Tensor:
+    own = torch.from_numpy(units >= 0)
+    return torch.zeros(count).index_add_(0, torch.from_numpy(units)[own], values.cpu()[own])
+
+
+def readers_of(study: Study, group: ChannelGroup) -> list[str]:
+    """The group's readers whose inputs can be studied."""
+    names = (name.removesuffix(".weight") for name in group.readers)
+    return [name for name in names if name in study.layers]
+
+
+def rank(
+    study: Study,
+    group: ChannelGroup,
+    seen: Mapping[str, Regression],
+    method: str,
+    most: int,
+    trials: Sequence[int],
+    repair: bool,
+) -> Ranking:
+    """Rank `most` units, and measure the damage after each number of removals in `trials`."""
+    readers = {
+        name: reader
+        for name in readers_of(study, group)
+        if name in seen and (reader := _reader(study, group, name, seen[name])) is not None
+    }
+    order = None
+    if method in ("activation", "taylor") and readers:
+        order = sum(_scores(study, group, name, seen[name], method) for name in readers).argsort(stable=True)  # type: ignore[union-attr]
+    elif method != "second-order" or not readers:
+        order = torch.from_numpy(rank_without_data(study.model, group, method, study.generator).order)
+    if not readers or (order is not None and not trials):
+        assert order is not None
+        return Ranking(order.numpy())
+    device = next(iter(readers.values())).weight.device
+    order, errors = removal_order(
+        list(readers.values()), group.size, most, None if order is None else order.to(device)
+    )
+    measured = []
+    for count in trials:
+        matrices = {}
+        for name, reader in readers.items():
+            columns = reader.columns[torch.isin(reader.units, order[:count])].flatten()
+            weight = weight_matrix(study.layers[name]).view(reader.weight.shape)
+            fitted = (
+                without_columns(weight, reader.hessian, columns)
+                if repair
+                else weight.index_fill(2, columns, 0)
+            )
+            matrices[name] = fitted.flatten(0, 1)
+        measured.append(study.damage(matrices, seen if repair else {}))
+    return Ranking(
+        order.cpu().numpy(),
+        through_measurements(errors.double().numpy(), trials, measured) if trials else None,
+    )
+
+
+def _reader(study: Study, group: ChannelGroup, name: str, seen: Regression) -> Reader | None:
+    """None if the units have unequal numbers of the layer's columns."""
+    weight, hessian = weight_matrix(study.layers[name]), seen.hessian(study.has_intercept(name))
+    channels = torch.from_numpy(group.slots[f"{name}.weight", 1]).to(weight.device)
+    owners, columns = channels.repeat_interleave(weight.shape[1] // len(channels)).sort(stable=True)
+    units, counts = owners[owners >= 0].unique_consecutive(return_counts=True)
+    if len(counts.unique()) > 1:
+        return None
+    weighted = (weight * study.importance(name).sqrt()[:, None]).view(len(hessian), -1, weight.shape[1])
+    hessian = damped(hessian, ridge(hessian, seen.rows, REFIT_DAMPING))
+    return Reader(weighted, hessian, units, columns[owners >= 0].view(len(units), -1))
+
+
+def _scores(study: Study, group: ChannelGroup, name: str, seen: Regression, method: str) -> Tensor:
+    units = group.readers[f"{name}.weight"]
+    found = study.sensitivity.get(name)
+    if method == "taylor" and found is not None and isinstance(found.taylor, Tensor):
+        return _by_unit(found.taylor, units, group.size)
+    # The size of what each input channel adds to the layer's outputs.
+    energy = seen.hessian(centred=False).diagonal(dim1=1, dim2=2)
+    weight = weight_matrix(study.layers[name]).view(len(energy), -1, energy.shape[1])
+    return _by_unit((weight.square().sum(1) * energy).view(len(units), -1).sum(1), units, group.size)

@@ -1,0 +1,138 @@
+"""Refitting a pruned model to the original, layer after layer, so that later layers absorb earlier error."""
+
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, field
+from operator import attrgetter
+from typing import Any
+
+from torch import Tensor, nn
+from torch.fx import Node
+
+from halka.calibration import Regression, Replay, in_chunks, sample_rows, without_padding
+from halka.graph import StaticModel, is_residual_add
+from halka.graph.lift import batch_norm_after
+from halka.graph.rules import arguments, operands
+from halka.layers import weight_matrix
+from halka.progress import track
+from halka.pruning.study import REFIT_DAMPING, Study
+from halka.solvers import damped, refit_masked, regress, ridge
+
+# (layer's name, its weight now, the weight that would be best, Hessian, statistics) -> its new weight
+Constraint = Callable[[str, Tensor, Tensor, Tensor, Regression], Tensor]
+
+
+@dataclass
+class Repair:
+    """`study` is of the original."""
+
+    study: Study
+    layers: Collection[str]  # of the pruned model: those that may change
+    constrained: Collection[str] = ()
+    constrain: Constraint | None = None
+    old_names: Mapping[str, str] = field(default_factory=dict)  # where a layer's path has changed
+    kept_outputs: Mapping[str, Tensor] = field(default_factory=dict)
+
+    def run(self, student: nn.Module, changed: Collection[str]) -> None:
+        """Write to the student's tensors. Layers that no change of `changed` can have reached are left alone."""
+        teacher = self.study.model
+        if not (isinstance(student, StaticModel) and isinstance(teacher, StaticModel)):
+            self._each_alone(student)
+            return
+        theirs = {node.target: node for node in teacher.captured_graph.find_nodes(op="call_module")}
+        reached: set[Node] = set()
+        for node in student.captured_graph.nodes:
+            if (node.op == "call_module" and node.target in changed) or not reached.isdisjoint(
+                node.all_input_nodes
+            ):
+                reached.add(node)
+        nodes = [
+            node
+            for node in student.captured_graph.find_nodes(op="call_module")
+            if node in reached and node.target in self.layers and self._old(node.target) in self.study.layers
+        ]
+        norms = student.norms_after_layers()
+        with Replay(teacher, self.study.batches) as original, Replay(student, self.study.batches) as pruned:
+            for node in track(nodes, "Refitting layers"):
+                name = str(node.target)
+                seen = self._gather(student, node, theirs[self._old(name)], pruned, original)
+                self._solve(student, name, seen, norms.get(name), refit=True)
+
+    def _old(self, name: Any) -> str:
+        return self.old_names.get(name, name)
+
+    def _each_alone(self, student: nn.Module) -> None:
+        """Without a graph, each layer sees the original's inputs, and makes up for its own error only."""
+        for chunk in in_chunks(
+            [name for name in self.constrained if name in self.study.layers], self.study.hessian_bytes
+        ):
+            for name, seen in track(self.study.gather(chunk, hold_out=False).items(), "Refitting layers"):
+                self._solve(student, name, seen, None, refit=False)
+
+    def _gather(
+        self, student: StaticModel, node: Node, twin: Node, pruned: Replay, original: Replay
+    ) -> Regression:
+        study, name, old = self.study, str(node.target), str(twin.target)
+        layer, seen = student.get_submodule(name), Regression()
+        (ours, gain), (theirs, _) = _residual(node, student), _residual(twin, study.model)
+        extra = ([ours], [theirs]) if ours is not None and theirs is not None else ([], [])
+        linear, kept = isinstance(layer, nn.Linear), self.kept_outputs.get(name, slice(None))
+        streams = (
+            pruned.advance(node, [operands(node)[0], *extra[0]]),
+            original.advance(twin.next, [twin, *extra[1]]),
+        )
+        for number, ((x, *residual), (y, *exact)) in enumerate(zip(*streams, strict=True)):
+            mask = study.batches.mask(number) if linear else None
+
+            def as_rows(tensor: Tensor, mask: Tensor | None = mask) -> Tensor:
+                tensor = without_padding(tensor, mask) if linear else tensor.movedim(1, -1)
+                return tensor.reshape(-1, tensor.shape[-1])
+
+            rows, chosen = sample_rows(layer, without_padding(x, mask), study.share(old), study.generator)
+            wanted = as_rows(y)[chosen][:, kept].float()
+            if residual:  # what the bypass has lost so far, the branch can put back
+                wanted = wanted + (as_rows(exact[0])[chosen][:, kept] - as_rows(residual[0])[chosen]) * gain
+            weights = study.token_weights(old, number)
+            wanted = wanted.view(len(wanted), len(rows), -1).transpose(0, 1)
+            seen.update(rows, wanted, None if weights is None else weights[chosen])
+        return seen
+
+    def _solve(self, student: nn.Module, name: str, seen: Regression, norm: str | None, refit: bool) -> None:
+        layer: Any = student.get_submodule(name)
+        centred = layer.bias is not None or norm is not None
+        before, hessian = weight_matrix(layer).clone(), seen.hessian(centred)
+        damping = ridge(hessian, seen.rows, REFIT_DAMPING)
+        weight = regress(before, hessian, seen.cross(centred), damping) if refit else before
+        if self.constrain is not None and name in self.constrained:
+            weight = self.constrain(name, before, weight, hessian, seen)
+        elif not before.all():  # it was pruned earlier
+            weight = refit_masked(weight, damped(hessian, damping), before != 0, before)
+        if not weight.to(layer.weight.dtype).isfinite().all():
+            weight = before * (weight != 0)
+
+        def mean_output(matrix: Tensor) -> Tensor:
+            return (matrix.view(len(hessian), -1, matrix.shape[1]) @ seen.mean_x).flatten()
+
+        layer.weight.copy_(weight.view(layer.weight.shape))
+        if centred:
+            mean = seen.mean_y.flatten() if refit else mean_output(before) + layer.bias
+            if layer.bias is not None:
+                layer.bias.copy_(mean - mean_output(weight))
+            else:
+                student.get_buffer(f"{norm}.running_mean").sub_(mean - mean_output(weight))
+
+
+def _residual(node: Node, model: nn.Module) -> tuple[Node | None, Tensor | float]:
+    """What is added to the layer's output, if that is known by then; and the layer's units for one of its."""
+    end = node
+    gain: Tensor | float = 1.0
+    if (norm := batch_norm_after(node, model.get_submodule(str(node.target)))) is not None:
+        end, given = norm, arguments(norm)
+        scale = (attrgetter(given["running_var"].target)(model).float() + given["eps"]).rsqrt()
+        scale = scale if given["weight"] is None else scale * attrgetter(given["weight"].target)(model)
+        # A channel that the norm all but switches off cannot carry a correction.
+        gain = scale / (scale.square() + (0.1 * scale.abs().median()) ** 2 + 1e-30)
+    users = list(end.users)
+    if len(users) != 1 or not is_residual_add(users[0]) or users[0].kwargs.get("alpha", 1) != 1:
+        return None, gain
+    other = next(source for source in operands(users[0]) if source is not end)
+    return other if other < node else None, gain

@@ -1,0 +1,96 @@
+"""One prune step from start to end."""
+
+import copy
+from collections.abc import Mapping
+
+import torch
+from torch import nn
+
+from halka.calibration import Batch, Spool
+from halka.errors import ModelError
+from halka.graph import (
+    ChannelGroup,
+    StaticModel,
+    map_channels,
+    matching,
+    to_static,
+    without_cache,
+)
+from halka.layers import (
+    attach_ledger,
+    detach_from,
+    hiding,
+    ledger_of,
+    make_plain,
+    pack_sparse,
+    stores_of,
+    unpack_sparse,
+    weight_names,
+    working_copy,
+)
+from halka.numerics import Format
+from halka.progress import announce
+from halka.pruning.shapes import cut_shapes
+from halka.pruning.sparsify import add_zeros
+from halka.pruning.state import Run
+from halka.pruning.trial import try_groups
+from halka.spec import PruneStep, Target
+
+
+def prune_model(
+    model: nn.Module,
+    batches: Spool | None,
+    example: Batch | None,
+    step: PruneStep,
+    target: Target,
+    device: torch.device | None = None,
+    grids: Mapping[str, Format] | None = None,
+) -> nn.Module:
+    """A pruned copy of `model`. Without `batches`, cutting shapes needs an `example` to trace.
+
+    The layers in `grids` are rounded to those formats in the sweep that gives them their zeros.
+    """
+    if isinstance(model, StaticModel):
+        raise ModelError("This model is statically quantized. Prune first, and quantize afterwards.")
+    work, sparse = unpack_sparse(working_copy(model))
+    ledger = copy.deepcopy(ledger_of(model))
+    plain = make_plain(working_copy(work))
+    layers = [name for name, module in plain.named_modules() if weight_names(module)]
+    selected = set(layers) if step.layers is None else matching(step.layers, layers, (work, plain), "layers")
+    skipped = matching(step.skip, [name for name, _ in plain.named_modules()], (work, plain), "skip")
+    selected -= skipped
+    for name, parameter in plain.named_parameters():
+        if not parameter.isfinite().all():
+            raise ModelError(f"{name} holds NaN or inf. Repair the model first.")
+    ledger.made_plain += [path for path in hiding(work, layers) if path not in ledger.made_plain]
+    work = make_plain(work, ledger.made_plain).to(device)
+    detach_from(work, model)
+
+    modules = ({work.get_submodule(name) for name in names} for names in (selected, skipped, sparse))
+    run = Run(work, batches, example, step, target, ledger, *modules)
+    if step.patterns:
+        announce(target.zeros_notice)
+    if step.shapes:
+        if any(stores_of(module) for module in work.modules()):
+            raise ModelError(
+                "Some layers are already quantized, and cannot change shape. Prune first, and quantize afterwards."
+            )
+        cut_shapes(run)
+    for pattern in step.patterns:
+        add_zeros(run, pattern, grids or {})
+    work = pack_sparse(run.model, run.names(run.sparse))
+    ledger.samples = max(ledger.samples, batches.samples if batches else 0)
+    if batches and batches.cut_short:
+        ledger.note(f"Calibration read the first {batches.samples} samples. Set samples= for more.")
+    attach_ledger(work, ledger)
+    return work.eval()
+
+
+def survey_groups(model: nn.Module, example: Batch) -> list[ChannelGroup]:
+    """Every channel group of a float model, each frozen one with its reason."""
+    work = make_plain(unpack_sparse(working_copy(model))[0])
+    inputs = without_cache(work, example.inputs)
+    with torch.no_grad():
+        groups = map_channels(to_static(work, [inputs], any_size=False).captured_graph).groups
+        try_groups(work, [group for group in groups if not group.frozen and group.size > 1], inputs)
+    return groups

@@ -1,0 +1,117 @@
+"""Unstructured pruning: give each layer its zeros, and repair the rest."""
+
+from collections.abc import Mapping
+
+from torch import Tensor, nn
+
+from halka.calibration import Regression
+from halka.errors import ModelError
+from halka.layers import (
+    WeightStore,
+    compress_layer,
+    replace_modules,
+    role_of,
+    stores_of,
+    weight_matrix,
+    weight_names,
+    write_matrix,
+)
+from halka.numerics import CompressedTensor, Format, Pattern, fit_grid
+from halka.pruning.repair import Repair
+from halka.pruning.state import Run
+from halka.pruning.study import Study
+from halka.pruning.zeros import Sparsity, by_global_magnitude, by_measured_effect
+from halka.solvers import IllConditioned, round_to_grid
+
+
+def add_zeros(run: Run, pattern: Pattern, grids: Mapping[str, Format]) -> None:
+    step, layers = run.step, _candidates(run)
+    study = student = None
+    method = step.method or ("second-order" if run.batches else "magnitude")
+    spread = step.spread or ("measured" if run.batches else "even")
+    if run.batches and (step.repair or step.needs_data or spread == "measured"):
+        original, student = run.snapshot(), run.model
+        try:
+            if not list(original.children()) or any(stores_of(module) for module in original.modules()):
+                raise ModelError("it is a single layer, or partly quantized")
+            original, student = (run.capture(each).lift(fold=False) for each in (original, run.model))
+        except ModelError as error:
+            if len(layers) > 1:
+                run.ledger.note(
+                    f"The model's graph was not captured ({error}), so each layer was refitted alone."
+                )
+        study = Study(original, run.batches, 2 * len(layers), run.generator)
+    studied = [name for name in layers if study is not None and name in study.layers]
+    amounts = dict.fromkeys(layers, step.amount or 0.0)
+    if pattern.keep is None and spread == "global":
+        amounts = by_global_magnitude(layers, pattern, step.amount or 0.0)
+    elif pattern.keep is None and spread == "measured" and study is not None and len(studied) > 1:
+        amounts |= by_measured_effect(study, studied, pattern, step.amount or 0.0)
+
+    plans = {name: Sparsity(pattern, amounts[name], method) for name in layers}
+    for name, layer in layers.items():
+        for each in weight_names(layer) if name not in studied else ():
+            matrix = weight_matrix(layer, each)
+            write_matrix(layer, each, matrix * plans[name].mask(matrix, run.generator))
+    if study is not None and student is not None:
+        run.ledger.note(
+            "pruned without data, since they are not called exactly once as a plain layer.",
+            [name for name in layers if name not in studied],
+        )
+        _solve_zeros(run, study, student, {name: plans[name] for name in studied}, grids)
+    run.sparse |= set(layers.values())
+
+
+def _candidates(run: Run) -> dict[str, nn.Module]:
+    """An embedding's rows are all needed in full, and so is an output layer that shares them."""
+    tables = [m.weight for m in run.model.modules() if isinstance(m, nn.Embedding | nn.EmbeddingBag)]
+    layers = {}
+    for name in run.names(run.selected):
+        layer = run.model.get_submodule(name)
+        if not any(layer.get_parameter(each) is table for each in weight_names(layer) for table in tables):
+            layers[name] = layer
+        elif role_of(layer) == "linear":
+            run.ledger.frozen[name] = "its weight is an embedding table too"
+    if not layers:
+        raise ModelError("Nothing to prune: no float linear, convolution or recurrent layer is selected.")
+    return layers
+
+
+def _solve_zeros(
+    run: Run, study: Study, student: nn.Module, plans: dict[str, Sparsity], grids: Mapping[str, Format]
+) -> None:
+    packed: dict[str, CompressedTensor] = {}
+
+    def constrain(name: str, before: Tensor, wanted: Tensor, hessian: Tensor, seen: Regression) -> Tensor:
+        energy = hessian.diagonal(dim1=1, dim2=2) + (
+            seen.mean_x[..., 0].square() if study.has_intercept(name) else 0
+        )
+        if not run.step.repair:
+            return before * plans[name].mask(before, run.generator, energy)
+        weight = plans[name].solve(
+            before, wanted, hessian, seen.rows, study.importance(name), run.generator, energy
+        )
+        if name not in grids:
+            return weight
+        grid = fit_grid(weight, grids[name], "mse", energy.mean(0))
+        try:
+            packed[name] = round_to_grid(weight, grid, hessian, seen.rows, run.generator)
+        except IllConditioned:
+            packed[name] = round_to_grid(weight, grid, generator=run.generator)
+        return packed[name].dequantize()
+
+    if run.step.repair:
+        Repair(study, plans, plans, constrain).run(student, plans)
+        run.reestimate_norms(study)
+    else:
+        for name, seen in study.gather(list(plans), hold_out=False).items():
+            layer = run.model.get_submodule(name)
+            matrix = weight_matrix(layer)
+            write_matrix(
+                layer,
+                "weight",
+                constrain(name, matrix, matrix, seen.hessian(study.has_intercept(name)), seen),
+            )
+    layers = {run.model.get_submodule(name): matrix for name, matrix in packed.items()}
+    stores = {layer: compress_layer(layer, {"weight": WeightStore(x, layer)}) for layer, x in layers.items()}
+    run.model = replace_modules(run.model, stores)

@@ -1,0 +1,163 @@
+"""Removing channels, neurons and heads."""
+
+import math
+from collections.abc import Callable, Collection, Iterator
+
+import numpy as np
+import torch
+from torch import nn
+
+from halka.calibration import in_chunks
+from halka.errors import ModelError
+from halka.graph import ChannelGroup, ChannelMap
+from halka.graph.calls import Inputs
+from halka.graph.channels import OUTPUT
+from halka.layers import Edit, Ledger
+from halka.progress import stage, track
+from halka.pruning.ranking import Ranking, rank, rank_without_data, readers_of
+from halka.pruning.study import Study
+from halka.pruning.trial import edit_for, try_groups
+from halka.solvers import allocate
+from halka.spec import PruneStep, Target
+
+TRIALS_PER_GROUP = 2
+
+
+def wanted_groups(
+    channels: ChannelMap, structures: Collection[str], selected: Collection[str]
+) -> list[ChannelGroup]:
+    kinds = {*structures, *(["neurons"] if "channels" in structures else [])}
+    return [g for g in channels.groups if g.kind in kinds and g.size > 1 and set(g.writers) <= set(selected)]
+
+
+def cut_widths(
+    model: nn.Module,
+    channels: ChannelMap,
+    wanted: list[ChannelGroup],
+    example: Inputs,
+    study: Study | None,
+    step: PruneStep,
+    keep_flops: float | None,
+    target: Target,
+    generator: torch.Generator,
+    ledger: Ledger,
+) -> Edit:
+    """Choose the units to remove. `model` stays as it is."""
+    with stage("Trying each group"):
+        policies = try_groups(model, [group for group in wanted if not group.frozen], example)
+    ledger.frozen |= {g.name: g.frozen for g in wanted if g.frozen and g.frozen != OUTPUT}
+    levels = {
+        group: each for group in wanted if group in policies and len(each := _levels(group, target)) > 1
+    }
+    if not levels:
+        raise ModelError(_nothing_to_prune(channels, wanted, step))
+    groups = list(levels)
+
+    # Each budget is for some of the groups: (those groups, their cost when so many units are gone, the limit).
+    budgets = list(_budgets(channels, groups, step, keep_flops))
+    even = {}
+    for members, cost, limit in budgets:
+        counts = allocate(
+            [levels[g] for g in members],
+            [(levels[g] / g.size) ** 2 * _worth(members, cost, g) for g in members],
+            cost,
+            limit,
+        )
+        even |= dict(zip(members, counts.astype(int), strict=True))
+    method = step.method or ("second-order" if study else "magnitude")
+    measure = study is not None and step.spread != "even" and len(groups) > 1
+    rankings = _rankings(model, study, levels, even, method, measure, step.repair, generator)
+
+    counts = dict(even)
+    for members, cost, limit in budgets:
+        known = [group for group in members if rankings[group].damage is not None]
+        if known:  # a group whose damage cannot be measured keeps its even share
+            options = [levels[g] if g in known else np.array([even[g]]) for g in members]
+            damage = [rankings[g].damage[levels[g]] if g in known else np.zeros(1) for g in members]  # type: ignore[index]
+            counts |= dict(zip(members, allocate(options, damage, cost, limit).astype(int), strict=True))
+        reached, whole = cost(np.array([counts[g] for g in members])), cost(np.zeros(len(members)))
+        if reached > limit + 1e-9 * whole:
+            what = "FLOPs" if keep_flops else members[0].kind
+            ledger.note(
+                f"{reached / whole:.1%} of the {what} are left, not the {limit / whole:.1%} asked for: every layer "
+                "that can be cut is at its least width."
+            )
+    return edit_for(
+        model, {group: rankings[group].order[: counts[group]] for group in groups if counts[group]}, policies
+    )
+
+
+def _worth(members: list[ChannelGroup], cost: Callable[[np.ndarray], float], group: ChannelGroup) -> float:
+    """What the whole group costs. Damage in proportion to this makes `allocate` cut the same share of each."""
+    nothing = np.zeros(len(members))
+    return (cost(nothing) - cost(nothing + [each is group for each in members])) * group.size
+
+
+def _levels(group: ChannelGroup, target: Target) -> np.ndarray:
+    """The numbers of units that may go, so that what is left is a width that the target runs fast."""
+    step = 1
+    if group.kind != "heads":
+        width = min(int((units >= 0).sum()) for units in group.readers.values())
+        multiple = target.width_multiple(width)
+        step = multiple // math.gcd(multiple, max(1, width // group.size))
+    return np.array([0, *(group.size - left for left in range((group.size - 1) // step * step, 0, -step))])
+
+
+def _budgets(
+    channels: ChannelMap, groups: list[ChannelGroup], step: PruneStep, keep_flops: float | None
+) -> Iterator[tuple[list[ChannelGroup], Callable[[np.ndarray], float], float]]:
+    if keep_flops is not None:
+        spread = np.array([[group is other for other in groups] for group in channels.groups], dtype=float)
+        yield groups, lambda removed: channels.flops(spread @ removed), keep_flops * channels.flops()
+        return
+    assert step.amount is not None
+    for heads in (True, False):
+        members = [group for group in groups if (group.kind == "heads") == heads]
+        sizes = np.array([group.size for group in members])
+        # A unit of a grouped convolution is several channels.
+        widths = np.array(
+            [1 if heads else min((u >= 0).sum() for u in g.slots.values()) / g.size for g in members]
+        )
+        if members:
+            total = float(sizes @ widths)
+            yield (
+                members,
+                lambda removed, t=total, w=widths: t - float(removed @ w),
+                total - round(step.amount * total),
+            )  # type: ignore[misc]
+
+
+def _rankings(
+    model: nn.Module,
+    study: Study | None,
+    levels: dict[ChannelGroup, np.ndarray],
+    even: dict[ChannelGroup, int],
+    method: str,
+    measure: bool,
+    repair: bool,
+    generator: torch.Generator,
+) -> dict[ChannelGroup, Ranking]:
+    if study is None or not (measure or method in ("second-order", "activation", "taylor")):
+        return {group: rank_without_data(model, group, method, generator) for group in levels}
+    rankings = {}
+    for chunk in in_chunks(levels, lambda group: sum(map(study.hessian_bytes, readers_of(study, group)))):
+        seen = study.gather(
+            list({name: None for group in chunk for name in readers_of(study, group)}), measure
+        )
+        for group in track(chunk, "Ranking units"):
+            most = int(levels[group][-1]) if measure else even[group]
+            first = max(even[group], int(levels[group][1]))
+            trials = sorted({first, (first + most + 1) // 2}) if measure else []
+            rankings[group] = rank(study, group, seen, method, most, trials, repair)
+    return rankings
+
+
+def _nothing_to_prune(channels: ChannelMap, wanted: list[ChannelGroup], step: PruneStep) -> str:
+    reasons = [f"{group.name}: {group.frozen or 'it is at the least width'}" for group in wanted]
+    free = sorted({group.kind for group in channels.groups if not group.frozen and group not in wanted})
+    hint = f" Outside what was asked for, the model has {' and '.join(free)} to prune." if free else ""
+    return (
+        f"No {' or '.join(step.structure)} can be pruned. "
+        + "".join(f"{why}. " for why in reasons[:4])
+        + hint.strip()
+    )

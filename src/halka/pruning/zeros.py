@@ -1,0 +1,139 @@
+"""Unstructured pruning: how many zeros each layer gets, and which."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from halka.calibration import in_chunks
+from halka.layers import weight_matrix, weight_names
+from halka.numerics import Pattern
+from halka.progress import track
+from halka.pruning.study import REFIT_DAMPING, Study
+from halka.solvers import (
+    allocate,
+    damped,
+    refit_masked,
+    ridge,
+    search_mask,
+    sweep_to_mask,
+    through_measurements,
+)
+
+_LEVELS = np.arange(0, 99) / 100
+
+
+@dataclass(frozen=True)
+class Sparsity:
+    """What one layer is to get."""
+
+    pattern: Pattern
+    amount: float
+    method: str
+
+    def mask(self, weight: Tensor, generator: torch.Generator, energy: Tensor | None = None) -> Tensor:
+        """By a score for each weight, with no refit. energy: [groups, columns], the inputs' mean squares."""
+        if self.method == "random":
+            scores = (torch.rand(weight.shape, generator=generator).to(weight.device) + 1) * (weight != 0)
+        else:
+            scores = weight.abs() if self.method == "l1" else weight.square()
+        wanda = self.method == "wanda" and energy is not None
+        if wanda and energy is not None:
+            scores = scores * energy.repeat_interleave(len(weight) // len(energy), 0)
+        return self.pattern.mask(scores, self.amount, by_row=wanda) & (weight != 0)
+
+    def solve(
+        self,
+        original: Tensor,
+        wanted: Tensor,
+        hessian: Tensor,
+        rows: int,
+        importance: Tensor,
+        generator: torch.Generator,
+        energy: Tensor,
+    ) -> Tensor:
+        """A sparse matrix that acts most like `wanted`, and is zero wherever `original` was."""
+        steady, alive, start = damped(hessian, ridge(hessian, rows, REFIT_DAMPING)), original != 0, None
+        if self.method == "second-order":
+
+            def choose(costs: Tensor, progress: float) -> Tensor:
+                costs = costs * importance[:, None] * alive
+                if self.pattern.keep is None:
+                    return self.pattern.mask(costs, self.amount * progress) & alive
+                # N:M grows by dropping, of those that have to go, the cheapest first.
+                staying = self.pattern.mask(costs)
+                share = progress * (1 - float(staying.float().mean()))
+                return (
+                    Pattern().mask(costs.masked_fill(staying, torch.inf), share) if progress < 1 else staying
+                ) & alive
+
+            mask, start = search_mask(wanted, steady, choose)
+        elif self.method == "sweep":
+            mask = sweep_to_mask(wanted * alive, hessian, rows, self.pattern, self.amount, importance) & alive
+        else:
+            mask = self.mask(original, generator, energy)
+        return refit_masked(wanted, steady, mask, start)
+
+
+def by_global_magnitude(layers: Mapping[str, nn.Module], pattern: Pattern, amount: float) -> dict[str, float]:
+    """Each layer's share of the smallest weights, or blocks, of all."""
+    scores = {
+        name: torch.cat(
+            [
+                pattern.block_scores(weight_matrix(layer, each).square()).flatten()
+                for each in weight_names(layer)
+            ]
+        )
+        for name, layer in layers.items()
+    }
+    kept = (
+        Pattern()
+        .mask(torch.cat(list(scores.values()))[None], amount)[0]
+        .split([len(x) for x in scores.values()])
+    )
+    return {name: 1 - int(each.sum()) / len(each) for name, each in zip(scores, kept, strict=True)}
+
+
+def by_measured_effect(study: Study, names: list[str], pattern: Pattern, amount: float) -> dict[str, float]:
+    """Shares that come to `amount` of these layers' weights, and move the model's output least."""
+    levels = np.unique([*_LEVELS, amount])
+    trials = sorted({int(np.abs(levels - share).argmin()) or 1 for share in (amount**2, amount ** (1 / 3))})
+    curves = {}
+    for chunk in in_chunks(names, study.hessian_bytes):
+        seen = study.gather(chunk, hold_out=True)
+        for name in track(chunk, "Measuring each layer's effect"):
+            weight, statistics = weight_matrix(study.layers[name]), seen.pop(name)
+            hessian, importance = statistics.hessian(study.has_intercept(name)), study.importance(name)
+            energy = hessian.diagonal(dim1=1, dim2=2).clamp(min=0)
+            costs = (
+                weight.square()
+                * importance[:, None]
+                * energy.repeat_interleave(len(weight) // len(energy), 0)
+            )
+            blocks = pattern.block_scores(costs).flatten()
+            running = (
+                blocks[:: 1 + 2 * (len(blocks) // 200_000)].double().sort().values.cumsum(0).cpu().numpy()
+            )
+            estimate = np.interp(levels, np.linspace(0, 1, len(running) + 1), [0, *running])
+            steady = damped(hessian, ridge(hessian, statistics.rows, REFIT_DAMPING))
+            measured = [
+                study.damage(
+                    {name: refit_masked(weight, steady, pattern.mask(costs, levels[index]), weight)},
+                    {name: statistics},
+                )
+                for index in trials
+            ]
+            curves[name] = through_measurements(estimate, trials, measured)
+    sizes = np.array([study.layers[name].get_parameter("weight").numel() for name in names], dtype=float)
+    shares = allocate(
+        [levels] * len(names),
+        [curves[name] for name in names],
+        lambda s: float(sizes @ (1 - s)),
+        (1 - amount) * sizes.sum() + 1e-6,
+    )
+    # The levels are whole percents; this takes back what the last step overshot.
+    return dict(
+        zip(names, (shares * min(1, amount * sizes.sum() / max(sizes @ shares, 1))).tolist(), strict=True)
+    )

@@ -1,0 +1,58 @@
+"""Spreading a cut over layers, so that it does the least damage."""
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+
+def allocate(
+    levels: Sequence[np.ndarray],
+    damage: Sequence[np.ndarray],
+    cost: Callable[[np.ndarray], float],
+    budget: float,
+) -> np.ndarray:
+    """One level for each item, such that `cost(levels)` is within `budget`, or else all at their last.
+
+    Each item's levels ascend from 0, with the damage at each. The step with the least damage for the cost
+    that it saves goes first. Savings are asked for anew each time, since a layer that has lost inputs saves
+    less by losing outputs. Steps that turn out not to be needed are taken back.
+    """
+    at = np.zeros(len(levels), dtype=int)
+    chosen = np.array([each[0] for each in levels], dtype=float)
+
+    def cost_with(item: int, index: int) -> float:
+        trial = chosen.copy()
+        trial[item] = levels[item][index]
+        return cost(trial)
+
+    def price(item: int, now: float) -> float:
+        """Damage for each cost saved, over the best stretch ahead; what overshoots the budget saves nothing."""
+        start = at[item]
+        if start + 1 == len(levels[item]):
+            return np.inf
+        saved = now - cost_with(item, start + 1)
+        slope = np.min(
+            (damage[item][start + 1 :] - damage[item][start]) / (levels[item][start + 1 :] - chosen[item])
+        )
+        step = levels[item][start + 1] - chosen[item]
+        return slope * step / min(saved, now - budget) if saved > 0 else np.inf
+
+    while (now := cost(chosen)) > budget:
+        prices = [price(item, now) for item in range(len(levels))]
+        item = int(np.argmin(prices))
+        if prices[item] == np.inf:
+            break
+        at[item] += 1
+        chosen[item] = levels[item][at[item]]
+    while spare := [item for item in np.flatnonzero(at) if cost_with(item, at[item] - 1) <= budget]:
+        item = max(spare, key=lambda item: damage[item][at[item]] - damage[item][at[item] - 1])
+        at[item] -= 1
+        chosen[item] = levels[item][at[item]]
+    return chosen
+
+
+def through_measurements(estimate: np.ndarray, at: Sequence[int], measured: Sequence[float]) -> np.ndarray:
+    """A rising curve with the shape of `estimate` that passes through the values measured at some indices."""
+    tiny = 1e-20
+    ratios = np.log(np.maximum(measured, tiny) / np.maximum(estimate[list(at)], tiny))
+    return np.maximum.accumulate(estimate * np.exp(np.interp(np.arange(len(estimate)), at, ratios)))
