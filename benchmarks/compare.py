@@ -1,12 +1,10 @@
 """One model through every method: build, predict, and time."""
 
-import datetime
 import json
 import shutil
 import time
 import traceback
 from functools import partial
-from importlib.metadata import version
 from itertools import cycle, islice
 from pathlib import Path
 
@@ -15,14 +13,13 @@ import torch
 from cases import Case, Feed, calibration_feeds, evaluation_feeds, timed_feed
 from compress_once import compress
 from peers import PEERS, Job
-from runtimes import THREADS, Predict, onnx_runtime, pytorch
+from runtimes import THREADS, Predict, circumstances, onnx_runtime, pytorch
 from scores import score
 
 from halka.errors import brief
 from halka.files import staged_file
 from halka.progress import track
 from halka.report.latency import time_calls
-from halka.report.machine import this_machine
 from halka.report.sizes import disk_bytes, model_files
 from halka.tasks import load_task
 
@@ -68,7 +65,7 @@ def compare(case: Case, data: Path, work: Path) -> dict:
         "evaluation": case.evaluation,
         "timed_shape": list(next(iter(example.values())).shape),
         "methods": methods,
-    } | _circumstances()
+    } | circumstances("openvino", "nncf")
 
 
 def memory(case: Case, data: Path, work: Path) -> dict:
@@ -80,7 +77,7 @@ def memory(case: Case, data: Path, work: Path) -> dict:
         compress(case.model, calibration, data / case.evaluation, samples, THREADS, work / "memory")
         for samples in _MEMORY_SAMPLES
     ]
-    return {"model": case.model, "runs": runs} | _circumstances()
+    return {"model": case.model, "runs": runs} | circumstances("openvino", "nncf")
 
 
 def _run_peer(name: str, job: Job, feeds: list[Feed], example: Feed) -> tuple[dict, np.ndarray, Predict]:
@@ -115,9 +112,3 @@ def _repeat_files(source: Path, folder: Path, count: int) -> Path:
     for index, path in enumerate(islice(cycle(files), count)):
         shutil.copyfile(path, folder / f"{index}{path.suffix}")
     return folder
-
-
-def _circumstances() -> dict:
-    machine = this_machine().model_dump()
-    machine["versions"] |= {name: version(name) for name in ("openvino", "nncf")}
-    return {"machine": machine, "threads": THREADS, "date": datetime.date.today().isoformat()}

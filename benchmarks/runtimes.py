@@ -1,12 +1,16 @@
 """Each runtime as a function from a feed to the model's first output."""
 
+import datetime
 from collections.abc import Callable
+from importlib.metadata import version
 from pathlib import Path
 
 import numpy as np
 import onnxruntime
 import torch
 from cases import Feed
+
+from halka.report.machine import this_machine
 
 THREADS = 2
 Predict = Callable[[Feed], np.ndarray]
@@ -44,3 +48,10 @@ def pytorch(model: torch.nn.Module) -> Predict:
         return (output if isinstance(output, torch.Tensor) else output[0]).numpy()
 
     return predict
+
+
+def circumstances(*peers: str) -> dict:
+    """Where and when something was measured, with the versions of the `peers`' packages."""
+    machine = this_machine().model_dump()
+    machine["versions"] |= {name: version(name) for name in peers}
+    return {"machine": machine, "threads": THREADS, "date": datetime.date.today().isoformat()}

@@ -24,7 +24,7 @@ def render(results: dict) -> str:
     if results["memory"]:
         sections.append(_memory_section(list(results["memory"].values())))
     entries = [*results["models"].values(), *results["memory"].values()]
-    return "\n\n".join([*dict.fromkeys(map(_machine, entries)), *sections])
+    return "\n\n".join([*dict.fromkeys(map(machine_text, entries)), *sections])
 
 
 def _model_section(entry: dict) -> str:
@@ -41,7 +41,7 @@ def _model_section(entry: dict) -> str:
         f"Calibrated on {halka['calibration_samples']} samples of `{entry['calibration']}`, evaluated on "
         f"`{entry['evaluation']}`, timed on {shape}. halka's peak memory was {peak:.2f} GB."
     )
-    return "\n\n".join([f"### {entry['model']}", setting, _table(header, rows), *failures])
+    return "\n\n".join([f"### {entry['model']}", setting, table(header, rows), *failures])
 
 
 def _cells(name: str, row: dict, halka: dict) -> list[str]:
@@ -72,18 +72,27 @@ def _memory_section(entries: list[dict]) -> str:
         for run in entry["runs"]
     ]
     header = ["model", "calibration samples", "peak memory, GB", "build, s"]
-    return f"### Memory against calibration samples\n\n{_table(header, rows)}"
+    return f"### Memory against calibration samples\n\n{table(header, rows)}"
 
 
-def _machine(entry: dict) -> str:
+def machine_text(entry: dict) -> str:
     machine = entry["machine"]
     versions = ", ".join(f"{name} {number}" for name, number in machine["versions"].items())
     return f"Measured with {entry['threads']} threads on {machine['cpu']} ({machine['system']}): {versions}."
 
 
-def _table(header: list[str], rows: list[list[str]]) -> str:
+def table(header: list[str], rows: list[list[str]]) -> str:
     lines = [header, ["---"] + ["---:"] * (len(header) - 1), *rows]
     return "\n".join("| " + " | ".join(line + [""] * (len(header) - len(line))) + " |" for line in lines)
+
+
+def write_results(path: Path, start: str, text: str) -> None:
+    """Replace what a page has between the lines `start` and `END`."""
+    page = path.read_text(encoding="utf-8")
+    if start not in page or END not in page:
+        raise SystemExit(f"{path} needs the lines {start} and {END}")
+    before, after = page[: page.index(start)], page[page.index(END) :]
+    path.write_text(f"{before}{start}\n\n{text}\n\n{after}", encoding="utf-8")
 
 
 def main() -> None:
@@ -91,12 +100,7 @@ def main() -> None:
     parser.add_argument("--results", type=Path, default=ROOT / "benchmarks" / "results" / "quantization.json")
     parser.add_argument("--page", type=Path, default=ROOT / "docs" / "benchmarks.md")
     arguments = parser.parse_args()
-    page = arguments.page.read_text(encoding="utf-8")
-    if START not in page or END not in page:
-        parser.error(f"{arguments.page} needs the lines {START} and {END}")
-    tables = render(json.loads(arguments.results.read_text()))
-    before, after = page[: page.index(START)], page[page.index(END) :]
-    arguments.page.write_text(f"{before}{START}\n\n{tables}\n\n{after}", encoding="utf-8")
+    write_results(arguments.page, START, render(json.loads(arguments.results.read_text())))
 
 
 if __name__ == "__main__":
