@@ -7,7 +7,8 @@ from dataclasses import dataclass, field
 import numpy as np
 from torch.fx import Graph, Node
 
-from halka.graph.channel_rules import RULES, Step
+from halka.graph.channel_rules import RULES
+from halka.graph.channel_step import Step
 from halka.graph.labels import Labels, Tracker, describe
 from halka.graph.rules import operands, operator_name
 

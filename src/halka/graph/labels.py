@@ -1,4 +1,4 @@
-"""The bookkeeping of channel tracking: every channel has a label, and labels that must go together are joined."""
+"""Channel tracking: every channel has a label, and labels that must go together are joined."""
 
 from collections import defaultdict
 from dataclasses import dataclass, field
@@ -29,6 +29,7 @@ class Tracker:
     marks: dict[str, list[Labels]] = field(default_factory=lambda: defaultdict(list))
     sized: list[tuple[str, Labels]] = field(default_factory=list)  # a module that spells out this size
     products: list[Product] = field(default_factory=list)
+    fitted: dict[tuple[Node, int], Labels] = field(default_factory=dict)  # (uniform tensor, size)
     _parent: list[int] = field(default_factory=list)
 
     def fresh(self, count: int) -> Labels:

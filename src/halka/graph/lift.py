@@ -160,7 +160,7 @@ def _layer(node: Node, path: str, root: nn.Module) -> nn.Module | None:
 
 
 def batch_norm_after(node: Node, layer: nn.Module) -> Node | None:
-    """The BatchNorm with stored statistics that alone reads the output of `layer` at `node`, if there is one."""
+    """The BatchNorm with stored statistics that alone reads the output of `layer` at `node`, if any."""
     norm = next(iter(node.users), None)
     channels_second = isinstance(layer, CONVS) or (isinstance(layer, nn.Linear) and node.meta["rank"] == 2)
     if norm is None or len(node.users) > 1 or operator_name(norm) != "batch_norm" or not channels_second:

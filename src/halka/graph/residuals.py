@@ -27,7 +27,7 @@ _PRODUCTS = ("linear", "conv", "matmul", "addmm")
 
 @dataclass(frozen=True)
 class Bypass:
-    """One removable layer. Each of `modules` passes its input on instead; for a branch, the last gives zeros."""
+    """One removable layer. Each of `modules` passes its input on; for a branch, the last gives zeros."""
 
     modules: tuple[str, ...]
     is_block: bool

@@ -6,7 +6,7 @@ So each group is cut once on a copy, and the copy must answer like the model wit
 
 import re
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 
 import numpy as np
 import torch
@@ -70,6 +70,13 @@ def masked(model: nn.Module, removal: Removal) -> nn.Module:
     return copy
 
 
+def _subsets(groups: list[ChannelGroup]) -> Iterator[list[ChannelGroup]]:
+    """All the groups, then subsets that part every two: those that share a size can only be cut alike."""
+    yield groups
+    for bit in range((len(groups) - 1).bit_length() if groups[0].sized else 0):
+        yield [group for index, group in enumerate(groups) if index >> bit & 1]
+
+
 def try_groups(
     model: nn.Module, groups: list[ChannelGroup], example: Inputs
 ) -> dict[ChannelGroup, re.Pattern[str]]:
@@ -99,7 +106,7 @@ def try_groups(
         suspects = pending.pop()
         reason = None
         for policy in POLICIES if suspects[0].sized else POLICIES[:1]:
-            if (reason := failure(suspects, policy)) is None:
+            if (reason := next(filter(None, (failure(s, policy) for s in _subsets(suspects))), None)) is None:
                 policies |= dict.fromkeys(suspects, policy)
                 break
         if reason and len(suspects) > 1:
