@@ -47,6 +47,17 @@ def test_a_tuple_fills_the_required_arguments_and_the_rest_is_the_label():
         to_batch(TwoInputs(), (X, X, X, Y))
 
 
+def test_text_batches_keep_their_mask_and_get_decoder_inputs():
+    import transformers
+
+    (given,) = tokens(count=1)
+    batch = to_batch(tiny_bert(), (*given.values(), Y[:8]))
+    assert batch.inputs.keys() == given.keys() and torch.equal(batch.label, Y[:8])
+    config = transformers.T5Config(vocab_size=96, d_model=8, d_ff=8, num_layers=1, decoder_start_token_id=0)
+    batch = to_batch(transformers.T5ForConditionalGeneration(config), {**given, "labels": given["input_ids"]})
+    assert torch.equal(batch.inputs["decoder_input_ids"][:, 1:], given["input_ids"][:, :-1])
+
+
 def test_forward_settles_any_other_batch():
     model = TwoInputs()
     data = [{"pair": [X, X], "name": "n"}]

@@ -6,6 +6,7 @@ import numpy as np
 import onnx
 import pytest
 import torch
+import torch.nn.functional as F
 from support import (
     SmallResNet,
     batches,
@@ -296,6 +297,46 @@ def test_a_graph_that_is_wrong_at_a_second_shape_is_caught(tmp_path):
     with pytest.warns(halka.HalkaWarning, match="takes only 4 in dimension 1 of 'x'"):
         predict, _ = exported(model, tmp_path, x)
     assert relative_error(predict(x[:1]), run(model, x[:1])) < 1e-5
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda x: x[:, :100] if x.shape[1] > 100 else x,
+        lambda x: F.pad(x, (0, 0, 0, 1)) if x.shape[1] % 2 else x,
+    ],
+)
+def test_a_branch_on_the_length_fixes_the_length(change, tmp_path):
+    model = nn.Sequential(nn.Identity(), nn.Linear(4, 4))
+    model[0].forward = change
+    with pytest.warns(halka.HalkaWarning, match="takes only 32 in dimension 1"):
+        halka.export(model, tmp_path / "m.onnx", torch.randn(2, 32, 4))
+
+
+def test_len_leaves_the_batch_free_and_the_example_always_fits(tmp_path):
+    class Net(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.rnn = nn.RNN(4, 4, batch_first=True)
+
+        def forward(self, x):
+            return self.rnn(x)[0].reshape(len(x), -1)
+
+    model, x = Net(), torch.randn(7, 1, 4)
+    predict, _ = exported(model, tmp_path, x[:4])
+    assert relative_error(predict(x), run(model, x)) < 1e-5
+
+
+def test_rotary_attention_exports_at_any_length(tmp_path):
+    import transformers
+
+    sizes = {"hidden_size": 32, "intermediate_size": 64, "num_attention_heads": 4, "num_key_value_heads": 2}
+    model = transformers.LlamaForCausalLM(
+        transformers.LlamaConfig(vocab_size=96, num_hidden_layers=1, **sizes)
+    )
+    small, batch = halka.quantize(model), tokens(3, 20)[0]
+    predict, _ = exported(small, tmp_path, tokens(2)[0])
+    assert relative_error(predict(batch), run(small, batch)) < 1e-4
 
 
 def test_refusals_name_what_would_work(tmp_path):

@@ -152,6 +152,45 @@ def test_a_users_hook_still_runs():
     assert model_error(halka.quantize(model, [x]), model, x) < 0.02
 
 
+class Quirky(nn.Module):
+    """Keeps its layers in a plain list too, taps one by a hook, samples, and overrides train()."""
+
+    def __init__(self):
+        super().__init__()
+        self.a, self.b, self.taps = nn.Linear(16, 16), nn.Linear(16, 1), {}
+        self.steps = [self.a, self.b]
+        self.a.register_forward_hook(lambda module, args, output: self.taps.update(hidden=output))
+
+    def train(self, mode=True):
+        super().train(mode)
+
+    def forward(self, x):
+        self.steps[0](x)
+        return self.steps[1](self.taps["hidden"] + torch.randn(len(x), 16))
+
+
+def test_a_users_quirks_with_one_output_and_one_row_a_batch():
+    model, data = Quirky(), batches(1, 16, count=64)
+    small = halka.quantize(model, data, activations="static")
+    assert small.steps == [small.a, small.b] and not ledger_of(small).left_in_float and not model.taps
+    x, outputs = torch.cat(data), []
+    for each in (small, model):
+        torch.manual_seed(1)
+        outputs.append(run(each, x))
+    assert 0 < relative_error(*outputs) < 0.1
+
+
+@pytest.mark.parametrize("activations", ["static", "dynamic"])
+def test_a_weight_that_its_parent_reads_runs_in_integers_or_is_reported(activations):
+    class Net(nn.Sequential):
+        def forward(self, x):
+            return nn.functional.linear(self[0](x), self[2].weight, self[2].bias)
+
+    small = halka.quantize(Net(*mlp()), batches(64, 64), activations=activations)
+    integer = small.get_submodule("2").input_quantizer is not None
+    assert integer == (activations == "static") == ("2" not in ledger_of(small).left_in_float)
+
+
 def test_a_second_step_compresses_the_rest():
     small = halka.quantize(halka.quantize(mlp(), weights="int4", layers="0"), weights="fp16")
     assert [row.weights[:4] for row in summarize(small)] == ["int4", "fp16"]

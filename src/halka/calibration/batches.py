@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from halka.errors import DataError, HalkaError, brief
-from halka.graph import bind, call, map_tensors, signature_of, tensors_of
+from halka.graph import StaticModel, bind, call, map_tensors, signature_of, tensors_of
 
 Forward = Callable[[nn.Module, Any], Any]
 
@@ -57,7 +57,9 @@ class Batch:
         """The model's output, on copies of the tensors, since some models write to their inputs."""
         device = _first_tensor(model).device
         batch = self.map(lambda tensor: tensor.to(device, copy=True))
-        return call(model, batch.inputs) if self.forward is None else self.forward(model, batch.raw)
+        # A captured model lacks the methods that `forward` may use on the way to its call.
+        direct = self.forward is None or (self.inputs and isinstance(model, StaticModel))
+        return call(model, batch.inputs) if direct or not self.forward else self.forward(model, batch.raw)
 
 
 def _first_tensor(model: nn.Module) -> Tensor:
@@ -74,9 +76,14 @@ def to_batch(model: nn.Module, raw: Any, forward: Forward | None = None) -> Batc
     label = None
     if isinstance(raw, list | tuple) and len(raw) in (1, 2) and isinstance(raw[0], Mapping):
         raw, label = raw[0], raw[1] if len(raw) == 2 else None
+    if _is_ids_and_mask(model, raw):
+        raw, label = {"input_ids": raw[0], "attention_mask": raw[1]}, raw[2] if len(raw) == 3 else None
     if isinstance(raw, Mapping):
         args, kwargs = (), _by_name(model, raw)
         label = _label_in({k: v for k, v in raw.items() if k not in kwargs}) if label is None else label
+        shift = getattr(model, "prepare_decoder_input_ids_from_labels", None)
+        if shift and isinstance(label, Tensor) and "decoder_input_ids" not in kwargs:
+            kwargs["decoder_input_ids"] = shift(labels=label)
     else:
         items = list(raw) if isinstance(raw, list | tuple) else [raw]
         count = _positional_count(model, len(items))
@@ -93,6 +100,18 @@ def to_batch(model: nn.Module, raw: Any, forward: Forward | None = None) -> Batc
         raise DataError(f"The batch does not fit forward{_arguments(model)}: {error}.") from error
     label = torch.tensor(label) if isinstance(label, np.ndarray) and label.dtype.kind in "biuf" else label
     return Batch({name: _as_tensor(value, model) for name, value in inputs.items()}, label)
+
+
+def _is_ids_and_mask(model: nn.Module, raw: Any) -> bool:
+    """A text model requires no argument, but a tuple's mask is plainly not its label."""
+    if (
+        not isinstance(raw, list | tuple)
+        or len(raw) not in (2, 3)
+        or not all(isinstance(x, Tensor) for x in raw[:2])
+    ):
+        return False
+    takes_both = {"input_ids", "attention_mask"} <= signature_of(model).parameters.keys()
+    return takes_both and raw[0].shape == raw[1].shape and bool(((raw[1] == 0) | (raw[1] == 1)).all())
 
 
 def _as_tensor(value: Any, model: nn.Module) -> Any:
@@ -121,7 +140,9 @@ def _by_name(model: nn.Module, raw: Mapping[str, Any]) -> dict[str, Any]:
     required = [
         n for n, p in parameters.items() if p.default is p.empty and p.kind <= p.POSITIONAL_OR_KEYWORD
     ]
-    entries = {key: value for key, value in raw.items() if key not in _LABEL_KEYS or key in required}
+    # An optional `labels` argument would make the model return a loss.
+    inputs = {*required, *(key for key in parameters if not key.startswith("label"))}
+    entries = {key: value for key, value in raw.items() if key not in _LABEL_KEYS or key in inputs}
     named = {key: value for key, value in entries.items() if key in parameters}
     tensors = {key: value for key, value in entries.items() if isinstance(value, Tensor | np.ndarray)}
     if named:

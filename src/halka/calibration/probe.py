@@ -20,7 +20,7 @@ class Probe:
         self._answers: list[list[Tensor]] = []
         for batch in batches:
             self._batches.append(batch)
-            self._answers.append(answers(run_checked(model, batch, len(self._batches)), batch))
+            self._answers.append(_answers_of(model, batch, len(self._batches)))
             values = sum(x.numel() for each in self._answers for x in each)
             if sum(each.size for each in self._batches) >= samples or values >= _MOST_OUTPUT_VALUES:
                 break
@@ -30,9 +30,15 @@ class Probe:
 
     def error(self, model: nn.Module) -> float:
         """That of the output which moved the most."""
-        found = [answers(run_checked(model, batch, n), batch) for n, batch in enumerate(self._batches, 1)]
+        found = [_answers_of(model, batch, n) for n, batch in enumerate(self._batches, 1)]
         by_output = zip(zip(*found, strict=False), zip(*self._answers, strict=False), strict=False)
         return max((output_error(ours, exact) for ours, exact in by_output), default=0.0)
+
+
+def _answers_of(model: nn.Module, batch: Batch, number: int) -> list[Tensor]:
+    with torch.random.fork_rng(devices=[]):  # a model that samples draws the same each time
+        torch.default_generator.manual_seed(number)
+        return answers(run_checked(model, batch, number), batch)
 
 
 def answers(output: object, batch: Batch) -> list[Tensor]:
@@ -46,20 +52,20 @@ def output_error(found: Iterable[Tensor], exact: Iterable[Tensor]) -> float:
 
     In a feature map each channel counts alike, however small, since what reads it may scale it up.
     """
-    errors, weights = [], []
+    sums, by_channel = torch.zeros(4, dtype=torch.float64), []
     for ours, theirs in zip(found, exact, strict=True):
         if ours.shape != theirs.shape:  # a count of detections, say; there is nothing to subtract
             continue
         finite = theirs.isfinite()
         ours, theirs = ours.where(finite, 0), theirs.where(finite, 0)
         noise = (ours - theirs).square().nan_to_num(nan=torch.inf)
-        # An offset common to all outputs carries no answer; but an output may be nothing else.
-        signal = torch.maximum(theirs.var(correction=0), 0.01 * theirs.square().mean())
-        error = (noise.mean() / signal.clamp(min=1e-30)).sqrt()
+        totals = (finite, noise, theirs, theirs.square())
+        sums += torch.stack([x.cpu().sum(dtype=torch.float64) for x in totals])
         if theirs.ndim > 2:
             power = theirs.square().transpose(0, 1).flatten(1).mean(1)
             ratios = (noise.transpose(0, 1).flatten(1).mean(1) / power)[power > 0].sqrt().clamp(max=1)
-            error = torch.maximum(error, ratios.mean().nan_to_num())
-        errors.append(float(error) ** 2 * theirs.numel())
-        weights.append(theirs.numel())
-    return (sum(errors) / sum(weights)) ** 0.5 if weights else 0.0
+            by_channel.append(float(ratios.mean().nan_to_num()))
+    _, error, mean, square = (sums / sums[0].clamp(min=1)).tolist()
+    # An offset common to all outputs carries no answer; but an output may be nothing else.
+    signal = max(square - mean**2, 0.01 * square, 1e-30)
+    return max((error / signal) ** 0.5, sum(by_channel) / max(len(by_channel), 1))

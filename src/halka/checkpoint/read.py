@@ -77,7 +77,8 @@ def load_checkpoint(path: str | os.PathLike[str], architecture: nn.Module) -> nn
         raise CheckpointError(
             f"{path} is damaged: its plan and tensors disagree ({brief(error)})."
         ) from error
-    return model.eval()
+    model.eval()
+    return model
 
 
 def _edited(model: nn.Module, ledger: Ledger) -> nn.Module:

@@ -1,6 +1,6 @@
 """How a model is called, its captured graph, and the operator rules that read that graph."""
 
-from halka.graph.axes import Axis, Shapes, accepts, probe_shapes
+from halka.graph.axes import Axis, Shapes, accepts, probe_shapes, resize, size_of
 from halka.graph.calls import (
     bind,
     call,
@@ -12,7 +12,7 @@ from halka.graph.calls import (
     with_tensors,
     without_cache,
 )
-from halka.graph.capture import capture, quietly, traceable
+from halka.graph.capture import capture, quietly, size_limits, traceable
 from halka.graph.channels import ChannelGroup, ChannelMap, map_channels
 from halka.graph.placement import Placement, place_edges
 from halka.graph.residuals import Bypass, find_bypasses, is_residual_add
@@ -43,10 +43,13 @@ __all__ = [
     "place_edges",
     "probe_shapes",
     "quietly",
+    "resize",
     "same_outputs",
     "scalable_streams",
     "selector_strings",
     "signature_of",
+    "size_limits",
+    "size_of",
     "tensors_of",
     "to_static",
     "traceable",

@@ -1,8 +1,9 @@
 """Which axes of a model's inputs may change size, found by trying."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -26,6 +27,7 @@ class Shapes:
 
     example: Inputs
     axes: tuple[Axis, ...]
+    given: Inputs | None = None  # the call that the example was made from
 
     @property
     def free(self) -> dict[str, list[int]]:
@@ -33,19 +35,32 @@ class Shapes:
         members = sorted(member for axis in self.axes for member in axis.members)
         return {name: [dim for owner, dim in members if owner == name] for name in tensors_of(self.example)}
 
-    def fallbacks(self) -> Iterator["Shapes"]:
-        """These shapes, then with the batch axis alone free."""
-        yield self
-        if len(self.axes) > 1:
-            yield Shapes(self.example, self.axes[:1])
+    def only(self, axes: Iterable[Axis]) -> "Shapes":
+        """These axes stay free, and the others go back to the sizes that they were given with."""
+        axes, example = tuple(axes), self.given or self.example
+        for axis in axes:
+            example = resize(example, axis.members, size_of(self.example, axis))
+        return Shapes(example, axes, self.given)
+
+    def fallbacks(self) -> list["Shapes"]:
+        """These shapes, then with the batch axis alone free, then with none."""
+        return [self, *(self.only(self.axes[:count]) for count in (1, 0) if count < len(self.axes))]
 
     def trials(self) -> Iterator[Inputs]:
-        """Calls to check a graph on: the example, each free axis at its other size, and a batch of one."""
+        """Calls to check a graph on. A model that pads or crops does so at an even size or at the next."""
         yield self.example
-        for axis in self.axes:
-            yield _with_padding(resize(self.example, axis.members, axis.other_size))
+        if self.given is not None and any(size_of(self.given, axis) == 1 for axis in self.axes[1:]):
+            yield self.only(self.axes[:1]).example
+        for number, axis in enumerate(self.axes):
+            for size in (axis.other_size, axis.other_size + 1)[: 2 if number else 1]:
+                yield _with_padding(resize(self.example, axis.members, size))
         if self.axes:
             yield resize(self.example, self.axes[0].members, 1)
+
+
+def size_of(inputs: Inputs, axis: Axis) -> int:
+    name, dim = axis.members[0]
+    return tensors_of(inputs)[name].shape[dim]
 
 
 def resize(inputs: Inputs, members: tuple[Member, ...], size: int) -> Inputs:
@@ -79,7 +94,7 @@ def accepts(model: nn.Module, inputs: Inputs) -> bool:
 def probe_shapes(model: nn.Module, inputs: Inputs) -> Shapes:
     """Run the model at other sizes to learn which dimensions are free, and which go together."""
     tensors = {name: tensor.contiguous() for name, tensor in tensors_of(inputs).items()}
-    example = with_tensors(inputs, tensors)
+    example = given = with_tensors(inputs, tensors)
     sizes = {(name, dim): size for name, x in tensors.items() for dim, size in enumerate(x.shape) if size}
     axes: list[Axis] = []
     tried: set[tuple[Member, ...]] = set()
@@ -104,7 +119,31 @@ def probe_shapes(model: nn.Module, inputs: Inputs) -> Shapes:
             if other is not None:
                 example = start
                 axes.append(Axis(members, other))
-    return Shapes(example, tuple(axes))
+    shapes = Shapes(example, tuple(axes), given)
+    spatial = [axis for axis in axes if axis.members[0][1] > 1 and tensors[axis.members[0][0]].ndim > 3]
+    if spatial and _pads_by_size(model, example, spatial[0]):
+        return shapes.only(axis for axis in axes if axis not in spatial)
+    return shapes
+
+
+class _Paddings(torch.overrides.TorchFunctionMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self.seen: list[Any] = []
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if getattr(func, "__name__", "") == "pad":
+            self.seen.append(args[1:2])
+        return func(*args, **(kwargs or {}))
+
+
+def _pads_by_size(model: nn.Module, example: Inputs, axis: Axis) -> bool:
+    """Whether padding is computed from an image's size. That takes very long to trace, and runs slower."""
+    with _Paddings() as even:
+        accepts(model, example)
+    with _Paddings() as odd:
+        works = bool(even.seen) and accepts(model, resize(example, axis.members, size_of(example, axis) + 1))
+    return works and even.seen != odd.seen
 
 
 def varying_shapes(calls: list[Inputs]) -> Shapes:

@@ -28,7 +28,22 @@ class _Flat(nn.Module):
         )
 
     def forward(self, *tensors: Tensor) -> Any:
-        return self.run(tensors)
+        with _symbolic_len(self.model):
+            return self.run(tensors)
+
+
+@contextmanager
+def _symbolic_len(model: nn.Module) -> Iterator[None]:
+    """Make `len(x)` in a user's `forward` mean `x.shape[0]`. Python's own would fix the batch size."""
+    spaces = (getattr(type(module).forward, "__globals__", {}) for module in model.modules())
+    patched = [x for x in spaces if "len" not in x and not x.get("__name__", "torch.").startswith("torch.")]
+    for space in patched:
+        space["len"] = lambda x: x.shape[0] if isinstance(x, Tensor) and x.ndim else len(x)
+    try:
+        yield
+    finally:
+        for space in patched:
+            space.pop("len", None)
 
 
 @contextmanager

@@ -10,7 +10,7 @@ from torch.utils import _pytree as pytree
 
 from halka.errors import ModelError, brief
 from halka.graph.axes import accepts, probe_shapes, varying_shapes
-from halka.graph.calls import Inputs, bind, call, same_outputs, signature_of, without_cache
+from halka.graph.calls import Inputs, bind, call, same_outputs, signature_of, tensors_of, without_cache
 from halka.graph.capture import capture, quietly, size_limits
 from halka.graph.lift import batch_norm_after, lift_layers, unflatten
 from halka.graph.rules import arguments
@@ -99,6 +99,18 @@ class StaticModel(nn.Module):
         outputs = [self.through_edge(f"output:{index}", value) for index, value in enumerate(outputs)]
         return pytree.tree_unflatten(outputs, self.output_structure.value)
 
+    def compute_in_float32(self) -> None:
+        """Rewrite the graph's casts to half precision, which `.float()` does not reach."""
+
+        def widened(value: Any) -> Any:
+            return torch.float32 if value is torch.float16 or value is torch.bfloat16 else value
+
+        for node in self.captured_graph.nodes:
+            node.args, node.kwargs = (
+                tuple(map(widened, node.args)),
+                {k: widened(v) for k, v in node.kwargs.items()},
+            )
+
     def through_edge(self, address: str, value: Any) -> Any:
         return self.edge_quantizers[address](value) if address in self.edge_quantizers else value
 
@@ -140,6 +152,9 @@ class _Unchanging:
     def __deepcopy__(self, memo: dict[int, Any]) -> "_Unchanging":
         return self
 
+    def __reduce__(self) -> Any:
+        raise ModelError("A static model's graph cannot be pickled. Use halka.save.")
+
 
 def _within(shape: torch.Size, limits: list[tuple[int, int | None]]) -> bool:
     return len(shape) == len(limits) and all(
@@ -156,13 +171,20 @@ def to_static(model: nn.Module, calls: list[Inputs], any_size: bool = True) -> S
     """
     calls = [without_cache(model, inputs) for inputs in calls]
     shapes = probe_shapes(model, calls[0]) if any_size else varying_shapes(calls)
-    try:
-        static = StaticModel(working_copy(model), Interface.of(shapes.example, shapes.free))
-        trials = [trial for trial in shapes.trials() if accepts(model, trial)] if any_size else []
-        with torch.no_grad():
-            for inputs in (*calls, *trials):
-                if not same_outputs(call(static, inputs), call(model, inputs)):
-                    raise ModelError("it takes another path for some inputs")
-    except Exception as error:
-        raise ModelError(str(error) if isinstance(error, ModelError) else brief(error)) from error
-    return static
+    failures = []
+    for attempt in shapes.fallbacks()[:2] if any_size else [shapes]:
+        try:
+            static = StaticModel(working_copy(model), Interface.of(attempt.example, attempt.free))
+            trials = [trial for trial in attempt.trials() if accepts(model, trial)] if any_size else []
+            with torch.no_grad():
+                for inputs in (*calls, *trials):
+                    if not same_outputs(call(static, inputs), call(model, inputs)):
+                        raise ModelError("it takes another path for some inputs, or draws random numbers")
+            return static
+        except Exception as error:
+            failures.append(error)
+            if not any(len(x.shape) > 3 for x in tensors_of(attempt.example).values()):
+                break  # images usually have one size, but sequences of one length would be of little use
+    raise ModelError(
+        str(failures[0]) if isinstance(failures[0], ModelError) else brief(failures[0])
+    ) from failures[0]

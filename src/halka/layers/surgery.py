@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Mapping
+from types import CellType, FunctionType
 from typing import Any
 
 from torch import Tensor, nn
@@ -39,9 +40,26 @@ def working_copy(model: nn.Module) -> nn.Module:
             if isinstance(value, Tensor) and not value.is_leaf:  # deepcopy refuses these
                 memo[id(value)] = value.detach().clone()
     try:
-        return copy.deepcopy(model, memo).eval()
+        twin = copy.deepcopy(model, memo)
     except Exception as error:
         raise ModelError(f"The model cannot be copied with copy.deepcopy: {brief(error)}") from error
+    for module in twin.modules():
+        for table in (module._forward_hooks, module._forward_pre_hooks):
+            table.update({key: _rebound(hook, memo) for key, hook in table.items()})
+    twin.eval()  # an override of train() may return nothing
+    return twin
+
+
+def _rebound(hook: Any, memo: dict[int, Any]) -> Any:
+    """A hook that closes over parts of the original, made to close over their copies. deepcopy does not."""
+    if not isinstance(hook, FunctionType) or not hook.__closure__:
+        return hook
+    cells = tuple(
+        CellType(memo[id(x)]) if id(x := cell.cell_contents) in memo else cell for cell in hook.__closure__
+    )
+    rebound = FunctionType(hook.__code__, hook.__globals__, hook.__name__, hook.__defaults__, cells)
+    rebound.__kwdefaults__ = hook.__kwdefaults__
+    return rebound
 
 
 def detach_from(model: nn.Module, original: nn.Module) -> None:
@@ -58,6 +76,16 @@ def replace_modules(root: nn.Module, replacements: Mapping[nn.Module, nn.Module]
         for name, child in parent._modules.items():
             if child is not None and child in replacements:
                 parent._modules[name] = replacements[child]
+        for name, value in vars(parent).items():  # a module may also keep its layers in a plain list
+            if not name.startswith("_") and type(value) in (list, tuple, dict):
+                items = list(value.values() if isinstance(value, dict) else value)
+                if any(isinstance(item, nn.Module) and item in replacements for item in items):
+                    items = [replacements.get(x, x) if isinstance(x, nn.Module) else x for x in items]
+                    vars(parent)[name] = (
+                        dict(zip(value, items, strict=True))
+                        if isinstance(value, dict)
+                        else type(value)(items)
+                    )
     return replacements.get(root, root)
 
 

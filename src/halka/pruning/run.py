@@ -83,7 +83,8 @@ def prune_model(
     if batches and batches.cut_short:
         ledger.note(f"Calibration read the first {batches.samples} samples. Set samples= for more.")
     attach_ledger(work, ledger)
-    return work.eval()
+    work.eval()
+    return work
 
 
 def survey_groups(model: nn.Module, example: Batch) -> list[ChannelGroup]:

@@ -7,9 +7,8 @@ from torch import nn
 
 from halka.calibration import Spool, run_checked
 from halka.errors import ExportError, ModelError
-from halka.graph import StaticModel, named_outputs, to_static
+from halka.graph import StaticModel
 from halka.layers import (
-    CONVS,
     Ledger,
     attach_ledger,
     detach_from,
@@ -18,18 +17,18 @@ from halka.layers import (
     make_plain,
     pack_sparse,
     role_of,
-    stores_of,
     unpack_sparse,
     working_copy,
 )
 from halka.numerics import Format
 from halka.quantization.activations import check_activation_format, make_quantizers
 from halka.quantization.balance import balance
+from halka.quantization.capturing import boundary_of, captured, read_by_parents
 from halka.quantization.guard import assemble, guard
 from halka.quantization.jobs import Job, choose_layers, float_compute, plan_jobs
 from halka.quantization.survey import Group, survey
 from halka.quantization.weights import solve_weights, uses_data
-from halka.spec import QuantizeStep, Settings, Target
+from halka.spec import QuantizeStep, Target
 
 
 def check_target(step: QuantizeStep, target: Target) -> None:
@@ -84,8 +83,8 @@ def quantize_model(
     boundary: list[str] = []
     if batches is not None:
         run_checked(work, batches[0], 1)
-        work = _captured(work, batches, chosen, step, ledger)
-        boundary = _boundary(work, batches) if step.io else []
+        work = captured(work, batches, chosen, step, ledger)
+        boundary = boundary_of(work, batches) if step.io else []
     jobs = plan_jobs(work, chosen, target, ledger)
     if not any(job.activations or uses_data(job) for job in jobs):
         batches = None
@@ -107,58 +106,8 @@ def quantize_model(
     work = pack_sparse(work, pruned)
     detach_from(work, model)
     attach_ledger(work, ledger)
-    return work.eval()
-
-
-def _captured(
-    model: nn.Module, batches: Spool, chosen: dict[str, Settings], step: QuantizeStep, ledger: Ledger
-) -> nn.Module:
-    """The model as a graph, if that pays: where convolutions can hand each other integers."""
-    convs = sum(
-        settings.activations == "static" and isinstance(model.get_submodule(name), CONVS)
-        for name, settings in chosen.items()
-    )
-    norms = any(isinstance(module, nn.modules.batchnorm._BatchNorm) for module in model.modules())
-    if not step.io and convs + norms < 2:
-        return model
-    calls = batches.distinct_calls(next(model.parameters()).device)
-    try:
-        if not all(calls):
-            raise ModelError("forward= does not call the model itself")
-        if not list(model.children()):
-            raise ModelError("it is a single layer; wrap it in nn.Sequential")
-        if any(stores_of(module) for module in model.modules()):
-            raise ModelError("some of its layers are already compressed")
-        static = to_static(model, calls).lift()
-    except ModelError as error:
-        if step.io:
-            raise ModelError(
-                f"8-bit inputs and outputs need the model's graph, which was not captured: {error}."
-            ) from error
-        ledger.note(
-            f"The model's graph was not captured ({error}), so each convolution converts from and to float "
-            "on its own and BatchNorm is not folded. That is slower."
-        )
-        return model
-    chosen |= {name: chosen[source] for name, source in static.copied_layers.items() if source in chosen}
-    static.io_dtype = step.io
-    if hasattr(model, "generate"):
-        ledger.note("This static model runs a captured graph: it keeps .config, but has no generate().")
-    return static
-
-
-def _boundary(model: nn.Module, batches: Spool) -> list[str]:
-    """The addresses of the model's float inputs and outputs."""
-    batch = batches[0]
-    outputs = named_outputs(run_checked(model, batch, 1)).values()
-    return [
-        *(
-            f"input:{name}"
-            for name, x in batch.tensors.items()
-            if x.is_floating_point() and "mask" not in name
-        ),
-        *(f"output:{index}" for index, x in enumerate(outputs) if x.is_floating_point()),
-    ]
+    work.eval()
+    return work
 
 
 def _groups(
@@ -174,6 +123,10 @@ def _groups(
         return [[job] for job in jobs]
     groups = survey(model, batches, jobs, generator)
     unseen = [job for job in jobs if not job.rows]
+    hidden = read_by_parents(model, batches, [job.name for job in unseen]) if unseen else set()
+    for job in (job for job in unseen if job.name in hidden and job.activations):
+        job.set_activations(None, target)
+        ledger.left_in_float[job.name] = float_compute("its parent reads its weight instead of calling it")
     missed = [job for job in unseen if job.role not in ("embedding", "other")]
     for job in missed:
         if job.activations == "static" and job.role != "linear":

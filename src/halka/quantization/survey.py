@@ -30,7 +30,7 @@ def survey(
         rows = real(x) if job.role == "linear" else x
         if not all(end.isfinite() for end in rows.aminmax()):
             raise DataError(f"NaN or inf reaches the layer '{job.name}'.")
-        treatment = (x._version, job.role, job.settings, job.weights)
+        treatment = (0 if x.is_inference() else x._version, job.role, job.settings, job.weights)
         leader = job if job.tied else first_reader.setdefault(x, {}).setdefault(treatment, job)
         leaders[job].append(leader)
         outputs = len(job.layer.get_parameter("weight"))

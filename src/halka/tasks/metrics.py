@@ -1,5 +1,6 @@
 """The quality of a model, alone or beside a reference, accumulated batch by batch."""
 
+import dataclasses
 import math
 from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping
@@ -110,7 +111,8 @@ class Tally:
     def _tensors(self, outputs: Outputs) -> list[Tensor]:
         if not outputs:
             raise ModelError("The model returns no tensor, so its quality cannot be measured.")
-        tensors = [tensor.detach().cpu().float() for tensor in outputs.values()]
+        names = sorted(outputs, key=lambda name: name != "logits")  # the first is the one that is scored
+        tensors = [outputs[name].detach().cpu().float() for name in names]
         if any(tensor.isnan().any() or tensor.isposinf().any() for tensor in tensors):
             self.notes.add("Some outputs on the evaluation data are NaN or infinite.")
         return [tensor.nan_to_num(0.0, 1e15, -1e15) for tensor in tensors]
@@ -237,12 +239,25 @@ def user_score(
 
 
 def _restore(outputs: Outputs, like: Any) -> Any:
-    tensors = tuple(outputs.values())
-    if isinstance(like, Tensor):
-        return tensors[0]
-    if isinstance(like, Mapping):
-        names = [name for name, value in like.items() if isinstance(value, Tensor)]
-        return type(like)(**dict(zip(names, tensors, strict=True))) if len(names) == len(tensors) else outputs
-    if hasattr(like, "_make") and len(like) == len(tensors):
-        return like._make(tensors)
-    return list(tensors) if isinstance(like, list) else tensors
+    """`like`, with each of its tensors replaced by the next of `outputs`."""
+    tensors = iter(outputs.values())
+
+    def rebuilt(value: Any) -> Any:
+        if isinstance(value, Tensor):
+            return next(tensors)
+        if isinstance(value, Mapping):
+            items = {name: rebuilt(item) for name, item in value.items()}
+            return type(value)(**items) if dataclasses.is_dataclass(value) else items
+        if dataclasses.is_dataclass(value) and not isinstance(value, type):
+            return dataclasses.replace(
+                value, **{f.name: rebuilt(getattr(value, f.name)) for f in dataclasses.fields(value)}
+            )
+        if isinstance(value, list | tuple):
+            return (
+                value._make(map(rebuilt, value))
+                if hasattr(value, "_make")
+                else type(value)(map(rebuilt, value))
+            )
+        return value
+
+    return rebuilt(like)

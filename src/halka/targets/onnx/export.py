@@ -12,14 +12,28 @@ from torch import Tensor, nn
 from halka.calibration import Forward, run_checked, to_batch
 from halka.errors import ExportError, brief
 from halka.files import staged_file
-from halka.graph import Axis, Shapes, accepts, named_outputs, probe_shapes, tensors_of, without_cache
+from halka.graph import (
+    Axis,
+    Shapes,
+    StaticModel,
+    accepts,
+    named_outputs,
+    probe_shapes,
+    resize,
+    signature_of,
+    size_of,
+    tensors_of,
+    without_cache,
+)
+from halka.graph.calls import Inputs
 from halka.layers import make_plain, working_copy
 from halka.targets.onnx.lower import lower
-from halka.targets.onnx.skeleton import Parts, trace
+from halka.targets.onnx.skeleton import Limits, Parts, trace
 from halka.targets.onnx.support import check_model, slow_paths
 from halka.targets.onnx.tune import shield_float_layers, tune
 from halka.targets.onnx.verify import operators_after_optimization, verify
 
+_LARGEST_TRIED = 1025
 INLINE_LIMIT = 2**31 - 2**26  # protobuf holds 2 GiB, and the graph needs some of it
 
 
@@ -35,6 +49,8 @@ def export_onnx(model: nn.Module, path: Path, example: Any, forward: Forward | N
     check_model(model)
     # ONNX Runtime's CPU kernels are float32. A half-precision model's compressed weights stay as they are.
     model = make_plain(working_copy(model)).cpu().float()
+    if isinstance(model, StaticModel):
+        model.compute_in_float32()
     batch = to_batch(model, example, forward).map(_on_cpu_as_float32)
     if not tensors_of(batch.inputs):
         raise ExportError(
@@ -46,30 +62,65 @@ def export_onnx(model: nn.Module, path: Path, example: Any, forward: Forward | N
 
     failures: list[Exception] = []
     with staged_file(path) as scratch:
-        for shapes in probed.fallbacks():
-            onnx_model = None
+        pending = probed.fallbacks()
+        while True:
+            shapes = pending.pop(0)
             try:
-                onnx_model = _build(model, shapes)
-                _write(onnx_model, scratch)
-                fixed = _fixed_axes(onnx_model, probed)
-                del onnx_model
-                usable = Shapes(probed.example, tuple(axis for axis in probed.axes if axis not in fixed))
-                error = verify(scratch, model, (call for call in usable.trials() if accepts(model, call)))
-                break
+                error, free = _attempt(model, shapes, scratch)
+                if error is not None:
+                    break
+                pending.insert(0, shapes.only(free))
             except OSError:
                 raise
             except Exception as failure:
                 failures.append(failure)
-        else:
-            raise _explained(failures[0])
+                if not pending:
+                    raise _explained(failures[0]) from failures[0]
         operators = operators_after_optimization(scratch)
         files = [path.with_name(file.name) for file in sorted(scratch.parent.iterdir())]
-    notes = slow_paths(model)
-    for axis in fixed:
+    notes = []
+    why = (
+        f"with it free, export failed. {_explained(failures[0])}" if failures else "tracing fixed that size."
+    )
+    for axis in (axis for axis in probed.axes if axis not in free):
         name, dim = axis.members[0]
-        size = tensors_of(probed.example)[name].shape[dim]
-        notes.append(f"The file takes only {size} in dimension {dim} of '{name}': tracing fixed that size.")
-    return ExportInfo(files, error, notes, operators)
+        notes.append(
+            f"The file takes only {size_of(shapes.example, axis)} in dimension {dim} of '{name}': {why}"
+        )
+    if batch.label is not None and isinstance(example, list | tuple) and _has_room(model, batch.inputs):
+        notes.append(
+            "The example's last item was taken for a label. If it is an input, give a dict by argument name."
+        )
+    return ExportInfo(files, error, [*notes, *slow_paths(model)], operators)
+
+
+def _has_room(model: nn.Module, inputs: Inputs) -> bool:
+    return len(signature_of(model).parameters) > len(inputs)
+
+
+def _attempt(model: nn.Module, shapes: Shapes, path: Path) -> tuple[float | None, list[Axis]]:
+    """Write and verify the file. Returns its error, and the axes that stayed free.
+
+    The error is None if the tracer fixed an axis at a size that was only chosen for tracing.
+    """
+    onnx_model, limits = _build(model, shapes)
+    free = []
+    for axis in shapes.axes:
+        name, dim = axis.members[0]
+        low, high = limits[name][dim]
+        if all(len(set(limits[other][own])) > 1 for other, own in axis.members):
+            free.append(axis)
+            beyond = [size for size in (low - 1, (high or _LARGEST_TRIED) + 1) if 0 < size <= _LARGEST_TRIED]
+            if any(accepts(model, resize(shapes.example, axis.members, size)) for size in beyond):
+                raise ExportError(
+                    f"The model takes another path when dimension {dim} of '{name}' is outside {low}..{high or ''}."
+                )
+        elif size_of(shapes.example, axis) != size_of(shapes.given or shapes.example, axis):
+            return None, [each for each in shapes.axes if each is not axis]
+    _write(onnx_model, path)
+    del onnx_model
+    calls = Shapes(shapes.example, tuple(free), shapes.given).trials()
+    return verify(path, model, (call for call in calls if accepts(model, call))), free
 
 
 def _on_cpu_as_float32(x: Tensor) -> Tensor:
@@ -78,7 +129,7 @@ def _on_cpu_as_float32(x: Tensor) -> Tensor:
 
 def _explained(failure: Exception) -> ExportError:
     if isinstance(failure, ExportError):
-        return failure
+        return ExportError(str(failure))
     cause: BaseException = failure
     while cause.__cause__ is not None:
         cause = cause.__cause__
@@ -87,13 +138,11 @@ def _explained(failure: Exception) -> ExportError:
         if "Guard" in brief(cause)
         else ""
     )
-    error = ExportError(f"The model cannot be exported to ONNX.{hint} ({brief(cause)})")
-    error.__cause__ = failure
-    return error
+    return ExportError(f"The model cannot be exported to ONNX.{hint} ({brief(cause)})")
 
 
-def _build(model: nn.Module, shapes: Shapes) -> ir.Model:
-    onnx_model = trace(model, shapes)
+def _build(model: nn.Module, shapes: Shapes) -> tuple[ir.Model, Limits]:
+    onnx_model, limits = trace(model, shapes)
     tune(onnx_model, Parts(model))
     passes.TopologicalSortPass()(onnx_model)
     passes.RemoveUnusedNodesPass()(onnx_model)
@@ -107,7 +156,7 @@ def _build(model: nn.Module, shapes: Shapes) -> ir.Model:
         step(onnx_model)
     _name_axes(onnx_model.graph, shapes)
     onnx_model.producer_name, onnx_model.producer_version = "halka", None
-    return onnx_model
+    return onnx_model, limits
 
 
 def _name_axes(graph: ir.Graph, shapes: Shapes) -> None:
@@ -134,13 +183,6 @@ def _name_axes(graph: ir.Graph, shapes: Shapes) -> None:
             value.shape = ir.Shape(
                 [size if isinstance(size, int) else names.get(size.value) for size in value.shape]
             )
-
-
-def _fixed_axes(onnx_model: ir.Model, shapes: Shapes) -> list[Axis]:
-    sizes: dict[str | None, Any] = {value.name: value.shape for value in onnx_model.graph.inputs}
-    return [
-        axis for axis in shapes.axes if any(isinstance(sizes[name][dim], int) for name, dim in axis.members)
-    ]
 
 
 def _write(onnx_model: ir.Model, path: Path) -> None:

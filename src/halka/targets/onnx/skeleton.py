@@ -12,7 +12,7 @@ import onnx_ir as ir
 import torch
 from torch import Tensor, nn
 
-from halka.graph import Shapes, call, named_outputs, quietly, tensors_of, traceable
+from halka.graph import Shapes, call, named_outputs, quietly, size_limits, tensors_of, traceable
 from halka.layers import (
     ActivationQuantizer,
     CompressedConv,
@@ -24,6 +24,7 @@ from halka.layers import (
 from halka.targets.onnx.recurrent import is_plain_recurrent, trace_recurrent
 from halka.targets.onnx.support import is_integer_conv
 
+Limits = dict[str, list[tuple[int, int | None]]]  # by input and dimension: the least and most sizes
 DOMAIN = "halka"
 # 23 has one operator for attention. Without attention, 21 opens in more runtimes.
 _OPSET, _OPSET_WITH_ATTENTION = 21, 23
@@ -82,8 +83,8 @@ def _stub(module: nn.Module, path: str) -> None:
         module.forward = stubs[type(module)]  # type: ignore[assignment]
 
 
-def trace(model: nn.Module, shapes: Shapes) -> ir.Model:
-    """The skeleton of a float32 model on the CPU."""
+def trace(model: nn.Module, shapes: Shapes) -> tuple[ir.Model, Limits]:
+    """The skeleton of a float32 model on the CPU, and the sizes that it holds for."""
     with torch.no_grad(), _Watch() as watch:
         outputs = list(named_outputs(call(model, shapes.example)))
     copy = working_copy(model)
@@ -104,8 +105,8 @@ def trace(model: nn.Module, shapes: Shapes) -> ir.Model:
             dynamo=True,
             verbose=False,
         )
-    assert program is not None
-    return program.model
+    assert program is not None and program.exported_program is not None
+    return program.model, dict(zip(inputs, size_limits(program.exported_program), strict=True))
 
 
 class _Watch(torch.overrides.TorchFunctionMode):

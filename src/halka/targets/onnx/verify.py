@@ -38,6 +38,10 @@ def verify(path: Path, model: nn.Module, calls: Iterable[Inputs]) -> float:
                 )
             other = unrounded[name] if unrounded[name].shape == exact.shape else exact
             finite = exact.isfinite()
+            if exact.numel() and exact.isnan().all():
+                raise ExportError(
+                    f"The model's '{name}' is all NaN on the example, so the file cannot be checked."
+                )
             ours, other, exact = (x[finite].double() for x in (ours, other, exact))
             squares = torch.stack([x.square().sum() for x in (ours - exact, other - exact, exact)])
             sums[name] = sums.get(name, 0) + squares

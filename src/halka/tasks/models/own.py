@@ -54,7 +54,8 @@ def call(source: str) -> tuple[nn.Module, Callable[[Any], Any] | None]:
         raise ModelError(
             f"{source} must return an nn.Module or a pair (module, preprocess), not {type(result).__name__}."
         )
-    return model.float().eval(), preprocess
+    model.float().eval()
+    return model, preprocess
 
 
 def load_file(path: Path, trust: bool) -> nn.Module:
@@ -79,7 +80,8 @@ def load_file(path: Path, trust: bool) -> nn.Module:
         content = content.get("model")
     if not isinstance(content, nn.Module):
         raise ModelError(f"{path} is a state dict: weights without an architecture. {_WRITE_A_FUNCTION}")
-    return content.float().eval()
+    content.float().eval()
+    return content
 
 
 def _as_module(program: torch.export.ExportedProgram) -> nn.Module:

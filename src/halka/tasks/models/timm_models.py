@@ -85,7 +85,10 @@ def describe(model: Any) -> dict[str, Any]:
     # Recent versions of timm remember `create_model`'s arguments; older ones show only these two.
     recorded = getattr(sys.modules.get("timm.models._input"), "get_model_args", None)
     visible = {name: getattr(model, name) for name in ("num_classes", "in_chans") if hasattr(model, name)}
-    arguments = recorded(model) if recorded else visible
+    arguments = dict(recorded(model)) if recorded else visible
+    head = model.get_classifier() if hasattr(model, "get_classifier") else None
+    if isinstance(head, nn.Linear):  # it may have been replaced since
+        arguments["num_classes"] = head.out_features
     return {
         "library": "timm",
         "architecture": settings["architecture"],

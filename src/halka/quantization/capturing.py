@@ -1,0 +1,95 @@
+"""Whether a quantize step needs the model's graph, and getting it."""
+
+from collections.abc import Iterable
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from torch import nn
+
+from halka.calibration import Spool, run_checked
+from halka.errors import ModelError
+from halka.graph import named_outputs, to_static
+from halka.layers import (
+    CONVS,
+    Ledger,
+    role_of,
+    stores_of,
+)
+from halka.spec import QuantizeStep, Settings
+
+
+def captured(
+    model: nn.Module, batches: Spool, chosen: dict[str, Settings], step: QuantizeStep, ledger: Ledger
+) -> nn.Module:
+    """The model as a graph, if that pays: where convolutions can hand each other integers."""
+    convs = sum(
+        settings.activations == "static" and isinstance(model.get_submodule(name), CONVS)
+        for name, settings in chosen.items()
+    )
+    norms = any(isinstance(module, nn.modules.batchnorm._BatchNorm) for module in model.modules())
+    hidden = any(chosen[name].activations == "static" for name in read_by_parents(model, batches, chosen))
+    generates = getattr(model, "can_generate", bool)()  # which is worth more than its few convolutions
+    if not step.io and (generates or not (hidden or convs + norms > 1)):
+        return model
+    calls = batches.distinct_calls(next(model.parameters()).device)
+    try:
+        if not all(calls):
+            raise ModelError("forward= does not call the model itself")
+        if not list(model.children()):
+            raise ModelError("it is a single layer; wrap it in nn.Sequential")
+        if any(stores_of(module) for module in model.modules()):
+            raise ModelError("some of its layers are already compressed")
+        static = to_static(model, calls).lift()
+    except ModelError as error:
+        if step.io:
+            raise ModelError(
+                f"8-bit inputs and outputs need the model's graph, which was not captured: {error}."
+            ) from error
+        ledger.note(
+            f"The model's graph was not captured ({error}), so each convolution converts from and to float "
+            "on its own and BatchNorm is not folded. That is slower."
+        )
+        return model
+    chosen |= {name: chosen[source] for name, source in static.copied_layers.items() if source in chosen}
+    static.io_dtype = step.io
+    if hasattr(model, "generate"):
+        ledger.note("This static model runs a captured graph: it keeps .config, but has no generate().")
+    return static
+
+
+def read_by_parents(model: nn.Module, batches: Spool, names: Iterable[str]) -> set[str]:
+    """The layers that are never called, because other code multiplies by their weights itself."""
+    layers = {model.get_submodule(name): name for name in names}
+    owners = {
+        id(getattr(layer, "weight", None)): name
+        for layer, name in layers.items()
+        if role_of(layer) == "linear"
+    }
+    read, called = set(), set()
+
+    class Reads(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+            if func is nn.functional.linear:
+                read.update(owners[id(x)] for x in (*args, *(kwargs or {}).values()) if id(x) in owners)
+            return func(*args, **(kwargs or {}))
+
+    with ExitStack() as stack, Reads():
+        for layer in layers:
+            stack.enter_context(layer.register_forward_pre_hook(lambda layer, _: called.add(layers[layer])))
+        run_checked(model, batches[0], 1)
+    return read - called
+
+
+def boundary_of(model: nn.Module, batches: Spool) -> list[str]:
+    """The addresses of the model's float inputs and outputs."""
+    batch = batches[0]
+    outputs = named_outputs(run_checked(model, batch, 1)).values()
+    return [
+        *(
+            f"input:{name}"
+            for name, x in batch.tensors.items()
+            if x.is_floating_point() and "mask" not in name
+        ),
+        *(f"output:{index}" for index, x in enumerate(outputs) if x.is_floating_point()),
+    ]
