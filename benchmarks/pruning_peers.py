@@ -10,7 +10,8 @@ from pruning_cases import Cut, PruningCase
 from torch import Tensor, nn
 from torch.nn.utils import prune
 
-from halka.calibration import Batch, Probe, count_flops, iter_batches, to_batch
+from halka.calibration import Batch, count_flops, iter_batches, to_batch
+from halka.report.quality import module_predictor
 from halka.tasks import Task
 
 _BISECTIONS = 7
@@ -21,12 +22,21 @@ _ROUND_TO = 8
 def cut_with_torch_pruning(
     task: Task, case: PruningCase, cut: Cut, calibration: Iterable
 ) -> tuple[nn.Module, dict]:
-    """The better of its even and its global cut, by the output's error on a few calibration samples."""
+    """The better of its even and its global cut, by KL divergence on a few calibration samples."""
     example = to_batch(task.model, task.example(1, 16))
     cuts = [_fit_ratio(task.model, example, case, cut.keep_flops, globally) for globally in (False, True)]
-    with torch.no_grad():
-        probe = Probe(task.model, iter_batches(task.model, calibration), _PROBE_SAMPLES)
-        return min(cuts, key=lambda found: probe.error(found[0]))
+    probe = []
+    for batch in iter_batches(task.model, calibration):
+        probe.append(batch)
+        if sum(each.size for each in probe) >= _PROBE_SAMPLES:
+            break
+    exact = _log_probabilities(task.model, probe)
+    return min(cuts, key=lambda found: -float((exact.exp() * _log_probabilities(found[0], probe)).sum()))
+
+
+def _log_probabilities(model: nn.Module, batches: list[Batch]) -> Tensor:
+    outputs = map(module_predictor(model), batches)
+    return torch.cat([next(iter(each.values())) for each in outputs]).log_softmax(1)
 
 
 def _fit_ratio(
