@@ -15,6 +15,8 @@ from halka.cli import app, compress, demo, inspect
 from halka.cli.screen import Answer
 from halka.errors import warn
 from halka.report import Report
+from halka.spec import get_target
+from halka.tasks import load_assets, task_for
 
 
 def run(*arguments, code=0):
@@ -203,3 +205,77 @@ def test_ctrl_c_is_one_word_and_keeps_the_earlier_output(out, bert, texts, monke
     monkeypatch.setattr("halka.api.compress.run_recipe", interrupted)
     assert run("compress", bert, "--data", texts, "--out", out, code=130).stderr.endswith("\nInterrupted.\n")
     assert {entry.name: entry.read_bytes() for entry in out.iterdir()} == before
+
+
+@pytest.fixture(scope="module")
+def pruned(place, bert, texts):
+    """An output folder whose recipe cut neurons and made zeros, and what `compress` printed."""
+    (place / "prune.yaml").write_text(
+        "steps:\n"
+        "- prune: {structure: neurons, amount: 0.5, method: magnitude, spread: even, repair: false}\n"
+        "- prune: {structure: weights, amount: 0.6, spread: even, layers: [bert.encoder]}\n"
+    )
+    flags = "--recipe", place / "prune.yaml", "--out", place / "pruned", "--seq-len", 16
+    return place / "pruned", run("compress", bert, "--data", texts, "--eval", texts, *flags)
+
+
+def test_compress_shows_what_pruning_changed_and_mentions_the_speed_of_zeros_once(pruned):
+    folder, result = pruned
+    report, notice = Report.load(folder), get_target("onnx").zeros_notice
+    before, after = report.original_totals, report.totals
+    assert after.parameters < before.parameters
+    for expected in (
+        f"{after.flops / before.flops:.1%} kept",
+        f"Zeros {before.sparsity:.1%} {after.sparsity:.1%}",
+    ):
+        assert expected in " ".join(result.stdout.split())
+    assert " ".join(result.output.split()).count(notice) == report.notes.count(notice) == 1
+
+
+def test_inspect_lists_flops_zeros_and_groups_before_and_after_pruning(pruned, bert):
+    small, original = run_json("inspect", pruned[0]), run_json("inspect", bert)
+    widen, narrow = (f"bert.encoder.layer.0.{name}.dense" for name in ("intermediate", "output"))
+    config = json.loads((bert / "config.json").read_text())
+    width, neurons = config["hidden_size"], config["intermediate_size"]
+    for found, units, kept, sparsity in (
+        (original, neurons, None, 0),
+        (small, neurons // 2, neurons // 2, 0.6),
+    ):
+        (layer,) = (layer for layer in found["layers"] if layer["name"] == widen)
+        assert layer["flops"] == 2 * found["inputs"]["input_ids"][1] * width * units
+        assert layer["sparsity"] == pytest.approx(sparsity, abs=0.03)
+        group = {"kind": "neurons", "units": neurons, "kept": kept, "writers": [widen], "readers": [narrow]}
+        assert group | {"frozen": None} in found["groups"]
+    screen = run("inspect", pruned[0]).stdout
+    assert max(map(len, screen.splitlines())) <= 80
+    reasons = [group["frozen"] for group in small["groups"] if group["frozen"]]
+    assert reasons
+    assert all(reason in " ".join(screen.split()) for reason in reasons)
+
+
+def test_a_pruned_folder_evaluates_benches_predicts_and_loads(pruned, texts):
+    folder = pruned[0]
+    report = Report.load(folder)
+    assert run_json("evaluate", folder, "--data", texts)["scores"] == report.quality.scores
+    assert run_json("bench", folder)["models"][0]["bytes"] == report.compressed.bytes
+    (prediction,) = run_json("predict", folder, "the film is good")["predictions"]
+    task = load_assets(folder, halka.load(folder))
+    logits = task.model(**task.encode(["the film is good"])).logits
+    assert prediction["classes"][0]["probability"] == pytest.approx(logits.softmax(-1).max().item(), abs=1e-4)
+
+
+class Branching(torch.nn.Linear):
+    def forward(self, x):
+        return super().forward(x if x.sum() > 0 else -x)
+
+
+@pytest.mark.parametrize(
+    ("layer", "counted", "note"),
+    [(Branching(4, 3), True, "graph was not captured"), (torch.nn.Bilinear(4, 2, 3), False, "FLOPs and")],
+)
+def test_inspect_lists_the_layers_of_a_model_that_it_cannot_capture_or_run(layer, counted, note, monkeypatch):
+    monkeypatch.setattr(inspect, "open_subject", lambda *_: task_for(torch.nn.Sequential(layer)))
+    found = run_json("inspect", "model")
+    assert found["parameters"] == sum(parameter.numel() for parameter in layer.parameters())
+    assert (found["flops"] is not None, found["groups"]) == (counted, None)
+    assert note in run("inspect", "model").stdout

@@ -23,7 +23,9 @@ def test_version_1_reopens_with_nothing_lost(report, tmp_path):
     report.save(tmp_path / "report.json")
     assert Report.load(tmp_path) == report
     saved, original = (json.loads(path.read_text()) for path in (tmp_path / "report.json", FIXTURE))
-    assert {name: saved[name] for name in original} == original
+    for old, new in zip(original.pop("layers"), saved["layers"], strict=True):
+        assert old.items() <= new.items()
+    assert original.items() <= saved.items()
 
 
 def test_a_metric_that_is_not_finite_still_gives_valid_json(report, tmp_path):
@@ -52,8 +54,10 @@ def test_the_text_fits_80_columns_and_drops_no_name_reason_or_note(report):
     report.left_in_float = {
         f"encoder.layer.{index}.attention.output.dense": "error [bold]" for index in range(9)
     }
+    report.frozen = {"decoder.gate": "it meets aten.roll"}
     report.notes = ["A [/note] that is long. " * 9]
     assert max(map(len, str(report).splitlines())) <= 80
+    assert "Not pruned (1) - decoder.gate: it meets aten.roll" in words(report)
     for expected in [*report.left_in_float, "error [bold]", report.notes[0].strip(), "95% paired interval"]:
         assert expected in words(report)
 

@@ -14,10 +14,10 @@ import torch
 from torch import nn
 
 from halka.api.models import export, save
-from halka.calibration import Batch, Forward, count_flops, to_batch
+from halka.calibration import Batch, Forward, to_batch
 from halka.errors import DataError, ModelError, RecipeError, warn
 from halka.graph import with_tensors
-from halka.layers import ledger_of, summarize
+from halka.layers import ledger_of
 from halka.pipeline import check_recipe, run_recipe
 from halka.pipeline.data import Data, is_path, prepare_data
 from halka.progress import stage
@@ -26,7 +26,8 @@ from halka.report.folder import CHECKPOINT, MODEL_STEM, RECIPE, publish
 from halka.report.machine import this_machine
 from halka.report.measure import measure, resize_inputs, timing_of
 from halka.report.quality import Evaluation, file_predictor
-from halka.report.schema import FILE_NAME
+from halka.report.schema import FILE_NAME, Totals
+from halka.report.survey import summarize_groups, survey_layers
 from halka.report.terminal import shortfalls
 from halka.spec import Recipe, get_target
 from halka.targets.onnx import Runner
@@ -176,7 +177,10 @@ def compress(
 
         runner = Runner(file, threads)
         quality, quality_notes = evaluation.measure(file_predictor(runner)) if evaluation else (None, [])
-        timed = _timed_batch(task, example, is_path(data) or data is None, runner, batch_size or 1, seq_len)
+        standard = is_path(data) or data is None
+        timed, traced = (
+            _timed_batch(task, example, standard, runner, size, seq_len) for size in (batch_size or 1, 2)
+        )
         del runner
         files = [(original_file, timed.tensors), (file, timed.tensors)]
         (original, compressed), (pytorch,) = measure(files, [(task.model, timed)], threads)
@@ -187,6 +191,14 @@ def compress(
         save(small, folder / CHECKPOINT)
         (folder / RECIPE).write_text(ran.to_yaml(), encoding="utf-8")
         notes = [*prepared.notes, *ledger.notes, *exported.notes, *quality_notes, *[_HELD_OUT] * held_out]
+        original_totals = groups = None
+        if pruning := [step.prune for step in plan.steps if step.prune]:
+            original_totals = Totals.of(survey_layers(task.model, timed))
+            # The original's own edits, if it was pruned before, are in its shapes already.
+            groups, why_not = summarize_groups(
+                task.model, traced, ledger.edits[len(ledger_of(task.model).edits) :]
+            )
+            notes += why_not + [runtime.zeros_notice for step in pruning if step.patterns]
         report = Report(
             model=task.name,
             task=task.kind,
@@ -202,7 +214,9 @@ def compress(
             held_out=held_out,
             export_error=exported.error,
             operators=exported.operators,
-            layers=summarize(small, count_flops(small, timed)),
+            layers=survey_layers(small, timed),
+            original_totals=original_totals,
+            groups=groups,
             frozen=ledger.frozen,
             left_in_float=ledger.left_in_float,
             notes=list(dict.fromkeys(notes)),

@@ -144,7 +144,7 @@ def bench(
 
 @app.command()
 def inspect(model: Subject, trust: Trust = False, as_json: Json = False) -> None:
-    """List each layer's kind, parameters, format and size."""
+    """List the layers and their costs, and the prunable groups."""
     _run("inspect", locals())
 
 

@@ -11,6 +11,7 @@ from halka.api.compress import compress
 from halka.cli.screen import Answer
 from halka.report.folder import check_destination
 from halka.report.terminal import render_report, shortfalls
+from halka.spec import get_target
 
 
 def run(model: Any, out: Path | None, **options: Any) -> Answer:
@@ -18,7 +19,9 @@ def run(model: Any, out: Path | None, **options: Any) -> Answer:
         check_destination(out)
     result = compress(model, **options)
     report = result.report
-    view = render_report(report)
+    announced = get_target(report.target).zeros_notice  # on the screen since pruning began
+    notes = [note for note in report.notes if note != announced]
+    view = render_report(report.model_copy(update={"notes": notes}))
     if out is not None:
         result.save(out)
         view = Group(view, "", Text.assemble("Wrote ", (str(out), "bold"), f": {', '.join(report.files)}"))

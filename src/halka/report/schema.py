@@ -2,6 +2,7 @@
 
 import json
 import os
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -48,6 +49,36 @@ class Machine(BaseModel):
     versions: dict[str, str]
 
 
+class Totals(BaseModel):
+    """A whole model's figures. `sparsity` is the mean of its layers', weighted by their parameters."""
+
+    parameters: int
+    flops: int | None
+    sparsity: float
+
+    @classmethod
+    def of(cls, layers: Sequence[LayerSummary]) -> "Totals":
+        parameters = sum(layer.parameters for layer in layers)
+        counted = [layer.flops for layer in layers if layer.flops is not None]
+        zeros = sum(layer.sparsity * layer.parameters for layer in layers)
+        return cls(
+            parameters=parameters,
+            flops=sum(counted) if counted else None,
+            sparsity=zeros / max(1, parameters),
+        )
+
+
+class GroupSummary(BaseModel):
+    """Channels, neurons or heads that can only be cut together, in every layer that has them."""
+
+    kind: str
+    units: int
+    kept: int | None = None  # after pruning, where that is known
+    writers: list[str]
+    readers: list[str]
+    frozen: str | None = None  # why it cannot be cut
+
+
 class Report(BaseModel):
     """The original beside the compressed model, both as files in the target runtime."""
 
@@ -72,6 +103,8 @@ class Report(BaseModel):
     layers: list[LayerSummary]
     left_in_float: dict[str, str]
     frozen: dict[str, str] = {}
+    original_totals: Totals | None = None  # this and `groups` are the original's, if the recipe prunes
+    groups: list[GroupSummary] | None = None
     notes: list[str]
     files: list[str]
     machine: Machine
@@ -85,6 +118,11 @@ class Report(BaseModel):
     def speedup(self) -> float:
         """How many times faster the compressed file runs than the float file, in the same runtime."""
         return self.original.latency.median_ms / self.compressed.latency.median_ms
+
+    @property
+    def totals(self) -> Totals:
+        """The compressed model's parameters, FLOPs and sparsity."""
+        return Totals.of(self.layers)
 
     def to_json(self) -> str:
         return self.model_dump_json(indent=2) + "\n"

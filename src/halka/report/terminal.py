@@ -1,22 +1,22 @@
 """Reports as text for a terminal of 80 columns."""
 
 import io
-import textwrap
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from rich import box
 from rich.console import Console, Group, JustifyMethod, RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from halka.layers import LayerSummary
-from halka.report.schema import Latency, Machine, Measurement, Report, Timing
+from halka.report.schema import Latency, Machine, Measurement, Report, Timing, Totals
 from halka.tasks.metrics import Quality
 
 # Latencies this close to each other, and sizes this close, count as the same.
 _SAME_SPEED = 1.05
 _SAME_SIZE = 1.01
+# Fewer zeros than this are there by chance, or an embedding's padding row.
+_LEAST_SPARSITY = 0.0005
 
 # name: (label, format of a value, the change from the reference's value to the model's)
 _SCORES: dict[str, tuple[str, str, Callable[[float, float], str]]] = {
@@ -43,6 +43,19 @@ def size_text(size: int | None) -> str:
     return f"{size} B"
 
 
+def number_text(number: int) -> str:
+    """Three digits at most, as in 768, 25.6M and 3.63G."""
+    rounded = float(f"{number:.3g}")
+    for suffix, factor in (("T", 1e12), ("G", 1e9), ("M", 1e6), ("k", 1e3)):
+        if rounded >= factor:
+            return f"{rounded / factor:#.3g}".rstrip(".") + suffix
+    return str(number)
+
+
+def share_text(sparsity: float) -> str:
+    return f"{sparsity:.1%}" if sparsity >= _LEAST_SPARSITY else "0"
+
+
 def latency_text(latency: Latency) -> str:
     milliseconds = latency.median_ms
     return f"{milliseconds:,.0f} ms" if milliseconds >= 100 else f"{milliseconds:#.3g} ms"
@@ -52,8 +65,8 @@ def count_text(count: int, noun: str) -> str:
     return f"{count:,} {noun}" + ("" if count == 1 else "s")
 
 
-def shapes_text(timing: Timing) -> str:
-    return ", ".join(dict.fromkeys("×".join(map(str, shape)) or "1" for shape in timing.inputs.values()))
+def shapes_text(shapes: Mapping[str, list[int]]) -> str:
+    return ", ".join(dict.fromkeys("×".join(map(str, shape)) or "1" for shape in shapes.values()))
 
 
 def machine_text(machine: Machine, threads: int) -> str:
@@ -154,23 +167,43 @@ def _file_rows(old: Measurement, new: Measurement, pytorch: Latency) -> list[lis
     ]
 
 
-def render_left_in_float(left_in_float: dict[str, str]) -> list[RenderableType]:
+def _pruning_rows(old: Totals | None, new: Totals) -> list[list[str | Text]]:
+    """A row for each figure that pruning changed."""
+    if old is None:
+        return []
+    rows: list[list[str | Text]] = [
+        [label, number_text(before), number_text(after), f"{after / before:.1%} kept"]
+        for label, before, after in (
+            ("Parameters", old.parameters, new.parameters),
+            ("FLOPs", old.flops, new.flops),
+        )
+        if before and after and before != after
+    ]
+    if new.sparsity >= _LEAST_SPARSITY:
+        rows.append(["Zeros", share_text(old.sparsity), share_text(new.sparsity), ""])
+    return rows
+
+
+def render_reasons(heading: str, reasons: Mapping[str, str]) -> list[RenderableType]:
+    """Layers' names, gathered by the reason given for each."""
     by_reason = defaultdict(list)
-    for name, reason in left_in_float.items():
+    for name, reason in reasons.items():
         by_reason[reason].append(name or "(the model)")
     items = [Text.assemble((", ".join(names), "cyan"), f": {reason}") for reason, names in by_reason.items()]
-    return bullets(f"Left in float ({len(left_in_float)})", items)
+    return bullets(f"{heading} ({len(reasons)})", items)
 
 
 def render_report(report: Report) -> Group:
     rows = _file_rows(report.original, report.compressed, report.pytorch_latency)
+    rows += _pruning_rows(report.original_totals, report.totals)
     rows += quality_rows(report.quality) if report.quality else []
     calibration = (
         count_text(report.calibration_samples, "sample") if report.calibration_samples else "no data"
     )
+    timing = report.timing
     facts = [
         quality_text(report.quality, report.held_out),
-        f"Timed at {shapes_text(report.timing)} in {machine_text(report.machine, report.timing.threads)}.",
+        f"Timed at {shapes_text(timing.inputs)} in {machine_text(report.machine, timing.threads)}.",
         f"Compressed in {report.compress_seconds:,.0f} s, calibrated on {calibration}.",
     ]
     problems = [Text(line, "bold yellow") for line in shortfalls(report)]
@@ -181,7 +214,8 @@ def render_report(report: Report) -> Group:
         "",
         *([*problems, Text()] if problems else []),
         *(Text(fact) for fact in facts),
-        *render_left_in_float(report.left_in_float),
+        *render_reasons("Not pruned", report.frozen),
+        *render_reasons("Left in float", report.left_in_float),
         *bullets("Notes", report.notes),
     )
 
@@ -202,29 +236,12 @@ def render_bench(
         for label, sizes, latency in latencies:
             speed = measurements[0].latency.median_ms / latency.median_ms
             rows.append([label, *sizes, latency_text(latency), f"{speed:.2f}×"])
-    shapes = list(dict.fromkeys(map(shapes_text, timings)))
+    shapes = list(dict.fromkeys(shapes_text(timing.inputs) for timing in timings))
     return Group(
         table(["Model", "Size", "Gzipped", "Memory", "Latency", "Speed"], rows),
         "",
         Text(f"Timed at {' and at '.join(shapes)} in {machine_text(machine, timings[0].threads)}."),
     )
-
-
-def render_layers(layers: Sequence[LayerSummary]) -> Table:
-    """Each layer's kind, parameters, format and bytes, and their totals."""
-    rows: list[list[str | Text]] = [
-        [
-            "\n".join(textwrap.wrap(layer.name.replace(".", ". "), 32)).replace(". ", ".") or "(the model)",
-            layer.kind,
-            f"{layer.parameters:,}",
-            layer.weights + ("" if layer.activations == "float" else f"\n+ {layer.activations}"),
-            size_text(layer.bytes),
-        ]
-        for layer in layers
-    ]
-    parameters, size = sum(layer.parameters for layer in layers), sum(layer.bytes for layer in layers)
-    rows.append([Text(cell, "bold") for cell in ("Total", "", f"{parameters:,}", "", size_text(size))])
-    return table(["Layer", "Kind", "Parameters", "Format", "Size"], rows, left=(0, 1, 3))
 
 
 def plain_text(renderable: RenderableType) -> str:
