@@ -66,12 +66,11 @@ def _memory_section(entries: list[dict]) -> str:
             entry["model"],
             str(run["calibration_samples"]),
             f"{run['peak_bytes'] / 1e9:.2f}",
-            f"{run['seconds']:.0f}",
         ]
         for entry in entries
         for run in entry["runs"]
     ]
-    header = ["model", "calibration samples", "peak memory, GB", "build, s"]
+    header = ["model", "calibration samples", "peak memory, GB"]
     return f"### Memory against calibration samples\n\n{table(header, rows)}"
 
 

@@ -121,5 +121,5 @@ def test_a_folder_loads_in_a_new_process_with_no_further_argument(tmp_path):
     small = halka.prune(small, structure="2:4")
     halka.save(small, tmp_path / "small")
     torch.save((data[0], run(small, data[0])), tmp_path / "case.pt")
-    script = "import halka, torch; x, y = torch.load('case.pt'); assert torch.equal(halka.load('small')(**x).logits, y)"
+    script = "import halka, torch; x, y = torch.load('case.pt'); assert halka.load('small')(**x)[0].equal(y)"
     subprocess.run([sys.executable, "-c", script], cwd=tmp_path, check=True)

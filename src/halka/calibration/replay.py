@@ -57,9 +57,7 @@ class Replay:
                 for path in _paths(held.pop(node)):
                     path.unlink()
             for node in filter(is_live, stretch):
-                held[node] = map_tensors(
-                    values[node], lambda part, x, key=f"{index}-{node}": self._spool(key + part, x)
-                )  # type: ignore[misc]
+                held[node] = map_tensors(values[node], self._spool, f"{index}-{node}")
 
     def _spool(self, name: str, tensor: Tensor) -> Tensor | Path:
         if tensor.numel() < _SMALL:
@@ -72,7 +70,8 @@ class Replay:
             torch.save(tensor if whole else tensor.clone(), path)
         except (OSError, RuntimeError) as error:
             raise DataError(
-                f"Cannot keep the layers' inputs in {path.parents[1]}. Is the disk full? TMPDIR names another place."
+                f"Cannot keep the layers' inputs in {path.parents[1]}. Is the disk full? "
+                "TMPDIR names another place."
             ) from error
         return path
 
@@ -84,7 +83,7 @@ class Replay:
 
 
 class _Values(dict[fx.Node, Any]):
-    """One batch's values. Those from earlier stretches, and the model's own tensors, are fetched when used."""
+    """One batch's values. Those from earlier stretches, and the model's own, are fetched when used."""
 
     def __init__(self, interpreter: fx.Interpreter, held: dict[fx.Node, Any], device: torch.device) -> None:
         self._interpreter, self._held, self._device = interpreter, held, device

@@ -1,4 +1,4 @@
-"""How much the model's output depends on each layer's outputs and inputs, from gradients and with no labels."""
+"""How much the model's output depends on each layer's outputs and inputs, by gradients. No labels."""
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -26,7 +26,7 @@ class Sensitivity:
 def measure_sensitivity(
     model: nn.Module, batches: Spool, numbers: Sequence[int], layers: Mapping[str, nn.Module]
 ) -> dict[str, Sensitivity]:
-    """Backpropagate a random direction of the output, whose square is on average the output's squared error."""
+    """Backpropagate a random direction of the output, whose square is on average the squared error."""
     found: dict[str, Sensitivity] = defaultdict(Sensitivity)
     anchor = torch.zeros((), requires_grad=True)
 

@@ -89,10 +89,11 @@ class Spool:
         return self[index].mask if self._padded[index] else None
 
     def distinct_calls(self, device: torch.device, most: int = 4) -> list[dict[str, Any]]:
-        """A few calls that between them show each argument and each dimension that differs among the batches."""
-        calls, first, seen = [], None, set()
+        """A few calls that between them show each argument and dimension that differs among the batches."""
+        calls: list[dict[str, Any]] = []
+        first, seen = None, set[tuple]()
         for batch in self:
-            facts = {(key, repr(x)) for key, x in batch.inputs.items() if not tensors_of([x])}
+            facts: set[tuple] = {(key, repr(x)) for key, x in batch.inputs.items() if not tensors_of([x])}
             facts |= {(name, *each) for name, x in batch.tensors.items() for each in enumerate(x.shape)}
             first = facts if first is None else first
             differing = {fact[:2] for fact in facts ^ first}

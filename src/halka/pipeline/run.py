@@ -96,7 +96,7 @@ def _run_steps(
             rounding = following.quantize if following and "layers" not in step.prune.shapes else None
             grids = grids_for_one_sweep(model, rounding, target) if rounding and step.prune.patterns else {}
             model = prune_model(model, data, example, step.prune, target, device, grids)
-        else:
+        elif step.quantize:
             # The sweep that pruned may have rounded every layer already.
             with suppress(*[NothingToQuantize] * bool(grids)):
                 model = quantize_model(model, data, step.quantize, target, device)

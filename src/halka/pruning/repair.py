@@ -33,7 +33,7 @@ class Repair:
     kept_outputs: Mapping[str, Tensor] = field(default_factory=dict)
 
     def run(self, student: nn.Module, changed: Collection[str]) -> None:
-        """Write to the student's tensors. Layers that no change of `changed` can have reached are left alone."""
+        """Write to the student's tensors. Layers that come before all of `changed` are left alone."""
         teacher = self.study.model
         if not (isinstance(student, StaticModel) and isinstance(teacher, StaticModel)):
             self._each_alone(student)

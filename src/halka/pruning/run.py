@@ -66,14 +66,16 @@ def prune_model(
     work = make_plain(work, ledger.made_plain).to(device)
     detach_from(work, model)
 
-    modules = ({work.get_submodule(name) for name in names} for names in (selected, skipped, sparse))
-    run = Run(work, batches, example, step, target, ledger, *modules)
+    selected_modules, skipped_modules, sparse_modules = (
+        set(map(work.get_submodule, names)) for names in (selected, skipped, sparse)
+    )
+    run = Run(work, batches, example, step, target, ledger, selected_modules, skipped_modules, sparse_modules)
     if step.patterns:
         announce(target.zeros_notice)
     if step.shapes:
         if any(stores_of(module) for module in work.modules()):
             raise ModelError(
-                "Some layers are already quantized, and cannot change shape. Prune first, and quantize afterwards."
+                "Some layers are already quantized, and cannot change shape. Prune first, then quantize."
             )
         cut_shapes(run)
     for pattern in step.patterns:

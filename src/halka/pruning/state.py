@@ -26,7 +26,7 @@ from halka.spec import PruneStep, Target
 
 @dataclass
 class Run:
-    """`model` owns its memory, and is changed in place. Layers are held as modules, since their paths may change."""
+    """`model` owns its memory, and is changed in place. Layers are held as modules: paths may change."""
 
     model: nn.Module
     batches: Spool | None

@@ -31,7 +31,7 @@ _PROBE_SHARE, _FEWEST_SAMPLES = 1 / 4, 8
 
 
 class Study:
-    """`model` is plain and stays as it is. `batches` are split: some to fit on, a few to test trial cuts on."""
+    """`model` is plain and stays as it is. Most `batches` are to fit on, and a few to test trial cuts on."""
 
     def __init__(self, model: nn.Module, batches: Spool, trials: int, generator: torch.Generator) -> None:
         self.model, self.batches, self.generator, self._trials = model, batches, generator, trials
@@ -89,7 +89,7 @@ class Study:
         return measure_sensitivity(self.model, self.batches, numbers, self.layers)
 
     def importance(self, name: str) -> Tensor:
-        """[outputs]: what an error in each of the layer's outputs costs, on the scale of the other layers'."""
+        """[outputs]: what an error in each of the layer's outputs costs, on one scale for all layers."""
         weight = self.layers[name].get_parameter("weight")
         found = self.sensitivity.get(name, Sensitivity()).outputs
         if not isinstance(found, Tensor) or not found.isfinite().all() or not found.any():

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Collection, Iterator
+from functools import partial
 
 import numpy as np
 import torch
@@ -53,17 +54,17 @@ def cut_widths(
         raise ModelError(_nothing_to_prune(channels, wanted, step))
     groups = list(levels)
 
-    # Each budget is for some of the groups: (those groups, their cost when so many units are gone, the limit).
+    # Each budget is (some groups, their cost when so many units are gone, the limit).
     budgets = list(_budgets(channels, groups, step, keep_flops))
-    even = {}
+    even: dict[ChannelGroup, int] = {}
     for members, cost, limit in budgets:
-        counts = allocate(
+        shares = allocate(
             [levels[g] for g in members],
             [(levels[g] / g.size) ** 2 * _worth(members, cost, g) for g in members],
             cost,
             limit,
         )
-        even |= dict(zip(members, counts.astype(int), strict=True))
+        even |= dict(zip(members, shares.astype(int), strict=True))
     method = step.method or ("second-order" if study else "magnitude")
     measure = study is not None and step.spread != "even" and len(groups) > 1
     rankings = _rankings(model, study, levels, even, method, measure, step.repair, generator)
@@ -79,8 +80,8 @@ def cut_widths(
         if reached > limit + 1e-9 * whole:
             what = "FLOPs" if keep_flops else members[0].kind
             ledger.note(
-                f"{reached / whole:.1%} of the {what} are left, not the {limit / whole:.1%} asked for: every layer "
-                "that can be cut is at its least width."
+                f"{reached / whole:.1%} of the {what} are left, not the {limit / whole:.1%} asked for: "
+                "every layer that can be cut is at its least width."
             )
     return edit_for(
         model, {group: rankings[group].order[: counts[group]] for group in groups if counts[group]}, policies
@@ -88,7 +89,7 @@ def cut_widths(
 
 
 def _worth(members: list[ChannelGroup], cost: Callable[[np.ndarray], float], group: ChannelGroup) -> float:
-    """What the whole group costs. Damage in proportion to this makes `allocate` cut the same share of each."""
+    """What the whole group costs. Damage in proportion to it makes `allocate` cut each by the same share."""
     nothing = np.zeros(len(members))
     return (cost(nothing) - cost(nothing + [each is group for each in members])) * group.size
 
@@ -120,11 +121,11 @@ def _budgets(
         )
         if members:
             total = float(sizes @ widths)
-            yield (
-                members,
-                lambda removed, t=total, w=widths: t - float(removed @ w),
-                total - round(step.amount * total),
-            )  # type: ignore[misc]
+            yield members, partial(_units_left, sizes, widths), total - round(step.amount * total)
+
+
+def _units_left(sizes: np.ndarray, widths: np.ndarray, removed: np.ndarray) -> float:
+    return float((sizes - removed) @ widths)
 
 
 def _rankings(

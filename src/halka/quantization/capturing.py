@@ -66,7 +66,7 @@ def read_by_parents(model: nn.Module, batches: Spool, names: Iterable[str]) -> s
         for layer, name in layers.items()
         if role_of(layer) == "linear"
     }
-    read, called = set(), set()
+    read, called = set[str](), set[str]()
 
     class Reads(torch.overrides.TorchFunctionMode):
         def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

@@ -26,7 +26,7 @@ def allocate(
         return cost(trial)
 
     def price(item: int, now: float) -> float:
-        """Damage for each cost saved, over the best stretch ahead; what overshoots the budget saves nothing."""
+        """Damage for each cost saved, over the best stretch ahead. Overshooting saves nothing."""
         start = at[item]
         if start + 1 == len(levels[item]):
             return np.inf
@@ -44,7 +44,7 @@ def allocate(
             break
         at[item] += 1
         chosen[item] = levels[item][at[item]]
-    while spare := [item for item in np.flatnonzero(at) if cost_with(item, at[item] - 1) <= budget]:
+    while spare := [item for item in np.flatnonzero(at).tolist() if cost_with(item, at[item] - 1) <= budget]:
         item = max(spare, key=lambda item: damage[item][at[item]] - damage[item][at[item] - 1])
         at[item] -= 1
         chosen[item] = levels[item][at[item]]

@@ -15,7 +15,8 @@ _POLISH = 12
 def regress(prior: Tensor, hessian: Tensor, cross: Tensor, damping: Tensor) -> Tensor:
     """The W that best maps x to y, pulled toward `prior` [outputs, columns] by `damping` [groups, columns].
 
-    hessian: [groups, columns, columns], the mean of x xᵀ. cross: [groups, outputs ÷ groups, columns], of y xᵀ.
+    hessian: [groups, columns, columns], the mean of x xᵀ.
+    cross: [groups, outputs ÷ groups, columns], the mean of y xᵀ.
     """
     pull = cross + prior.reshape(cross.shape) * damping[:, None]
     solution = torch.cholesky_solve(pull.transpose(1, 2), cholesky(damped(hessian, damping)))
@@ -49,7 +50,7 @@ def search_mask(
     """Alternate between refitting the weights and choosing the mask (ADMM pruning: Boža, 2024).
 
     weight: [outputs, columns]. hessian: [groups, columns, columns], damped. `choose(costs, progress)`
-    returns the mask at that share of the way from dense to final. Returns the last mask, and weights inside it.
+    returns the mask at that share of the way from dense to final. Returns the mask, and weights in it.
     """
     norms = hessian.diagonal(dim1=1, dim2=2).sqrt()[:, None]
     unit = hessian / norms / norms.transpose(1, 2)

@@ -78,6 +78,8 @@ def _remove(weight: Tensor, inverse: Tensor, columns: Tensor) -> float:
 
 def without_columns(weight: Tensor, hessian: Tensor, columns: Tensor) -> Tensor:
     """The weight [groups, outputs, columns] with those columns zero, and the rest refitted."""
-    weight = weight.clone()
-    _remove(weight, torch.cholesky_inverse(cholesky(hessian)), columns)
-    return weight.index_fill_(2, columns, 0)
+    kept = torch.ones(weight.shape[2], dtype=torch.bool, device=weight.device).index_fill_(0, columns, False)
+    rows, result = hessian[:, kept], torch.zeros_like(weight)
+    solution = torch.cholesky_solve(rows @ weight.transpose(1, 2), cholesky(rows[:, :, kept]))
+    result[:, :, kept] = solution.transpose(1, 2)
+    return result

@@ -156,16 +156,17 @@ class PruneStep(_Strict):
             raise ValueError(f"{error} The other structures are {', '.join(SHAPES)}") from None
         sized = self.amount is not None or self.keep_flops is not None
         fixed = {1 - pattern.keep / pattern.columns for pattern in self.patterns if pattern.keep}
+        graded, method = bool(self.shapes or free), self.method
         problems = {
             "give amount or keep_flops, not both": self.amount and self.keep_flops,
-            "say how much to remove, with amount or keep_flops": (self.shapes or free) and not sized,
-            "zeros remove no FLOPs, so they take amount, not keep_flops": self.keep_flops and (free or not self.shapes),
-            "N:M fixes the amount, so leave it out": not (self.shapes or free) and self.amount not in (None, *fixed),
+            "say how much to remove, with amount or keep_flops": graded and not sized,
+            "zeros remove no FLOPs, so they take amount": self.keep_flops and (free or not self.shapes),
+            "N:M fixes the amount, so leave it out": not graded and self.amount not in (None, *fixed),
             "give one pattern of zeros at a time": len(self.patterns) > 1,
-            f"'{self.method}' ranks single weights, not {' or '.join(self.shapes)}": self.shapes and self.method in ("wanda", "sweep"),
-            f"'{self.method}' ranks channels; for zeros, use wanda or sweep": self.patterns and self.method in ("activation", "taylor"),
+            f"'{method}' ranks single weights, not shapes": self.shapes and method in ("wanda", "sweep"),
+            f"'{method}' ranks shapes, not zeros": self.patterns and method in ("activation", "taylor"),
             "spread 'global' is for zeros; use 'measured' or 'even'": self.shapes and self.spread == "global",
-        }  # fmt: skip
+        }
         if problem := next((message for message, found in problems.items() if found), None):
             raise ValueError(problem)
         return self

@@ -113,7 +113,8 @@ def _attempt(model: nn.Module, shapes: Shapes, path: Path) -> tuple[float | None
             beyond = [size for size in (low - 1, (high or _LARGEST_TRIED) + 1) if 0 < size <= _LARGEST_TRIED]
             if any(accepts(model, resize(shapes.example, axis.members, size)) for size in beyond):
                 raise ExportError(
-                    f"The model takes another path when dimension {dim} of '{name}' is outside {low}..{high or ''}."
+                    f"The model takes another path when dimension {dim} of '{name}' "
+                    f"is outside {low}..{high or ''}."
                 )
         elif size_of(shapes.example, axis) != size_of(shapes.given or shapes.example, axis):
             return None, [each for each in shapes.axes if each is not axis]
