@@ -46,7 +46,7 @@ def run(model: str, trust: bool) -> Answer:
         title(found.model, found.task),
         "",
         render_layers(found.layers),
-        *(["", Text(counted)] if counted else []),
+        *([Text(), Text(counted)] if counted else []),
         *([] if found.groups is None else render_groups(found.groups, heading)),
         *render_reasons(
             "Not pruned", {name: why for name, why in found.frozen.items() if name not in listed}

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from rich.console import RenderableType
+from rich.console import Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
@@ -57,12 +57,8 @@ def render_groups(groups: Sequence[GroupSummary], heading: str) -> list[Renderab
     ]
     frozen = {group.writers[0]: group.frozen for group in groups if group.frozen}
     listed = table(["Kind", "Units", "Written by", "Read by"], rows, left=(0, 2, 3))
-    return [
-        "",
-        Text(f"{heading}: {len(groups) - len(frozen)} of {len(groups)} can be pruned", "bold"),
-        *(["", listed] if groups else []),
-        *render_reasons("Frozen", frozen),
-    ]
+    title = Text(f"{heading}: {len(groups) - len(frozen)} of {len(groups)} can be pruned", "bold")
+    return [Group("", title, "", listed), *render_reasons("Frozen", frozen)]
 
 
 def _folded(name: str, width: int) -> str:
