@@ -6,7 +6,7 @@ import numpy as np
 from torch.fx import Node
 
 from halka.graph.channel_step import RuleTable, Step
-from halka.graph.labels import Layout, describe, shape_of
+from halka.graph.labels import Labels, Layout, describe, module_of, shape_of
 from halka.graph.rules import operands
 
 
@@ -14,14 +14,21 @@ def _layer(weight: Node) -> str:
     return str(weight.target).rpartition(".")[0]
 
 
+def _register(s: Step, kind: str, inputs: Labels, outputs: Labels) -> None:
+    weight = s["weight"]
+    if weight.op == "get_attr":
+        s.tracker.readers.append((str(weight.target), inputs))
+        s.tracker.writers.append((_layer(weight) or str(weight.target), kind, outputs))
+    elif module_of(s.node):  # frozen, and to be reported
+        s.tracker.writers.append((module_of(s.node), kind, outputs))
+
+
 def _linear(s: Step) -> Layout:
     t, weight, last = s.tracker, s["weight"], s.rank - 1
     inputs, outputs = s.channels(last), t.slot(weight, 0)
     t.join(inputs, t.slot(weight, 1))
     s.attach(outputs, "bias")
-    if weight.op == "get_attr":
-        t.readers.append((str(weight.target), inputs))
-        t.writers.append((_layer(weight) or str(weight.target), "linear", outputs))
+    _register(s, "linear", inputs, outputs)
     s.work(math.prod(shape_of(s.node)) * len(inputs), [inputs, outputs])
     return s.layout(s.x) | {last: outputs}
 
@@ -41,9 +48,7 @@ def _convolution(s: Step) -> Layout:
         outputs = np.tile(part, groups) if transposed else whole
         t.join(whole if transposed else np.tile(part, groups), inputs)
         t.couple(whole, groups)
-        if weight.op == "get_attr":
-            t.readers.append((str(weight.target), inputs))
-            t.writers.append((_layer(weight) or str(weight.target), "conv", outputs))
+        _register(s, "conv", inputs, outputs)
         s.work(multiplies, [inputs, outputs])
     s.attach(outputs, "bias")
     return layout | {dim: outputs}
@@ -98,6 +103,10 @@ def _matmul(s: Step) -> Layout:
     return _batched_product(s, list(s.node.args[:2]), math.prod(shape_of(s.node)) * shape_of(s.x)[-1], {})  # type: ignore[arg-type]
 
 
+def _matmul_and_add(s: Step) -> Layout:
+    return _batched_product(s, operands(s.node), math.prod(shape_of(s.node)) * shape_of(s["batch1"])[-1], {})
+
+
 def _attention(s: Step) -> Layout:
     query, key, heads = s["query"], s["key"], {}
     for source in (key, s["value"]) if s["enable_gqa"] else ():
@@ -118,5 +127,6 @@ LAYERS: RuleTable = {
     _layer_norm: "layer_norm rms_norm",
     _prelu: "prelu",
     _matmul: "matmul bmm mm",
+    _matmul_and_add: "baddbmm",
     _attention: "scaled_dot_product_attention",
 }

@@ -7,6 +7,7 @@ import numpy as np
 
 from halka.graph.channel_step import INPUT, RuleTable, Step
 from halka.graph.labels import Layout, shape_of
+from halka.graph.rules import arguments, operator_name
 
 
 def _permute(s: Step) -> Layout:
@@ -34,6 +35,16 @@ def _matching_runs(before: tuple[int, ...], after: tuple[int, ...]) -> Iterable[
         yield old, new
 
 
+def _unit_axis(s: Step, dims: list[int]) -> int:
+    """Which of the dimensions that channels were split into to follow: one not needed whole at once."""
+    needed = {
+        arguments(user)["dim"] % s.rank
+        for user in s.node.users
+        if operator_name(user) in ("select", "unbind", "softmax")
+    }
+    return next((axis for axis in reversed(range(len(dims) - 1)) if dims[axis] not in needed), len(dims) - 1)
+
+
 def _reshape(s: Step) -> Layout:
     before, after, layout, result = shape_of(s.x), shape_of(s.node), s.layout(s.x), {}
     if math.prod(before) != math.prod(after) or 0 in before:  # a view as another dtype
@@ -50,7 +61,7 @@ def _reshape(s: Step) -> Layout:
             lines = [np.moveaxis(grid, axis, 0).reshape(size, -1) for axis, size in enumerate(grid.shape)]
             axis = next((axis for axis, line in enumerate(lines) if (line == line[:, :1]).all()), None)
             if axis is None:  # [heads × width] -> [..., heads, width]: whole heads are what can go
-                axis = len(new) - 2
+                axis = _unit_axis(s, new)
                 s.tracker.join(lines[axis], np.broadcast_to(lines[axis][:, :1], lines[axis].shape))
                 s.mark("split", lines[axis][:, 0])
             result[new[axis]] = lines[axis][:, 0]
@@ -92,7 +103,7 @@ def _split(s: Step) -> list[Layout]:
         s.tracker.couple(labels, len(sizes))
     parts = np.split(labels, np.cumsum(sizes)[:-1])
     if s["chunks"] is None:
-        s.spells_out(dict(enumerate(parts)))
+        s.spells_out(dict(enumerate([*parts, labels])))
     return [layout | {dim: part} for part in parts]
 
 

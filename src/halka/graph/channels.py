@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Collection
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 from torch.fx import Graph, Node
@@ -14,6 +15,7 @@ from halka.graph.rules import operands, operator_name
 
 OUTPUT = "they are the model's outputs"
 _WIDTH = "they are a transformer's residual stream, on which its configuration and attention depend"
+ONE_UNIT = "they are tied into one unit, by a reshape or by the groups of a layer"
 
 
 @dataclass(eq=False)
@@ -96,6 +98,7 @@ def map_channels(graph: Graph) -> ChannelMap:
     for group in marked("mixed"):
         group.mixed = True
     heads = marked("split") & marked("attention")
+    wide = {group for _, _, labels in tracker.writers if len(labels) > 1 for group, _ in touched(labels)}
     projections = {f"{name}.weight" for group in heads for name in group.writers}
     for number, group in groups.items():
         embeds = any(kind == "embedding" for _, kind in writers[number])
@@ -105,6 +108,8 @@ def map_channels(graph: Graph) -> ChannelMap:
             group.frozen = group.frozen if group.frozen == OUTPUT else _WIDTH
         if not group.readers:
             group.frozen = group.frozen or "no layer reads them"
+        elif group.size == 1 and group in wide:
+            group.frozen = group.frozen or ONE_UNIT
 
     place = {group: index for index, group in enumerate(groups.values())}
     deepest = max((len(product.dimensions) for product in tracker.products), default=0)
@@ -118,7 +123,8 @@ def map_channels(graph: Graph) -> ChannelMap:
 
 
 def _follow(graph: Graph) -> Tracker:
-    tracker, layouts = Tracker(), {}
+    tracker = Tracker()
+    layouts: dict[Node, Any] = {}
 
     def freeze(step: Step, sources: list[Node], reason: str) -> None:
         for source in sources:

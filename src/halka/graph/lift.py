@@ -12,7 +12,7 @@ from torch.fx import Graph, Node
 
 from halka.errors import ModelError
 from halka.graph.capture import PREFIX
-from halka.graph.rules import arguments, operator_name
+from halka.graph.rules import arguments, operands, operator_name
 from halka.layers import CONVS, replace_modules, weight_names
 from halka.layers.attention import as_parameter, linear_from
 
@@ -75,7 +75,31 @@ def unflatten(program: ExportedProgram, root: nn.Module, input_names: list[str])
             "modules": modules,
         }
         copies[node] = copy
+    for node in list(graph.nodes):
+        if operator_name(node) in ("matmul", "mm"):
+            _spell_as_linear(node)
     return graph
+
+
+def _spell_as_linear(product: Node) -> None:
+    """Rewrite `x @ layer.weight.T`, and a `+ layer.bias` after it, as the linear operator."""
+    x, flipped = product.args[0], operands(product)[-1]
+    if operator_name(flipped) not in ("t", "numpy_T", "mT") or flipped.meta["rank"] != 2:
+        return
+    weight = operands(flipped)[0]
+    if weight.op != "get_attr" or not str(weight.target).endswith(".weight"):
+        return
+    product.target, product.args = torch.ops.aten.linear.default, (x, weight)
+    if not flipped.users:
+        product.graph.erase_node(flipped)
+    add = next(iter(product.users), product)
+    if len(product.users) == 1 and operator_name(add) == "add" and not add.kwargs:
+        bias = operands(add)[-1]
+        own = bias.op == "get_attr" and bias.target == str(weight.target).removesuffix("weight") + "bias"
+        if own and bias.meta["shape"] == weight.meta["shape"][:1]:
+            product.args = (x, weight, bias)
+            add.replace_all_uses_with(product)
+            product.graph.erase_node(add)
 
 
 def _example_shape(value: Any) -> tuple[int, ...]:

@@ -1,4 +1,4 @@
-"""Changes of a model's structure, as plain data. Pruning makes them, and loading a checkpoint replays them."""
+"""Changes of a model's structure, as plain data. Pruning makes them, and loading replays them."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -34,8 +34,8 @@ def apply_edit(model: nn.Module, edit: Edit) -> None:
             del model.get_submodule(path)[position]  # type: ignore[operator]
     for path, attributes in edit.get("attributes", {}).items():
         for name, value in attributes.items():
-            owner, *inner, last = model.get_submodule(path), *name.split(".")
-            setattr(getattr(owner, inner[0]) if inner else owner, last, value)
+            owner, (holder, _, last) = model.get_submodule(path), name.rpartition(".")
+            setattr(getattr(owner, holder) if holder else owner, last, value)
 
 
 def _cut(model: nn.Module, tensors: dict[str, list[list[int]]], kept: list[dict[str, Any]]) -> None:

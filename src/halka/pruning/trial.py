@@ -15,12 +15,14 @@ from torch import nn
 from halka.errors import brief
 from halka.graph import ChannelGroup, call, map_tensors, same_outputs
 from halka.graph.calls import Inputs
-from halka.layers import TRANSPOSED_CONVS, Edit, apply_edit, working_copy
+from halka.layers import TRANSPOSED_CONVS, Edit, apply_edit, name_some, working_copy
 
 Removal = Mapping[ChannelGroup, np.ndarray]  # the units to remove from each group
 
 # Which of a module's integer attributes follow a size that it spells out, tried in this order.
-_NEVER = re.compile(r"(?<!all_)head_?(dim|size)$|dim_head|d_kv|d_head|per_head|groups|idx|index|window|kernel|stride")
+_NEVER = re.compile(
+    r"(?<!all_)head_?(dim|size)$|dim_head|d_kv|d_head|per_head|groups|idx|index|window|kernel|stride"
+)
 _USUAL = re.compile(r"^(n|num)_?.*heads?$|^heads$|all_head|^(inner|attn)_dim$|split_size")
 POLICIES = (_USUAL, re.compile(r"head|dim|size|width|chan|feat|embd"), re.compile(r""))
 
@@ -40,8 +42,8 @@ def edit_for(model: nn.Module, removal: Removal, policies: Mapping[ChannelGroup,
     tensors = defaultdict(list)
     for (name, dim), mask in gone.items():
         if mask.any():
-            key = (len(mask), *np.flatnonzero(~mask).tolist())
-            tensors[name].append([dim, kept.setdefault(key, len(kept))])
+            entry = (len(mask), *np.flatnonzero(~mask).tolist())
+            tensors[name].append([dim, kept.setdefault(entry, len(kept))])
     return {
         "tensors": dict(tensors),
         "kept": [{"of": size, "positions": positions} for size, *positions in kept],
@@ -97,7 +99,7 @@ def try_groups(
             return f"a trial cut fails ({brief(error)})"
         return None if same else "a trial cut answers wrongly"
 
-    policies = {}
+    policies: dict[ChannelGroup, re.Pattern[str]] = {}
     kinds = defaultdict(list)
     for group in groups:
         kinds[group.mixed, group.kind, bool(group.sized)].append(group)
@@ -106,13 +108,15 @@ def try_groups(
         suspects = pending.pop()
         reason = None
         for policy in POLICIES if suspects[0].sized else POLICIES[:1]:
-            if (reason := next(filter(None, (failure(s, policy) for s in _subsets(suspects))), None)) is None:
+            found = next(filter(None, (failure(subset, policy) for subset in _subsets(suspects))), None)
+            reason = found and (reason or found)  # the first policy's failure tells the most
+            if reason is None:
                 policies |= dict.fromkeys(suspects, policy)
                 break
         if reason and len(suspects) > 1:
             pending += [suspects[: len(suspects) // 2], suspects[len(suspects) // 2 :]]
         elif reason:
-            places = dict.fromkeys(path or "the model" for path, _ in suspects[0].sized)
-            cause = f"a literal size in a view, reshape or split of {', '.join(places)}: " if places else ""
+            places = name_some(list(dict.fromkeys(path for path, _ in suspects[0].sized)))
+            cause = f"a literal size in a view, reshape or split of {places}: " if places else ""
             suspects[0].frozen = cause + reason
     return policies
