@@ -1,5 +1,6 @@
 """An input to trace a model with, when the user gave no data."""
 
+import math
 from collections.abc import Iterator
 from contextlib import suppress
 
@@ -8,11 +9,12 @@ from torch import Tensor, nn
 
 from halka.calibration import Batch, to_batch
 from halka.errors import DataError, HalkaError
-from halka.graph import accepts
+from halka.graph import accepts, signature_of
 from halka.layers import CONVS, TRANSPOSED_CONVS, working_copy
 from halka.tasks import task_for
 
 _USUAL_SIZES = (224, 32, 28, 64, 128)
+_WAVEFORM = 16000  # a second of audio
 
 
 def example_for(model: nn.Module) -> Batch:
@@ -43,5 +45,24 @@ def _candidates(model: nn.Module) -> Iterator[Tensor | dict[str, Tensor]]:
     if isinstance(first, nn.Linear):
         yield from (torch.randn(2, 7, first.in_features), torch.randn(2, first.in_features))
     elif isinstance(first, (*CONVS, *TRANSPOSED_CONVS)):
-        for size in _USUAL_SIZES[len(first.kernel_size) > 2 :]:
-            yield torch.randn(2, first.in_channels, *[size] * len(first.kernel_size))
+        for size in _sizes(model, len(first.kernel_size)):
+            x = torch.randn(2, first.in_channels, *[size] * len(first.kernel_size))
+            yield x
+            if "decoder_input_ids" in (names := list(signature_of(model).parameters)):
+                yield {names[0]: x, "decoder_input_ids": torch.arange(10).view(2, 5)}
+        if len(first.kernel_size) == first.in_channels == 1:
+            yield torch.randn(2, _WAVEFORM)
+
+
+def _sizes(model: nn.Module, rank: int) -> list[int]:
+    """Lengths of an input's side: those that the model names, the usual, and those of its position tables."""
+    stated = (
+        getattr(module, name, None) for module in model.modules() for name in ("img_size", "image_size")
+    )
+    sizes = [size[0] if isinstance(size, tuple | list) and size else size for size in stated]
+    sizes += _USUAL_SIZES[rank > 2 :]
+    if rank == 1:
+        stride = math.prod(m.stride[0] for m in model.modules() if isinstance(m, nn.Conv1d))
+        lengths = (stride * m.num_embeddings for m in model.modules() if isinstance(m, nn.Embedding))
+        sizes += [length for length in lengths if length <= _WAVEFORM]
+    return list(dict.fromkeys(size for size in sizes if isinstance(size, int)))

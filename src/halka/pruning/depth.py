@@ -16,8 +16,10 @@ from halka.graph import Bypass, StaticModel, call, find_bypasses, map_channels, 
 from halka.graph.calls import Inputs
 from halka.layers import Edit, Ledger, apply_edit, working_copy
 from halka.progress import stage
+from halka.pruning.cache import cache_agrees, short_prompt
 
 _REMEASURED = 4  # after each removal, only so many of the cheapest are measured again
+_LAYER_INDEX = re.compile(r"layer_(idx|id|index|num|number)$")
 _LAYER_COUNT = re.compile(
     r"^(n|num)_(hidden_|decoder_|encoder_)?(layers?|blocks)$|^depth$|^(en|de)coder_layers$"
 )
@@ -71,7 +73,7 @@ def cut_depth(
     so_far = 0.0
     with stage("Measuring each layer's effect"):
         prices = {candidate: price(candidate) for candidate in edits}
-        while len(chosen) < most and (goal is None or left > goal):
+        while prices and len(chosen) < most and (goal is None or left > goal):
             if chosen and probe is not None and method != "random":
                 so_far = probe.error(_edited(model, {"bypassed": _merged(edits, chosen)})) ** 2
                 prices |= {each: price(each) for each in sorted(prices, key=prices.__getitem__)[:_REMEASURED]}
@@ -81,12 +83,23 @@ def cut_depth(
             chosen.append(best)
             left -= flops[best]
             del prices[best]
+            prices = {
+                each: cost for each, cost in prices.items() if not _empties_a_stack(model, each, chosen)
+            }
     if exact and goal is not None and left > goal:
         ledger.note(f"{left / channels.flops():.1%} of the FLOPs are left: no more layers can be removed.")
     ledger.note("removed.", [each.modules[-1] for each in edits if each in chosen])
     return _closing_gaps(
         model, _merged(edits, chosen), [each.modules[0] for each in chosen if each.is_block], example
     )
+
+
+def _empties_a_stack(model: nn.Module, candidate: Bypass, chosen: list[Bypass]) -> bool:
+    """Whether it is the last block of a list: a decoder without layers, say, would have no cache."""
+    path = candidate.modules[0].rpartition(".")[0]
+    stack = model.get_submodule(path)
+    gone = sum(each.is_block and each.modules[0].rpartition(".")[0] == path for each in chosen)
+    return candidate.is_block and isinstance(stack, nn.ModuleList) and 0 < gone == len(stack) - 1
 
 
 def _selected(bypasses: list[Bypass], model: nn.Module, selected: Collection[str]) -> list[Bypass]:
@@ -119,11 +132,15 @@ def _workable(
         for path in {path for each in bypasses for path in each.modules}:
             stack.enter_context(model.get_submodule(path).register_forward_hook(partial(record, path)))
         expected = call(model, example)
-    edits = {}
+    edits, prompt = {}, short_prompt(model, example)
     for each in bypasses:
         last = None if each.is_block else each.modules[-1]
         edit = {path: {"zeros": path == last, "outputs": lengths.get(path)} for path in each.modules}
-        if (reason := _failure(model, {"bypassed": edit}, example, expected, values=False)) is None:
+        reason = _failure(model, {"bypassed": edit}, example, expected, values=False)
+        if reason is None and prompt is not None:
+            closed = _closing_gaps(model, edit, list(each.modules) if each.is_block else [], prompt)
+            reason = None if cache_agrees(_edited(model, closed), prompt) else "cannot use its cache"
+        if reason is None:
             edits[each] = edit
         else:
             ledger.frozen[each.modules[-1]] = f"the model {reason} without it"
@@ -167,8 +184,9 @@ def _closing_gaps(model: nn.Module, bypassed: Edit, blocks: list[str], example: 
         kept = [index for index in range(len(items)) if index not in positions]
         for new, old in enumerate(kept):
             for path, module in items[old].named_modules(prefix=f"{parent}.{new}"):
-                if type(getattr(module, "layer_idx", None)) is int and module.layer_idx == old != new:
-                    attributes[path]["layer_idx"] = new
+                for name, value in vars(module).items():
+                    if _LAYER_INDEX.match(name) and type(value) is int and value == old != new:
+                        attributes[path][name] = new
         owner = parent.rpartition(".")[0]
         attributes[owner] |= _counts(model.get_submodule(owner), parent, len(items), kept)
     rest = {
