@@ -12,7 +12,7 @@ from halka.calibration import in_chunks
 from halka.errors import ModelError
 from halka.graph import ChannelGroup, ChannelMap
 from halka.graph.calls import Inputs
-from halka.graph.channels import OUTPUT
+from halka.graph.channels import ONE_UNIT, OUTPUT
 from halka.layers import Edit, Ledger
 from halka.progress import stage, track
 from halka.pruning.ranking import Ranking, rank, rank_without_data, readers_of
@@ -28,7 +28,8 @@ def wanted_groups(
     channels: ChannelMap, structures: Collection[str], selected: Collection[str]
 ) -> list[ChannelGroup]:
     kinds = {*structures, *(["neurons"] if "channels" in structures else [])}
-    return [g for g in channels.groups if g.kind in kinds and g.size > 1 and set(g.writers) <= set(selected)]
+    wide = (g for g in channels.groups if g.size > 1 or g.frozen == ONE_UNIT)
+    return [g for g in wide if g.kind in kinds and set(g.writers) <= set(selected)]
 
 
 def cut_widths(
