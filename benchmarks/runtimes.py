@@ -1,6 +1,7 @@
 """Each runtime as a function from a feed to the model's first output."""
 
 import datetime
+import os
 from collections.abc import Callable
 from importlib.metadata import version
 from pathlib import Path
@@ -12,7 +13,7 @@ from cases import Feed
 
 from halka.report.machine import this_machine
 
-THREADS = 2
+THREADS = int(os.environ.get("OMP_NUM_THREADS", 2))
 Predict = Callable[[Feed], np.ndarray]
 
 

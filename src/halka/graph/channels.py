@@ -14,7 +14,7 @@ from halka.graph.labels import Labels, Tracker, describe
 from halka.graph.rules import operands, operator_name
 
 OUTPUT = "they are the model's outputs"
-_WIDTH = "they are a transformer's residual stream, on which its configuration and attention depend"
+WIDTH = "they are a transformer's residual stream, on which its configuration and attention depend"
 ONE_UNIT = "they are tied into one unit, by a reshape or by the groups of a layer"
 
 
@@ -105,7 +105,7 @@ def map_channels(graph: Graph) -> ChannelMap:
         if group in heads:
             group.kind = "heads"
         elif projections & group.readers.keys() or (embeds and group.mixed):
-            group.frozen = group.frozen if group.frozen == OUTPUT else _WIDTH
+            group.frozen = group.frozen if group.frozen == OUTPUT else WIDTH
         if not group.readers:
             group.frozen = group.frozen or "no layer reads them"
         elif group.size == 1 and group in wide:

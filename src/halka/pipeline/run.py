@@ -14,6 +14,7 @@ from halka.graph import Selector, selector_strings
 from halka.layers import ledger_of
 from halka.numerics import Format
 from halka.pipeline.example import example_for
+from halka.progress import announce
 from halka.pruning import prune_model
 from halka.quantization import NothingToQuantize, check_target, grids_for_one_sweep, quantize_model
 from halka.spec import Recipe, Target, get_target
@@ -53,6 +54,8 @@ def run_recipe(
         check_recipe(recipe, runtime)
     if recipe.needs_data and data is None:
         raise DataError(_NEEDS_DATA)
+    if any(step.prune and step.prune.patterns for step in recipe.steps):
+        announce(runtime.zeros_notice)
     earlier = ledger_of(model)
     origin = earlier.origin or describe(model)
     with ExitStack() as stack:

@@ -29,7 +29,6 @@ from halka.layers import (
     working_copy,
 )
 from halka.numerics import Format
-from halka.progress import announce
 from halka.pruning.shapes import cut_shapes
 from halka.pruning.sparsify import add_zeros
 from halka.pruning.state import Run
@@ -70,8 +69,6 @@ def prune_model(
         set(map(work.get_submodule, names)) for names in (selected, skipped, sparse)
     )
     run = Run(work, batches, example, step, target, ledger, selected_modules, skipped_modules, sparse_modules)
-    if step.patterns:
-        announce(target.zeros_notice)
     if step.shapes:
         if any(stores_of(module) for module in work.modules()):
             raise ModelError(

@@ -19,7 +19,7 @@ from halka.layers import (
 from halka.pruning.depth import cut_depth
 from halka.pruning.repair import Repair
 from halka.pruning.state import Run
-from halka.pruning.study import Study
+from halka.pruning.study import NOT_STUDIED, Study
 from halka.pruning.widths import TRIALS_PER_GROUP, cut_widths, wanted_groups
 
 _DEPTH_SHARE = 1 / 3  # of the FLOPs to remove, when layers and widths are both pruned
@@ -94,6 +94,8 @@ def _apply(run: Run, edit: Edit, study: Study | None) -> None:
     }
     readers = [name for name, dims in cuts.items() if 1 in dims]
     old_names = {name: old_paths[m] for name, m in run.model.named_modules() if m in old_paths}
+    missed = [name for name in readers if name in old_names and old_names[name] not in study.layers]
+    run.ledger.note(f"not refitted: {NOT_STUDIED}.", missed)
     repair = Repair(study, {*run.names(run.selected), *readers}, old_names=old_names, kept_outputs=kept)
     repair.run(run.capture(run.model).lift(fold=False), readers or _after_removal(study, old_names))
     run.reestimate_norms(study)

@@ -19,7 +19,7 @@ from halka.layers import (
 from halka.numerics import CompressedTensor, Format, Pattern, fit_grid
 from halka.pruning.repair import Repair
 from halka.pruning.state import Run
-from halka.pruning.study import Study
+from halka.pruning.study import NOT_STUDIED, Study
 from halka.pruning.zeros import Sparsity, by_global_magnitude, by_measured_effect
 from halka.solvers import IllConditioned, round_to_grid
 
@@ -55,7 +55,7 @@ def add_zeros(run: Run, pattern: Pattern, grids: Mapping[str, Format]) -> None:
             write_matrix(layer, each, matrix * plans[name].mask(matrix, run.generator))
     if study is not None and student is not None:
         run.ledger.note(
-            "pruned without data, since they are not called exactly once as a plain layer.",
+            f"not refitted: {NOT_STUDIED}.",
             [name for name in layers if name not in studied],
         )
         _solve_zeros(run, study, student, {name: plans[name] for name in studied}, grids)

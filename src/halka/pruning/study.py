@@ -25,6 +25,8 @@ from halka.layers import role_of, weight_matrix, weight_names
 T = TypeVar("T")
 
 REFIT_DAMPING = 0.05
+NOT_STUDIED = "only a plain linear or convolution layer that runs once, with at most 16,384 inputs, can be"
+_LARGEST_HESSIAN = 2**30  # bytes
 # Work allowed for the gradients, and for all the trial cuts together. A large model gets fewer samples.
 _GRADIENT_FLOPS, _PROBE_FLOPS = 2e12, 5e12
 _PROBE_SHARE, _FEWEST_SAMPLES = 1 / 4, 8
@@ -64,7 +66,10 @@ class Study:
         observe(self.model, [self.batches[0]], watchers, "Surveying layers")
         if isinstance(self.model, StaticModel):
             self.norm_after = self.model.norms_after_layers()
-        return {name: candidates[name] for name in calls if calls.count(name) == 1}
+        once = (name for name in calls if calls.count(name) == 1)
+        return {
+            name: candidates[name] for name in once if _hessian_bytes(candidates[name]) <= _LARGEST_HESSIAN
+        }
 
     def _samples_for(self, flops: float) -> float:
         return max(_FEWEST_SAMPLES, flops / max(self._flops, 1) * self.batches.samples)
@@ -140,8 +145,7 @@ class Study:
         return {name: seen for name, seen in found.items() if seen.rows}
 
     def hessian_bytes(self, name: str) -> int:
-        layer = self.layers[name]
-        return 4 * getattr(layer, "groups", 1) * layer.get_parameter("weight")[0].numel() ** 2
+        return _hessian_bytes(self.layers[name])
 
     def damage(self, matrices: Mapping[str, Tensor], seen: Mapping[str, Regression]) -> float:
         """The squared error of the model's output if these layers had these weights, and biases to suit."""
@@ -159,6 +163,10 @@ class Study:
                     )
                 layer.weight = nn.Parameter(matrix.reshape(layer.weight.shape).to(layer.weight))
             return min(probe.error(self.model), 1e3) ** 2
+
+
+def _hessian_bytes(layer: nn.Module) -> int:
+    return 4 * getattr(layer, "groups", 1) * layer.get_parameter("weight")[0].numel() ** 2
 
 
 @contextmanager

@@ -47,7 +47,8 @@ def cut_widths(
     """Choose the units to remove. `model` stays as it is."""
     with stage("Trying each group"):
         policies = try_groups(model, [group for group in wanted if not group.frozen], example)
-    ledger.frozen |= {g.name: g.frozen for g in wanted if g.frozen and g.frozen != OUTPUT}
+    # Nobody who asks for neurons means the outputs or a transformer's width, so those are not news.
+    ledger.frozen |= {g.name: g.frozen for g in wanted if g.frozen and g.frozen not in (OUTPUT, WIDTH)}
     levels = {
         group: each for group in wanted if group in policies and len(each := _levels(group, target)) > 1
     }

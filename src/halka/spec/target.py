@@ -104,7 +104,8 @@ _ONNX = Target(
     # Its kernels work on 16 or 8 channels at a time. A narrow layer would be left no choice by those.
     width_multiple=lambda width: 16 if width >= 128 else 8 if width >= 32 else 4 if width >= 8 else 1,
     zeros_notice=(
-        "Zeros make the file smaller, but no faster: ONNX Runtime multiplies them like any other weight. For "
+        "Zeros make the file smaller, but no faster: ONNX Runtime multiplies them like any other weight, and "
+        "in PyTorch a sparse layer is slower, since it unpacks on each call. For "
         "speed, prune the structure 'channels', 'neurons', 'heads' or 'layers'."
     ),
 )
