@@ -12,7 +12,7 @@ from halka.calibration import in_chunks
 from halka.errors import ModelError
 from halka.graph import ChannelGroup, ChannelMap
 from halka.graph.calls import Inputs
-from halka.graph.channels import ONE_UNIT, OUTPUT
+from halka.graph.channels import ONE_UNIT, OUTPUT, WIDTH
 from halka.layers import Edit, Ledger
 from halka.progress import stage, track
 from halka.pruning.ranking import Ranking, rank, rank_without_data, readers_of
