@@ -1,0 +1,195 @@
+"""Prune, save, load, quantize and export many architectures. docs/architectures.md has the method."""
+
+import argparse
+import json
+import re
+import tempfile
+import warnings
+from collections import defaultdict
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils.flop_counter import FlopCounterMode
+from zoo import ARCHITECTURES, Batch, run
+
+import halka
+from halka.calibration import to_batch
+from halka.errors import HalkaWarning, brief
+from halka.files import staged_file
+from halka.graph import map_channels, to_static, without_cache
+from halka.graph.channels import OUTPUT
+from halka.layers import make_plain, working_copy
+from halka.pruning.trial import try_groups
+
+HERE = Path(__file__).parent
+RESULTS, PAGE = HERE / "results" / "architectures.json", HERE.parent / "docs" / "architectures.md"
+KEEP_FLOPS, LEAST_CUT = 0.7, 0.25
+_START, _END = "<!-- results: written by benchmarks/architectures.py -->", "<!-- end of results -->"
+
+Result = dict[str, Any]
+
+
+class CheckFailed(Exception):
+    """A step ran, but its result is wrong."""
+
+
+def count_flops(model: nn.Module, batch: Batch) -> int:
+    """By PyTorch's counter, which cannot see into fused attention. Gradients keep its fast paths off."""
+    with torch.enable_grad(), sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:
+        run(model, batch)
+    return counter.get_total_flops()
+
+
+def frozen_shares(model: nn.Module, batch: Batch) -> Result:
+    """Shares of the FLOPs: of the layers with frozen outputs, by reason; and of what no cut can reach."""
+    plain = make_plain(working_copy(model))
+    inputs = without_cache(plain, to_batch(plain, batch).inputs)
+    channels = map_channels(to_static(plain, [inputs], any_size=False).captured_graph)
+    groups, total = channels.groups, channels.flops()
+    try_groups(plain, [group for group in groups if not group.frozen and group.size > 1], inputs)
+    last = {
+        name for group in groups if group.frozen == OUTPUT and not group.readers for name in group.writers
+    }
+    layers = defaultdict(set)
+    for group in groups:
+        if group.frozen and (writers := set(group.writers) - last):
+            reason = "returned as hidden states" if group.frozen == OUTPUT else group.frozen
+            layers[re.sub(r"\.\d+", ".N", reason)] |= writers
+    free = np.array([0 if group.frozen or group.size == 1 else group.size for group in groups])
+    return {
+        "frozen": {reason: channels.flops_inside(names) / total for reason, names in layers.items()},
+        "out_of_reach": abs(channels.flops(free)) / total,
+    }
+
+
+def check_generation(model: Any, batch: Any) -> None:
+    prompt = {name: x[:1] for name, x in batch.items() if name != "decoder_input_ids"}
+    options = {
+        "min_new_tokens": 5,
+        "max_new_tokens": 5,
+        "return_dict_in_generate": True,
+        "output_logits": True,
+    }
+    cached, plain = (model.generate(**prompt, **options, use_cache=use) for use in (True, False))
+    close = torch.allclose(torch.stack(cached["logits"]), torch.stack(plain["logits"]), atol=1e-3)
+    if not close or not torch.equal(cached["sequences"], plain["sequences"]):
+        raise CheckFailed("generate() answers differently with its cache")
+
+
+def check_checkpoint(model: nn.Module, architecture: nn.Module | None, batch: Batch, folder: Path) -> None:
+    halka.save(model, folder)
+    if not torch.equal(run(halka.load(folder, architecture), batch), run(model, batch)):
+        raise CheckFailed("the loaded model answers differently")
+
+
+def _difference(model: nn.Module, original: nn.Module, batch: Batch) -> float:
+    found, exact = run(model, batch), run(original, batch)
+    if not found.isfinite().all():
+        raise CheckFailed("the outputs are not finite")
+    return float((found - exact).norm() / exact.norm())
+
+
+@torch.no_grad()
+def measure(name: str, folder: Path) -> Result:
+    """Take one architecture through every step. Raises at the first that fails."""
+    library = ARCHITECTURES[name].library
+    model, (batch, *data) = ARCHITECTURES[name].build()
+    architecture = None if library == "transformers" else model
+    pruned = halka.prune(model, data, structure=["channels", "heads"], keep_flops=KEEP_FLOPS)
+    cut = 1 - count_flops(pruned, batch) / count_flops(model, batch)
+    if cut < LEAST_CUT:
+        raise CheckFailed(f"only {cut:.1%} of the FLOPs were removed")
+    generates = library == "transformers" and model.can_generate()
+    if generates:
+        check_generation(pruned, batch)
+    check_checkpoint(pruned, architecture, batch, folder)
+    quantized = halka.quantize(pruned, data, recipe="int8")
+    check_checkpoint(quantized, architecture, batch, folder)
+    export = halka.export(quantized, folder / "model.onnx", batch)
+    before, after = (sum(p.numel() for p in each.parameters()) for each in (model, pruned))
+    return {
+        "flops_cut": cut,
+        "parameters": before,
+        "parameters_cut": 1 - after / before,
+        "generates": generates,
+        "pruning_error": _difference(pruned, model, batch),
+        "quantization_error": _difference(quantized, pruned, batch),
+        "export_error": export.error,
+        **frozen_shares(model, batch),
+    }
+
+
+def record(name: str, path: Path) -> Result:
+    """Measure one architecture, and put its result, or its failure, among those in the file."""
+    with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings():
+        warnings.simplefilter("ignore", HalkaWarning)
+        try:
+            result = measure(name, Path(folder))
+        except Exception as error:
+            result = {"failure": brief(error)}
+    results = json.loads(path.read_text()) if path.exists() else {}
+    results[name] = {"library": ARCHITECTURES[name].library, **result}
+    with staged_file(path) as scratch:
+        scratch.write_text(
+            json.dumps({n: results[n] for n in ARCHITECTURES if n in results}, indent=1) + "\n"
+        )
+    return result
+
+
+def render(results: dict[str, Result]) -> str:
+    heading = ["model", "from", "steps", "FLOPs cut", "parameters cut", "frozen", "out of reach", "frozen by"]
+    rows = [heading, ["---"] * len(heading)]
+    for name, result in results.items():
+        if "failure" in result:
+            cells = [f"**failed**: {result['failure']}", *[""] * 5]
+        else:
+            frozen = result["frozen"]
+            shares = (
+                result["flops_cut"],
+                result["parameters_cut"],
+                sum(frozen.values()),
+                result["out_of_reach"],
+            )
+            cells = [
+                "pass, with `generate()`" if result["generates"] else "pass",
+                *(f"{share:.0%}" for share in shares),
+                "; ".join(dict.fromkeys(map(_cause, frozen))),
+            ]
+        rows.append([name, result["library"], *cells])
+    return "\n".join(f"| {' | '.join(row)} |" for row in rows)
+
+
+def _cause(reason: str) -> str:
+    """A reason without its explanation, for a table cell."""
+    return re.split(r"[,:] ", reason.removeprefix("they are "))[0]
+
+
+def write_page(results: dict[str, Result], page: Path) -> None:
+    before, _, rest = page.read_text(encoding="utf-8").partition(_START)
+    text = f"{before}{_START}\n{render(results)}\n{_END}{rest.partition(_END)[2]}"
+    page.write_text(text, encoding="utf-8")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument(
+        "--models", nargs="*", choices=ARCHITECTURES, default=ARCHITECTURES, help="default: all"
+    )
+    parser.add_argument("--out", type=Path, default=RESULTS, help="other entries in it are kept")
+    arguments = parser.parse_args()
+    failures = 0
+    for name in arguments.models:
+        result = record(name, arguments.out)
+        failures += "failure" in result
+        print(f"{name}: {result.get('failure', 'pass')}", flush=True)
+    if arguments.out == RESULTS and RESULTS.exists():
+        write_page(json.loads(RESULTS.read_text()), PAGE)
+    raise SystemExit(failures > 0)
+
+
+if __name__ == "__main__":
+    main()
