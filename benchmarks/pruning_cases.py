@@ -1,8 +1,11 @@
 """The models of the pruning benchmark, the cuts made in each, and the goals set for them."""
 
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 
 from cases import CASES, Case
+
+from halka.tasks import Dataset, ReadOptions, Task
 
 BASELINE = "fp32"
 
@@ -44,6 +47,15 @@ class PruningCase:
     inner: tuple[str, ...]  # the layers whose outputs stay inside a residual block
     attention: tuple[str, ...]  # the query, key and value projections
     cuts: tuple[Cut, ...]
+    fewest_words: int = 0  # in a calibration text
+
+    def calibration(self, task: Task, data: Path) -> Dataset:
+        samples, path = self.source.calibration_samples, data / self.source.calibration
+        if not self.fewest_words:
+            return task.read(path, ReadOptions(samples=samples, labelled=False))
+        texts = task.read(path, ReadOptions(labelled=False))
+        long = [item for item in texts.items if len(item[0].split()) >= self.fewest_words]
+        return replace(texts, items=long).split(samples)[1]
 
     @property
     def rows(self) -> dict[str, Cut]:
@@ -78,6 +90,7 @@ PRUNING_CASES = {
             *_with_peer(replace(_ENCODER, goals={"quality": 87.5})),
             replace(_ENCODER, weights="int8", goals={"weight_bytes": 9.0}),
         ),
+        fewest_words=15,  # most of SST-2's training rows are short phrases, but it is used on sentences
     ),
     "resnet18": PruningCase(
         "ResNet-18",

@@ -11,7 +11,7 @@ import numpy as np
 from cases import Feed, timed_feed
 from pruning_cases import BASELINE, Cut, PruningCase
 from pruning_peers import cut_with_torch_pruning, mask_with_torch, total_flops, weighted_layers
-from runtimes import onnx_runtime
+from runtimes import THREADS, onnx_runtime
 from scores import score
 from torch import nn
 
@@ -41,8 +41,7 @@ class Rows:
 
     @cached_property
     def calibration(self) -> Dataset:
-        options = ReadOptions(samples=self.source.calibration_samples, labelled=False)
-        return self.task.read(self.data / self.source.calibration, options)
+        return self.case.calibration(self.task, self.data)
 
     @cached_property
     def evaluation(self) -> tuple[list[Feed], np.ndarray]:
@@ -72,6 +71,7 @@ class Rows:
         scores = score(outputs, np.load(self.work / BASELINE / _OUTPUTS), outputs, labels)
         facts |= {name: scores[name] for name in _SCORES} | _weight_facts(model, cut)
         facts["flops"] = total_flops(model, to_batch(model, self.task.example(1, 128)))
+        facts["threads"] = THREADS
         facts["bytes"] = disk_bytes(model_files(folder / _FILE))
         with staged_file(folder / _FACTS) as scratch:
             scratch.write_text(json.dumps(facts))

@@ -30,6 +30,7 @@ _COLUMNS = {
     "ms": ("ms", "{:.1f}"),
     "speed-up": ("speedup", "{:.2f}×"),
     "prune, s": ("seconds", "{:.1f}"),
+    "on threads": ("threads", "{}"),
 }
 
 
@@ -60,8 +61,9 @@ def _goal_lines(case: PruningCase, rows: list[Row]) -> list[list[str]]:
 def _section(case: PruningCase, entry: dict, rows: list[Row]) -> str:
     setting = entry["setting"]
     timed = f", timed on {' × '.join(map(str, entry['timed_shape']))}" if "timed_shape" in entry else ""
+    long = f", each of {case.fewest_words} words or more," if case.fewest_words else ""
     text = (
-        f"`{setting['model']}`, calibrated on {setting['calibration_samples']} samples of "
+        f"`{setting['model']}`, calibrated on {setting['calibration_samples']} samples{long} of "
         f"`{setting['calibration']}`, evaluated on {entry['rows'][BASELINE]['samples']} of "
         f"`{setting['evaluation']}`{timed}."
     )

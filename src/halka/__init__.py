@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from halka import numerics
     from halka.api.compress import Result, compress
     from halka.api.models import export, load, save
+    from halka.api.training import finetune, freeze, make_trainable
     from halka.api.transforms import prune, quantize
     from halka.numerics import Format
     from halka.report import Report
@@ -24,7 +25,10 @@ __all__ = [
     "Result",
     "compress",
     "export",
+    "finetune",
+    "freeze",
     "load",
+    "make_trainable",
     "numerics",
     "prune",
     "quantize",
@@ -39,7 +43,10 @@ _HOMES = {
     "Result": "api.compress",
     "compress": "api.compress",
     "export": "api.models",
+    "finetune": "api.training",
+    "freeze": "api.training",
     "load": "api.models",
+    "make_trainable": "api.training",
     "prune": "api.transforms",
     "quantize": "api.transforms",
     "save": "api.models",

@@ -1,8 +1,10 @@
 """Progress bars with time left. They are silent unless the caller has entered `showing()`."""
 
+import os
 from collections.abc import Callable, Iterable, Iterator, Sized
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
+from itertools import count
 from typing import TypeVar
 
 from rich.console import Console
@@ -18,6 +20,7 @@ _display: ContextVar[Progress | None] = ContextVar("display", default=None)
 @contextmanager
 def showing(console: Console) -> Iterator[None]:
     """Draw the bars of `track` and `stage` on `console`; where it is no terminal, print a line for each."""
+    console = Console(quiet=True) if os.environ.get("RANK", "0") != "0" else console  # one process speaks
     columns = TextColumn("{task.description}", markup=False), BarColumn(), MofNCompleteColumn()
     with Progress(
         *columns,
@@ -32,6 +35,11 @@ def showing(console: Console) -> Iterator[None]:
             yield
         finally:
             _display.reset(token)
+
+
+def showing_on_stderr() -> AbstractContextManager[None]:
+    """As `showing`, unless that has been entered."""
+    return nullcontext() if _display.get() else showing(Console(stderr=True))
 
 
 def announce(message: str) -> None:
@@ -55,14 +63,33 @@ def track(items: Iterable[T], description: str, total: int | None = None) -> Ite
 @contextmanager
 def stage(description: str, total: int | None = None) -> Iterator[Callable[[], None]]:
     """Show a bar while the block runs. Calling the yielded function advances it by one."""
+    with meter(description, total) as show:
+        done = count(1)
+        yield lambda: show(next(done), "")
+
+
+@contextmanager
+def meter(description: str, total: int | None) -> Iterator[Callable[[int, str], None]]:
+    """As `stage`, with a function that takes how much is done, and a remark to show.
+
+    Where there is no terminal, a remark is printed at each tenth of the way.
+    """
     display = _display.get()
     if display is None:
-        yield lambda: None
+        yield lambda done, remark: None
         return
     if display.disable:
         display.console.print(f"{description}...", markup=False, highlight=False)
-    task = display.add_task(description, total=total)
+    task, tenths = display.add_task(description, total=total), 0
+
+    def show(done: int, remark: str) -> None:
+        nonlocal tenths
+        display.update(task, completed=done, description=f"{description}: {remark}" if remark else None)
+        if display.disable and remark and total and 10 * done // total > tenths:
+            tenths = 10 * done // total
+            display.console.print(f"  {10 * tenths}%: {remark}", markup=False, highlight=False)
+
     try:
-        yield lambda: display.advance(task)
+        yield show
     finally:
         display.remove_task(task)

@@ -13,11 +13,13 @@ from typing import Any
 import torch
 from torch import nn
 
+from halka import processes
 from halka.api.models import export, save
+from halka.api.training import checkpoint_folder
 from halka.calibration import Batch, Forward, to_batch
 from halka.errors import DataError, ModelError, RecipeError, warn
 from halka.graph import with_tensors
-from halka.layers import ledger_of
+from halka.layers import TrainingSummary, ledger_of
 from halka.pipeline import check_recipe, run_recipe
 from halka.pipeline.data import Data, is_path, prepare_data
 from halka.progress import stage
@@ -33,6 +35,7 @@ from halka.spec import Recipe, get_target
 from halka.targets.onnx import Runner
 from halka.tasks import ReadOptions, Task, load_task, task_for
 from halka.tasks.metrics import Metric
+from halka.training import Lessons, frozen
 
 _HELD_OUT = (
     "With no evaluation data, quality is measured on a held-out part of the data. If the model was trained "
@@ -86,6 +89,7 @@ def compress(
     batch_size: int | None = None,
     seq_len: int | None = None,
     threads: int | None = None,
+    checkpoint: str | os.PathLike[str] | None = None,
     trust: bool = False,
     text_column: str | None = None,
     pair_column: str | None = None,
@@ -107,6 +111,7 @@ def compress(
         batch_size: The batch that the files are timed on (default 1), and that a path is read in.
         seq_len: The tokens that texts from a path are cut to, and that the files are timed on.
         threads: The runtime's threads. By default, as many as PyTorch uses.
+        checkpoint: A folder in which finetune steps save their run, and from which they resume.
         trust: Allow remote code, and files that can unpickle.
         text_column, pair_column, image_column, label_column: The columns to read from a table.
     """
@@ -117,6 +122,7 @@ def compress(
         samples=samples, eval_samples=eval_samples, batch_size=batch_size, seq_len=seq_len, threads=threads
     )
     _check_data(plan, data, eval_data, metric)
+    resumed = checkpoint_folder(checkpoint)
     threads = threads or torch.get_num_threads()
     task = _open(model, trust)
     options = ReadOptions(
@@ -147,6 +153,7 @@ def compress(
             for_metric=metric is not None,
             forward=forward,
             stack=stack,
+            training=plan.training,
         )
         seconds = time.perf_counter() - started
         example = _example(task, prepared, seq_len)
@@ -170,6 +177,7 @@ def compress(
             device=device,
             seed=seed,
             example=example,
+            lessons=Lessons(prepared.training, checkpoint=resumed),
         )
         with stage("Exporting"):
             exported = export(small, file, example)
@@ -183,7 +191,8 @@ def compress(
         )
         del runner
         files = [(original_file, timed.tensors), (file, timed.tensors)]
-        (original, compressed), (pytorch,) = measure(files, [(task.model, timed)], threads)
+        with processes.in_turn():
+            (original, compressed), (pytorch,) = measure(files, [(task.model, timed)], threads)
 
         ledger = ledger_of(small)
         ran = Recipe.load(ledger.recipe) if ledger.recipe else plan
@@ -192,7 +201,7 @@ def compress(
         (folder / RECIPE).write_text(ran.to_yaml(), encoding="utf-8")
         notes = [*prepared.notes, *ledger.notes, *exported.notes, *quality_notes, *[_HELD_OUT] * held_out]
         original_totals = groups = None
-        if pruning := [step.prune for step in plan.steps if step.prune]:
+        if pruning := [step.cut for step in plan.steps if step.cut]:
             original_totals = Totals.of(survey_layers(task.model, timed))
             # The original's own edits, if it was pruned before, are in its shapes already.
             groups, why_not = summarize_groups(
@@ -218,6 +227,7 @@ def compress(
             original_totals=original_totals,
             groups=groups,
             frozen=ledger.frozen,
+            training=[TrainingSummary(**each) for each in ledger.training],
             left_in_float=ledger.left_in_float,
             notes=list(dict.fromkeys(notes)),
             files=sorted([FILE_NAME, *(entry.name for entry in folder.iterdir())]),
@@ -253,7 +263,7 @@ def _check_data(recipe: Recipe, data: Any, eval_data: Any, metric: Metric | None
 
 def _open(model: Any, trust: bool) -> Task:
     if isinstance(model, nn.Module):
-        return task_for(model)
+        return task_for(frozen(model))
     if not is_path(model):
         raise ModelError(
             f"Expected a torch.nn.Module, a model's name or a folder, got {type(model).__name__}."

@@ -11,6 +11,7 @@ from halka.checkpoint import load_checkpoint, read_plan, save_checkpoint
 from halka.errors import CheckpointError, ExportError, ModelError, warn
 from halka.targets.onnx import ExportInfo, export_onnx
 from halka.tasks import describe, rebuild
+from halka.training import frozen
 
 CHECKPOINT_NAME = "model.safetensors"
 
@@ -21,14 +22,14 @@ def _checkpoint_path(path: str | os.PathLike[str]) -> Path:
     return path / CHECKPOINT_NAME if path.is_dir() or not (path.suffix or path.is_file()) else path
 
 
-def _check_module(model: object) -> None:
+def check_module(model: object) -> None:
     if not isinstance(model, nn.Module):
         raise ModelError(f"Expected a torch.nn.Module, got {type(model).__name__}.")
 
 
 def save(model: nn.Module, path: str | os.PathLike[str]) -> None:
     """Write a checkpoint, atomically: to a .safetensors file, or to model.safetensors in a folder."""
-    _check_module(model)
+    check_module(model)
     file = _checkpoint_path(path)
     if file != Path(path) and file.exists():
         try:
@@ -37,7 +38,7 @@ def save(model: nn.Module, path: str | os.PathLike[str]) -> None:
             raise CheckpointError(
                 f"{file} is not a halka checkpoint, so it is not replaced. Use another folder."
             ) from None
-    save_checkpoint(model, file, describe(model))
+    save_checkpoint(frozen(model), file, describe(model))
 
 
 def load(path: str | os.PathLike[str], model: nn.Module | None = None, *, trust: bool = False) -> nn.Module:
@@ -69,10 +70,10 @@ def export(
     The file is first run in that runtime, on `example` (one batch) and at other sizes, and must answer
     like `model`. Otherwise `ExportError` is raised and nothing is written.
     """
-    _check_module(model)
+    check_module(model)
     if Path(path).suffix.lower() != ".onnx":
         raise ExportError(f"Cannot tell the runtime from '{Path(path).name}'. End the name with .onnx.")
-    info = export_onnx(model, Path(path), example, forward)
+    info = export_onnx(frozen(model), Path(path), example, forward)
     for note in info.notes:
         warn(note)
     return info

@@ -93,7 +93,7 @@ def quantize(
         samples=samples,
         exportable=False,
     )
-    return _finish(model, result, inplace)
+    return finish(model, result, inplace)
 
 
 def prune(
@@ -148,10 +148,10 @@ def prune(
         seed=seed,
         samples=samples,
     )
-    return _finish(model, result, inplace)
+    return finish(model, result, inplace)
 
 
-def _finish(model: nn.Module, result: nn.Module, inplace: bool) -> nn.Module:
+def finish(model: nn.Module, result: nn.Module, inplace: bool) -> nn.Module:
     """Say what is new in the result's ledger, and move the result into `model` if asked to."""
     before, after = ledger_of(model), ledger_of(result)
     tables = {

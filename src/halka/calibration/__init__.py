@@ -6,6 +6,7 @@ from halka.calibration.observe import Watcher, count_flops, observe, run_checked
 from halka.calibration.probe import Probe
 from halka.calibration.replay import Replay
 from halka.calibration.sensitivity import Sensitivity, measure_sensitivity
+from halka.calibration.shards import check_same_data, own_batches, own_numbers, sum_up
 from halka.calibration.spool import Spool
 from halka.calibration.statistics import ChannelStatistics, Moments, Regression, rows_wanted, sample_rows
 
@@ -21,15 +22,19 @@ __all__ = [
     "Sensitivity",
     "Spool",
     "Watcher",
+    "check_same_data",
     "count_flops",
     "in_chunks",
     "iter_batches",
     "measure_sensitivity",
     "observe",
+    "own_batches",
+    "own_numbers",
     "raw_batches",
     "rows_wanted",
     "run_checked",
     "sample_rows",
+    "sum_up",
     "to_batch",
     "without_padding",
 ]

@@ -53,16 +53,28 @@ class Batch:
             raw = type(self.raw)(raw)  # type: ignore[call-arg]
         return replace(self, inputs=inputs, label=label, raw=raw)
 
+    def flat(self) -> list[Tensor]:
+        """Every tensor, in the order in which `map` meets them."""
+        found: list[Tensor] = []
+        map_tensors([self.inputs, self.label, self.raw], lambda _, x: found.append(x))
+        return found
+
+    def refilled(self, tensors: Iterable[Tensor]) -> "Batch":
+        """The batch with these in place of its `flat` tensors."""
+        remaining = iter(tensors)
+        return self.map(lambda _: next(remaining))
+
     def run(self, model: nn.Module) -> Any:
         """The model's output, on copies of the tensors, since some models write to their inputs."""
-        device = _first_tensor(model).device
+        device = first_tensor(model).device
         batch = self.map(lambda tensor: tensor.to(device, copy=True))
         # A captured model lacks the methods that `forward` may use on the way to its call.
         direct = self.forward is None or (self.inputs and isinstance(model, StaticModel))
         return call(model, batch.inputs) if direct or not self.forward else self.forward(model, batch.raw)
 
 
-def _first_tensor(model: nn.Module) -> Tensor:
+def first_tensor(model: nn.Module) -> Tensor:
+    """One that shows the model's device and precision."""
     tensors = chain(model.parameters(), (b for name, b in model.named_buffers() if name.endswith("like")))
     return next((tensor for tensor in tensors if tensor.is_floating_point()), torch.empty(0))
 
@@ -119,7 +131,7 @@ def _as_tensor(value: Any, model: nn.Module) -> Any:
     if isinstance(value, np.ndarray) and value.dtype.kind in "biuf":
         value = torch.from_numpy(value.copy())
     if isinstance(value, Tensor) and value.is_floating_point():
-        return value.detach().to(_first_tensor(model).dtype)
+        return value.detach().to(first_tensor(model).dtype)
     return value
 
 

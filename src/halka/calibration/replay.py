@@ -1,7 +1,7 @@
 """Running a captured graph over all batches one stretch at a time, with what is still needed kept on disk."""
 
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, Self
 
@@ -18,14 +18,14 @@ _SMALL = 256  # tensors of fewer values stay in memory
 class Replay:
     """Each layer can be changed before its turn, and the whole model is still run only once."""
 
-    def __init__(self, model: StaticModel, batches: Spool) -> None:
+    def __init__(self, model: StaticModel, batches: Spool, numbers: Iterable[int]) -> None:
         self._interpreter = fx.Interpreter(model, graph=model.captured_graph)
         self._batches, self._device = batches, next(model.parameters()).device
         self._nodes = list(model.captured_graph.nodes)
         self._inputs = dict(zip(self._nodes_of("placeholder"), model.call_interface.tensors, strict=True))
         self._next = 0
         self._folder = tempfile.TemporaryDirectory(prefix="halka-")
-        self._held: list[dict[fx.Node, Any]] = [{} for _ in range(len(batches))]
+        self._held: dict[int, dict[fx.Node, Any]] = {number: {} for number in numbers}
 
     def _nodes_of(self, kind: str) -> list[fx.Node]:
         return [node for node in self._nodes if node.op == kind]
@@ -40,7 +40,7 @@ class Replay:
         def is_live(node: fx.Node) -> bool:
             return any(user >= stop for user in node.users)
 
-        for index, held in enumerate(self._held):
+        for index, held in self._held.items():
             values = _Values(self._interpreter, held, self._device)
             self._interpreter.env = values
             inputs = self._batches[index].inputs if self._inputs.keys() & stretch else {}

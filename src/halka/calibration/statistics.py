@@ -71,6 +71,12 @@ class Moments:
         if self.hessian is not None:
             self.hessian.baddbmm_(rounded.transpose(1, 2), rounded, beta=1 - share, alpha=1 / self.rows)
 
+    def merge(self, other: "Moments") -> None:
+        self.rows += other.rows
+        for name in ("exact_mean", "mean", "hessian"):
+            if (own := getattr(self, name)) is not None:
+                own.lerp_(getattr(other, name), other.rows / max(self.rows, 1))
+
 
 class Regression:
     """The weighted means, and second moments about them, of a layer's inputs x and wanted outputs y."""
@@ -95,6 +101,19 @@ class Regression:
             total = y.sum(1) if weights is None else weights @ y
             terms |= {"y": total[..., None], "yx": y.transpose(1, 2) @ weighted}
         self._sums |= {name: self._sums.get(name, 0) + term for name, term in terms.items()}
+
+    def merge(self, other: "Regression") -> None:
+        if self._sums and other._sums:
+            theirs = dict(other._sums)
+            shift = theirs.pop("origin") - self._sums["origin"]
+            moved = theirs["x"] + other._weight * shift
+            theirs["xx"] = theirs["xx"] + shift.mT @ theirs["x"] + moved.mT @ shift
+            theirs["x"] = moved
+            if "y" in theirs:
+                theirs["yx"] = theirs["yx"] + theirs["y"] @ shift
+            self._sums |= {name: self._sums[name] + total for name, total in theirs.items()}
+        self._sums = self._sums or other._sums
+        self.rows, self._weight = self.rows + other.rows, self._weight + other._weight
 
     @property
     def mean_x(self) -> Tensor:

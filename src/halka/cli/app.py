@@ -92,6 +92,9 @@ def compress(
     batch_size: Annotated[int | None, _count("The batch to time, and to read data in.  [timed: 1]")] = None,
     seq_len: Annotated[int | None, _count("The tokens to cut texts to, and to time.")] = None,
     threads: Threads = None,
+    checkpoint: Annotated[
+        Path | None, Option(metavar="DIR", help="Where a recipe's training is saved, and resumes from.")
+    ] = None,
     seed: Seed = 0,
     trust: Trust = False,
     text_column: TextColumn = None,

@@ -4,9 +4,11 @@ import json
 from pathlib import Path
 from typing import Any
 
+import typer
 from rich.console import Group
 from rich.text import Text
 
+from halka import processes
 from halka.api.compress import compress
 from halka.cli.screen import Answer
 from halka.report.folder import check_destination
@@ -18,6 +20,8 @@ def run(model: Any, out: Path | None, **options: Any) -> Answer:
     if out is not None:
         check_destination(out)
     result = compress(model, **options)
+    if processes.rank():  # the first process writes and prints for all
+        raise typer.Exit
     report = result.report
     announced = get_target(report.target).zeros_notice  # on the screen since pruning began
     notes = [note for note in report.notes if note != announced]

@@ -45,7 +45,8 @@ def matching(
     for view in views:
         first: dict[nn.Module, str] = {}
         for name, module in view.named_modules(remove_duplicate=False):
-            classes[name] |= {kind.__name__ for kind in type(module).__mro__}
+            kinds = (*type(module).__mro__, *getattr(module, "original_class", object).__mro__)
+            classes[name] |= {kind.__name__ for kind in kinds}
             aliases[first.setdefault(module, name)].add(name)
     matched = set()
     for selector in selectors:

@@ -5,14 +5,15 @@ from halka.layers.compressed import (
     CompressedEmbedding,
     CompressedLayer,
     CompressedLinear,
+    bias_step,
     compress_layer,
 )
 from halka.layers.edits import Bypassed, Edit, apply_edit
 from halka.layers.kinds import CONVS, TRANSPOSED_CONVS, role_of, weight_matrix, weight_names, write_matrix
-from halka.layers.ledger import Ledger, attach_ledger, ledger_of, name_some
+from halka.layers.ledger import Ledger, TrainingSummary, attach_ledger, ledger_of, name_some
 from halka.layers.plain import hiding, make_plain
 from halka.layers.quantizer import ActivationQuantizer
-from halka.layers.sparse import pack_sparse, unpack_sparse
+from halka.layers.sparse import float_store, pack_sparse, unpack_sparse
 from halka.layers.store import WeightStore
 from halka.layers.stored import StoredWeights
 from halka.layers.summary import LayerSummary, stores_of, summarize
@@ -31,11 +32,14 @@ __all__ = [
     "LayerSummary",
     "Ledger",
     "StoredWeights",
+    "TrainingSummary",
     "WeightStore",
     "apply_edit",
     "attach_ledger",
+    "bias_step",
     "compress_layer",
     "detach_from",
+    "float_store",
     "hiding",
     "ledger_of",
     "make_plain",

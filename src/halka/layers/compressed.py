@@ -14,6 +14,9 @@ from halka.layers.quantizer import ActivationQuantizer
 from halka.layers.store import WeightStore
 from halka.layers.stored import with_stored_weights
 from halka.layers.surgery import carry_hooks
+from halka.numerics import Grid
+
+LARGEST_BIAS_CODE = 2**30
 
 
 class CompressedLayer(nn.Module):
@@ -79,6 +82,14 @@ class CompressedConv(CompressedLayer):
 class CompressedEmbedding(CompressedLayer):
     def forward(self, input: Tensor) -> Tensor:
         return self.store.rows(input)
+
+
+def bias_step(inputs: ActivationQuantizer | None, weights: Grid) -> Tensor | None:
+    """The value of one unit of an integer convolution's int32 bias, for each output; None if it has none."""
+    scale = None if inputs is None else inputs.grid.scale
+    if scale is None or weights.scale is None or weights.format.kind != "int" or weights.format.group_size:
+        return None
+    return scale.float().flatten() * weights.scale.float().flatten()
 
 
 def _through(quantizer: nn.Module | None, x: Tensor) -> Tensor:

@@ -9,6 +9,18 @@ NOT_SELECTED = "not selected"  # the reason given for a layer that the user left
 _ATTRIBUTE = "_halka_ledger"
 
 
+@dataclass(frozen=True)
+class TrainingSummary:
+    """One stretch of training. The losses are on the held-back samples."""
+
+    steps: int
+    seconds: float
+    held_back: int
+    loss_before: float
+    loss_after: float
+    best_step: int  # whose state was kept; 0 is the model as it was given
+
+
 @dataclass
 class Ledger:
     notes: list[str] = field(default_factory=list)
@@ -16,6 +28,8 @@ class Ledger:
     made_plain: list[str] = field(default_factory=list)  # the modules that `make_plain` rewrote
     edits: list[dict[str, Any]] = field(default_factory=list)  # of the structure, in order
     frozen: dict[str, str] = field(default_factory=dict)  # what pruning could not cut -> reason
+    with_zeros: list[str] = field(default_factory=list)  # quantized layers whose zeros are pruned weights
+    training: list[dict[str, Any]] = field(default_factory=list)  # the fields of each `TrainingSummary`
     samples: int = 0  # calibration samples used
     recipe: dict[str, Any] | None = None
     origin: dict[str, Any] | None = None  # how to rebuild a hub model's architecture

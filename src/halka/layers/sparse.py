@@ -24,13 +24,15 @@ def pack_sparse(model: nn.Module, names: Iterable[str]) -> nn.Module:
     for layer in filter(None, map(modules.get, names)):
         weights = {name: layer.get_parameter(name) for name in weight_names(layer)}
         if any(not weight.all() for weight in weights.values()):
-            for name, weight in weights.items():
-                if weight not in stores:
-                    grid, matrix = Grid(_own_format(weight.dtype)), weight_matrix(layer, name)
-                    packed = CompressedTensor.from_codes(grid.encode(matrix), grid, mask=matrix != 0)
-                    stores[weight] = WeightStore(packed, layer, name)
+            stores |= {x: float_store(layer, name) for name, x in weights.items() if x not in stores}
             replacements[layer] = compress_layer(layer, {name: stores[x] for name, x in weights.items()})
     return replace_modules(model, replacements)
+
+
+def float_store(layer: nn.Module, name: str) -> WeightStore:
+    """One of a float layer's weights, exactly, without its zeros."""
+    grid, matrix = Grid(_own_format(layer.get_parameter(name).dtype)), weight_matrix(layer, name)
+    return WeightStore(CompressedTensor.from_codes(grid.encode(matrix), grid, mask=matrix != 0), layer, name)
 
 
 def _own_format(dtype: torch.dtype) -> Format:

@@ -123,6 +123,11 @@ def quantize_tensor(
     return CompressedTensor.from_codes(grid.encode(matrix, generator), grid, x.shape)
 
 
+def saves_bytes(mask: Tensor, format: Format) -> bool:
+    """Whether a matrix is smaller stored with this mask than with its zeros."""
+    return (mask.numel() - int(mask.sum())) * format.bits > mask.numel() + 8 * len(mask)
+
+
 def _integer_dtype(format: Format) -> torch.dtype | None:
     """The dtype that holds the codes with no packing."""
     signed = format.code_range[0] < 0

@@ -1,7 +1,8 @@
 """`Grid`: a format with its fitted scales. It turns values into codes and back."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch import Generator, Tensor
@@ -35,6 +36,8 @@ class Grid:
         """The int32 code of each value (int64 for fp32). Values beyond the grid saturate."""
         steps, _, zero_point = self._normalize(x.detach())
         rounded = self._round(steps, zero_point, generator)
+        if zero_point is not None:
+            rounded.add_(zero_point)
         codes = floats.to_patterns(rounded, self.format) if self.format.kind == "float" else rounded.int()
         return codes.reshape(x.shape)
 
@@ -49,17 +52,22 @@ class Grid:
     def fake_quantize(self, x: Tensor, generator: Generator | None = None) -> Tensor:
         """`decode(encode(x))` in the dtype of `x`.
 
-        The gradient passes straight through, except to values that were clipped, where it is zero.
+        The gradient passes straight through, except to values that were clipped, where it is zero. A scale
+        that requires one gets LSQ's (Esser et al., 2020), and a codebook's entry the sum of its users'.
         """
-        steps, scale, zero_point = self._normalize(x.detach())
-        inside = self._inside(steps, zero_point) if x.requires_grad and torch.is_grad_enabled() else None
-        rounded = self._round(steps, zero_point, generator)
-        if self.format.kind == "codebook":
-            rounded = codebooks.look_up(self._codebook(), rounded)
-        result = _rescale_(rounded, scale, zero_point).reshape(x.shape).to(x.dtype)
-        if inside is None:
-            return result
-        return result + torch.where(inside.reshape(x.shape), x - x.detach(), 0)
+        aligned, scale, zero_point = self._align(x.float())
+        if torch.is_grad_enabled() and any(
+            t is not None and t.requires_grad for t in (x, scale, self.codebook)
+        ):
+            result = _StraightThrough.apply(aligned, scale, self.codebook, zero_point, self, generator)
+        else:
+            rounded = self._round(aligned if scale is None else aligned / scale, zero_point, generator)
+            result = _rescale_(self._levels(rounded), scale, None)
+        return result.reshape(x.shape).to(x.dtype)
+
+    def to_nearest(self) -> "Grid":
+        """The grid with rounding to nearest, which alone is sure to find its own values again."""
+        return replace(self, format=replace(self.format, rounding="nearest"))
 
     def column(self, j: int) -> "Grid":
         """The grid of column `j` alone, for a [rows, 1] tensor."""
@@ -126,24 +134,71 @@ class Grid:
         return (x if scale is None else x / scale), scale, zero_point
 
     def _round(self, steps: Tensor, zero_point: Tensor | None, generator: Generator | None) -> Tensor:
-        """Integer codes as floats (in place), a float format's values, or a codebook's indices."""
+        """Integer codes less the zero point (in place), a float format's values, or a codebook's indices."""
         format = self.format
         if format.kind == "float":
             return floats.round_saturating(steps, format, generator)
         if format.kind == "codebook":
             return codebooks.find_codes(steps, self._codebook(), format.rounding, generator)
         round_(steps, format.rounding, generator)
-        if zero_point is not None:
-            steps.add_(zero_point)
-        return steps.clamp_(*format.code_range)
+        low, high = format.code_range
+        return (
+            steps.clamp_(low, high)
+            if zero_point is None
+            else steps.clamp_(low - zero_point, high - zero_point)
+        )
 
-    def _inside(self, steps: Tensor, zero_point: Tensor | None) -> Tensor:
+    def _levels(self, rounded: Tensor) -> Tensor:
+        """What `_round` gave, as values before scaling."""
+        return codebooks.look_up(self._codebook(), rounded) if self.format.kind == "codebook" else rounded
+
+    def _unclipped(self, gradient: Tensor, steps: Tensor, zero_point: Tensor | None) -> Tensor:
+        """`gradient`, with zeros where `steps` lie beyond the grid."""
+        low, high = self.format.code_range[0] - 0.5, self.format.code_range[1] + 0.5
         if self.format.kind != "int":
             # The value that set the scale can land a rounding error beyond the peak.
-            return steps.abs() / _peak(self.format) <= 1 + 4 * _FLOAT32.eps
-        codes = steps.round() if zero_point is None else steps.round() + zero_point
-        low, high = self.format.code_range
-        return (codes >= low) & (codes <= high)
+            high = min(_peak(self.format) * (1 + 8 * _FLOAT32.eps), _FLOAT32.max)
+            low = -high
+        elif zero_point is not None and zero_point.numel() == 1 and zero_point.is_cpu:
+            low, high = low - float(zero_point), high - float(zero_point)
+        elif zero_point is not None:
+            steps = steps + zero_point
+        return torch.ops.aten.hardtanh_backward(gradient, steps, low, high)  # one pass, and no mask
+
+
+class _StraightThrough(torch.autograd.Function):
+    """`Grid.fake_quantize` of tensors that are already aligned."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        x: Tensor,
+        scale: Tensor | None,
+        codebook: Tensor | None,
+        zero_point: Tensor | None,
+        grid: Grid,
+        generator: Generator | None,
+    ) -> Tensor:
+        steps = x if scale is None else x / scale
+        rounded = grid._round(steps.clone(), zero_point, generator)
+        learns = any(ctx.needs_input_grad[1:3])
+        ctx.grid = grid
+        ctx.save_for_backward(
+            x.clone() if scale is None else steps, rounded if learns else None, scale, zero_point
+        )
+        return rounded if scale is None else grid._levels(rounded) * scale
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        (steps, rounded, scale, zero_point), grid = ctx.saved_tensors, ctx.grid
+        for_x, for_scale, for_codebook = grid._unclipped(gradient, steps, zero_point), None, None
+        if ctx.needs_input_grad[1]:
+            levels = grid._levels(rounded)
+            for_scale = (gradient * levels).addcmul_(for_x, steps, value=-1).sum_to_size(scale.shape)
+        if ctx.needs_input_grad[2]:
+            for_codebook = torch.zeros_like(grid.codebook)
+            for_codebook.index_add_(0, rounded.flatten(), (gradient * scale).flatten())
+        return for_x, for_scale, for_codebook, None, None, None
 
 
 def grid_for_range(low: Tensor, high: Tensor, format: Format, codebook: Tensor | None = None) -> Grid:

@@ -1,6 +1,7 @@
 """Patterns of zeros, and the masks that they allow."""
 
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -48,6 +49,21 @@ class Pattern:
         if blocks.shape == scores.shape:
             return kept
         return kept.repeat_interleave(self.rows, 0).repeat_interleave(self.columns, 1)[:rows, :columns]
+
+    def partial_mask(self, scores: Tensor, amount: float, progress: float) -> Tensor:
+        """`mask`, at a share of the way from dense to final."""
+        if self.keep is None:
+            return self.mask(scores, amount * progress)
+        # N:M grows by dropping, of those that have to go, the cheapest first.
+        staying = self.mask(scores)
+        share = progress * (1 - float(staying.float().mean()))
+        return Pattern().mask(scores.masked_fill(staying, torch.inf), share) if progress < 1 else staying
+
+    def shares(self, scores: Sequence[Sequence[Tensor]], amount: float) -> list[float]:
+        """For each set of matrices, the share of its blocks that are among the lowest `amount` of all."""
+        blocks = [torch.cat([self.block_scores(each).flatten() for each in group]) for group in scores]
+        kept = Pattern().mask(torch.cat(blocks)[None], amount)[0].split([len(x) for x in blocks])
+        return [1 - int(each.sum()) / len(each) for each in kept]
 
     def block_scores(self, scores: Tensor) -> Tensor:
         """The mean score of each block."""

@@ -37,6 +37,14 @@ class RangeObserver:
             for chunk in x.detach().reshape(-1).split(_CHUNK if x.is_cpu else _CHUNK * 64):
                 self._add(chunk.float())
 
+    def merge(self, other: "RangeObserver") -> None:
+        """Take in what `other` has seen."""
+        self._widen(other._reach / 2)
+        other._widen(self._reach / 2)
+        self._bins += other._bins
+        self.count, self.nonfinite = self.count + other.count, self.nonfinite + other.nonfinite
+        self._low, self._high = min(self._low, other._low), max(self._high, other._high)
+
     def range(self, format: Format, calibration: Calibration = "minmax") -> tuple[float, float]:
         """The range for one grid over everything seen. It is (0, 0) if nothing was."""
         method, numbers = parse_calibration(calibration)

@@ -3,7 +3,7 @@
 import copy
 import math
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from itertools import compress, islice
@@ -13,6 +13,7 @@ import numpy as np
 from torch import Tensor, nn
 
 from halka.calibration import Batch, Forward, Spool, iter_batches, raw_batches, to_batch
+from halka.spec import FinetuneStep
 from halka.tasks import Dataset, ReadOptions, Task
 
 # At most one sample, or one batch, in this many is held out.
@@ -49,6 +50,7 @@ class EvalData:
 class Data:
     calibration: Spool | None = None
     evaluation: EvalData | None = None
+    training: Any = None  # all that is not held out; an iterator goes on where calibration stopped
     notes: list[str] = field(default_factory=list)
 
 
@@ -70,6 +72,7 @@ def prepare_data(
     for_metric: bool,
     forward: Forward | None,
     stack: ExitStack,
+    training: Sequence[FinetuneStep] = (),
 ) -> Data:
     """Read `data`, holding part of it out if there is no `eval_data`. `stack` owns what is spooled."""
     prepared = Data()
@@ -85,19 +88,27 @@ def prepare_data(
     hold = 0 if prepared.evaluation else eval_samples or default_samples(task).held_out
     if is_path(data):
         wanted = options.samples or default_samples(task).calibration
-        dataset = task.read(data, replace(options, samples=wanted + hold, labelled=bool(hold)))
+        labelled = bool(hold) or any(step.loss for step in training)
+        dataset = task.read(
+            data, replace(options, samples=None if training else wanted + hold, labelled=labelled)
+        )
         prepared.notes += [f"Data: {note}" for note in dataset.notes]
         if hold and len(dataset.items) > 1:
-            spare = max(dataset.samples - wanted, dataset.samples // _HOLD_ONE_IN, 1)
+            spare = max(0 if training else dataset.samples - wanted, dataset.samples // _HOLD_ONE_IN, 1)
             dataset, held = dataset.split(min(hold, spare), options.seed)
             prepared.evaluation = replace(_from_dataset(task, held), held_out=True)
+        prepared.training = dataset
+        if training and dataset.samples > wanted + 1:
+            dataset = dataset.split(wanted, options.seed)[1]
         prepared.calibration = stack.enter_context(Spool(task.model, dataset, samples=math.inf))
     elif not hold:
+        prepared.training = data
         prepared.calibration = stack.enter_context(Spool(task.model, data, forward, options.samples))
     else:
         splitter = _Splitter(task.model, data, hold, forward)
+        prepared.training = splitter.rest()
         prepared.calibration = stack.enter_context(
-            Spool(task.model, splitter.rest(), forward, options.samples)
+            Spool(task.model, prepared.training, forward, options.samples)
         )
         if held_batches := splitter.held_out():
             evaluation = _from_iterable(task, held_batches, None, for_metric, forward, stack)

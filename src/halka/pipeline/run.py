@@ -1,24 +1,29 @@
 """Running a recipe on a model."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, suppress
+from dataclasses import replace
+from functools import partial
 from itertools import combinations, zip_longest
 from typing import Any
 
 import torch
 from torch import nn
 
-from halka.calibration import Batch, Forward, Spool
+from halka.calibration import Batch, Forward, Spool, check_same_data, iter_batches
+from halka.calibration.shelf import Recording, Shelf
 from halka.errors import DataError, ModelError, RecipeError, brief
 from halka.graph import Selector, selector_strings
 from halka.layers import ledger_of
 from halka.numerics import Format
 from halka.pipeline.example import example_for
+from halka.pipeline.recover import prune_and_recover
 from halka.progress import announce
 from halka.pruning import prune_model
 from halka.quantization import NothingToQuantize, check_target, grids_for_one_sweep, quantize_model
-from halka.spec import Recipe, Target, get_target
+from halka.spec import FinetuneStep, PruneStep, Recipe, Target, get_target
 from halka.tasks import describe
+from halka.training import Lessons, frozen, train_model
 
 Selectors = Selector | Iterable[Selector] | None
 
@@ -42,19 +47,29 @@ def run_recipe(
     samples: float | None = None,
     exportable: bool = True,
     example: Batch | None = None,
+    lessons: Lessons | None = None,
 ) -> nn.Module:
-    """A new model, with the steps applied. `exportable` first refuses what the target cannot hold."""
+    """A new model, with the steps applied. `exportable` first refuses what the target cannot hold.
+
+    Where `lessons` do not say otherwise, training is on `data`, and `model` is the teacher.
+    """
     if not isinstance(model, nn.Module):
         raise ModelError(
             f"Expected a torch.nn.Module, got {type(model).__name__}. halka.compress takes names."
         )
-    runtime, place = get_target(target), _device(device)
+    model, runtime, place = frozen(model), get_target(target), _device(device)
+    lessons = lessons or Lessons()
     recipe = Recipe.load(recipe).restricted(selector_strings(model, layers), selector_strings(model, skip))
     if exportable:
         check_recipe(recipe, runtime)
     if recipe.needs_data and data is None:
-        raise DataError(_NEEDS_DATA)
-    if any(step.prune and step.prune.patterns for step in recipe.steps):
+        raise DataError("Training needs data." if recipe.training else _NEEDS_DATA)
+    if lessons.loss is None and any(step.loss == "custom" for step in recipe.training):
+        raise RecipeError(
+            "This recipe was trained with a loss function, which a file cannot hold. Pass it to "
+            "halka.finetune again, or change 'loss: custom' to 'loss: labels'."
+        )
+    if any(step.cut and step.cut.patterns for step in recipe.steps):
         announce(runtime.zeros_notice)
     earlier = ledger_of(model)
     origin = earlier.origin or describe(model)
@@ -63,9 +78,17 @@ def run_recipe(
         stack.enter_context(torch.inference_mode(False))
         stack.enter_context(torch.no_grad())
         torch.manual_seed(seed)
-        if data is not None and not isinstance(data, Spool):
-            data = stack.enter_context(Spool(model, data, forward, samples))
-        model = _run_steps(model, data, recipe, runtime, place, example)
+        calibrates = any(not step.finetune or step.finetune.cuts_shapes for step in recipe.steps)
+        batches = data if isinstance(data, Spool) else None
+        if data is not None and batches is None and calibrates:
+            batches = stack.enter_context(Spool(model, data, forward, samples))
+        check_same_data(batches or ())
+        data = data if lessons.data is None else lessons.data
+        if isinstance(data, Iterator) and batches is not None and recipe.training:
+            data = Recording(batches, iter_batches(model, data, forward), stack.enter_context(Shelf()))
+        lessons = replace(lessons, data=data, teacher=model if lessons.teacher is None else lessons.teacher)
+        train = partial(train_model, lessons=lessons, forward=forward, device=place)
+        model = _run_steps(model, batches, recipe, runtime, place, example, train)
     ledger = ledger_of(model)
     ledger.origin = origin
     ledger.recipe = recipe.to_dict()
@@ -79,7 +102,8 @@ def check_recipe(recipe: Recipe, target: Target) -> None:
         if step.quantize:
             check_target(step.quantize, target)
     for earlier, later in combinations(recipe.steps, 2):
-        if earlier.quantize and later.prune and (later.prune.shapes or earlier.quantize.layers is None):
+        shapes = later.cut and later.cut.shapes
+        if earlier.quantize and (shapes or (later.prune and earlier.quantize.layers is None)):
             raise RecipeError("Put the prune step before the quantize step.")
 
 
@@ -90,7 +114,11 @@ def _run_steps(
     target: Target,
     device: torch.device | None,
     example: Batch | None,
+    train: Callable[[nn.Module, FinetuneStep], nn.Module],
 ) -> nn.Module:
+    def prune(model: nn.Module, cut: PruneStep) -> nn.Module:
+        return prune_model(model, data, example, cut, target, device)
+
     grids: dict[str, Format] = {}
     for step, following in zip_longest(recipe.steps, recipe.steps[1:]):
         if step.prune:
@@ -104,6 +132,10 @@ def _run_steps(
             with suppress(*[NothingToQuantize] * bool(grids)):
                 model = quantize_model(model, data, step.quantize, target, device)
             grids = {}
+        elif step.finetune and step.finetune.cuts_shapes:
+            model = prune_and_recover(model, step.finetune, prune, train)
+        elif step.finetune:
+            model = train(model, step.finetune)
     return model
 
 

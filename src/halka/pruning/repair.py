@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.fx import Node
 
-from halka.calibration import Regression, Replay, in_chunks, sample_rows, without_padding
+from halka.calibration import Regression, Replay, in_chunks, own_numbers, sample_rows, sum_up, without_padding
 from halka.graph import StaticModel, is_residual_add
 from halka.graph.lift import batch_norm_after
 from halka.graph.rules import arguments, operands
@@ -51,7 +51,9 @@ class Repair:
             if node in reached and node.target in self.layers and self._old(node.target) in self.study.layers
         ]
         norms = student.norms_after_layers()
-        with Replay(teacher, self.study.batches) as original, Replay(student, self.study.batches) as pruned:
+        batches = self.study.batches
+        numbers = own_numbers(range(len(batches)))
+        with Replay(teacher, batches, numbers) as original, Replay(student, batches, numbers) as pruned:
             for node in track(nodes, "Refitting layers"):
                 name = str(node.target)
                 seen = self._gather(student, node, theirs[self._old(name)], pruned, original)
@@ -80,7 +82,8 @@ class Repair:
             pruned.advance(node, [operands(node)[0], *extra[0]]),
             original.advance(twin.next, [twin, *extra[1]]),
         )
-        for number, ((x, *residual), (y, *exact)) in enumerate(zip(*streams, strict=True)):
+        numbers = own_numbers(range(len(study.batches)), study.generator)
+        for number, (x, *residual), (y, *exact) in zip(numbers, *streams, strict=True):
             mask = study.batches.mask(number) if linear else None
 
             def as_rows(tensor: Tensor, mask: Tensor | None = mask) -> Tensor:
@@ -94,6 +97,7 @@ class Repair:
             weights = study.token_weights(old, number)
             wanted = wanted.view(len(wanted), len(rows), -1).transpose(0, 1)
             seen.update(rows, wanted, None if weights is None else weights[chosen])
+        sum_up([seen], next(layer.parameters()).device)
         return seen
 
     def _solve(self, student: nn.Module, name: str, seen: Regression, norm: str | None, refit: bool) -> None:

@@ -114,4 +114,5 @@ def _solve_zeros(
             )
     layers = {run.model.get_submodule(name): matrix for name, matrix in packed.items()}
     stores = {layer: compress_layer(layer, {"weight": WeightStore(x, layer)}) for layer, x in layers.items()}
+    run.ledger.with_zeros += packed
     run.model = replace_modules(run.model, stores)

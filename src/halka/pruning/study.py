@@ -16,8 +16,10 @@ from halka.calibration import (
     Spool,
     measure_sensitivity,
     observe,
+    own_numbers,
     rows_wanted,
     sample_rows,
+    sum_up,
 )
 from halka.graph import StaticModel
 from halka.layers import role_of, weight_matrix, weight_names
@@ -40,6 +42,8 @@ class Study:
         self.rows: dict[str, int] = {}  # input vectors, over all batches
         self.norm_after: dict[str, str] = {}  # the BatchNorm that reads a layer's output
         self._flops = 0.0
+        # The batches' numbers in a random order, since a file may be sorted by class or by length.
+        self._spread: list[int] = torch.randperm(len(batches), generator=generator).tolist()
         self.layers = self._survey()
 
     def _survey(self) -> dict[str, nn.Module]:
@@ -83,11 +87,6 @@ class Study:
         return Probe(self.model, (self.batches[index] for index in self._spread), samples)
 
     @cached_property
-    def _spread(self) -> list[int]:
-        """The batches' numbers in a random order, since a file may be sorted by class or by length."""
-        return torch.randperm(len(self.batches), generator=self.generator).tolist()
-
-    @cached_property
     def sensitivity(self) -> dict[str, Sensitivity]:
         share = self._samples_for(_GRADIENT_FLOPS) / self.batches.samples
         numbers = self._spread[: max(1, round(share * len(self.batches)))]
@@ -117,7 +116,7 @@ class Study:
     def gather(self, names: Sequence[str], hold_out: bool) -> dict[str, Regression]:
         """The statistics of these layers' inputs."""
         held = self._spread[: len(self.probe)] if hold_out and len(self.probe) < len(self.batches) else []
-        numbers = [number for number in range(len(self.batches)) if number not in held]
+        numbers = own_numbers([n for n in range(len(self.batches)) if n not in held], self.generator)
         found = {name: Regression() for name in names}
         current = 0
 
@@ -142,6 +141,7 @@ class Study:
             "Gathering statistics",
             len(numbers),
         )
+        sum_up(found.values(), next(self.model.parameters()).device)
         return {name: seen for name, seen in found.items() if seen.rows}
 
     def hessian_bytes(self, name: str) -> int:

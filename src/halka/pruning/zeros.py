@@ -60,14 +60,7 @@ class Sparsity:
 
             def choose(costs: Tensor, progress: float) -> Tensor:
                 costs = costs * importance[:, None] * alive
-                if self.pattern.keep is None:
-                    return self.pattern.mask(costs, self.amount * progress) & alive
-                # N:M grows by dropping, of those that have to go, the cheapest first.
-                staying = self.pattern.mask(costs)
-                share = progress * (1 - float(staying.float().mean()))
-                return (
-                    Pattern().mask(costs.masked_fill(staying, torch.inf), share) if progress < 1 else staying
-                ) & alive
+                return self.pattern.partial_mask(costs, self.amount, progress) & alive
 
             mask, start = search_mask(wanted, steady, choose)
         elif self.method == "sweep":
@@ -79,21 +72,8 @@ class Sparsity:
 
 def by_global_magnitude(layers: Mapping[str, nn.Module], pattern: Pattern, amount: float) -> dict[str, float]:
     """Each layer's share of the smallest weights, or blocks, of all."""
-    scores = {
-        name: torch.cat(
-            [
-                pattern.block_scores(weight_matrix(layer, each).square()).flatten()
-                for each in weight_names(layer)
-            ]
-        )
-        for name, layer in layers.items()
-    }
-    kept = (
-        Pattern()
-        .mask(torch.cat(list(scores.values()))[None], amount)[0]
-        .split([len(x) for x in scores.values()])
-    )
-    return {name: 1 - int(each.sum()) / len(each) for name, each in zip(scores, kept, strict=True)}
+    scores = [[weight_matrix(x, each).square() for each in weight_names(x)] for x in layers.values()]
+    return dict(zip(layers, pattern.shares(scores, amount), strict=True))
 
 
 def by_measured_effect(study: Study, names: list[str], pattern: Pattern, amount: float) -> dict[str, float]:

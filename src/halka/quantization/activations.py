@@ -7,7 +7,7 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
-from halka.calibration import Batch, Watcher, observe
+from halka.calibration import Spool, Watcher, observe, own_batches, sum_up
 from halka.errors import RecipeError
 from halka.graph import Placement, StaticModel, place_edges
 from halka.layers import ActivationQuantizer
@@ -67,7 +67,7 @@ def _site(job: Job) -> _Site:
 
 
 def make_quantizers(
-    model: nn.Module, batches: Iterable[Batch] | None, groups: list[Group], boundary: list[str]
+    model: nn.Module, batches: Spool | None, groups: list[Group], boundary: list[str]
 ) -> Edges:
     """Give each job its quantizers, and return those of the graph's edges."""
     device = next(model.parameters()).device
@@ -97,7 +97,8 @@ def make_quantizers(
             model.edge_quantizers[address]: partial(watch_edge, site) for address, site in on_edges.items()
         }
     if watchers and batches is not None:
-        observe(model, batches, watchers, "Calibrating ranges")
+        observe(model, own_batches(batches), watchers, "Calibrating ranges")
+        sum_up(site.observer for sites in (inputs, outputs, on_edges) for site in sites.values())
     if isinstance(model, StaticModel):
         model.edge_quantizers.clear()
 

@@ -102,12 +102,19 @@ def quantize_model(
         name = next(iter(chosen))
         raise ModelError(f"Nothing is left to quantize. {name or 'The layer'}: {ledger.left_in_float[name]}.")
 
+    ledger.with_zeros += [job.name for job in jobs if job.name in pruned or _looks_pruned(job)]
     work, _ = assemble(work, jobs, edges)
     work = pack_sparse(work, pruned)
     detach_from(work, model)
     attach_ledger(work, ledger)
     work.eval()
     return work
+
+
+def _looks_pruned(job: Job) -> bool:
+    """By another tool. An embedding's row of zeros is padding."""
+    weights = [job.layer.get_parameter(name) for name in job.stores]
+    return job.role != "embedding" and any(x.count_nonzero() < 0.99 * x.numel() for x in weights)
 
 
 def _groups(

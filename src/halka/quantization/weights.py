@@ -1,15 +1,26 @@
 """Solving each layer's weights on its grid, and correcting its bias."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 
 import torch
 from torch import Tensor, nn
 
-from halka.calibration import HESSIAN_BYTES, Batch, Moments, in_chunks, observe, rows_wanted, sample_rows
-from halka.layers import Ledger, WeightStore, weight_matrix, weight_names
+from halka.calibration import (
+    HESSIAN_BYTES,
+    Moments,
+    Spool,
+    in_chunks,
+    observe,
+    own_batches,
+    rows_wanted,
+    sample_rows,
+    sum_up,
+)
+from halka.layers import Ledger, WeightStore, bias_step, weight_matrix, weight_names
+from halka.layers.compressed import LARGEST_BIAS_CODE
 from halka.numerics import Calibration, Grid, fit_grid
 from halka.progress import track
 from halka.quantization.jobs import Job
@@ -17,7 +28,6 @@ from halka.quantization.survey import Group
 from halka.solvers import IllConditioned, round_to_grid
 
 _FEWEST_ROWS_FOR_A_MEAN = 16
-_LARGEST_BIAS_CODE = 2**30
 
 
 def uses_data(job: Job) -> bool:
@@ -28,7 +38,7 @@ def uses_data(job: Job) -> bool:
 
 def solve_weights(
     model: nn.Module,
-    batches: Iterable[Batch] | None,
+    batches: Spool | None,
     groups: list[Group],
     generator: torch.Generator,
     ledger: Ledger,
@@ -70,7 +80,7 @@ def _hessian_bytes(job: Job) -> int:
 
 
 def _gather(
-    model: nn.Module, batches: Iterable[Batch], chunk: list[Group], generator: torch.Generator
+    model: nn.Module, batches: Spool, chunk: list[Group], generator: torch.Generator
 ) -> dict[Job, Moments]:
     device = next(model.parameters()).device
     moments = {
@@ -86,7 +96,9 @@ def _gather(
         moments[job].update(rows, rows if job.input_quantizer is None else job.input_quantizer(rows))
 
     if moments:
-        observe(model, batches, {job.layer: partial(watch, job) for job in moments}, "Gathering statistics")
+        watchers = {job.layer: partial(watch, job) for job in moments}
+        observe(model, own_batches(batches, generator), watchers, "Gathering statistics")
+        sum_up(moments.values(), device)
     return moments
 
 
@@ -120,12 +132,7 @@ def _weight_calibration(job: Job) -> Calibration:
 
 
 def _bias_step(job: Job, grid: Grid) -> Tensor | None:
-    """The value of one unit of an integer convolution's int32 bias, for each output; None if it has none."""
-    if not job.is_integer_conv or job.input_quantizer is None or job.input_quantizer.scale is None:
-        return None
-    if grid.scale is None or grid.format.kind != "int" or grid.format.group_size:
-        return None
-    return job.input_quantizer.scale.float().flatten() * grid.scale.float().flatten()
+    return bias_step(job.input_quantizer, grid) if job.is_integer_conv else None
 
 
 def _with_room_for_bias(grid: Grid, job: Job) -> Grid:
@@ -133,7 +140,7 @@ def _with_room_for_bias(grid: Grid, job: Job) -> Grid:
     for user in (job, *job.tied):
         bias, step = getattr(user.layer, "bias", None), _bias_step(user, grid)
         if bias is not None and step is not None and grid.scale is not None:
-            excess = (bias.detach().abs().float() / step.clamp(min=1e-37) / _LARGEST_BIAS_CODE).clamp(min=1)
+            excess = (bias.detach().abs().float() / step.clamp(min=1e-37) / LARGEST_BIAS_CODE).clamp(min=1)
             excess = excess[:, None] if len(grid.scale) > 1 else excess.max()
             grid = replace(grid, scale=(grid.scale * excess).to(grid.scale.dtype))
     return grid

@@ -10,7 +10,7 @@ from pydantic import BaseModel, ConfigDict, ValidationError
 
 from halka.errors import HalkaError, brief
 from halka.files import staged_file
-from halka.layers import LayerSummary
+from halka.layers import LayerSummary, TrainingSummary
 from halka.tasks.metrics import Quality
 
 FORMAT = "halka-report"
@@ -105,6 +105,7 @@ class Report(BaseModel):
     frozen: dict[str, str] = {}
     original_totals: Totals | None = None  # this and `groups` are the original's, if the recipe prunes
     groups: list[GroupSummary] | None = None
+    training: list[TrainingSummary] = []
     notes: list[str]
     files: list[str]
     machine: Machine

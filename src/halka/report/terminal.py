@@ -205,6 +205,12 @@ def render_report(report: Report) -> Group:
         quality_text(report.quality, report.held_out),
         f"Timed at {shapes_text(timing.inputs)} in {machine_text(report.machine, timing.threads)}.",
         f"Compressed in {report.compress_seconds:,.0f} s, calibrated on {calibration}.",
+        *(
+            f"Trained for {count_text(run.steps, 'step')} in {run.seconds:,.0f} s: the loss on "
+            f"{count_text(run.held_back, 'held-back sample')} went from {run.loss_before:.3g} "
+            f"to {run.loss_after:.3g}."
+            for run in report.training
+        ),
     ]
     problems = [Text(line, "bold yellow") for line in shortfalls(report)]
     return Group(

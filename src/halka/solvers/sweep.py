@@ -1,12 +1,12 @@
 """The column sweep, for rounding (GPTQ: Frantar et al., 2023) and zeros (SparseGPT: Frantar and Alistarh)."""
 
 from collections.abc import Callable
-from dataclasses import replace
 
 import torch
 from torch import Tensor
 
 from halka.numerics import CompressedTensor, Grid, Pattern
+from halka.numerics.compressed import saves_bytes
 from halka.solvers.damping import IllConditioned, cholesky, ridge
 
 _BLOCK = 128
@@ -93,11 +93,8 @@ def round_to_grid(
                 values if held is None else values * held[j, :, None], generator
             )
 
-        # The swept values are on the grid, and only rounding to nearest is sure to find them again.
-        nearest = replace(grid, format=replace(grid.format, rounding="nearest"))
-        codes = nearest.encode(sweep(weight, hessian, rows, project))
-    worth_a_mask = (weight.numel() - int(kept.sum())) * grid.format.bits > weight.numel() + 8 * len(weight)
-    return CompressedTensor.from_codes(codes, grid, mask=kept if worth_a_mask else None)
+        codes = grid.to_nearest().encode(sweep(weight, hessian, rows, project))
+    return CompressedTensor.from_codes(codes, grid, mask=kept if saves_bytes(kept, grid.format) else None)
 
 
 def sweep_to_mask(

@@ -1,10 +1,19 @@
 """Plain data: recipes, and what each target supports."""
 
-from halka.spec.recipe import NAMED_RECIPES, PruneStep, QuantizeStep, Recipe, Settings, validated
+from halka.spec.recipe import (
+    NAMED_RECIPES,
+    FinetuneStep,
+    PruneStep,
+    QuantizeStep,
+    Recipe,
+    Settings,
+    validated,
+)
 from halka.spec.target import Target, get_target
 
 __all__ = [
     "NAMED_RECIPES",
+    "FinetuneStep",
     "PruneStep",
     "QuantizeStep",
     "Recipe",

@@ -1,6 +1,7 @@
 """Recipes: ordered steps with layer selectors, validated, and written as YAML."""
 
 import os
+import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Any, Literal, TypeVar
@@ -172,23 +173,81 @@ class PruneStep(_Strict):
         return self
 
 
+def _seconds(value: Any) -> Any:
+    if not isinstance(value, str):
+        return value
+    if not (match := re.fullmatch(r"\s*(\d+\.?\d*)\s*(s|m|min|h)?\s*", value)):
+        raise ValueError("expected seconds, or a time such as '90s', '30m' or '2h'")
+    return float(match[1]) * {"s": 1, "m": 60, "h": 3600}[(match[2] or "s")[0]]
+
+
+Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
+Count = Annotated[int, Field(gt=0)]
+
+
+class FinetuneStep(_Strict):
+    """docs/recipes.md explains each field."""
+
+    steps: Count | None = None
+    time_limit: Annotated[Positive | None, BeforeValidator(_seconds)] = None
+    loss: Literal["labels", "custom"] | None = None
+    distill: Annotated[float, Field(ge=0, allow_inf_nan=False)] = 1.0
+    hidden: bool = False
+    lr: Positive | None = None
+    batch_size: Count | None = None
+    prune: PruneStep | None = None
+    rounds: Count = 3
+    layers: Selectors | None = None
+    skip: Selectors = []
+
+    @property
+    def needs_data(self) -> bool:
+        return True
+
+    @property
+    def cuts_shapes(self) -> bool:
+        return self.prune is not None and bool(self.prune.shapes)
+
+    @model_validator(mode="after")
+    def _consistent(self) -> "FinetuneStep":
+        zeros = self.prune if self.prune and self.prune.patterns else None
+        problems = {
+            "with distill 0 there is nothing to learn from; give a loss": not self.distill and not self.loss,
+            "hidden states need a teacher to distill from": self.hidden and not self.distill,
+            "while training, prune either shapes or zeros": zeros and zeros.shapes,
+            "gradual pruning ranks by magnitude": zeros and zeros.method not in (None, "magnitude", "l2"),
+            "gradual pruning's spread is 'even' or 'global'": zeros and zeros.spread == "measured",
+            "rounds are for pruning shapes": "rounds" in self.model_fields_set and not self.cuts_shapes,
+            "each round needs a step": self.cuts_shapes and self.steps and self.steps < self.rounds,
+        }
+        if problem := next((message for message, found in problems.items() if found), None):
+            raise ValueError(problem)
+        return self
+
+
 class Step(_Strict):
     """Has exactly one of its fields."""
 
     quantize: QuantizeStep | None = None
     prune: PruneStep | None = None
+    finetune: FinetuneStep | None = None
 
     @model_validator(mode="after")
     def _one_action(self) -> "Step":
-        if (self.quantize is None) == (self.prune is None):
-            raise ValueError("a step is either 'quantize: {...}' or 'prune: {...}'")
+        if sum(action is not None for action in (self.quantize, self.prune, self.finetune)) != 1:
+            raise ValueError("a step is either 'quantize: {...}', 'prune: {...}' or 'finetune: {...}'")
         return self
 
     @property
-    def action(self) -> QuantizeStep | PruneStep:
-        action = self.quantize or self.prune
+    def action(self) -> QuantizeStep | PruneStep | FinetuneStep:
+        action = self.quantize or self.prune or self.finetune
         assert action is not None
         return action
+
+    @property
+    def cut(self) -> PruneStep | None:
+        """What the step prunes, at once or while it trains."""
+        return self.finetune.prune if self.finetune else self.prune
 
 
 class Recipe(_Strict):
@@ -224,6 +283,10 @@ class Recipe(_Strict):
     def needs_data(self) -> bool:
         return any(step.action.needs_data for step in self.steps)
 
+    @property
+    def training(self) -> list[FinetuneStep]:
+        return [step.finetune for step in self.steps if step.finetune]
+
     def restricted(self, layers: Sequence[str] | None, skip: Sequence[str] | None) -> "Recipe":
         """The recipe with each step's `layers` replaced and its `skip` extended."""
         fields = self.to_dict()
@@ -247,15 +310,20 @@ def validated(kind: type[M], fields: Mapping[str, Any]) -> M:
         raise RecipeError("Invalid settings. " + " ".join(dict.fromkeys(problems))) from None
 
 
+_HOLDERS: dict[str, type[BaseModel]] = {
+    "steps": Step,
+    "quantize": QuantizeStep,
+    "overrides": Override,
+    "prune": PruneStep,
+    "finetune": FinetuneStep,
+}
+
+
 def _explain(problem: Mapping[str, Any]) -> str:
     place = ".".join(str(part) for part in problem["loc"])
     if problem["type"] == "extra_forbidden":
-        by_depth: dict[int, type[BaseModel]] = {
-            1: Recipe,
-            3: Step,
-            4: PruneStep if "prune" in problem["loc"] else QuantizeStep,
-        }
-        kind = by_depth.get(len(problem["loc"]), Override)
+        parent = next((part for part in problem["loc"][-2::-1] if isinstance(part, str)), "")
+        kind = _HOLDERS.get(parent, Recipe)
         return f"{place}: unknown key; the keys here are {', '.join(kind.model_fields)}."
     given = problem["input"]
     suffix = f", not {given!r}" if isinstance(given, str | int | float) else ""

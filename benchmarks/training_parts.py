@@ -1,0 +1,170 @@
+"""The measurements of the training benchmark. Each takes the command's arguments, and returns its figures."""
+
+import copy
+import time
+from argparse import Namespace
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
+import fashion
+import numpy as np
+import torch
+from cases import CASES
+from pruning_cases import PRUNING_CASES
+from runtimes import onnx_runtime
+from safetensors.torch import load_file, save_file
+from scores import score
+from torch import Tensor, nn
+
+import halka
+from halka.graph import named_outputs
+from halka.layers import ledger_of
+from halka.report.latency import time_calls
+from halka.tasks import ReadOptions, load_task
+
+_FLOAT_STEPS = 7500  # 8 passes
+_PEER_RATES = (1e-3, 4e-3)
+_VALIDATION = 2000
+_BITS = {(4, 4): 0.7, (2, 4): 2.0}  # of weights and activations: the most that accuracy should fall
+
+
+def _quantized(model: nn.Module, images: Tensor, weight_bits: int, activation_bits: int) -> nn.Module:
+    formats = {"weights": f"int{weight_bits}", "activation_format": f"int{activation_bits}"}
+    return halka.quantize(model, images[:1024].split(64), activations="static", **formats)
+
+
+def _float_network(work: Path, images: Tensor, labels: Tensor) -> nn.Module:
+    model, file = fashion.network(fashion.FloatParts()), work / "fashion.safetensors"
+    if not file.exists():
+        save_file(fashion.fit(model, images, labels, _FLOAT_STEPS, 6e-3).state_dict(), file)
+    model.load_state_dict(load_file(file))
+    return model.eval()
+
+
+def fashion_accuracy(arguments: Namespace) -> dict:
+    (images, labels), test = (fashion.read(arguments.fashion, part) for part in ("train", "t10k"))
+    model, file, rows = _float_network(arguments.work, images, labels), arguments.work / "fashion.onnx", []
+    for bits, allowed in _BITS.items():
+        torch.manual_seed(0)
+        small = _quantized(model, images, *bits)
+        options = {"loss": "labels", "steps": arguments.steps, "batch_size": fashion.BATCH}
+        tuned = halka.finetune(small, [(images, labels)], teacher=model, **options)
+        halka.export(tuned, file, images[:8])
+        predict = onnx_runtime(file)
+        peers = {
+            lr: fashion.fit(
+                fashion.brevitas_network(model, *bits),
+                images[_VALIDATION:],
+                labels[_VALIDATION:],
+                arguments.steps,
+                lr,
+                model,
+            )
+            for lr in _PEER_RATES
+        }
+        best = max(
+            peers, key=lambda lr: fashion.accuracy(peers[lr], images[:_VALIDATION], labels[:_VALIDATION])
+        )
+        rows.append(
+            {
+                "bits": bits,
+                "allowed": allowed,
+                "before": fashion.accuracy(small, *test),
+                "halka": fashion.accuracy(
+                    lambda x, run=predict: torch.from_numpy(run({"input": x.numpy()})), *test
+                ),
+                "brevitas": fashion.accuracy(peers[best], *test),
+                "brevitas_lr": best,
+            }
+        )
+        print(rows[-1], flush=True)
+    return {"fp32": fashion.accuracy(model, *test), "steps": arguments.steps, "rows": rows}
+
+
+def distilbert(
+    name: str, cut: dict, quantize: bool, minutes: float, goal: float, arguments: Namespace
+) -> dict:
+    case, minutes = PRUNING_CASES["distilbert"], arguments.minutes or minutes
+    task, start = load_task(case.source.model), arguments.work / f"{name}.safetensors"
+    calibration = case.calibration(task, arguments.data)
+    if not start.exists():
+        halka.save(halka.prune(task.model, calibration, samples=calibration.samples, **cut), start)
+    pruned = halka.load(start)
+    texts = task.read(arguments.data / case.source.calibration, ReadOptions(labelled=False))
+    started = time.perf_counter()
+    tuned = halka.finetune(pruned, texts, teacher=task.model, time_limit=60 * minutes)
+    seconds = time.perf_counter() - started
+    if quantize:
+        pruned, tuned = (halka.quantize(x, recipe="int8-dynamic") for x in (pruned, tuned))
+
+    batches = task.read(arguments.data / case.source.evaluation, ReadOptions())
+    feeds = [{key: value.numpy() for key, value in batch.items()} for batch in batches]
+    labels, file, outputs = (
+        np.concatenate([feed.pop("labels") for feed in feeds]),
+        start.with_suffix(".onnx"),
+        [],
+    )
+    for model in (task.model, pruned, tuned):
+        halka.export(model, file, task.example(2, 16))
+        outputs.append(np.concatenate(list(map(onnx_runtime(file), feeds))))
+    before, after = (score(each, outputs[0], each, labels) for each in outputs[1:])
+    facts = {
+        "minutes": seconds / 60,
+        "steps": ledger_of(tuned).training[-1]["steps"],
+        "bytes": file.stat().st_size,
+    }
+    return {"cut": cut, "int8": quantize, "goal": goal, "before": before, "after": after, **facts}
+
+
+def _stepper(model: nn.Module, inputs: dict) -> Callable[[], None]:
+    optimizer = torch.optim.AdamW(model.train().parameters(), 1e-6, fused=True)
+
+    def step() -> None:
+        optimizer.zero_grad()
+        next(iter(named_outputs(model(**inputs)).values())).square().mean().backward()
+        optimizer.step()
+
+    return step
+
+
+def step_cost(arguments: Namespace) -> dict:
+    small, images = fashion.network(fashion.FloatParts()).eval(), torch.rand(fashion.BATCH, 1, 28, 28)
+    peer = fashion.brevitas_network(small, 4, 4)
+    with torch.no_grad():
+        for _ in range(301):  # until it has stopped gathering statistics
+            peer.train()(images[:4])
+    cases = {"the small CNN, 4 bits": ({"input": images}, [small, _quantized(small, images, 4, 4), peer])}
+    for title, name, shape in (
+        ("ResNet-18, int8", "resnet18", (8, None)),
+        ("DistilBERT, int8", "distilbert", (16, 64)),
+    ):
+        task = load_task(CASES[name].model)
+        inputs = task.example(*shape)
+        cases[title] = (
+            inputs,
+            [
+                task.model,
+                halka.quantize(task.model, [inputs], activations="static", method="round", max_error=None),
+            ],
+        )
+    rows = []
+    for title, (inputs, (model, quantized, *peers)) in cases.items():
+        models = [copy.deepcopy(model), halka.make_trainable(quantized), *peers]
+        times = [each.median_ms for each in time_calls([_stepper(each, inputs) for each in models])]
+        shape = list(next(iter(inputs.values())).shape)
+        rows.append(
+            {"model": title, "shape": shape, **dict(zip(("float", "halka", "brevitas"), times, strict=False))}
+        )
+    return {"rows": rows}
+
+
+_BLOCKS = {"structure": "1x4", "amount": 0.8, "layers": ["distilbert.transformer"]}
+PARTS = {
+    "fashion": fashion_accuracy,
+    "distilbert-flops": partial(
+        distilbert, "flops", {"structure": ["neurons", "heads"], "keep_flops": 0.2}, False, 15, 90.0
+    ),
+    "distilbert-blocks": partial(distilbert, "blocks", _BLOCKS, True, 30, 89.0),
+    "cost": step_cost,
+}

@@ -1,0 +1,7 @@
+"""Training a compressed model: trainable stores, data, losses, schedules and the loop."""
+
+from halka.training.convert import freeze_model, frozen, trainable_copy
+from halka.training.objective import Loss
+from halka.training.run import Lessons, train_model
+
+__all__ = ["Lessons", "Loss", "freeze_model", "frozen", "train_model", "trainable_copy"]

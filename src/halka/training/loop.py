@@ -1,0 +1,163 @@
+"""The training loop: its schedule, its checks on held-back data, and the best state."""
+
+import math
+import time
+from dataclasses import asdict, dataclass
+from itertools import islice
+
+import torch
+from torch import Tensor
+
+from halka import processes
+from halka.calibration import Batch, own_numbers
+from halka.progress import meter
+from halka.spec import FinetuneStep
+from halka.training.feed import Feed
+from halka.training.gradual import Ramp
+from halka.training.modules import TrainableStore
+from halka.training.objective import Objective
+from halka.training.optimizer import Optimizer
+from halka.training.resume import TrainingFile
+
+DEFAULT_STEPS = 1000
+_CHECKS = 10
+_SAVE_EVERY = 120.0  # seconds, besides at each check
+_WARM_UP_SHARE, _WARM_UP_STEPS = 0.05, 100
+
+
+@dataclass
+class Position:
+    """How far a run has come. The losses are on the held-back data."""
+
+    first_loss: float
+    best_loss: float
+    best_step: int = 0
+    best_stage: int = 0  # of the masks, in the best state
+    stage: int = 0
+    step: int = 0
+    checks: int = 0
+    seconds: float = 0.0
+    diverged: bool = False
+
+
+class Loop:
+    """Every process runs its share of each batch's rows, so the steps are those of one process."""
+
+    def __init__(
+        self,
+        objective: Objective,
+        optimizer: Optimizer,
+        feed: Feed,
+        ramp: Ramp | None,
+        step: FinetuneStep,
+        file: TrainingFile | None,
+        started: float,
+    ) -> None:
+        self._objective, self._optimizer, self._feed, self._ramp = objective, optimizer, feed, ramp
+        self._file, self._started, self._seed = file, started, torch.initial_seed() % 2**31
+        self._steps = step.steps or (math.inf if step.time_limit else DEFAULT_STEPS)
+        self._seconds = step.time_limit or math.inf
+        before = time.monotonic()
+        loss = self._held_loss()
+        self._reserve = processes.gathered(1.5 * (time.monotonic() - before))[0]  # for the last check
+        self._best, self.at = self._snapshot(), Position(loss, loss)
+
+    def _state(self) -> dict[str, Tensor]:
+        """All that training changes."""
+        model = self._objective.model
+        state: dict[str, Tensor] = {name: x.data for name, x in model.named_parameters() if x.requires_grad}
+        for name, module in model.named_modules() if self._ramp else ():
+            if isinstance(module, TrainableStore) and module.kept is not None:
+                state[f"{name}.kept"] = module.kept
+        return state
+
+    def _snapshot(self) -> dict[str, Tensor]:
+        return {name: tensor.to("cpu", copy=True) for name, tensor in self._state().items()}
+
+    def _restore(self, saved: dict[str, Tensor], stage: int) -> None:
+        for name, tensor in self._state().items():
+            tensor.copy_(saved[name])
+        if self._ramp:
+            self._ramp.stage = stage
+
+    def _held_loss(self) -> float:
+        held, total = self._feed.held, 0.0
+        with torch.no_grad():
+            for number in own_numbers(range(len(held))):
+                torch.default_generator.manual_seed(self._seed + number)
+                total += float(self._objective(held[number], ("held", number))) * held[number].size
+        return sum(processes.gathered(total)) / sum(batch.size for batch in held)
+
+    def _progress(self, ahead: float = 0.0) -> float:
+        by_time = (self.at.seconds + self._reserve) / self._seconds
+        return min(1.0, max((self.at.step + ahead) / self._steps, by_time))
+
+    def run(self) -> Position:
+        """Train, and leave the model in its best state."""
+        self._resume()
+        at, saved_at = self.at, self.at.seconds
+        batches = islice(self._feed, at.step, None)
+        with meter("Training", 1000) as show:
+            while not at.diverged and self._progress() < 1:
+                self._train_on(*next(batches))
+                if not at.diverged and int(self._progress() * _CHECKS + 1e-9) > at.checks:
+                    at.checks, saved_at = int(self._progress() * _CHECKS + 1e-9), -math.inf
+                    self._check()
+                if not at.diverged and at.seconds - saved_at >= _SAVE_EVERY:
+                    saved_at = at.seconds
+                    self._save()
+                show(round(1000 * self._progress()), f"step {at.step:,}, held-back loss {at.best_loss:.4g}")
+        self._restore(self._best, at.best_stage)
+        if self._ramp and not self._ramp.finished:  # it stopped early, but the zeros were asked for
+            self._ramp.advance(1.0)
+            at.best_loss = self._held_loss()
+        return at
+
+    def _train_on(self, batch: Batch, number: int | None) -> None:
+        at, rank, count = self.at, processes.rank(), processes.count()
+        if self._ramp:
+            self._ramp.advance(self._progress(ahead=1))
+            at.stage = self._ramp.stage
+        part, share = batch, 1 / count
+        if count > 1 and self._feed.batcher.can_part(batch):
+            part = batch.map(lambda x: x[rank::count])
+            share = part.size / batch.size
+        torch.default_generator.manual_seed(self._seed + at.step)
+        with torch.enable_grad():
+            loss = self._objective(part, number) * share if share else torch.zeros(())
+            if loss.requires_grad:
+                loss.backward()
+        facts = processes.gathered((float(loss.detach()), time.monotonic() - self._started))
+        at.diverged = not math.isfinite(sum(value for value, _ in facts))
+        if not at.diverged:
+            warmed = max(self._progress(ahead=1) / _WARM_UP_SHARE, (at.step + 1) / _WARM_UP_STEPS)
+            remaining = 1 - self._progress()
+            # Weights must keep moving for as long as masks grow.
+            self._optimizer.step(min(1.0, warmed, 2 * remaining if self._ramp else remaining))
+        at.step, at.seconds = at.step + 1, facts[0][1]
+
+    def _check(self) -> None:
+        """Keep the state if it is the best so far. While masks grow, only those of like masks compare."""
+        at, loss = self.at, self._held_loss()
+        at.diverged = not math.isfinite(loss) or not all(x.isfinite().all() for x in self._state().values())
+        if not at.diverged and (loss < at.best_loss or at.stage > at.best_stage):
+            self._best, at.best_loss, at.best_step, at.best_stage = self._snapshot(), loss, at.step, at.stage
+
+    def _save(self) -> None:
+        if self._file:
+            best = {} if self.at.best_step == self.at.step else self._best
+            self._file.save(
+                asdict(self.at), {"model": self._state(), "best": best, "adam": self._optimizer.state()}
+            )
+
+    def _resume(self) -> None:
+        if self._file is None:
+            return
+        if (found := self._file.load()) is None:
+            self._save()  # so that a folder which cannot be written is found now
+            return
+        self.at, sections = Position(**found[0]), found[1]
+        self._restore(sections["model"], self.at.stage)
+        self._best = sections.get("best", sections["model"])
+        self._optimizer.restore(sections.get("adam", {}))
+        self._started = time.monotonic() - self.at.seconds

@@ -1,0 +1,73 @@
+"""What training minimizes: distance from a teacher, a task's loss, or their sum."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from halka.calibration import Batch
+from halka.errors import DataError
+from halka.graph import named_outputs
+from halka.spec import FinetuneStep
+from halka.training.hidden import recorded
+from halka.training.teacher import Teacher
+
+Loss = Callable[[Any, Any], Tensor]
+
+
+class Objective:
+    """Each term is a mean over the batch's rows, so parts of a batch add up to the whole."""
+
+    def __init__(
+        self, model: nn.Module, step: FinetuneStep, teacher: Teacher | None, loss: Loss | None
+    ) -> None:
+        self.model, self.teacher, self._weight = model, teacher, step.distill
+        self._loss = loss if step.loss == "custom" else label_loss if step.loss else None
+
+    def __call__(self, batch: Batch, key: object = None) -> Tensor:
+        """`key` is the same whenever the batch is."""
+        output, states = recorded(self.model, batch, self.teacher.pairs if self.teacher else ())
+        terms = [self._weight * self.teacher.distance(output, states, batch, key)] if self.teacher else []
+        if self._loss is not None:
+            main = main_output(output)
+            label = batch.map(lambda x: x.to(main.device)).label
+            takes_tensors = getattr(self._loss, "__module__", "").startswith("torch.")
+            terms.append(self._loss(main if takes_tensors else output, label).float().mean())
+        return torch.stack(terms).sum()
+
+
+def main_output(output: Any) -> Tensor:
+    outputs = named_outputs(output)
+    return outputs.get("logits", next(iter(outputs.values())))
+
+
+def label_loss(output: Any, label: Any) -> Tensor:
+    """Cross-entropy for classes, of rows, tokens or pixels; squared error for float labels."""
+    if not isinstance(label, Tensor):
+        raise DataError(
+            "The batches have no labels to train on. Give teacher= to distill from the original model, "
+            "or batches such as (inputs, labels)."
+        )
+    scores = main_output(output).float()
+    if label.numel() == scores.numel():
+        if label.is_floating_point():
+            return F.mse_loss(scores, label.float().view(scores.shape))
+        return F.binary_cross_entropy_with_logits(scores, label.float().view(scores.shape))
+    if label.is_floating_point():
+        raise DataError(f"Float labels {list(label.shape)} do not fit the output {list(scores.shape)}.")
+    if label.numel() == len(scores) and scores.ndim == 2:
+        label = label.flatten()
+    elif label.shape == scores.shape[:-1] and scores.ndim == 3:
+        if "CausalLM" in type(output).__name__:  # its labels are its inputs, and each predicts the next
+            scores, label = scores[:, :-1], label[:, 1:]
+        scores = scores.transpose(1, 2)
+    counted = label != -100
+    if label.shape != scores[:, 0].shape or (counted & ((label < 0) | (label >= scores.shape[1]))).any():
+        raise DataError(
+            f"The labels ({list(label.shape)}, from {int(label.min())} to {int(label.max())}) do not fit the "
+            f"output {list(scores.shape)}. Give loss= to say how they compare."
+        )
+    losses = F.cross_entropy(scores, label.long(), reduction="none").reshape(len(label), -1)
+    return (losses.sum(1) / counted.reshape(len(label), -1).sum(1).clamp(min=1)).mean()

@@ -1,0 +1,134 @@
+"""One finetune step from start to end."""
+
+import copy
+import math
+import time
+from contextlib import ExitStack
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from halka import processes
+from halka.calibration import Forward
+from halka.calibration.shards import digest
+from halka.calibration.shelf import Shelf
+from halka.errors import HalkaError, ModelError, RecipeError, brief
+from halka.layers import Ledger, TrainingSummary, attach_ledger, ledger_of, stores_of
+from halka.spec import FinetuneStep
+from halka.training.convert import freeze_model, is_table, layers_in, thaw
+from halka.training.feed import Feed
+from halka.training.gradual import Ramp, with_stores
+from halka.training.loop import Loop, Position
+from halka.training.objective import Loss, Objective
+from halka.training.optimizer import Optimizer
+from halka.training.resume import TrainingFile
+from halka.training.teacher import Teacher
+
+_LARGE_TABLE = 2**20  # values
+_GREAT_DAMAGE, _LEAST_BOLDNESS = 0.2, 0.03
+
+
+@dataclass(frozen=True)
+class Lessons:
+    """What training takes that a recipe cannot hold."""
+
+    data: Any = None
+    teacher: nn.Module | None = None
+    loss: Loss | None = None
+    checkpoint: Path | None = None
+
+
+def train_model(
+    model: nn.Module,
+    step: FinetuneStep,
+    lessons: Lessons,
+    forward: Forward | None,
+    device: torch.device | None,
+) -> nn.Module:
+    """A trained copy of `model`. `step.prune`, if there is one, is of zeros."""
+    started, ledger = time.monotonic(), copy.deepcopy(ledger_of(model))
+    work, to_prune = freeze_model(model).to(device), list[str]()
+    identity = {"model": digest(x for x in work.state_dict().values() if isinstance(x, torch.Tensor))}
+    if step.prune:
+        work, to_prune = with_stores(work, step.prune, ledger)
+    attach_ledger(work, ledger)
+    selected = _layers_to_train(work, step)
+    with ExitStack() as stack:
+        seed = torch.initial_seed()
+        feed = Feed(work, lessons.data, forward, step.batch_size, seed, stack.enter_context(Shelf()))
+        _note_whole_batches(feed, step, ledger)
+        teacher = None
+        if lessons.teacher is not None and step.distill:
+            teacher = Teacher(lessons.teacher, work, feed.held, step.hidden, stack.enter_context(Shelf()))
+        thaw(work, selected)
+        objective = Objective(work, step, teacher, lessons.loss)
+        _try_a_step(objective, feed)
+        # Adam's noise grows with its rate, and would drown a small error.
+        damage = teacher.damage if teacher and not (step.prune or step.loss) else math.inf
+        optimizer = Optimizer(work, step.lr, max(_LEAST_BOLDNESS, min(1.0, damage / _GREAT_DAMAGE)))
+        file = None
+        if lessons.checkpoint is not None:
+            settings = step.model_dump(mode="json", exclude_defaults=True)
+            identity |= {"data": feed.fingerprint, "settings": settings, "seed": seed}  # type: ignore[dict-item]
+            file = TrainingFile(
+                lessons.checkpoint / f"training-{len(ledger.training) + 1}.safetensors", identity
+            )
+        ramp = Ramp(work, to_prune, step.prune) if step.prune else None
+        end = Loop(objective, optimizer, feed, ramp, step, file, started).run()
+    ledger.with_zeros += [name for name in to_prune if name not in ledger.with_zeros]
+    _record(end, sum(batch.size for batch in feed.held), ledger)
+    return freeze_model(work)
+
+
+def _layers_to_train(model: nn.Module, step: FinetuneStep) -> set[str]:
+    """Unless it is selected, a large embedding table stays: updating it costs much, and wins little."""
+    selected = layers_in(model, step.layers, step.skip)
+    for name, module in model.named_modules() if step.layers is None else ():
+        weights = [*stores_of(module).values(), *module.parameters(recurse=False)]
+        if is_table(module) and any(math.prod(x.shape) > _LARGE_TABLE for x in weights):  # type: ignore[arg-type]
+            selected.discard(name)
+    return selected
+
+
+def _note_whole_batches(feed: Feed, step: FinetuneStep, ledger: Ledger) -> None:
+    if not feed.batcher.separable and (step.batch_size or processes.count() > 1):
+        ledger.note(
+            "The batches' rows cannot be run apart, so training takes each batch as it comes, whatever "
+            "batch_size is, and more processes make it no faster."
+        )
+
+
+def _try_a_step(objective: Objective, feed: Feed) -> None:
+    try:
+        with torch.enable_grad():
+            loss = objective(feed.held[0])
+            if not loss.isfinite():
+                raise ModelError(f"The loss is {float(loss.detach())} before any training.")
+            loss.backward()
+    except HalkaError:
+        raise
+    except Exception as error:
+        raise RecipeError(f"Cannot compute the loss and its gradient: {brief(error)}") from error
+    objective.model.zero_grad()
+
+
+def _record(end: Position, held: int, ledger: Ledger) -> None:
+    summary = TrainingSummary(end.step, end.seconds, held, end.first_loss, end.best_loss, end.best_step)
+    ledger.training.append(asdict(summary))
+    kept = (
+        f"the best state, from step {end.best_step:,}" if end.best_step else "the weights as they were given"
+    )
+    if end.diverged:
+        ledger.notes.append(
+            f"The loss turned NaN or inf at step {end.step:,}. Training stopped, and kept {kept}. "
+            "Try a lower lr."
+        )
+    elif not end.step:
+        ledger.notes.append(f"The time ran out before the first training step, so the model has {kept}.")
+    elif not end.best_step:
+        ledger.notes.append(
+            f"{end.step:,} training steps did not lower the held-back loss, so the model has {kept}."
+        )

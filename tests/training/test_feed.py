@@ -1,0 +1,117 @@
+"""What the model and the teacher are given, seen from hooks on them."""
+
+import copy
+import itertools
+import random
+
+import pytest
+import torch
+from support import batches, mlp, tiny_bert, tokens
+from torch import nn
+
+import halka
+from halka.calibration import shelf
+from halka.layers import ledger_of
+from halka.training import feed
+
+
+def watch(model, wanted=lambda: True):
+    calls = []
+
+    def record(module, args, kwargs):
+        if wanted():
+            calls.append([*args, *kwargs.values()])
+
+    model.register_forward_pre_hook(record, with_kwargs=True)
+    return calls
+
+
+def steps_of(model, data, steps, **options):
+    """The inputs of each training step, and of each call of the teacher."""
+    student, teacher = halka.quantize(model, weights="int4"), copy.deepcopy(model)
+    trained, taught = watch(student, torch.is_grad_enabled), watch(teacher)
+    tuned = halka.finetune(student, data, teacher=teacher, steps=steps, progress=False, **options)
+    return trained[1:], taught, ledger_of(tuned)  # the first call only tries the loss
+
+
+def ids(calls):
+    return [value for call in calls for value in call[0][:, 0].tolist()]
+
+
+@pytest.mark.parametrize("wrap", [list, iter, torch.cat])
+def test_held_back_samples_and_their_copies_are_never_trained_on(wrap):
+    data = batches(25, 64)
+    trained, _, ledger = steps_of(mlp(), wrap(data + data), 30)
+    held = 100 - len(set(ids(trained)))
+    assert ledger.training[0]["held_back"] == 20 and 10 <= held <= 20
+
+
+def test_the_teacher_answers_each_batch_once():
+    counts = [len(steps_of(mlp(), batches(25, 64), steps)[1]) for steps in (5, 50)]
+    assert counts[0] == counts[1]
+
+
+def test_augmented_data_is_read_again_and_is_seeded():
+    class Noisy:
+        def __iter__(self):
+            return (torch.randn(20, 64) + random.random() for _ in range(3))
+
+    first, second = (ids(steps_of(mlp(), Noisy(), 12, batch_size=20)[0]) for _ in range(2))
+    assert len(set(first)) == len(first) > 200
+    assert first == second
+
+
+def test_data_larger_than_memory_and_disk_allow_is_all_used(monkeypatch):
+    monkeypatch.setattr(feed, "_WINDOW_SAMPLES", 40)
+    monkeypatch.setattr(shelf, "_MOST_BYTES", 10_000)
+    seen = ids(steps_of(mlp(), batches(20, 64, count=6), 12, batch_size=20)[0])
+    assert len(set(seen)) == 116 and len(seen) == 232
+
+
+def test_an_endless_stream_is_read_only_as_far_as_needed(monkeypatch):
+    monkeypatch.setattr(feed, "_WINDOW_SAMPLES", 100)
+    count = itertools.count()
+    steps_of(mlp(), (torch.randn(50, 64) for _ in count), 5)
+    assert next(count) == 4
+
+
+def test_text_is_batched_by_length_and_no_token_is_lost():
+    data = [*tokens(16, 40, count=10), *tokens(16, 9, count=10)]
+    trained, _, _ = steps_of(tiny_bert(), data, 18, batch_size=16)
+
+    def texts(pairs):
+        return {
+            tuple(row[real > 0].tolist())
+            for rows, mask in pairs
+            for row, real in zip(rows, mask, strict=True)
+        }
+
+    masks = torch.cat([mask.flatten() for _, mask in trained])
+    assert masks.float().mean() > 0.9
+    assert len(texts(trained)) == 288 and texts(trained) <= texts(batch.values() for batch in data)
+
+
+def test_padding_stays_for_a_model_that_reads_it():
+    class Careless(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.table = nn.Embedding(96, 8)
+
+        def forward(self, input_ids, attention_mask):
+            return self.table(input_ids).mean(1)
+
+    trained, _, _ = steps_of(Careless(), tokens(16, 30), 10, batch_size=4)
+    assert {call[0].shape[1] for call in trained} == {30}
+
+
+def test_batches_whose_first_axis_is_time_stay_whole():
+    data = batches(7, 3, 8, count=5)
+    trained, _, ledger = steps_of(nn.GRU(8, 8), data, 8, batch_size=2)
+    assert all(any(torch.equal(call[0], batch) for batch in data) for call in trained)
+    assert "cannot be run apart" in ledger.notes[-1]
+
+
+def test_forward_runs_batches_of_any_form():
+    data = [{"pair": (x, ["name"] * 8)} for x in batches(8, 64)]
+    trained, _, _ = steps_of(mlp(), data, 6, forward=lambda model, batch: model(2 * batch["pair"][0]))
+    assert len(set(ids(trained))) == 24 and set(ids(trained)) < set(ids([[2 * x["pair"][0]] for x in data]))
