@@ -61,7 +61,7 @@ class Rows:
         for stale in (cut, *followers):
             shutil.rmtree(self.work / stale.name, ignore_errors=True)
         folder.mkdir(parents=True)
-        if followers:
+        if cut.tool == "halka":
             halka.save(model, folder / _CHECKPOINT)
         halka.export(model, folder / _FILE, self.task.example(2, 16))
 

@@ -58,7 +58,7 @@ def test_distillation_wins_accuracy_back_without_labels(case):
 
 def test_a_static_network_recovers_and_exports(tmp_path):
     model, (*data, test) = SmallResNet(), batches(32, 3, 8, 8, count=9)
-    small = halka.quantize(model, data[:2], weights="int2", activations="static", activation_format="int4")
+    small = halka.quantize(model, data[:2], weights="int2", activations="static")
     tuned = finetune(small, data, teacher=model, steps=60, hidden=True)
     assert model_error(tuned, model, test) < 0.8 * model_error(small, model, test)
     predict, _ = exported(tuned, tmp_path, test)

@@ -65,7 +65,7 @@ def digest(tensors: Iterable[Tensor]) -> str:
     """A fingerprint of the values."""
     found = hashlib.sha256()
     for tensor in tensors:
-        found.update(tensor.detach().cpu().flatten().contiguous().view(torch.uint8).numpy())
+        found.update(tensor.detach().cpu().flatten().contiguous().view(torch.uint8).numpy().data)
     return found.hexdigest()
 
 

@@ -142,11 +142,10 @@ class Grid:
             return codebooks.find_codes(steps, self._codebook(), format.rounding, generator)
         round_(steps, format.rounding, generator)
         low, high = format.code_range
-        return (
-            steps.clamp_(low, high)
-            if zero_point is None
-            else steps.clamp_(low - zero_point, high - zero_point)
-        )
+        if (shift := _one_number(zero_point)) is not None:
+            return steps.clamp_(low - shift, high - shift)
+        assert zero_point is not None
+        return steps.add_(zero_point).clamp_(low, high).sub_(zero_point)
 
     def _levels(self, rounded: Tensor) -> Tensor:
         """What `_round` gave, as values before scaling."""
@@ -159,11 +158,19 @@ class Grid:
             # The value that set the scale can land a rounding error beyond the peak.
             high = min(_peak(self.format) * (1 + 8 * _FLOAT32.eps), _FLOAT32.max)
             low = -high
-        elif zero_point is not None and zero_point.numel() == 1 and zero_point.is_cpu:
-            low, high = low - float(zero_point), high - float(zero_point)
+        elif (shift := _one_number(zero_point)) is not None:
+            low, high = low - shift, high - shift
         elif zero_point is not None:
             steps = steps + zero_point
         return torch.ops.aten.hardtanh_backward(gradient, steps, low, high)  # one pass, and no mask
+
+
+def _one_number(zero_point: Tensor | None) -> float | None:
+    """The zero point, where reading it as a number is free. That saves two passes over the values."""
+    if zero_point is None:
+        return 0
+    readable = zero_point.numel() == 1 and zero_point.is_cpu and not torch.compiler.is_compiling()
+    return float(zero_point) if readable else None
 
 
 class _StraightThrough(torch.autograd.Function):

@@ -22,6 +22,7 @@ from halka.training.resume import TrainingFile
 DEFAULT_STEPS = 1000
 _CHECKS = 10
 _SAVE_EVERY = 120.0  # seconds, besides at each check
+_SETBACK, _BACK_OFF = 1.5, 0.4  # a loss this far above the best means that the default rates are too high
 _WARM_UP_SHARE, _WARM_UP_STEPS = 0.05, 100
 
 
@@ -37,6 +38,7 @@ class Position:
     step: int = 0
     checks: int = 0
     seconds: float = 0.0
+    caution: float = 1.0  # multiplies the rates
     diverged: bool = False
 
 
@@ -57,6 +59,7 @@ class Loop:
         self._file, self._started, self._seed = file, started, torch.initial_seed() % 2**31
         self._steps = step.steps or (math.inf if step.time_limit else DEFAULT_STEPS)
         self._seconds = step.time_limit or math.inf
+        self._own_rates = step.lr is None
         before = time.monotonic()
         loss = self._held_loss()
         self._reserve = processes.gathered(1.5 * (time.monotonic() - before))[0]  # for the last check
@@ -133,7 +136,7 @@ class Loop:
             warmed = max(self._progress(ahead=1) / _WARM_UP_SHARE, (at.step + 1) / _WARM_UP_STEPS)
             remaining = 1 - self._progress()
             # Weights must keep moving for as long as masks grow.
-            self._optimizer.step(min(1.0, warmed, 2 * remaining if self._ramp else remaining))
+            self._optimizer.step(at.caution * min(1.0, warmed, 2 * remaining if self._ramp else remaining))
         at.step, at.seconds = at.step + 1, facts[0][1]
 
     def _check(self) -> None:
@@ -142,6 +145,9 @@ class Loop:
         at.diverged = not math.isfinite(loss) or not all(x.isfinite().all() for x in self._state().values())
         if not at.diverged and (loss < at.best_loss or at.stage > at.best_stage):
             self._best, at.best_loss, at.best_step, at.best_stage = self._snapshot(), loss, at.step, at.stage
+        elif not at.diverged and self._own_rates and loss > _SETBACK * at.best_loss:
+            self._restore(self._best, at.best_stage)
+            at.caution *= _BACK_OFF
 
     def _save(self) -> None:
         if self._file:

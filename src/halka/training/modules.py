@@ -22,6 +22,21 @@ def _standing_for(exact: Tensor, rounded: Tensor) -> Tensor:
     return rounded.detach() + (exact - exact.detach())
 
 
+def _scattered(values: Tensor, matrix: CompressedTensor) -> Tensor:
+    """`values`, each moved at random within the range that rounds to its code.
+
+    From the centres, no code would change for many steps, and then many would at once and wreck the model.
+    """
+    grid = matrix.grid
+    if grid.format.kind == "float":
+        return values
+    noise = torch.rand(values.shape, generator=torch.Generator().manual_seed(0)).to(values.device) - 0.5
+    neighbours = matrix.codes() + noise.sign().int()
+    if grid.format.kind == "codebook":
+        neighbours.clamp_(*grid.format.code_range)
+    return values.lerp(grid.decode(neighbours), 0.9 * noise.abs())
+
+
 class LearnedGrid(GridHolder):
     """A grid whose scales and codebook are learned. Zero points stay, so real zero stays exact.
 
@@ -81,7 +96,7 @@ class TrainableStore(LearnedGrid, WeightStore):
         values = matrix.dequantize()
         del store.data, store.mask
         store.__class__ = cls
-        self.master = nn.Parameter(values)
+        self.master = nn.Parameter(_scattered(values, matrix))
         self.register_buffer(
             "kept", matrix.kept() if matrix.mask is not None else values != 0 if pruned else None
         )

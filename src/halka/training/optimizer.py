@@ -9,8 +9,8 @@ from halka import processes
 from halka.training.modules import LearnedGrid, TrainableStore
 
 # A step of Adam moves every weight by about the rate. These shares keep its effect on a layer's output alike.
-_OF_WEIGHTS, _OF_GRID_STEP, _OF_VECTORS = 0.055, 0.01, 2e-4
-_FOR_GRIDS = 2e-3
+_OF_WEIGHTS, _OF_GRID_STEP, _OF_VECTORS = 0.055, 0.02, 2e-4
+_FOR_GRIDS = 1e-3
 
 
 class Optimizer:
@@ -48,7 +48,7 @@ class Optimizer:
                 parameter.data.copy_(exact)
 
     def state(self) -> dict[str, Tensor]:
-        tensors = {}
+        tensors: dict[str, Tensor] = {}
         for name, (parameter, exact) in self._pairs.items():
             tensors |= {f"{key}/{name}": value for key, value in self._adam.state.get(exact, {}).items()}
             if exact is not parameter:
@@ -72,7 +72,7 @@ def _rate(parameter: Tensor, owner: nn.Module) -> float:
         return _OF_VECTORS * max(1.0, size)
     rate = _OF_WEIGHTS * size * (len(values) / int(values.count_nonzero())) ** 0.5
     if isinstance(owner, TrainableStore) and owner.scale is not None:
-        # A master starts at the centre of its code, and must be able to reach the next.
+        # On a coarse grid, a master must be able to reach the next code.
         step = float(owner.scale.float().median()) / (
             1 if owner.format.kind == "int" else 2**owner.format.bits
         )

@@ -50,6 +50,10 @@ class Batcher:
         self._ragged = example.mask is not None and not two_sided
         self._along_tokens = _along_tokens(example)
         self.separable = _has_rows(example)
+        if self.separable and example.size > _USUAL_ROWS:  # it may be the whole data set
+            with suppress(HalkaError):
+                run_checked(model, part := example.map(lambda x: x[:_USUAL_ROWS]), 1)
+                example = part
         expected = run_checked(model, example, 1)
         if self.separable and self._ragged:
             self._ragged = self._answers_alike(model, example, expected)
