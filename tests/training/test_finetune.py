@@ -21,9 +21,11 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 import halka
+from halka.calibration import to_batch
 from halka.layers import ledger_of, summarize
 from halka.report import Report
 from halka.training import loop
+from halka.training.hidden import pair_states
 
 
 def finetune(*args, **options):
@@ -57,9 +59,12 @@ def test_distillation_wins_accuracy_back_without_labels(case):
 
 
 def test_a_static_network_recovers_and_exports(tmp_path):
-    model, (*data, test) = SmallResNet(), batches(32, 3, 8, 8, count=9)
+    model, (*data, test) = (
+        SmallResNet(),
+        [x + torch.randn(32, 3, 1, 1) for x in batches(32, 3, 8, 8, count=9)],
+    )
     small = halka.quantize(model, data[:2], weights="int2", activations="static")
-    tuned = finetune(small, data, teacher=model, steps=60, hidden=True)
+    tuned = finetune(small, data, teacher=model, steps=200)
     assert model_error(tuned, model, test) < 0.8 * model_error(small, model, test)
     predict, _ = exported(tuned, tmp_path, test)
     torch.testing.assert_close(predict(test), run(tuned, test), atol=0.02, rtol=0)
@@ -148,6 +153,13 @@ def test_half_precision_models_train(case):
     tuned = finetune(small, data, teacher=model, steps=60)
     errors = [(run(m, test.bfloat16()) - run(model, test)).norm() for m in (tuned, small)]
     assert errors[0] < 0.8 * errors[1] and tuned[2].weight.dtype == torch.bfloat16
+
+
+def test_a_folded_convolution_is_paired_with_the_teachers_norm():
+    model, data = SmallResNet(), batches(8, 3, 8, 8)
+    small, batch = halka.quantize(model, data, activations="static", equalize=False), to_batch(model, data[0])
+    pairs = pair_states(small, model, batch, batch)
+    assert pairs["blocks.1.conv2"] == "blocks.1.norm2" and pairs["stem.0"] == "stem.1"
 
 
 def test_hidden_states_are_matched_after_a_block_is_dropped():

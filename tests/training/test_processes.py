@@ -61,7 +61,11 @@ def test_two_processes_get_the_result_of_one(tmp_path):
 
 
 def test_merged_statistics_equal_those_of_all_the_data():
-    x, y, weights = torch.randn(2, 90, 5) + torch.arange(90)[:, None], torch.randn(2, 90, 3), torch.rand(90)
+    x, y, weights = (
+        torch.randn(2, 90, 800) + torch.arange(90)[:, None] / 9,
+        torch.randn(2, 90, 3),
+        torch.rand(90),
+    )
     whole, *parts = (Regression() for _ in range(3))
     ranges = [RangeObserver() for _ in range(3)]
     for seen, observer, rows in zip(
@@ -73,6 +77,8 @@ def test_merged_statistics_equal_those_of_all_the_data():
     ranges[1].merge(ranges[2])
     for moment in (Regression.hessian, Regression.cross):
         torch.testing.assert_close(moment(parts[0], True), moment(whole, True), rtol=1e-3, atol=1e-3)
+    covariance = torch.cov(x[1].T, aweights=weights, correction=0)
+    torch.testing.assert_close(parts[0].hessian(centred=True)[1], covariance, rtol=1e-3, atol=1e-3)
     assert ranges[1].range(Format("int4"), "mse") == ranges[0].range(Format("int4"), "mse")
 
 

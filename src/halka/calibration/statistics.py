@@ -10,6 +10,7 @@ from halka.layers import CONVS
 from halka.solvers import Channels
 
 _ROWS_PER_COLUMN, _FEWEST_ROWS = 12, 16384
+_BAND = 384  # rows of a Hessian that are summed together
 _SAMPLE_ROWS = 192  # for each half
 
 
@@ -95,7 +96,9 @@ class Regression:
         weighted = x if weights is None else x * weights[:, None]
         self.rows += x.shape[1]
         self._weight += x.shape[1] if weights is None else float(weights.sum())
-        self._sums["xx"].baddbmm_(weighted.transpose(1, 2), x)
+        for start in range(0, x.shape[2], _BAND):  # it is symmetric, so `hessian` fills in the lower half
+            band = slice(start, start + _BAND)
+            self._sums["xx"][:, band, start:].baddbmm_(weighted[..., band].mT, x[..., start:])
         terms = {"x": weighted.sum(1, keepdim=True)}
         if y is not None:
             total = y.sum(1) if weights is None else weights @ y
@@ -128,7 +131,10 @@ class Regression:
     def hessian(self, centred: bool) -> Tensor:
         """The mean of x xᵀ; `centred` for a layer whose bias can take care of the means."""
         shift = self._sums["x"] / self._weight
-        moment = (self._sums["xx"] / self._weight).baddbmm_(shift.transpose(1, 2), shift, alpha=-1)
+        moment = self._sums["xx"] / self._weight
+        for end in range(_BAND, moment.shape[2], _BAND):
+            moment[:, end:, end - _BAND : end] = moment[:, end - _BAND : end, end:].mT
+        moment.baddbmm_(shift.transpose(1, 2), shift, alpha=-1)
         return moment if centred else moment.baddbmm_(self.mean_x, self.mean_x.transpose(1, 2))
 
     def cross(self, centred: bool) -> Tensor:
