@@ -219,6 +219,17 @@ def test_a_recurrent_layer_is_reported():
         assert halka.prune(model, batches(5, 3, 8), amount=0.5).head[0].out_features == 16
 
 
+@pytest.mark.parametrize("structure", ["channels", "weights"])
+def test_a_batch_norm_takes_the_refits_shift_for_a_layer_without_a_bias(structure, monkeypatch):
+    monkeypatch.setattr("halka.pruning.state.reestimate_norms", lambda *_: False)
+    model = with_statistics(nn.Sequential(conv(3, 32), nn.ReLU(), conv(32, 8, bias=False), nn.BatchNorm2d(8)))
+    data = [torch.randn(16, 3, 8, 8) + 2 for _ in range(4)]
+    pruned = halka.prune(model, data, structure=structure, amount=0.7, layers=["0", "2"])
+    with torch.no_grad():
+        error = pruned(torch.cat(data)) - model(torch.cat(data))
+    assert error.mean((0, 2, 3)).abs().max() < 1e-3 * error.std()
+
+
 def test_batch_norm_is_estimated_again_only_where_it_helps():
     from halka.calibration import Probe, Spool
     from halka.pruning.norms import reestimate_norms

@@ -59,9 +59,13 @@ class Run:
         return [without_cache(self.model, inputs) for inputs in calls]
 
     def capture(self, model: nn.Module) -> StaticModel:
-        """The graph of `model`, on the same memory."""
+        """The graph of `model`, on the same memory, so that a refit of the one changes the other."""
         with stage("Capturing the graph"):
-            return to_static(model, self.calls(), any_size=False)
+            static = to_static(model, self.calls(), any_size=False)
+        buffers = dict(model.named_buffers())
+        for name, copied in static.named_buffers():
+            copied.data = buffers.get(name, copied).data
+        return static
 
     def snapshot(self) -> nn.Module:
         """The model as it is now, to stay so."""
