@@ -77,7 +77,9 @@ class Mixed(nn.Module):
         return self.head(self.recurrent(self.attention(x, x, x)[0])[0])
 
 
-@pytest.mark.parametrize(("name", "architecture"), [("static", SmallResNet), ("mixed", Mixed)])
+@pytest.mark.parametrize(
+    ("name", "architecture"), [("static", SmallResNet), ("mixed", Mixed), ("pruned", SmallResNet)]
+)
 def test_version_1_checkpoints_still_load(name, architecture):
     case = load_file(FIXTURES / "checkpoint-v1" / f"{name}-case.safetensors")
     model = halka.load(FIXTURES / "checkpoint-v1" / f"{name}.safetensors", architecture())

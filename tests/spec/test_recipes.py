@@ -23,6 +23,13 @@ def test_a_named_recipe_survives_yaml(name, tmp_path):
     assert halka.Recipe.load(tmp_path / "r.yaml") == recipe
 
 
+def test_a_version_1_recipe_that_prunes_and_trains_still_runs():
+    data, recipe = batches(64, 64, count=6), FIXTURE.with_name("recipe-v1-pruning.yaml")
+    small = halka.compress(mlp(), data[:5], eval_data=data[5:], recipe=recipe).model
+    assert small[0].weight.shape == (48, 64) and (small[0].weight == 0).float().mean() >= 0.5
+    assert ledger_of(small).training[0]["steps"] == 4 and set(formats(small)) == {"0", "2"}
+
+
 def test_a_version_1_recipe_still_runs(tmp_path):
     recipe = halka.Recipe.load(FIXTURE)
     (tmp_path / "r.yaml").write_text(recipe.to_yaml())
