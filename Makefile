@@ -9,7 +9,7 @@ demo: setup
 	$(BIN)/halka demo --out out/demo
 
 test: lint
-	$(BIN)/pytest -q
+	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2 --dist loadfile
 
 lint: setup
 	$(BIN)/ruff check .

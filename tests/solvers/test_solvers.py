@@ -3,7 +3,7 @@ import torch
 from support import correlated
 
 from halka.numerics import Format, fit_grid
-from halka.solvers import Channels, IllConditioned, equalizing_gain, sweep
+from halka.solvers import Channels, IllConditioned, equalizing_gain, round_to_grid, sweep
 
 
 def rounding_to(step):
@@ -46,8 +46,9 @@ def test_sweep_survives_dead_and_duplicated_columns():
 
 
 def test_sweep_refuses_statistics_it_cannot_use():
+    weight = torch.randn(2, 128)
     with pytest.raises(IllConditioned, match="too few"):
-        sweep(torch.randn(2, 128), torch.eye(128)[None], 4, rounding_to(1))
+        round_to_grid(weight, fit_grid(weight, Format("int8")), torch.eye(128)[None], 4)
     with pytest.raises(IllConditioned, match="singular"):
         sweep(torch.randn(2, 4), torch.full((1, 4, 4), torch.nan), 100, rounding_to(1))
 
