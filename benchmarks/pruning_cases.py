@@ -53,9 +53,12 @@ class PruningCase:
         samples, path = self.source.calibration_samples, data / self.source.calibration
         if not self.fewest_words:
             return task.read(path, ReadOptions(samples=samples, labelled=False))
-        texts = task.read(path, ReadOptions(labelled=False))
-        long = [item for item in texts.items if len(item[0].split()) >= self.fewest_words]
-        return replace(texts, items=long).split(samples)[1]
+        return self.texts(task, data).split(samples)[1]
+
+    def texts(self, task: Task, data: Path) -> Dataset:
+        """All the training texts that are long enough, without labels."""
+        texts = task.read(data / self.source.calibration, ReadOptions(labelled=False))
+        return replace(texts, items=[x for x in texts.items if len(x[0].split()) >= self.fewest_words])
 
     @property
     def rows(self) -> dict[str, Cut]:

@@ -26,7 +26,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--steps", type=int, default=2000, metavar="N", help="of each training on Fashion-MNIST")
     add("--minutes", type=float, metavar="N", help="of training DistilBERT, in place of each part's own")
     add("--out", type=Path, default=RESULTS, help="other entries in it are kept")
-    add("--work", type=Path, default=_WORK, help="caches the models that training starts from")
+    add("--work", type=Path, default=_WORK, help="caches the starting models and Brevitas's figures")
     arguments = parser.parse_args()
     if any(part.startswith("distilbert") for part in arguments.parts) and not (
         arguments.data and arguments.data.is_dir()

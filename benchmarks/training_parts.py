@@ -1,6 +1,7 @@
 """The measurements of the training benchmark. Each takes the command's arguments, and returns its figures."""
 
 import copy
+import json
 import time
 from argparse import Namespace
 from collections.abc import Callable
@@ -42,6 +43,15 @@ def _float_network(work: Path, images: Tensor, labels: Tensor) -> nn.Module:
     return model.eval()
 
 
+def _brevitas(model: nn.Module, bits: tuple[int, int], steps: int, train: tuple, test: tuple) -> dict:
+    validation, rest = [x[:_VALIDATION] for x in train], [x[_VALIDATION:] for x in train]
+    peers = {
+        lr: fashion.fit(fashion.brevitas_network(model, *bits), *rest, steps, lr, model) for lr in _PEER_RATES
+    }
+    best = max(peers, key=lambda lr: fashion.accuracy(peers[lr], *validation))
+    return {"brevitas": fashion.accuracy(peers[best], *test), "brevitas_lr": best}
+
+
 def fashion_accuracy(arguments: Namespace) -> dict:
     (images, labels), test = (fashion.read(arguments.fashion, part) for part in ("train", "t10k"))
     model, file, rows = _float_network(arguments.work, images, labels), arguments.work / "fashion.onnx", []
@@ -52,20 +62,9 @@ def fashion_accuracy(arguments: Namespace) -> dict:
         tuned = halka.finetune(small, [(images, labels)], teacher=model, **options)
         halka.export(tuned, file, images[:8])
         predict = onnx_runtime(file)
-        peers = {
-            lr: fashion.fit(
-                fashion.brevitas_network(model, *bits),
-                images[_VALIDATION:],
-                labels[_VALIDATION:],
-                arguments.steps,
-                lr,
-                model,
-            )
-            for lr in _PEER_RATES
-        }
-        best = max(
-            peers, key=lambda lr: fashion.accuracy(peers[lr], images[:_VALIDATION], labels[:_VALIDATION])
-        )
+        peer = arguments.work / f"brevitas-{bits[0]}-{bits[1]}-{arguments.steps}.json"
+        if not peer.exists():
+            peer.write_text(json.dumps(_brevitas(model, bits, arguments.steps, (images, labels), test)))
         rows.append(
             {
                 "bits": bits,
@@ -74,8 +73,7 @@ def fashion_accuracy(arguments: Namespace) -> dict:
                 "halka": fashion.accuracy(
                     lambda x, run=predict: torch.from_numpy(run({"input": x.numpy()})), *test
                 ),
-                "brevitas": fashion.accuracy(peers[best], *test),
-                "brevitas_lr": best,
+                **json.loads(peer.read_text()),
             }
         )
         print(rows[-1], flush=True)
@@ -91,9 +89,9 @@ def distilbert(
     if not start.exists():
         halka.save(halka.prune(task.model, calibration, samples=calibration.samples, **cut), start)
     pruned = halka.load(start)
-    texts = task.read(arguments.data / case.source.calibration, ReadOptions(labelled=False))
+    texts = case.texts(task, arguments.data)
     started = time.perf_counter()
-    tuned = halka.finetune(pruned, texts, teacher=task.model, time_limit=60 * minutes)
+    tuned = halka.finetune(pruned, texts, teacher=task.model, hidden=True, time_limit=60 * minutes)
     seconds = time.perf_counter() - started
     if quantize:
         pruned, tuned = (halka.quantize(x, recipe="int8-dynamic") for x in (pruned, tuned))

@@ -322,3 +322,12 @@ def test_progress_goes_to_stderr_and_a_good_run_warns_of_nothing(capsys):
         halka.finetune(halka.quantize(model, weights="int2"), tokens(), teacher=model, steps=20)
     out, err = capsys.readouterr()
     assert not out and "100%: step 20, held-back loss" in err
+
+
+@pytest.mark.parametrize(("steps", "checks"), [(50, 10), (200, 19)])
+def test_a_long_run_has_more_states_to_choose_from_at_its_end(steps, checks, monkeypatch):
+    model, checked = mlp(), []
+    monkeypatch.setattr("halka.training.loop.Loop._check", lambda loop: checked.append(loop.at.step))
+    small = halka.quantize(model, weights="int2")
+    halka.finetune(small, torch.randn(100, 64), teacher=model, steps=steps, batch_size=10, progress=False)
+    assert len(checked) == checks and checked[8] == 0.9 * steps and checked[-1] == steps

@@ -20,7 +20,6 @@ from halka.training.optimizer import Optimizer
 from halka.training.resume import TrainingFile
 
 DEFAULT_STEPS = 1000
-_CHECKS = 10
 _SAVE_EVERY = 120.0  # seconds, besides at each check
 _SETBACK, _BACK_OFF = 1.5, 0.4  # a loss this far above the best means that the default rates are too high
 _WARM_UP_SHARE, _WARM_UP_STEPS = 0.05, 100
@@ -36,7 +35,7 @@ class Position:
     best_stage: int = 0  # of the masks, in the best state
     stage: int = 0
     step: int = 0
-    checks: int = 0
+    checks: float = 0  # the progress at the last check, in tenths
     seconds: float = 0.0
     caution: float = 1.0  # multiplies the rates
     diverged: bool = False
@@ -95,6 +94,16 @@ class Loop:
         by_time = (self.at.seconds + self._reserve) / self._seconds
         return min(1.0, max((self.at.step + ahead) / self._steps, by_time))
 
+    def _last_mark(self, batch_size: int) -> float:
+        """The last point passed at which a check is due, in tenths of the run.
+
+        Rounded values keep flipping however low the rate is, so states a few steps apart differ much. The
+        last tenth has ten checks to choose from, if they cost little beside the steps between them.
+        """
+        percent = int(100 * self._progress() + 1e-9)
+        cheap = self.at.step * batch_size >= 100 * sum(batch.size for batch in self._feed.held)
+        return percent / 10 if percent > 90 and cheap else percent // 10
+
     def run(self) -> Position:
         """Train, and leave the model in its best state."""
         self._resume()
@@ -102,9 +111,10 @@ class Loop:
         batches = islice(self._feed, at.step, None)
         with meter("Training", 1000) as show:
             while not at.diverged and self._progress() < 1:
-                self._train_on(*next(batches))
-                if not at.diverged and int(self._progress() * _CHECKS + 1e-9) > at.checks:
-                    at.checks, saved_at = int(self._progress() * _CHECKS + 1e-9), -math.inf
+                batch, number = next(batches)
+                self._train_on(batch, number)
+                if not at.diverged and (due := self._last_mark(batch.size)) > at.checks:
+                    at.checks, saved_at = due, -math.inf
                     self._check()
                 if not at.diverged and at.seconds - saved_at >= _SAVE_EVERY:
                     saved_at = at.seconds

@@ -6,11 +6,12 @@ import torch
 from torch import Tensor, nn
 
 from halka import processes
+from halka.layers import stores_of
 from halka.training.modules import LearnedGrid, TrainableStore
 
 # A step of Adam moves every weight by about the rate. These shares keep its effect on a layer's output alike.
-_OF_WEIGHTS, _OF_GRID_STEP, _OF_VECTORS = 0.055, 0.02, 2e-4
-_FOR_GRIDS = 1e-3
+_OF_WEIGHTS, _OF_GRID_STEP, _OF_VECTORS = 0.035, 0.02, 2e-4
+_FOR_GRIDS, _FOR_COARSE_BIAS = 1e-3, 2.5e-3
 
 
 class Optimizer:
@@ -66,15 +67,25 @@ class Optimizer:
 
 
 def _rate(parameter: Tensor, owner: nn.Module) -> float:
+    size = _typical(parameter)
+    if parameter.squeeze().ndim < 2 or not size:
+        # A change of code shifts the layer's mean output, and its bias must keep up.
+        coarseness = max(map(_coarseness, stores_of(owner).values()), default=0.0)
+        return max(_OF_VECTORS, _FOR_COARSE_BIAS * coarseness) * max(1.0, size)
+    share = _OF_WEIGHTS * (len(parameter) / int(parameter.count_nonzero())) ** 0.5
+    # On a coarse grid, a master must be able to reach the next code.
+    return size * max(share, _OF_GRID_STEP * _coarseness(owner))
+
+
+def _typical(parameter: Tensor) -> float:
+    """The root mean square of the values that are not zero."""
     values = parameter.detach().float()
-    size = float(values.square().sum() / values.count_nonzero().clamp(min=1)) ** 0.5
-    if values.squeeze().ndim < 2 or not size:
-        return _OF_VECTORS * max(1.0, size)
-    rate = _OF_WEIGHTS * size * (len(values) / int(values.count_nonzero())) ** 0.5
-    if isinstance(owner, TrainableStore) and owner.scale is not None:
-        # On a coarse grid, a master must be able to reach the next code.
-        step = float(owner.scale.float().median()) / (
-            1 if owner.format.kind == "int" else 2**owner.format.bits
-        )
-        return max(rate, _OF_GRID_STEP * min(step, 2 * size))
-    return rate
+    return float(values.square().sum() / values.count_nonzero().clamp(min=1)) ** 0.5
+
+
+def _coarseness(store: nn.Module) -> float:
+    """A grid's step as a share of its typical weight, up to 2. Float weights have none."""
+    if not isinstance(store, TrainableStore) or store.scale is None:
+        return 0.0
+    step = float(store.scale.float().median()) / (1 if store.format.kind == "int" else 2**store.format.bits)
+    return min(2.0, step / max(_typical(store.master), 1e-30))

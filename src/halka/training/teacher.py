@@ -17,7 +17,7 @@ from halka.training.hidden import pair_states, recorded
 
 _TEMPERATURE = 2.0
 _SQUARES_BESIDE_KL = 0.1  # KL alone leaves the level of the logits free
-_HIDDEN = "hidden "
+_HIDDEN, _HIDDEN_WEIGHT = "hidden ", 8
 
 
 class Teacher:
@@ -77,7 +77,7 @@ class Teacher:
         return found
 
     def distance(self, output: Any, states: dict[str, Tensor], batch: Batch, key: object) -> Tensor:
-        """The sum over outputs, plus the mean over hidden states."""
+        """The sum over outputs, plus a multiple of the mean over hidden states."""
         ours = named_outputs(output) | {_HIDDEN + path: state for path, state in states.items()}
         theirs, terms = self._answers(batch, key), []
         for name, other in self._names.items():
@@ -86,7 +86,8 @@ class Teacher:
             logits = name == "logits" or (name == "output" and self._classes and found.ndim == 2)
             if logits and found.ndim in (2, 3) and found.shape[-1] > 1:
                 errors = _SQUARES_BESIDE_KL * errors + _divergence(found, wanted)
-            terms.append(_by_row(errors, batch) / (len(self.pairs) if name.startswith(_HIDDEN) else 1))
+            weight = _HIDDEN_WEIGHT / len(self.pairs) if name.startswith(_HIDDEN) else 1
+            terms.append(weight * _by_row(errors, batch))
         return torch.stack(terms).sum()
 
 
