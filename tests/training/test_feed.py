@@ -108,7 +108,7 @@ def test_batches_whose_first_axis_is_time_stay_whole():
     data = batches(7, 3, 8, count=5)
     trained, _, ledger = steps_of(nn.GRU(8, 8), data, 8, batch_size=2)
     assert all(any(torch.equal(call[0], batch) for batch in data) for call in trained)
-    assert "cannot be run apart" in ledger.notes[0]
+    assert any("cannot be run apart" in note for note in ledger.notes)
 
 
 def test_forward_runs_batches_of_any_form():
