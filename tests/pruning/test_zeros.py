@@ -56,20 +56,47 @@ def test_magnitude_agrees_with_pytorch(spread):
 @pytest.mark.parametrize("method", ["random", "magnitude", "wanda", "sweep", "second-order"])
 @pytest.mark.parametrize("structure", ["weights", "2:4", "1:8", "1x4", "2x2"])
 def test_each_method_keeps_to_each_pattern(structure, method):
-    model = nn.Sequential(nn.Conv2d(4, 8, 2), nn.ReLU(), nn.Flatten(), nn.Linear(200, 8))
+    model = nn.Sequential(nn.Conv2d(8, 8, 2), nn.ReLU(), nn.Flatten(), nn.Linear(200, 8))
     amount = None if ":" in structure else 0.5
     small = halka.prune(
-        model, batches(16, 4, 6, 6), structure=structure, amount=amount, method=method, spread="even"
+        model, batches(16, 8, 6, 6), structure=structure, amount=amount, method=method, spread="even"
     )
     for layer in (small[0], small[3]):
         kept = layer.weight.flatten(1) != 0
         if amount is None:
             keep, run_length = map(int, structure.split(":"))
-            assert (kept.view(-1, run_length).sum(1) == keep).all()
+            assert ((layer.weight != 0).movedim(1, -1).reshape(-1, run_length).sum(1) == keep).all()
         else:
             height, width = map(int, structure.replace("weights", "1x1").split("x"))
             blocks = kept.view(8 // height, height, -1, width).float().mean((1, 3))
             assert set(blocks.unique().tolist()) == {0, 1} and blocks.mean() == 0.5
+
+
+def test_n_of_m_names_a_depthwise_convolution_that_it_leaves_dense():
+    model = nn.Sequential(nn.Conv2d(3, 8, 3), nn.Conv2d(8, 8, 3, groups=8))
+    with pytest.warns(halka.HalkaWarning, match="1: left dense"):
+        small = halka.prune(model, structure="2:4")
+    assert ((small[0].weight != 0).sum(1) == 2).all() and small[1].weight.all()
+
+
+@pytest.mark.parametrize("method", ["sweep", "second-order"])
+def test_without_repair_the_data_still_chooses_the_zeros(method):
+    model, data = (
+        nn.Sequential(nn.Linear(16, 8)),
+        [torch.randn(256, 16) * torch.tensor([10] * 8 + [0.01] * 8)],
+    )
+    weight = halka.prune(model, data, structure="weights", amount=0.5, method=method, repair=False)[0].weight
+    assert (weight[:, :8] != 0).float().mean() > 0.85
+    assert torch.equal(weight, model[0].weight * (weight != 0))
+
+
+def test_the_one_sweep_does_not_get_round_max_error():
+    steps = [
+        {"prune": {"structure": "weights", "amount": 0.1}},
+        {"quantize": {"weights": "int2", "max_error": 0.01}},
+    ]
+    with pytest.raises(halka.HalkaError, match="max_error"):
+        halka.quantize(mlp(), batches(64, 64), recipe={"steps": steps})
 
 
 def test_patterns_at_ragged_edges_and_with_ties():
@@ -219,7 +246,7 @@ def test_pytorchs_masks_become_real_savings(tmp_path):
 def test_recurrent_and_transposed_layers_get_zeros_and_embeddings_do_not():
     lstm = halka.prune(nn.LSTM(8, 8), batches(4, 2, 8), structure="weights", amount=0.5)
     assert (lstm.weight_hh_l0 == 0).sum() == 128 == (halka.quantize(lstm).weight_hh_l0 == 0).sum()
-    assert zeros(halka.prune(nn.ConvTranspose2d(4, 8, 2, groups=2), structure="2:4")) == 0.5
+    assert zeros(halka.prune(nn.ConvTranspose2d(8, 8, 2, groups=2), structure="2:4")) == 0.5
     with pytest.warns(halka.HalkaWarning, match="lm_head.*embedding"):
         small = halka.prune(tiny_gpt2(), structure="2:4")
     assert small.lm_head.weight is small.transformer.wte.weight and small.lm_head.weight.all()

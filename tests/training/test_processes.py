@@ -28,6 +28,7 @@ def work(folder):
         "neurons": (net, halka.prune(net, rows, amount=0.5), rows[0]),
         "zeros": (net, halka.prune(net, rows, structure="2:4"), rows[0]),
         "qat": (student, halka.finetune(student, rows, teacher=net, checkpoint=folder, **common), rows[0]),
+        "rounds": (net, halka.finetune(net, rows, prune={"amount": 0.5}, rounds=2, **common), rows[0]),
         "text": (
             bert,
             halka.finetune(bert, texts, prune={"structure": "2:4"}, hidden=True, **common),

@@ -84,6 +84,16 @@ def test_a_version_1_file_resumes(tmp_path):
     torch.testing.assert_close(resumed(x), train(None)[0](x), rtol=0, atol=0.05)
 
 
+@pytest.mark.parametrize("change", ["teacher", "data", "loss"])
+def test_a_run_that_learns_something_else_does_not_resume(tmp_path, change):
+    model, data = mlp(), list(torch.randn(4, 16, 64))
+    call = {"data": data, "teacher": mlp(), "loss": lambda y, _: y.square().mean()}
+    halka.finetune(model, **call, steps=2, checkpoint=tmp_path, progress=False)
+    others = {"data": [*data[:3], data[3] + 1], "teacher": mlp(), "loss": lambda y, _: y.abs().mean() * 9}
+    with pytest.raises(halka.HalkaError, match=f"differs in: {change}"):
+        halka.finetune(model, **call | {change: others[change]}, steps=2, checkpoint=tmp_path, progress=False)
+
+
 def test_another_runs_file_or_a_damaged_one_is_refused_and_kept(tmp_path):
     train(tmp_path)
     file = tmp_path / "training-1.safetensors"

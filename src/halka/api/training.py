@@ -84,6 +84,8 @@ def finetune(
         "batch_size": batch_size,
         "prune": prune,
         "rounds": rounds,
+        "layers": selector_strings(model, layers),
+        "skip": selector_strings(model, skip),
     }
     recipe = Recipe.load({"steps": [{"finetune": {k: v for k, v in options.items() if v is not None}}]})
     lessons = Lessons(None, teacher, loss if callable(loss) else None, checkpoint_folder(checkpoint))
@@ -92,8 +94,6 @@ def finetune(
             model,
             data,
             recipe,
-            layers=layers,
-            skip=skip,
             forward=forward,
             device=device,
             seed=seed,

@@ -27,6 +27,7 @@ class Batch:
     label: Any = None
     forward: Forward | None = None
     raw: Any = None  # what `forward` takes
+    direct: bool | None = None  # whether to call the model without `forward`; by default, if it is captured
 
     @property
     def tensors(self) -> dict[str, Tensor]:
@@ -69,8 +70,10 @@ class Batch:
         device = first_tensor(model).device
         batch = self.map(lambda tensor: tensor.to(device, copy=True))
         # A captured model lacks the methods that `forward` may use on the way to its call.
-        direct = self.forward is None or (self.inputs and isinstance(model, StaticModel))
-        return call(model, batch.inputs) if direct or not self.forward else self.forward(model, batch.raw)
+        direct = isinstance(model, StaticModel) if self.direct is None else self.direct
+        if self.forward is None or (direct and self.inputs):
+            return call(model, batch.inputs)
+        return self.forward(model, batch.raw)
 
 
 def first_tensor(model: nn.Module) -> Tensor:

@@ -1,13 +1,14 @@
 """Measuring how far a change moves a model's output, on a few batches."""
 
 from collections.abc import Iterable
+from dataclasses import replace
 
 import torch
 from torch import Tensor, nn
 
 from halka.calibration.batches import Batch
 from halka.calibration.observe import run_checked, without_padding
-from halka.graph import named_outputs
+from halka.graph import StaticModel, named_outputs
 
 _MOST_OUTPUT_VALUES = 2**24
 
@@ -19,6 +20,7 @@ class Probe:
         self._batches: list[Batch] = []
         self._answers: list[list[Tensor]] = []
         for batch in batches:
+            batch = replace(batch, direct=isinstance(model, StaticModel))  # all are called as this one is
             self._batches.append(batch)
             self._answers.append(_answers_of(model, batch, len(self._batches)))
             values = sum(x.numel() for each in self._answers for x in each)

@@ -95,6 +95,9 @@ def compress(
     checkpoint: Annotated[
         Path | None, Option(metavar="DIR", help="Where a recipe's training is saved, and resumes from.")
     ] = None,
+    device: Annotated[
+        str | None, Option(metavar="NAME", help="The PyTorch device to calibrate and train on.")
+    ] = None,
     seed: Seed = 0,
     trust: Trust = False,
     text_column: TextColumn = None,

@@ -17,7 +17,7 @@ from halka.graph.channels import ChannelGroup, ChannelMap, map_channels
 from halka.graph.placement import Placement, place_edges
 from halka.graph.residuals import Bypass, find_bypasses, is_residual_add
 from halka.graph.scaling import scalable_streams
-from halka.graph.selection import Selector, matching, selector_strings
+from halka.graph.selection import Selector, is_numbered, matching, selector_strings
 from halka.graph.static import Interface, StaticModel, to_static
 
 __all__ = [
@@ -35,6 +35,7 @@ __all__ = [
     "call",
     "capture",
     "find_bypasses",
+    "is_numbered",
     "is_residual_add",
     "map_channels",
     "map_tensors",

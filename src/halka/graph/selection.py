@@ -2,6 +2,7 @@
 
 import difflib
 import glob
+import re
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
 from fnmatch import fnmatchcase
@@ -57,6 +58,11 @@ def matching(
             raise RecipeError(f"'{selector}' in {what} matches no layer of the model.{hint}")
         matched |= found
     return {layer for layer in layers if any(matched.intersection(_lineage(a)) for a in aliases[layer])}
+
+
+def is_numbered(selector: str) -> bool:
+    """Whether it tells the items of a list apart by their positions."""
+    return bool(re.search(r"(^|[.*[])\d", selector))
 
 
 def _lineage(path: str) -> list[str]:

@@ -1,8 +1,9 @@
 """Patterns of zeros, and the masks that they allow."""
 
+import math
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 import torch.nn.functional as F
@@ -18,6 +19,7 @@ class Pattern:
     rows: int = 1
     columns: int = 1
     keep: int | None = None  # of each run of `columns`
+    taps: int = 1  # the columns that each input channel has
 
     @classmethod
     def parse(cls, name: str) -> "Pattern":
@@ -32,6 +34,10 @@ class Pattern:
                 return cls(1, second, first)
         raise RecipeError(f"'{name}' is no pattern of zeros, such as 'weights', '2:4' (N < M) or '1x4'.")
 
+    def for_shape(self, shape: Sequence[int]) -> "Pattern":
+        """For a weight of this shape. In a convolution, N:M runs along the channels, as in sparse kernels."""
+        return replace(self, taps=math.prod(shape[2:])) if self.keep else self
+
     def mask(self, scores: Tensor, amount: float = 0.0, by_row: bool = False) -> Tensor:
         """True for what stays, once the lowest of `scores` [outputs, inputs] (all ≥ 0) are dropped.
 
@@ -40,8 +46,9 @@ class Pattern:
         """
         rows, columns = scores.shape
         if self.keep is not None:
-            runs = F.pad(scores, (0, -columns % self.columns), value=-1).unflatten(1, (-1, self.columns))
-            kept = torch.zeros_like(runs, dtype=torch.bool).scatter_(2, runs.topk(self.keep).indices, True)
+            padded = F.pad(scores, (0, -columns % (self.columns * self.taps)), value=-1)
+            runs = padded.unflatten(1, (-1, self.columns, self.taps))
+            kept = torch.zeros_like(runs, dtype=torch.bool).scatter_(2, runs.topk(self.keep, 2).indices, True)
             return kept.flatten(1)[:, :columns]
         blocks = self.block_scores(scores)
         flat = blocks if by_row else blocks.reshape(1, -1)

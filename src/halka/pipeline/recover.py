@@ -1,13 +1,19 @@
 """A finetune step that cuts shapes: rounds of pruning and training."""
 
-from collections.abc import Callable
+import glob
+from collections.abc import Callable, Mapping
+from fnmatch import fnmatchcase
+from typing import TypeVar
 
 from torch import nn
 
 from halka.errors import ModelError
+from halka.graph import is_numbered
 from halka.layers import ledger_of
 from halka.spec import FinetuneStep, PruneStep
 from halka.training.loop import DEFAULT_STEPS
+
+Step = TypeVar("Step", PruneStep, FinetuneStep)
 
 
 def prune_and_recover(
@@ -16,23 +22,65 @@ def prune_and_recover(
     prune: Callable[[nn.Module, PruneStep], nn.Module],
     train: Callable[[nn.Module, FinetuneStep], nn.Module],
 ) -> nn.Module:
-    """Each round keeps the same share of what is left, and gets the same share of the steps or the time."""
+    """Each round keeps the same share of what is left, and gets the same share of the steps or the time.
+
+    Whole layers are too coarse to share out, so they all go in the first round.
+    """
     assert step.prune is not None
-    keep = (step.prune.keep_flops or 1 - (step.prune.amount or 0)) ** (1 / step.rounds)
-    cut = step.prune.model_copy(
-        update={"keep_flops": keep} if step.prune.keep_flops else {"amount": 1 - keep}
-    )
+    whole, widths = step.prune, [name for name in step.prune.shapes if name != "layers"]
+    rounds = step.rounds if widths else 1
+    keep = (whole.keep_flops or 1 - (whole.amount or 0)) ** (1 / rounds)
+    cut = whole.model_copy(update={"keep_flops": keep} if whole.keep_flops else {"amount": 1 - keep})
+    names, edits = [name for name, _ in model.named_modules()], len(ledger_of(model).edits)
+    first, cut = [cut], cut.model_copy(update={"structure": widths})
+    if whole.amount and widths and "layers" in whole.shapes:
+        first = [cut, whole.model_copy(update={"structure": ["layers"]})]
+    for each in first:
+        model = prune(model, each)
+    paths = dict(zip(names, names, strict=True))
+    for edit in ledger_of(model).edits[edits:]:
+        paths = _renumbered(paths, edit.get("deleted", {}))
+    remaining = dict(model.named_modules())
+    paths = {old: new for old, new in paths.items() if new in remaining}
+    step, cut = _following(step, names, paths), _following(cut, names, paths)
+
     steps = step.steps or (None if step.time_limit else DEFAULT_STEPS)
-    for turn in range(step.rounds):
+    for turn in range(rounds):
         try:
-            model = prune(model, cut)
+            model = prune(model, cut) if turn else model
         except ModelError as error:
-            if not turn:
-                raise
             ledger_of(model).note(f"Round {turn + 1} cut nothing. {error}")
         share = {
-            "steps": steps and (steps + turn) // step.rounds,
-            "time_limit": step.time_limit and step.time_limit / step.rounds,
+            "steps": steps and (steps + turn) // rounds,
+            "time_limit": step.time_limit and step.time_limit / rounds,
         }
         model = train(model, step.model_copy(update={"prune": None, **share}))
     return model
+
+
+def _renumbered(paths: Mapping[str, str], deleted: Mapping[str, list[int]]) -> dict[str, str]:
+    """`paths`, with each value as it is after these positions have left their lists."""
+    result = {}
+    for old, path in paths.items():
+        parts, new = path.split("."), []
+        for depth, part in enumerate(parts):
+            gone = deleted.get(".".join(parts[:depth]), []) if part.isdigit() else []
+            if gone and int(part) in gone:
+                break
+            new.append(str(int(part) - sum(each < int(part) for each in gone)) if gone else part)
+        else:
+            result[old] = ".".join(new)
+    return result
+
+
+def _following(step: Step, names: list[str], paths: Mapping[str, str]) -> Step:
+    """The step with selectors that mean the same modules under their new `paths`."""
+
+    def now(selector: str) -> list[str]:
+        matched = [name for name in names if fnmatchcase(name, selector)]
+        if not (matched and is_numbered(selector)):
+            return [selector]
+        return [glob.escape(paths[name]) for name in matched if name in paths]
+
+    lists = {"layers": step.layers, "skip": step.skip}
+    return step.model_copy(update={k: [x for each in v for x in now(each)] for k, v in lists.items() if v})

@@ -13,7 +13,7 @@ from torch import nn
 from halka.calibration import Batch, Forward, Spool, check_same_data, iter_batches
 from halka.calibration.shelf import Recording, Shelf
 from halka.errors import DataError, ModelError, RecipeError, brief
-from halka.graph import Selector, selector_strings
+from halka.graph import Selector, is_numbered, selector_strings
 from halka.layers import ledger_of
 from halka.numerics import Format
 from halka.pipeline.example import example_for
@@ -59,7 +59,14 @@ def run_recipe(
         )
     model, runtime, place = frozen(model), get_target(target), _device(device)
     lessons = lessons or Lessons()
-    recipe = Recipe.load(recipe).restricted(selector_strings(model, layers), selector_strings(model, skip))
+    layers, skip = selector_strings(model, layers), selector_strings(model, skip)
+    recipe = Recipe.load(recipe).restricted(layers, skip)
+    renumbers = any(step.cut and "layers" in step.cut.shapes for step in recipe.steps[:-1])
+    if renumbers and (numbered := next(filter(is_numbered, [*(layers or ()), *(skip or ())]), None)):
+        raise RecipeError(
+            f"This recipe removes layers and renumbers the rest, so '{numbered}' may mean another layer in "
+            "its later steps. Put the selectors into the recipe's steps."
+        )
     if exportable:
         check_recipe(recipe, runtime)
     if recipe.needs_data and data is None:

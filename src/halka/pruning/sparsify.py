@@ -48,7 +48,12 @@ def add_zeros(run: Run, pattern: Pattern, grids: Mapping[str, Format]) -> None:
     elif pattern.keep is None and spread == "measured" and study is not None and len(studied) > 1:
         amounts |= by_measured_effect(study, studied, pattern, step.amount or 0.0)
 
-    plans = {name: Sparsity(pattern, amounts[name], method) for name in layers}
+    shapes = {name: layer.get_parameter(weight_names(layer)[0]).shape for name, layer in layers.items()}
+    plans = {name: Sparsity(pattern.for_shape(shapes[name]), amounts[name], method) for name in layers}
+    run.ledger.note(
+        f"left dense: N:M keeps {pattern.keep} of the input channels, and there are no more.",
+        [name for name in layers if _inputs_of(layers[name]) <= (pattern.keep or 0)],
+    )
     for name, layer in layers.items():
         for each in weight_names(layer) if name not in studied else ():
             matrix = weight_matrix(layer, each)
@@ -60,6 +65,11 @@ def add_zeros(run: Run, pattern: Pattern, grids: Mapping[str, Format]) -> None:
         )
         _solve_zeros(run, study, student, {name: plans[name] for name in studied}, grids)
     run.sparse |= set(layers.values())
+
+
+def _inputs_of(layer: nn.Module) -> int:
+    name = weight_names(layer)[0]
+    return weight_matrix(layer, name).shape[1] // layer.get_parameter(name).shape[2:].numel()
 
 
 def _candidates(run: Run) -> dict[str, nn.Module]:
@@ -86,11 +96,11 @@ def _solve_zeros(
         energy = hessian.diagonal(dim1=1, dim2=2) + (
             seen.mean_x[..., 0].square() if study.has_intercept(name) else 0
         )
-        if not run.step.repair:
-            return before * plans[name].mask(before, run.generator, energy)
         weight = plans[name].solve(
             before, wanted, hessian, seen.rows, study.importance(name), run.generator, energy
         )
+        if not run.step.repair:
+            return before * (weight != 0)
         if name not in grids:
             return weight
         grid = fit_grid(weight, grids[name], "mse", energy.mean(0))

@@ -46,7 +46,8 @@ def check_target(step: QuantizeStep, target: Target) -> None:
 def grids_for_one_sweep(model: nn.Module, step: QuantizeStep, target: Target) -> dict[str, Format]:
     """The formats that a pruning sweep may round to on this step's behalf, by layer.
 
-    There are none if any activations are quantized: calibrating those rescales the weights.
+    There are none if any activations are quantized: calibrating those rescales the weights. A layer with a
+    `max_error` of its own is left to the quantize step, which measures it.
     """
     plain = make_plain(unpack_sparse(working_copy(model))[0])
     chosen = choose_layers(plain, step, Ledger())
@@ -55,7 +56,7 @@ def grids_for_one_sweep(model: nn.Module, step: QuantizeStep, target: Target) ->
     grids = {
         name: target.weight_format(settings.weights, role_of(plain.get_submodule(name)), None)
         for name, settings in chosen.items()
-        if (settings.method, settings.calibration) == ("gptq", "mse")
+        if (settings.method, settings.calibration) == ("gptq", "mse") and settings.max_error in ("auto", None)
     }
     return {name: grid for name, grid in grids.items() if grid.scaled}
 

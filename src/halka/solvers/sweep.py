@@ -102,7 +102,7 @@ def sweep_to_mask(
 ) -> Tensor:
     """The mask that the sweep chooses as it goes. importance: [outputs], the cost of each one's error."""
     mask = torch.ones_like(weight, dtype=torch.bool)
-    span = pattern.columns * (1 if pattern.keep else max(1, _BLOCK // pattern.columns))
+    span = pattern.columns * (pattern.taps if pattern.keep else max(1, _BLOCK // pattern.columns))
 
     def plan(j: int, costs: Tensor) -> None:
         mask[:, j : j + span] = pattern.mask(

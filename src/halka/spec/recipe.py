@@ -290,7 +290,8 @@ class Recipe(_Strict):
     def restricted(self, layers: Sequence[str] | None, skip: Sequence[str] | None) -> "Recipe":
         """The recipe with each step's `layers` replaced and its `skip` extended."""
         fields = self.to_dict()
-        for step in (body for entry in fields["steps"] for body in entry.values()):
+        bodies = [body for entry in fields["steps"] for body in entry.values() if body is not None]
+        for step in [*bodies, *(body["prune"] for body in bodies if body.get("prune"))]:
             if layers is not None:
                 step["layers"] = list(layers)
             if skip:

@@ -3,6 +3,7 @@
 import random
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from itertools import chain, islice
 from typing import Any
 
@@ -36,15 +37,18 @@ class Feed:
         forward: Forward | None,
         batch_size: int | None,
         seed: int,
+        turn: int,
         shelf: Shelf,
     ) -> None:
+        """Each `turn` with one seed holds back the same samples, and gives the rest in another order."""
         self._model, self._data, self._forward, self._size = model, data, forward, batch_size
         self._random, self._shelf = random.Random(seed), shelf
         with self._seeded():
             source = iter_batches(model, data, forward)
             if (example := next(source, None)) is None:
                 raise DataError("The data has no batches. If it is a generator, it may have been used up.")
-            self.example = example.map(torch.Tensor.clone)
+            # Student and teacher both go through `forward`, even if only one of them is captured.
+            self.example = replace(example.map(torch.Tensor.clone), direct=False)
         self.batcher = Batcher(model, self.example)
         self._source = chain([self.example], source)
         with stage("Reading data"):
@@ -53,6 +57,7 @@ class Feed:
         self._held_keys = {sample.key for sample in held}
         self.held = self.batcher.batches(held, batch_size, self._random)
         self._seen = set(self._held_keys)
+        self._random.seed(f"{seed} {turn}")
         self._first = self._batches(window, self._seen)
         if not self._first:
             raise DataError(
@@ -63,7 +68,8 @@ class Feed:
 
     @property
     def fingerprint(self) -> str:
-        return digest(self.example.flat())
+        """Of the data that was read first, labels included. Ask before training, which uses it up."""
+        return digest(x for batch in (*self.held, *self._first) for x in batch.flat())
 
     def _hold_back(self, window: list[Sample]) -> list[Sample]:
         rows = 1 if self.batcher.separable else self.example.size
@@ -87,7 +93,7 @@ class Feed:
         size = 0
         with self._seeded():
             while size < _WINDOW_BYTES and len(window) < _WINDOW_SAMPLES and (batch := next(source, None)):
-                window += self.batcher.split(batch)
+                window += self.batcher.split(replace(batch, direct=False))
                 size += sum(x.nbytes for x in batch.flat())
         return window
 

@@ -86,7 +86,8 @@ class Ramp:
             amounts, done = self._pattern.shares(scores, amounts[0] * done), 1.0
         for store, amount in zip(self._stores, amounts, strict=True):
             assert store.kept is not None
-            store.kept = store.kept & self._pattern.partial_mask(_scores(store), amount, done)
+            pattern = self._pattern.for_shape(store.shape)
+            store.kept = store.kept & pattern.partial_mask(_scores(store), amount, done)
 
 
 def _scores(store: TrainableStore) -> Tensor:

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from halka import processes
 from halka.calibration import Batch, own_numbers
+from halka.errors import CheckpointError
 from halka.progress import meter
 from halka.spec import FinetuneStep
 from halka.training.feed import Feed
@@ -172,7 +173,9 @@ class Loop:
         if (found := self._file.load()) is None:
             self._save()  # so that a folder which cannot be written is found now
             return
-        self.at, sections = Position(**found[0]), found[1]
+        fresh, self.at, sections = self.at, Position(**found[0]), found[1]
+        if not math.isclose(fresh.first_loss, self.at.first_loss, rel_tol=0.05, abs_tol=1e-6):
+            raise CheckpointError(self._file.refusal(["loss"]))  # a function can only be known by its values
         self._restore(sections["model"], self.at.stage)
         self._best = sections.get("best", sections["model"])
         self._optimizer.restore(sections.get("adam", {}))

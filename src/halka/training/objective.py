@@ -1,6 +1,7 @@
 """What training minimizes: distance from a teacher, a task's loss, or their sum."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -24,7 +25,9 @@ class Objective:
         self, model: nn.Module, step: FinetuneStep, teacher: Teacher | None, loss: Loss | None
     ) -> None:
         self.model, self.teacher, self._weight = model, teacher, step.distill
-        self._loss = loss if step.loss == "custom" else label_loss if step.loss else None
+        name = getattr(model, "original_name", type(model).__name__)
+        by_labels = partial(label_loss, causal=name.endswith(("ForCausalLM", "LMHeadModel")))
+        self._loss = loss if step.loss == "custom" else by_labels if step.loss else None
 
     def __call__(self, batch: Batch, key: object = None) -> Tensor:
         """`key` is the same whenever the batch is."""
@@ -43,7 +46,7 @@ def main_output(output: Any) -> Tensor:
     return outputs.get("logits", next(iter(outputs.values())))
 
 
-def label_loss(output: Any, label: Any) -> Tensor:
+def label_loss(output: Any, label: Any, causal: bool) -> Tensor:
     """Cross-entropy for classes, of rows, tokens or pixels; squared error for float labels."""
     if not isinstance(label, Tensor):
         raise DataError(
@@ -54,13 +57,22 @@ def label_loss(output: Any, label: Any) -> Tensor:
     if label.numel() == scores.numel():
         if label.is_floating_point():
             return F.mse_loss(scores, label.float().view(scores.shape))
-        return F.binary_cross_entropy_with_logits(scores, label.float().view(scores.shape))
+        label = label.long().view(scores.shape)
+        counted = label != -100
+        if (counted & (label != 0) & (label != 1)).any():
+            raise DataError(
+                "Whole-number labels with one score each must be 0 or 1, and these reach "
+                f"{int(label.max())}. For regression, give them as floats."
+            )
+        return _mean_of_rows(
+            F.binary_cross_entropy_with_logits(scores, label.float(), reduction="none"), counted
+        )
     if label.is_floating_point():
         raise DataError(f"Float labels {list(label.shape)} do not fit the output {list(scores.shape)}.")
     if label.numel() == len(scores) and scores.ndim == 2:
         label = label.flatten()
     elif label.shape == scores.shape[:-1] and scores.ndim == 3:
-        if "CausalLM" in type(output).__name__:  # its labels are its inputs, and each predicts the next
+        if causal or "CausalLM" in type(output).__name__:  # each input is the label of the one before it
             scores, label = scores[:, :-1], label[:, 1:]
         scores = scores.transpose(1, 2)
     counted = label != -100
@@ -69,5 +81,9 @@ def label_loss(output: Any, label: Any) -> Tensor:
             f"The labels ({list(label.shape)}, from {int(label.min())} to {int(label.max())}) do not fit the "
             f"output {list(scores.shape)}. Give loss= to say how they compare."
         )
-    losses = F.cross_entropy(scores, label.long(), reduction="none").reshape(len(label), -1)
-    return (losses.sum(1) / counted.reshape(len(label), -1).sum(1).clamp(min=1)).mean()
+    return _mean_of_rows(F.cross_entropy(scores, label.long(), reduction="none"), counted)
+
+
+def _mean_of_rows(losses: Tensor, counted: Tensor) -> Tensor:
+    losses, counted = (x.reshape(len(x), -1) for x in torch.atleast_1d(losses, counted))
+    return (losses.where(counted, 0).sum(1) / counted.sum(1).clamp(min=1)).mean()

@@ -46,6 +46,12 @@ class TrainingFile:
             raise CheckpointError(found)
         return found
 
+    def refusal(self, differences: list[str]) -> str:
+        return (
+            f"{self.path} is from a run that differs in: {', '.join(differences)}. Delete it to start "
+            "afresh, or name another checkpoint folder."
+        )
+
     def _read(self) -> tuple[dict[str, Any], Sections] | str | None:
         if not self.path.exists():
             return None
@@ -58,10 +64,7 @@ class TrainingFile:
                     f"{self.path} has format version {facts['version']}, newer than {VERSION}. Upgrade halka."
                 )
             if others := [key for key, value in self.identity.items() if facts["identity"][key] != value]:
-                return (
-                    f"{self.path} is from a run that differs in: {', '.join(others)}. Delete it to start "
-                    "afresh, or name another checkpoint folder."
-                )
+                return self.refusal(others)
             for name, tensor in load_file(self.path).items():
                 section, _, rest = name.partition("/")
                 sections.setdefault(section, {})[rest] = tensor.clone()

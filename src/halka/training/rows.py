@@ -62,6 +62,10 @@ class Batcher:
 
     def _answers_alike(self, model: nn.Module, example: Batch, expected: object) -> bool:
         """Whether the shortest row, alone and with other padding, gets the answer that it got before."""
+
+        def answer(batch: Batch) -> list[Tensor]:
+            return answers(run_checked(model, batch, 1), batch)
+
         samples = list(self.split(example))
         row = min(range(len(samples)), key=lambda index: samples[index].length)
         outputs = {name: y for name, y in named_outputs(expected).items() if y.is_floating_point()}
@@ -69,10 +73,18 @@ class Batcher:
             return False
         wanted = answers([y[row, None] for y in outputs.values()], example.map(lambda x: x[row, None]))
         with suppress(HalkaError):
-            padded = example.mask is not None and samples[row].length < example.mask.shape[1]
-            trials = [self.join([samples[row]]), self.join([samples[row]] * 2, spare=int(padded))]
-            return all(_close(answers(run_checked(model, each, 1), each), wanted) for each in trials)
+            sample = samples[row]
+            if not _close(answer(self.join([sample])), wanted):
+                return False
+            if example.mask is not None and 1 < sample.length == example.mask.shape[1]:
+                sample = self._shortened(sample)  # the model may take no more tokens than this
+                wanted = answer(self.join([sample]))
+            return _close(answer(self.join([sample] * 2, spare=1)), wanted)
         return False
+
+    def _shortened(self, sample: Sample) -> Sample:
+        tensors = [x[:, :-1] if place in self._along_tokens else x for place, x in enumerate(sample.tensors)]
+        return Sample(sample.outline, tensors, sample.length - 1)
 
     def can_part(self, batch: Batch) -> bool:
         return self.separable and _has_rows(batch)

@@ -51,14 +51,17 @@ def train_model(
     """A trained copy of `model`. `step.prune`, if there is one, is of zeros."""
     started, ledger = time.monotonic(), copy.deepcopy(ledger_of(model))
     work, to_prune = freeze_model(model).to(device), list[str]()
-    identity = {"model": digest(x for x in work.state_dict().values() if isinstance(x, torch.Tensor))}
+    identity: dict[str, Any] = {"model": _digest(work)}
     if step.prune:
         work, to_prune = with_stores(work, step.prune, ledger)
     attach_ledger(work, ledger)
     selected = _layers_to_train(work, step)
     with ExitStack() as stack:
-        seed = torch.initial_seed()
-        feed = Feed(work, lessons.data, forward, step.batch_size, seed, stack.enter_context(Shelf()))
+        stack.enter_context(
+            torch.random.fork_rng(devices=[])
+        )  # the loop reseeds, in each process its own way
+        seed, turn = torch.initial_seed(), len(ledger.training)
+        feed = Feed(work, lessons.data, forward, step.batch_size, seed, turn, stack.enter_context(Shelf()))
         _note_whole_batches(feed, step, ledger)
         teacher = None
         if lessons.teacher is not None and step.distill:
@@ -72,15 +75,20 @@ def train_model(
         file = None
         if lessons.checkpoint is not None:
             settings = step.model_dump(mode="json", exclude_defaults=True)
-            identity |= {"data": feed.fingerprint, "settings": settings, "seed": seed}  # type: ignore[dict-item]
-            file = TrainingFile(
-                lessons.checkpoint / f"training-{len(ledger.training) + 1}.safetensors", identity
+            identity |= {"data": feed.fingerprint, "settings": settings, "seed": seed}
+            identity["teacher"] = (
+                _digest(lessons.teacher) if teacher and lessons.teacher is not None else None
             )
+            file = TrainingFile(lessons.checkpoint / f"training-{turn + 1}.safetensors", identity)
         ramp = Ramp(work, to_prune, step.prune) if step.prune else None
         end = Loop(objective, optimizer, feed, ramp, step, file, started).run()
     ledger.with_zeros += [name for name in to_prune if name not in ledger.with_zeros]
     _record(end, sum(batch.size for batch in feed.held), ledger)
     return freeze_model(work)
+
+
+def _digest(model: nn.Module) -> str:
+    return digest(x for x in model.state_dict().values() if isinstance(x, torch.Tensor))
 
 
 def _layers_to_train(model: nn.Module, step: FinetuneStep) -> set[str]:
