@@ -72,11 +72,11 @@ def test_each_method_keeps_to_each_pattern(structure, method):
             assert set(blocks.unique().tolist()) == {0, 1} and blocks.mean() == 0.5
 
 
-def test_n_of_m_names_a_depthwise_convolution_that_it_leaves_dense():
-    model = nn.Sequential(nn.Conv2d(3, 8, 3), nn.Conv2d(8, 8, 3, groups=8))
-    with pytest.warns(halka.HalkaWarning, match="1: left dense"):
+def test_n_of_m_names_the_narrow_convolutions_that_it_leaves_dense():
+    model = nn.Sequential(nn.Conv2d(3, 8, 3), nn.Conv2d(8, 8, 3, groups=8), nn.Conv2d(8, 8, 3))
+    with pytest.warns(halka.HalkaWarning, match="0, 1: left dense"):
         small = halka.prune(model, structure="2:4")
-    assert ((small[0].weight != 0).sum(1) == 2).all() and small[1].weight.all()
+    assert small[0].weight.all() and small[1].weight.all() and ((small[2].weight != 0).sum(1) == 4).all()
 
 
 @pytest.mark.parametrize("method", ["sweep", "second-order"])

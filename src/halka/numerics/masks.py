@@ -38,13 +38,18 @@ class Pattern:
         """For a weight of this shape. In a convolution, N:M runs along the channels, as in sparse kernels."""
         return replace(self, taps=math.prod(shape[2:])) if self.keep else self
 
+    def spares(self, columns: int) -> bool:
+        return self.keep is not None and columns < self.columns * self.taps
+
     def mask(self, scores: Tensor, amount: float = 0.0, by_row: bool = False) -> Tensor:
         """True for what stays, once the lowest of `scores` [outputs, inputs] (all ≥ 0) are dropped.
 
         `amount` is the share of blocks to drop, of the matrix or of each row; N:M needs none. Blocks and
-        runs at the edges may be short.
+        runs at the edges may be short, but N:M spares a matrix that has not one whole run.
         """
         rows, columns = scores.shape
+        if self.spares(columns):
+            return torch.ones_like(scores, dtype=torch.bool)
         if self.keep is not None:
             padded = F.pad(scores, (0, -columns % (self.columns * self.taps)), value=-1)
             runs = padded.unflatten(1, (-1, self.columns, self.taps))

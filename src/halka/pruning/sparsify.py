@@ -51,8 +51,12 @@ def add_zeros(run: Run, pattern: Pattern, grids: Mapping[str, Format]) -> None:
     shapes = {name: layer.get_parameter(weight_names(layer)[0]).shape for name, layer in layers.items()}
     plans = {name: Sparsity(pattern.for_shape(shapes[name]), amounts[name], method) for name in layers}
     run.ledger.note(
-        f"left dense: N:M keeps {pattern.keep} of the input channels, and there are no more.",
-        [name for name in layers if _inputs_of(layers[name]) <= (pattern.keep or 0)],
+        f"left dense: the pattern needs at least {pattern.columns} input channels.",
+        [
+            name
+            for name, layer in layers.items()
+            if plans[name].pattern.spares(weight_matrix(layer, weight_names(layer)[0]).shape[1])
+        ],
     )
     for name, layer in layers.items():
         for each in weight_names(layer) if name not in studied else ():
@@ -65,11 +69,6 @@ def add_zeros(run: Run, pattern: Pattern, grids: Mapping[str, Format]) -> None:
         )
         _solve_zeros(run, study, student, {name: plans[name] for name in studied}, grids)
     run.sparse |= set(layers.values())
-
-
-def _inputs_of(layer: nn.Module) -> int:
-    name = weight_names(layer)[0]
-    return weight_matrix(layer, name).shape[1] // layer.get_parameter(name).shape[2:].numel()
 
 
 def _candidates(run: Run) -> dict[str, nn.Module]:

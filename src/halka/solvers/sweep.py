@@ -3,6 +3,7 @@
 from collections.abc import Callable
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from halka.numerics import CompressedTensor, Grid, Pattern
@@ -105,9 +106,10 @@ def sweep_to_mask(
     span = pattern.columns * (pattern.taps if pattern.keep else max(1, _BLOCK // pattern.columns))
 
     def plan(j: int, costs: Tensor) -> None:
-        mask[:, j : j + span] = pattern.mask(
-            costs * importance[:, None] * (weight[:, j : j + span] != 0), amount
-        )
+        costs = costs * importance[:, None] * (weight[:, j : j + span] != 0)
+        # The short last run of a wider matrix is not spared.
+        whole = F.pad(costs, (0, span - costs.shape[1]), value=-1) if j and pattern.keep else costs
+        mask[:, j : j + span] = pattern.mask(whole, amount)[:, : costs.shape[1]]
 
     sweep(weight, hessian, rows, lambda j, values: values * mask[:, j, None], plan, span)
     return mask
