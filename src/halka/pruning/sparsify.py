@@ -95,6 +95,8 @@ def _solve_zeros(
         energy = hessian.diagonal(dim1=1, dim2=2) + (
             seen.mean_x[..., 0].square() if study.has_intercept(name) else 0
         )
+        if not run.step.repair and plans[name].method not in ("second-order", "sweep"):  # they need no solve
+            return before * plans[name].mask(before, run.generator, energy)
         weight = plans[name].solve(
             before, wanted, hessian, seen.rows, study.importance(name), run.generator, energy
         )
