@@ -4,13 +4,14 @@ import json
 import os
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, ValidationError
 
 from halka.errors import HalkaError, brief
 from halka.files import staged_file
 from halka.layers import LayerSummary, TrainingSummary
+from halka.spec import Budget
 from halka.tasks.metrics import Quality
 
 FORMAT = "halka-report"
@@ -79,6 +80,50 @@ class GroupSummary(BaseModel):
     frozen: str | None = None  # why it cannot be cut
 
 
+class Estimate(BaseModel):
+    """A figure from the evaluation data, with its paired interval where one can be had."""
+
+    model_config = ConfigDict(ser_json_inf_nan="strings")
+
+    name: str  # a key of the quality's `scores` or `agreement`
+    value: float
+    interval: tuple[float, float] | None = None
+    confidence: float = 0.95
+
+
+class Rung(BaseModel):
+    """One file that a search built and measured."""
+
+    model_config = ConfigDict(ser_json_inf_nan="strings")
+
+    name: str
+    summary: str  # what was done to the model, in a few words
+    bytes: int
+    latency: Latency
+    original_latency: Latency  # in the same rounds
+    predicted_bytes: int
+    predicted_speedup: float
+    predicted_error: float  # of the outputs, as a share of their spread
+    quality: Quality | None = None  # None if it was not evaluated
+    drop: Estimate | None = None
+    agreement: Estimate | None = None
+    misses: list[str] = []  # why it is outside the budget
+
+    @property
+    def speedup(self) -> float:
+        return self.original_latency.median_ms / self.latency.median_ms
+
+
+class SearchSummary(BaseModel):
+    budget: Budget
+    rungs: list[Rung]  # in the order in which they were tried
+    chosen: int  # the position of the one that the report is about
+    met: bool  # if not, the chosen one is the nearest
+    ended: Literal["finished", "time", "interrupted"]
+    seconds: dict[str, float]  # by what they were spent on
+    statements: list[str]  # what the result does and does not show, in plain words
+
+
 class Report(BaseModel):
     """The original beside the compressed model, both as files in the target runtime."""
 
@@ -106,6 +151,7 @@ class Report(BaseModel):
     original_totals: Totals | None = None  # this and `groups` are the original's, if the recipe prunes
     groups: list[GroupSummary] | None = None
     training: list[TrainingSummary] = []
+    search: SearchSummary | None = None
     notes: list[str]
     files: list[str]
     machine: Machine

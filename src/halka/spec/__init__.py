@@ -1,5 +1,6 @@
 """Plain data: recipes, and what each target supports."""
 
+from halka.spec.budget import Budget
 from halka.spec.recipe import (
     NAMED_RECIPES,
     FinetuneStep,
@@ -13,6 +14,7 @@ from halka.spec.target import Target, get_target
 
 __all__ = [
     "NAMED_RECIPES",
+    "Budget",
     "FinetuneStep",
     "PruneStep",
     "QuantizeStep",

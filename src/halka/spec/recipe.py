@@ -63,13 +63,14 @@ Calibration = Annotated[
     str | tuple[float, float], PlainValidator(_calibration), PlainSerializer(lambda value: value)
 ]
 Selectors = Annotated[list[str], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)]
+Count = Annotated[int, Field(gt=0)]
 
 
-class _Strict(BaseModel):
+class Strict(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True)
 
 
-class Settings(_Strict):
+class Settings(Strict):
     """How one layer is quantized. docs/recipes.md explains each field."""
 
     weights: FormatField = "int8"
@@ -125,7 +126,7 @@ SHAPES = ("channels", "neurons", "heads", "layers")
 Method = Literal["random", "magnitude", "l1", "l2", "activation", "taylor", "second-order", "wanda", "sweep"]
 
 
-class PruneStep(_Strict):
+class PruneStep(Strict):
     """docs/recipes.md explains each field."""
 
     structure: Selectors = Field(["channels"], min_length=1)
@@ -182,14 +183,14 @@ def _seconds(value: Any) -> Any:
 
 
 Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
-Count = Annotated[int, Field(gt=0)]
+Seconds = Annotated[Positive | None, BeforeValidator(_seconds)]
 
 
-class FinetuneStep(_Strict):
+class FinetuneStep(Strict):
     """docs/recipes.md explains each field."""
 
     steps: Count | None = None
-    time_limit: Annotated[Positive | None, BeforeValidator(_seconds)] = None
+    time_limit: Seconds = None
     loss: Literal["labels", "custom"] | None = None
     distill: Annotated[float, Field(ge=0, allow_inf_nan=False)] = 1.0
     hidden: bool = False
@@ -225,7 +226,7 @@ class FinetuneStep(_Strict):
         return self
 
 
-class Step(_Strict):
+class Step(Strict):
     """Has exactly one of its fields."""
 
     quantize: QuantizeStep | None = None
@@ -250,7 +251,7 @@ class Step(_Strict):
         return self.finetune.prune if self.finetune else self.prune
 
 
-class Recipe(_Strict):
+class Recipe(Strict):
     """What to do to a model, step by step."""
 
     version: Literal[1] = 1
