@@ -1,6 +1,7 @@
 """ONNX files, for ONNX Runtime."""
 
 from halka.targets.onnx.export import ExportInfo, export_onnx
+from halka.targets.onnx.profile import OTHER, LayerRun, profile_layers
 from halka.targets.onnx.runner import Runner
 
-__all__ = ["ExportInfo", "Runner", "export_onnx"]
+__all__ = ["OTHER", "ExportInfo", "LayerRun", "Runner", "export_onnx", "profile_layers"]

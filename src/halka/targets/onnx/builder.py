@@ -30,6 +30,8 @@ class Builder:
         key = (id(home), kind, *map(id, values), repr(attributes))
         if key not in self._made:
             node = ir.node(kind, values, attributes, domain=domain)
+            if self.before is not None:  # which layer it belongs to
+                node.metadata_props.update(self.before.metadata_props)
             node.outputs[0].name = next(self._names)
             home.append(node) if self.before is None else home.insert_before(self.before, node)
             if domain:

@@ -28,6 +28,7 @@ from halka.graph import (
 from halka.graph.calls import Inputs
 from halka.layers import make_plain, working_copy
 from halka.targets.onnx.lower import lower
+from halka.targets.onnx.naming import name_nodes
 from halka.targets.onnx.skeleton import Limits, Parts, trace
 from halka.targets.onnx.support import check_model, slow_paths
 from halka.targets.onnx.tune import shield_float_layers, tune
@@ -149,12 +150,10 @@ def _build(model: nn.Module, shapes: Shapes) -> tuple[ir.Model, Limits]:
     passes.RemoveUnusedNodesPass()(onnx_model)
     lower(onnx_model, model)
     shield_float_layers(onnx_model.graph)
-    for step in (
-        passes.RemoveUnusedNodesPass(),
-        passes.NameFixPass(),
-        passes.ClearMetadataAndDocStringPass(),
-    ):
-        step(onnx_model)
+    passes.RemoveUnusedNodesPass()(onnx_model)
+    passes.NameFixPass()(onnx_model)
+    name_nodes(onnx_model.graph, model)
+    passes.ClearMetadataAndDocStringPass()(onnx_model)
     _name_axes(onnx_model.graph, shapes)
     onnx_model.producer_name, onnx_model.producer_version = "halka", None
     return onnx_model, limits
