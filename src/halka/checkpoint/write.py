@@ -64,7 +64,7 @@ def _plan(model: nn.Module) -> dict[str, Any]:
         "layers": {},
         "stores": {},
         "quantizers": {},
-        "ledger": asdict(ledger_of(model)),
+        "ledger": {key: value for key, value in asdict(ledger_of(model)).items() if key != "diagnosis"},
     }
     for module, name in paths.items():
         if isinstance(module, WeightStore):

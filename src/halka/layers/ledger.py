@@ -19,6 +19,7 @@ class TrainingSummary:
     loss_before: float
     loss_after: float
     best_step: int  # whose state was kept; 0 is the model as it was given
+    pace: list[int] = field(default_factory=list)  # the steps in each stretch of the schedule, if it had any
 
 
 @dataclass
@@ -33,6 +34,8 @@ class Ledger:
     samples: int = 0  # calibration samples used
     recipe: dict[str, Any] | None = None
     origin: dict[str, Any] | None = None  # how to rebuild a hub model's architecture
+    # Each quantized layer's own error and histograms, for the report. Checkpoints leave it out.
+    diagnosis: dict[str, dict[str, Any]] = field(default_factory=dict)
 
     def note(self, message: str, layers: list[str] | None = None) -> None:
         """Add a note, about `layers` if given; an empty list of layers adds nothing."""

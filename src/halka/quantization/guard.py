@@ -15,19 +15,20 @@ AUTOMATIC_LIMIT = 0.05
 _PROBE_SAMPLES = 24
 
 
+def compressed_layer(job: Job) -> nn.Module:
+    return compress_layer(
+        job.layer,
+        job.stores,
+        bias=job.bias,
+        gain=job.gain,
+        input_quantizer=job.input_quantizer,
+        output_quantizer=job.output_quantizer,
+    )
+
+
 def assemble(model: nn.Module, jobs: list[Job], edges: Edges) -> tuple[nn.Module, dict[nn.Module, nn.Module]]:
     """Put these jobs' compressed layers into the model. Returns its root, and the way back."""
-    built = {
-        job.layer: compress_layer(
-            job.layer,
-            job.stores,
-            bias=job.bias,
-            gain=job.gain,
-            input_quantizer=job.input_quantizer,
-            output_quantizer=job.output_quantizer,
-        )
-        for job in jobs
-    }
+    built = {job.layer: compressed_layer(job) for job in jobs}
     edges.install(model, jobs)
     return replace_modules(model, built), {new: old for old, new in built.items()}
 

@@ -24,6 +24,7 @@ from halka.numerics import Format
 from halka.quantization.activations import check_activation_format, make_quantizers
 from halka.quantization.balance import balance
 from halka.quantization.capturing import boundary_of, captured, read_by_parents
+from halka.quantization.diagnosis import diagnose
 from halka.quantization.guard import assemble, guard
 from halka.quantization.jobs import Job, choose_layers, float_compute, plan_jobs
 from halka.quantization.survey import Group, survey
@@ -87,6 +88,7 @@ def quantize_model(
         work = captured(work, batches, chosen, step, ledger)
         boundary = boundary_of(work, batches) if step.io else []
     jobs = plan_jobs(work, chosen, target, ledger)
+    given_batches = batches
     if not any(job.activations or uses_data(job) for job in jobs):
         batches = None
     groups = _groups(work, batches, jobs, generator, target, ledger)
@@ -104,6 +106,8 @@ def quantize_model(
         raise ModelError(f"Nothing is left to quantize. {name or 'The layer'}: {ledger.left_in_float[name]}.")
 
     ledger.with_zeros += [job.name for job in jobs if job.name in pruned or _looks_pruned(job)]
+    edges.install(work, [])
+    ledger.diagnosis |= diagnose(work, given_batches, jobs)
     work, _ = assemble(work, jobs, edges)
     work = pack_sparse(work, pruned)
     detach_from(work, model)

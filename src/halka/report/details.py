@@ -1,0 +1,171 @@
+"""What the page shows beyond the totals: each layer's width, error and time, and the changed samples."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+import torch
+from pydantic import BaseModel
+from torch import nn
+
+from halka.calibration import Batch
+from halka.errors import HalkaError, brief
+from halka.graph import without_cache
+from halka.layers import ledger_of, make_plain, stores_of, working_copy
+from halka.progress import stage
+from halka.quantization.diagnosis import WORST, few_samples
+from halka.report.changes import ChangedSample
+from halka.report.drift import Origin, follow, measure_drift
+from halka.report.usage import usage_lines
+from halka.targets.onnx import OTHER, Runner, profile_layers
+from halka.tasks import Task
+
+_WIDTHS = (
+    ("in_features", "out_features"),
+    ("in_channels", "out_channels"),
+    ("num_embeddings", "embedding_dim"),
+    ("input_size", "hidden_size"),
+    ("nx", "nf"),  # GPT-2's Conv1D
+)
+
+
+class Histogram(BaseModel):
+    """Equal bins from `low` to `high`."""
+
+    low: float
+    high: float
+    counts: list[int]
+    clip: tuple[float, float] | None = None
+    clipped: float = 0.0  # the share of the values beyond `clip`
+
+
+class LayerDetails(BaseModel):
+    width: tuple[int, int] | None = None  # inputs and outputs
+    original_width: tuple[int, int] | None = None
+    original_name: str | None = None  # if it was renumbered
+    error: float | None = None  # that it adds itself, by being quantized
+    error_of: Literal["outputs", "weights"] | None = None
+    drift: float | None = None  # of its outputs from the original's, all causes together
+    ms: float | None = None
+    original_ms: float | None = None
+    weights: Histogram | None = None
+    inputs: Histogram | None = None
+
+
+class Details(BaseModel):
+    """docs/report.md says how each figure is measured."""
+
+    layers: dict[str, LayerDetails] = {}
+    removed: list[str] = []  # blocks, by their names in the original
+    other_ms: float | None = None  # spent outside the layers
+    drift_samples: int = 0
+    changed: list[ChangedSample] = []
+    usage: str | None = None
+    notes: list[str] = []  # on what could not be measured
+
+
+def gather_details(
+    task: Task,
+    small: nn.Module,
+    file: Path,
+    batches: Iterable[Batch] | None,
+    timed: Batch,
+    threads: int,
+    changed: Sequence[ChangedSample] = (),
+    original_file: Path | None = None,
+) -> Details:
+    """`small` was made from `task.model` and exported as `file`. A part that fails becomes a note."""
+    details = Details(changed=list(changed))
+    for name, module in small.named_modules():
+        if stores_of(module) or next(module.parameters(recurse=False), None) is not None:
+            details.layers[name] = LayerDetails(width=_width(module))
+    origins: dict[str, Origin] = {}
+    with stage("Describing the layers"), torch.random.fork_rng(devices=[]):
+        with _noting(details, "The layers' own errors"):
+            _add_diagnosis(details, ledger_of(small).diagnosis)
+        with _noting(details, "The layers' original widths and their drift"):
+            original = make_plain(working_copy(task.model))
+            edits = ledger_of(small).edits[len(ledger_of(task.model).edits) :]
+            origins, details.removed = follow(original, edits)
+            for name in origins.keys() & details.layers.keys():
+                layer, was = details.layers[name], origins[name].name
+                layer.original_width = _width(original.get_submodule(was))
+                layer.original_name = None if was == name else was
+            if batches is not None:
+                _add_drift(details, original, make_plain(working_copy(small)), origins, batches)
+        feed = None
+        with _noting(details, "The lines that load the file"):
+            runner = Runner(file, threads)
+            feed, has_grids = runner.feed(timed.tensors), bool(runner.io_grids)
+            details.usage = usage_lines(task, runner, file.name, feed)
+            del runner
+        if feed is not None:
+            with _noting(details, "The layers' times"):
+                _add_times(details, file, feed, threads)
+                if original_file is not None:
+                    feed = Runner(original_file, threads).feed(timed.tensors) if has_grids else feed
+                    _add_original_times(details, original_file, feed, threads)
+    return details
+
+
+@contextmanager
+def _noting(details: Details, what: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # a detail is not worth losing a finished compression for
+        details.notes.append(
+            f"{what} are missing ({error if isinstance(error, HalkaError) else brief(error)})."
+        )
+
+
+def _width(layer: nn.Module) -> tuple[int, int] | None:
+    sizes = ((getattr(layer, inputs, None), getattr(layer, outputs, None)) for inputs, outputs in _WIDTHS)
+    return next(((a, b) for a, b in sizes if isinstance(a, int) and isinstance(b, int)), None)
+
+
+def _add_diagnosis(details: Details, diagnosis: dict[str, dict[str, Any]]) -> None:
+    names = sorted(
+        (name for name in diagnosis if name in details.layers), key=lambda x: -diagnosis[x]["error"]
+    )
+    # Several quantize steps each leave their worst.
+    worst = [name for name in names if "weights" in diagnosis[name]][:WORST]
+    for name in names:
+        layer, found = details.layers[name], diagnosis[name]
+        layer.error, layer.error_of = found["error"], found["of"]
+        if name in worst:
+            layer.weights, layer.inputs = (
+                Histogram(**found[key]) if found.get(key) else None for key in ("weights", "inputs")
+            )
+
+
+def _add_drift(
+    details: Details,
+    original: nn.Module,
+    small: nn.Module,
+    origins: dict[str, Origin],
+    batches: Iterable[Batch],
+) -> None:
+    calls = (Batch(without_cache(original, each.inputs)) if each.inputs else each for each in batches)
+    samples = few_samples(small, calls)
+    details.drift_samples = sum(batch.size for batch in samples)
+    for name, drift in measure_drift(original, small, origins, samples).items():
+        if name in details.layers:
+            details.layers[name].drift = drift
+
+
+def _add_times(details: Details, file: Path, feed: dict[str, np.ndarray], threads: int) -> None:
+    runs = profile_layers(file, feed, threads, details.layers)
+    details.other_ms = runs.pop(OTHER).ms
+    for name, run in runs.items():
+        details.layers[name].ms = run.ms
+
+
+def _add_original_times(details: Details, file: Path, feed: dict[str, np.ndarray], threads: int) -> None:
+    layers = {
+        each.original_name or name: each for name, each in details.layers.items() if each.original_width
+    }
+    for name, run in profile_layers(file, feed, threads, layers).items():
+        if name != OTHER:
+            layers[name].original_ms = run.ms
