@@ -11,6 +11,7 @@ from pydantic import BaseModel, ConfigDict, ValidationError
 from halka.errors import HalkaError, brief
 from halka.files import staged_file
 from halka.layers import LayerSummary, TrainingSummary
+from halka.report.details import Details
 from halka.spec import Budget
 from halka.tasks.metrics import Quality
 
@@ -152,6 +153,7 @@ class Report(BaseModel):
     groups: list[GroupSummary] | None = None
     training: list[TrainingSummary] = []
     search: SearchSummary | None = None
+    details: Details | None = None
     notes: list[str]
     files: list[str]
     machine: Machine
