@@ -71,7 +71,7 @@ def evaluation_feeds(task: Task, case: Case, data: Path) -> tuple[list[Feed], np
     feeds, classes = [], []
     for batch in islice(dataset, batches):
         feeds += _rows(batch)
-        classes += batch["labels"].tolist() if scores is None else []
+        classes += batch["labels"].tolist() if "labels" in batch else []
     return feeds, np.array(classes) if scores is None else scores[:batches].numpy()
 
 

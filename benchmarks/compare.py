@@ -41,13 +41,13 @@ def compare(case: Case, data: Path, work: Path) -> dict:
     example = timed_feed(task)
     methods = {"halka": built | {"bytes": disk_bytes(model_files(file))}}
     runners = {"halka": onnx_runtime(file), "pytorch": pytorch(task.model)}
-    outputs = {"halka": _predict("halka", runners["halka"], feeds)}
+    outputs = {"halka": predict_all("halka", runners["halka"], feeds)}
 
     skipped = {*case.skip, *(() if case.transformer else ["onnxruntime_fused"])}
     for name in (name for name in PEERS if name not in skipped):
         try:
             share = feeds if name == "fp32" else feeds[: case.peer_samples]
-            methods[name], outputs[name], runners[name] = _run_peer(name, job, share, example)
+            methods[name], outputs[name], runners[name] = run_peer(name, job, share, example)
         except Exception as error:  # a peer that cannot take a model is a result too
             if name == "fp32":
                 raise
@@ -80,7 +80,7 @@ def memory(case: Case, data: Path, work: Path) -> dict:
     return {"model": case.model, "runs": runs} | circumstances("openvino", "nncf")
 
 
-def _run_peer(name: str, job: Job, feeds: list[Feed], example: Feed) -> tuple[dict, np.ndarray, Predict]:
+def run_peer(name: str, job: Job, feeds: list[Feed], example: Feed) -> tuple[dict, np.ndarray, Predict]:
     """Its size and time to build, its outputs, and a runner to time."""
     peer, folder = PEERS[name], job.work / name
     file, facts, outputs = folder / peer.file, folder / "built.json", folder / f"outputs-{len(feeds)}.npy"
@@ -95,13 +95,13 @@ def _run_peer(name: str, job: Job, feeds: list[Feed], example: Feed) -> tuple[di
             scratch.write_text(json.dumps(built))
     if not outputs.exists():
         fixed_shape = example if job.task.modality == "image" else None
-        predicted = _predict(name, peer.load(job, file, fixed_shape), feeds)
+        predicted = predict_all(name, peer.load(job, file, fixed_shape), feeds)
         with staged_file(outputs) as scratch, scratch.open("wb") as stream:
             np.save(stream, predicted)
     return json.loads(facts.read_text()), np.load(outputs), peer.load(job, file, example)
 
 
-def _predict(name: str, runner: Predict, feeds: list[Feed]) -> np.ndarray:
+def predict_all(name: str, runner: Predict, feeds: list[Feed]) -> np.ndarray:
     return np.concatenate([runner(feed) for feed in track(feeds, f"Evaluating {name}")])
 
 

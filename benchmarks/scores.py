@@ -5,7 +5,8 @@ from statistics import NormalDist
 import numpy as np
 import torch
 
-from halka.tasks.metrics import drop_interval, spearman
+from halka.tasks.intervals import drop_interval
+from halka.tasks.paired import spearman
 
 _Z = NormalDist().inv_cdf(0.975)
 

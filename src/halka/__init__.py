@@ -3,7 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from halka.errors import HalkaError, HalkaWarning
+from halka.errors import BudgetError, HalkaError, HalkaWarning
 
 if TYPE_CHECKING:
     from halka import numerics
@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 
 __version__ = "0.1.0"
 __all__ = [
+    "BudgetError",
     "Format",
     "HalkaError",
     "HalkaWarning",

@@ -3,6 +3,7 @@
 import importlib
 import warnings
 from types import ModuleType
+from typing import Any
 
 
 class HalkaError(Exception):
@@ -27,6 +28,12 @@ class CheckpointError(HalkaError):
 
 class ExportError(HalkaError):
     """The target cannot hold the model, or its file does not behave like the model."""
+
+
+class BudgetError(HalkaError):
+    """Nothing met the budget. `nearest` is the `Result` that came closest, if any was built."""
+
+    nearest: Any = None
 
 
 class HalkaWarning(UserWarning):

@@ -10,6 +10,7 @@ from typing import TypeVar
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
+from halka.deadline import check_deadline
 from halka.errors import warn
 
 T = TypeVar("T")
@@ -44,10 +45,15 @@ def showing_on_stderr() -> AbstractContextManager[None]:
 
 def announce(message: str) -> None:
     """Say something that should not wait for the end of a long run."""
-    if (display := _display.get()) is not None:
-        display.console.print(f"Note: {message}", markup=False, highlight=False)
-    else:
+    if _display.get() is None:
         warn(message)
+    say(f"Note: {message}")
+
+
+def say(message: str) -> None:
+    """Show a line above the bars, if they are being shown."""
+    if (display := _display.get()) is not None:
+        display.console.print(message, markup=False, highlight=False)
 
 
 def track(items: Iterable[T], description: str, total: int | None = None) -> Iterator[T]:
@@ -74,9 +80,10 @@ def meter(description: str, total: int | None) -> Iterator[Callable[[int, str], 
 
     Where there is no terminal, a remark is printed at each tenth of the way.
     """
+    check_deadline()
     display = _display.get()
     if display is None:
-        yield lambda done, remark: None
+        yield lambda done, remark: check_deadline()
         return
     if display.disable:
         display.console.print(f"{description}...", markup=False, highlight=False)
@@ -84,6 +91,7 @@ def meter(description: str, total: int | None) -> Iterator[Callable[[int, str], 
 
     def show(done: int, remark: str) -> None:
         nonlocal tenths
+        check_deadline()
         display.update(task, completed=done, description=f"{description}: {remark}" if remark else None)
         if display.disable and remark and total and 10 * done // total > tenths:
             tenths = 10 * done // total

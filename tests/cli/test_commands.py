@@ -149,7 +149,12 @@ def test_an_embedding_model_is_scored_on_pairs(tmp_path):
 def test_the_demos_folder_works_without_its_architecture(tmp_path, monkeypatch):
     for name, value in {"SIDE": 16, "WIDTH": 8, "EPOCHS": 3}.items():
         monkeypatch.setattr(demo, name, value)
-    quality = run_json("demo", "--out", tmp_path / "out")["quality"]
+    monkeypatch.setattr("halka.search.walk.MOST_RUNGS", 2)
+    monkeypatch.setattr("halka.search.trials._SHORTEST_LESSON", 1)
+    monkeypatch.setattr("halka.search.trials._ENOUGH_PASSES", 1)
+    report = run_json("demo", "--out", tmp_path / "out")
+    quality = report["quality"]
+    assert report["search"]["met"]
     assert quality["scores"]["accuracy"] > 85
     assert quality["agreement"]["top1"] > 95
     images, labels = map(torch.cat, zip(*demo.digits()[1][:2], strict=True))

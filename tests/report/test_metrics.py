@@ -10,7 +10,9 @@ from torch import nn
 
 from halka.calibration import Batch
 from halka.errors import DataError, ModelError
-from halka.tasks.metrics import Tally, drop_interval, spearman, user_score
+from halka.tasks.intervals import drop_interval
+from halka.tasks.metrics import Tally, user_score
+from halka.tasks.paired import spearman
 
 
 @pytest.fixture(autouse=True)

@@ -5,42 +5,37 @@ import shutil
 import tempfile
 import time
 import weakref
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import nn
 
-from halka import processes
-from halka.api.models import export, save
+from halka.api.models import export
 from halka.api.training import checkpoint_folder
-from halka.calibration import Batch, Forward, to_batch
-from halka.errors import DataError, ModelError, RecipeError, warn
-from halka.graph import with_tensors
-from halka.layers import TrainingSummary, ledger_of
+from halka.calibration import Forward
+from halka.deadline import start_time
+from halka.errors import BudgetError, DataError, ModelError, RecipeError, warn
+from halka.graph import selector_strings
+from halka.layers import ledger_of
 from halka.pipeline import check_recipe, run_recipe
-from halka.pipeline.data import Data, is_path, prepare_data
+from halka.pipeline.data import is_path, prepare_data, usual_length
+from halka.pipeline.run import checked_device
 from halka.progress import stage
 from halka.report import Report
-from halka.report.folder import CHECKPOINT, MODEL_STEM, RECIPE, publish
-from halka.report.machine import this_machine
-from halka.report.measure import measure, resize_inputs, timing_of
-from halka.report.quality import Evaluation, file_predictor
-from halka.report.schema import FILE_NAME, Totals
-from halka.report.survey import summarize_groups, survey_layers
+from halka.report.finish import finish
+from halka.report.folder import MODEL_STEM, publish
+from halka.report.quality import file_predictor
+from halka.report.setting import Candidate, Setting
 from halka.report.terminal import shortfalls
-from halka.spec import Recipe, get_target
+from halka.search import draw_for, search
+from halka.spec import Budget, Recipe, get_target, validated
 from halka.targets.onnx import Runner
 from halka.tasks import ReadOptions, Task, load_task, task_for
 from halka.tasks.metrics import Metric
 from halka.training import Lessons, frozen
-
-_HELD_OUT = (
-    "With no evaluation data, quality is measured on a held-out part of the data. If the model was trained "
-    "on that data, its scores flatter: give separate data with --eval (eval_data= in Python)."
-)
 
 
 class _Finished:
@@ -79,6 +74,13 @@ def compress(
     metric: Metric | None = None,
     target: str = "onnx",
     recipe: Recipe | str | os.PathLike[str] | dict[str, Any] | None = None,
+    max_drop: float | None = None,
+    min_agreement: float | None = None,
+    max_size: int | str | None = None,
+    speedup: float | None = None,
+    prefer: Literal["speed", "size"] = "speed",
+    confidence: float | None = None,
+    time_limit: float | str | None = None,
     layers: Any = None,
     skip: Any = None,
     forward: Forward | None = None,
@@ -96,7 +98,11 @@ def compress(
     image_column: str | None = None,
     label_column: str | None = None,
 ) -> Result:
-    """Compress `model` by `recipe`, export it, and measure the file beside the original's.
+    """Compress `model` by `recipe` or to a budget, export it, and measure the file beside the original's.
+
+    With `max_drop` or `min_agreement` the result is the fastest model within the budget, and otherwise the
+    most accurate. If nothing meets it, `BudgetError` is raised, and holds the `nearest`. Ctrl-C ends a search
+    early, with the best so far.
 
     Args:
         model: A module, which is left as it was; or a Hugging Face or timm name, or a folder.
@@ -105,24 +111,43 @@ def compress(
         metric: `metric(predict, eval_data)` returns a score where higher is better. `predict` takes a
             batch, or the model's own arguments, and returns what the model returns.
         recipe: A name, a YAML file or a `Recipe`. By default, the target's safe recipe.
+        max_drop: The most points of accuracy, percent of perplexity or units of `metric` to lose.
+        min_agreement: The least percentage of answers that equal the original's. It needs no labels.
+        max_size: The file's most bytes, or a size such as "40MB".
+        speedup: How many times as fast as the float file it must run.
+        prefer: "size" for the smallest model within the budget.
+        confidence: Such as 0.95: the interval's bound must fit the budget, and not just the measured figure.
+        time_limit: Seconds, or a time such as "30m". What the search leaves of it goes to distillation.
         layers, skip: The layers to compress, and to leave alone: names, globs, types or modules.
         forward: `forward(model, batch)` runs a batch that halka cannot match to the model's arguments.
         samples, eval_samples: How many samples to calibrate on, and to evaluate on.
         batch_size: The batch that the files are timed on (default 1), and that a path is read in.
         seq_len: The tokens that texts from a path are cut to, and that the files are timed on.
         threads: The runtime's threads. By default, as many as PyTorch uses.
-        checkpoint: A folder in which finetune steps save their run, and from which they resume.
+        checkpoint: A folder in which a search or finetune steps save their run, and from which they resume.
         trust: Allow remote code, and files that can unpickle.
         text_column, pair_column, image_column, label_column: The columns to read from a table.
     """
-    runtime = get_target(target)
+    started, runtime = start_time(), get_target(target)
+    budget = _budget(
+        recipe,
+        max_drop=max_drop,
+        min_agreement=min_agreement,
+        max_size=max_size,
+        speedup=speedup,
+        prefer=None if prefer == "speed" else prefer,
+        confidence=confidence,
+        time_limit=time_limit,
+    )
     plan = Recipe.load(runtime.default_recipe if recipe is None else recipe)
     check_recipe(plan, runtime)
     _check_counts(
         samples=samples, eval_samples=eval_samples, batch_size=batch_size, seq_len=seq_len, threads=threads
     )
+    if budget and data is None:
+        raise DataError("A search measures the model on data: give some with --data (data= in Python).")
     _check_data(plan, data, eval_data, metric)
-    resumed = checkpoint_folder(checkpoint)
+    resumed, place = checkpoint_folder(checkpoint), checked_device(device)
     threads = threads or torch.get_num_threads()
     task = _open(model, trust)
     options = ReadOptions(
@@ -141,9 +166,9 @@ def compress(
         on_failure.callback(finished.remove)
         folder = finished.path
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="halka-")))
-        original_file, file = (place / f"{MODEL_STEM}{runtime.suffix}" for place in (scratch, folder))
+        original_file, file = (home / f"{MODEL_STEM}{runtime.suffix}" for home in (scratch, folder))
 
-        started = time.perf_counter()
+        reading = time.perf_counter()
         prepared = prepare_data(
             task,
             data,
@@ -154,90 +179,69 @@ def compress(
             forward=forward,
             stack=stack,
             training=plan.training,
+            draw=draw_for(task, samples) if budget else plan.draw,
         )
-        seconds = time.perf_counter() - started
-        example = _example(task, prepared, seq_len)
-        held_out = bool(prepared.evaluation and prepared.evaluation.held_out)
-        evaluation = prepared.evaluation and Evaluation(task, prepared.evaluation, metric, example, forward)
-        if held_out:
-            warn(_HELD_OUT)
-        # First, so that a model which cannot be exported is refused before it is compressed.
-        with stage("Exporting the original"):
-            export(task.model, original_file, example)
-
-        started = time.perf_counter()
-        small = run_recipe(
-            task.model,
-            prepared.calibration,
-            plan,
-            target=target,
-            layers=layers,
-            skip=skip,
-            forward=forward,
-            device=device,
-            seed=seed,
-            example=example,
-            lessons=Lessons(prepared.training, checkpoint=resumed),
-        )
-        with stage("Exporting"):
-            exported = export(small, file, example)
-        seconds += time.perf_counter() - started
-
-        runner = Runner(file, threads)
-        quality, quality_notes = evaluation.measure(file_predictor(runner)) if evaluation else (None, [])
+        seconds = time.perf_counter() - reading
+        shape = batch_size or 1, seq_len or usual_length(task, prepared)
         standard = is_path(data) or data is None
-        timed, traced = (
-            _timed_batch(task, example, standard, runner, size, seq_len) for size in (batch_size or 1, 2)
-        )
-        del runner
-        files = [(original_file, timed.tensors), (file, timed.tensors)]
-        with processes.in_turn():
-            (original, compressed), (pytorch,) = measure(files, [(task.model, timed)], threads)
-
-        ledger = ledger_of(small)
-        ran = Recipe.load(ledger.recipe) if ledger.recipe else plan
-        task.save_assets(folder)
-        save(small, folder / CHECKPOINT)
-        (folder / RECIPE).write_text(ran.to_yaml(), encoding="utf-8")
-        notes = [*prepared.notes, *ledger.notes, *exported.notes, *quality_notes, *[_HELD_OUT] * held_out]
-        original_totals = groups = None
-        if pruning := [step.cut for step in plan.steps if step.cut]:
-            original_totals = Totals.of(survey_layers(task.model, timed))
-            # The original's own edits, if it was pruned before, are in its shapes already.
-            groups, why_not = summarize_groups(
-                task.model, traced, ledger.edits[len(ledger_of(task.model).edits) :]
+        setting = Setting(task, prepared, original_file, metric, forward, threads, *shape, standard)
+        if budget:
+            chosen = {"layers": layers, "skip": skip}
+            selection = {k: selector_strings(task.model, v) or [] for k, v in chosen.items() if v is not None}
+            candidate = search(
+                setting,
+                budget,
+                runtime,
+                folder,
+                resumed or scratch,
+                started,
+                selection=selection,
+                samples=samples,
+                device=place,
+                seed=seed,
             )
-            notes += why_not + [runtime.zeros_notice for step in pruning if step.patterns]
-        report = Report(
-            model=task.name,
-            task=task.kind,
-            target=runtime.name,
-            recipe=ledger.recipe or {},
-            compress_seconds=seconds,
-            calibration_samples=ledger.samples,
-            original=original,
-            compressed=compressed,
-            pytorch_latency=pytorch,
-            timing=timing_of(timed.tensors, threads),
-            quality=quality,
-            held_out=held_out,
-            export_error=exported.error,
-            operators=exported.operators,
-            layers=survey_layers(small, timed),
-            original_totals=original_totals,
-            groups=groups,
-            frozen=ledger.frozen,
-            training=[TrainingSummary(**each) for each in ledger.training],
-            left_in_float=ledger.left_in_float,
-            notes=list(dict.fromkeys(notes)),
-            files=sorted([FILE_NAME, *(entry.name for entry in folder.iterdir())]),
-            machine=this_machine(),
-        )
-        report.save(folder / FILE_NAME)
-        for shortfall in shortfalls(report):
-            warn(shortfall)
+        else:
+            lessons = Lessons(prepared.training, checkpoint=resumed)
+            how = {"target": target, "layers": layers, "skip": skip, "device": place, "seed": seed}
+            candidate = _follow(plan, setting, file, seconds, lessons=lessons, **how)
+        report = finish(setting, candidate, runtime, folder)
         on_failure.pop_all()
-    return Result(small, ran, report, finished)
+    result = Result(candidate.model, Recipe.load(ledger_of(candidate.model).recipe or {}), report, finished)
+    if report.search and not report.search.met:
+        error = BudgetError(" ".join(report.search.statements))
+        error.nearest = result
+        raise error
+    stopped = report.search.statements[-1:] if report.search and report.search.ended != "finished" else []
+    for line in (*shortfalls(report), *stopped):
+        warn(line)
+    return result
+
+
+def _follow(recipe: Recipe, setting: Setting, file: Path, seconds: float, **how: Any) -> Candidate:
+    """Run a recipe. `seconds` have gone into reading the data."""
+    setting.export_original()  # first, so that a model which cannot be exported is refused at once
+    started, example = time.perf_counter(), setting.example
+    small = run_recipe(
+        setting.task.model, setting.data.calibration, recipe, forward=setting.forward, example=example, **how
+    )
+    with stage("Exporting"):
+        exported = export(small, file, example)
+    seconds += time.perf_counter() - started
+    candidate = Candidate(small, exported.error, exported.operators, None, [], exported.notes, seconds)
+    if setting.evaluation:
+        outcome = setting.evaluation.measure(file_predictor(Runner(file, setting.threads)))
+        candidate.quality, candidate.changed = outcome.quality, outcome.changed
+        candidate.notes = [*exported.notes, *outcome.notes]
+    return candidate
+
+
+def _budget(recipe: Any, **limits: Any) -> Budget | None:
+    given = {name: value for name, value in limits.items() if value is not None}
+    if given and recipe is not None:
+        raise RecipeError(
+            f"Give a recipe or a budget ({', '.join(given)}), not both: a budget searches for its own recipe."
+        )
+    return validated(Budget, given) if given else None
 
 
 def _check_counts(**counts: Any) -> None:
@@ -270,30 +274,3 @@ def _open(model: Any, trust: bool) -> Task:
         )
     with stage("Loading the model"):
         return load_task(os.fspath(model), trust=trust)
-
-
-def _example(task: Task, data: Data, seq_len: int | None) -> Batch:
-    """A batch to export with: a real one where there is data."""
-    if data.calibration is not None:
-        return next(iter(data.calibration))
-    if data.evaluation is not None:
-        with suppress(DataError):  # only a user's metric may know how to read it
-            for batch in data.evaluation.batches():
-                return batch
-    if (inputs := task.example(2, seq_len)) is not None:
-        return to_batch(task.model, inputs)
-    raise DataError(
-        "halka cannot tell what inputs this model takes, and needs some to export it. "
-        "Give at least one batch with --data (data= in Python)."
-    )
-
-
-def _timed_batch(
-    task: Task, example: Batch, standard: bool, runner: Runner, batch_size: int, seq_len: int | None
-) -> Batch:
-    """The input to time on: the task's standard one, or else one shaped like the user's own batches."""
-    if task.modality != "array" and (standard or seq_len):
-        inputs = task.example(batch_size, seq_len)
-        if inputs is not None and inputs.keys() == example.inputs.keys():
-            return to_batch(task.model, inputs)
-    return Batch(with_tensors(example.inputs, resize_inputs(example.tensors, runner.shapes, batch_size)))

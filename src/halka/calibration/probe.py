@@ -17,22 +17,22 @@ class Probe:
     """The first batches, up to about `samples` rows, with the model's answers as it is now."""
 
     def __init__(self, model: nn.Module, batches: Iterable[Batch], samples: float) -> None:
-        self._batches: list[Batch] = []
+        self.batches: list[Batch] = []
         self._answers: list[list[Tensor]] = []
         for batch in batches:
             batch = replace(batch, direct=isinstance(model, StaticModel))  # all are called as this one is
-            self._batches.append(batch)
-            self._answers.append(_answers_of(model, batch, len(self._batches)))
+            self.batches.append(batch)
+            self._answers.append(_answers_of(model, batch, len(self.batches)))
             values = sum(x.numel() for each in self._answers for x in each)
-            if sum(each.size for each in self._batches) >= samples or values >= _MOST_OUTPUT_VALUES:
+            if sum(each.size for each in self.batches) >= samples or values >= _MOST_OUTPUT_VALUES:
                 break
 
     def __len__(self) -> int:
-        return len(self._batches)
+        return len(self.batches)
 
     def error(self, model: nn.Module) -> float:
         """That of the output which moved the most."""
-        found = [_answers_of(model, batch, n) for n, batch in enumerate(self._batches, 1)]
+        found = [_answers_of(model, batch, n) for n, batch in enumerate(self.batches, 1)]
         by_output = zip(zip(*found, strict=False), zip(*self._answers, strict=False), strict=False)
         return max((output_error(ours, exact) for ours, exact in by_output), default=0.0)
 

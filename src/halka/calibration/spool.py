@@ -1,5 +1,8 @@
 """Calibration data, read once and replayed from disk, so that memory does not grow with it."""
 
+import copy
+from bisect import bisect_left
+from itertools import accumulate
 from typing import Any
 
 import torch
@@ -27,6 +30,7 @@ class Spool(Shelf):
             raise RecipeError(f"samples must be at least 1, not {samples}.")
         super().__init__()
         self._padded: list[bool] = []
+        self._sizes: list[int] = []
         self.samples = 0
         self.cut_short = False  # by the default allowance
         values = 0
@@ -38,6 +42,7 @@ class Spool(Shelf):
                     break
                 self.add(batch)
                 self._padded.append(batch.mask is not None)
+                self._sizes.append(batch.size)
                 self.samples += batch.size
                 values += max(map(work_in, batch.tensors.values()), default=0)
                 if samples is not None and self.samples >= samples:
@@ -47,6 +52,16 @@ class Spool(Shelf):
         except BaseException:
             self.close()
             raise
+
+    def head(self, samples: int | None) -> "Spool":
+        """The first batches that hold so many samples, on the same files. It is not to be closed."""
+        if samples is None or samples >= self.samples:
+            return self
+        part = copy.copy(self)
+        count = 1 + bisect_left(list(accumulate(self._sizes)), samples)
+        part._outlines, part._sizes = self._outlines[:count], self._sizes[:count]
+        part.samples, part.cut_short = sum(part._sizes), False
+        return part
 
     def mask(self, index: int) -> Tensor | None:
         """The padding mask of one batch."""

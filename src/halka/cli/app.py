@@ -84,6 +84,29 @@ def compress(
             "[default: int8]",
         ),
     ] = None,
+    max_drop: Annotated[
+        float | None, Option(metavar="X", help="Find the fastest model that loses at most X points.")
+    ] = None,
+    min_agreement: Annotated[
+        float | None,
+        Option(metavar="X", help="The same without labels: X percent of answers equal the original's."),
+    ] = None,
+    max_size: Annotated[
+        str | None, Option(metavar="SIZE", help="Find the most accurate model within a size, such as 40MB.")
+    ] = None,
+    speedup: Annotated[
+        float | None, Option(metavar="X", help="Find the most accurate model that is X times as fast.")
+    ] = None,
+    prefer: Annotated[
+        str, Option(metavar="speed|size", help="What to make the most of, within a limit on quality.")
+    ] = "speed",
+    confidence: Annotated[
+        float | None, Option(metavar="P", help="Such as 0.95: the interval's bound must fit the limit too.")
+    ] = None,
+    time_limit: Annotated[
+        str | None,
+        Option(metavar="TIME", help="For a search, such as 30m. What is left goes to distillation."),
+    ] = None,
     target: Annotated[str, Option(metavar="NAME", help="The runtime to compress for.")] = "onnx",
     samples: Annotated[
         int | None, _count("Samples to calibrate on.  [default: 256 images, 512 texts, 64 windows]")
@@ -93,7 +116,7 @@ def compress(
     seq_len: Annotated[int | None, _count("The tokens to cut texts to, and to time.")] = None,
     threads: Threads = None,
     checkpoint: Annotated[
-        Path | None, Option(metavar="DIR", help="Where a recipe's training is saved, and resumes from.")
+        Path | None, Option(metavar="DIR", help="Where a search or training is saved, and resumes from.")
     ] = None,
     device: Annotated[
         str | None, Option(metavar="NAME", help="The PyTorch device to calibrate and train on.")
@@ -106,7 +129,7 @@ def compress(
     label_column: LabelColumn = None,
     as_json: Json = False,
 ) -> None:
-    """Compress a model, and measure the file beside the original."""
+    """Compress a model by a recipe or to a budget, and measure the file beside the original."""
     _run("compress", locals())
 
 
@@ -173,5 +196,5 @@ def demo(
     out: Annotated[Path | None, Option(metavar="DIR", help="A folder to keep the result in.")] = None,
     as_json: Json = False,
 ) -> None:
-    """Train a small network and compress it, with no download."""
+    """Train a small network and search for its fastest form, with no download."""
     _run("demo", locals())

@@ -1,4 +1,4 @@
-"""halka demo: train a small residual network on handwritten digits, and compress it like any other."""
+"""halka demo: train a small residual network on handwritten digits, and search as for any other."""
 
 from pathlib import Path
 
@@ -16,6 +16,7 @@ from halka.report.folder import check_destination
 SIDE = 64
 WIDTH = 32
 EPOCHS = 4
+SECONDS = 120  # for the search
 _BATCH = 32
 _TEST_SAMPLES = 500
 _CALIBRATION_SAMPLES = 256
@@ -85,4 +86,12 @@ def run(out: Path | None) -> Answer:
     training, test = digits()
     model = DigitsNet(WIDTH)
     train(model, training)
-    return compress.run(model, out, data=training, eval_data=test, samples=_CALIBRATION_SAMPLES)
+    return compress.run(
+        model,
+        out,
+        data=training,
+        eval_data=test,
+        samples=_CALIBRATION_SAMPLES,
+        max_drop=1,
+        time_limit=SECONDS,
+    )

@@ -13,6 +13,7 @@ import typer
 from rich.console import Console, RenderableType
 from rich.text import Text
 
+from halka.deadline import counting_from_now
 from halka.errors import HalkaError, HalkaWarning
 from halka.progress import showing
 
@@ -23,7 +24,7 @@ _QUIET = {
     "TRANSFORMERS_VERBOSITY": "error",
     "TORCH_CPP_LOG_LEVEL": "ERROR",
 }
-_INTERRUPTED = 130
+INTERRUPTED = 130
 
 
 class Answer(NamedTuple):
@@ -32,6 +33,8 @@ class Answer(NamedTuple):
     data: Any
     view: RenderableType
     told: Sequence[str] = ()
+    status: int = 0
+    error: str | None = None
 
 
 def present(command: Callable[[], Answer], as_json: bool) -> None:
@@ -40,14 +43,14 @@ def present(command: Callable[[], Answer], as_json: bool) -> None:
     notes: list[str] = []
     try:
         # A user's own model may print, and stdout is for the answer alone.
-        with _quiet(notes), redirect_stdout(sys.stderr), showing(errors):
+        with _quiet(notes), redirect_stdout(sys.stderr), showing(errors), counting_from_now():
             answer = command()
     except (HalkaError, OSError) as error:  # a full disk is no fault in the code either
         errors.print(Text.assemble(("Error: ", "bold red"), str(error)), soft_wrap=True)
         raise typer.Exit(1) from None
     except KeyboardInterrupt:
         errors.print("Interrupted.")
-        raise typer.Exit(_INTERRUPTED) from None
+        raise typer.Exit(INTERRUPTED) from None
     if as_json:
         print(json.dumps(answer.data, indent=2))
     else:
@@ -57,6 +60,10 @@ def present(command: Callable[[], Answer], as_json: bool) -> None:
     for note in dict.fromkeys(notes):
         if as_json or note not in answer.told:
             errors.print(Text.assemble(("Note: ", "yellow"), note))
+    if answer.error:
+        errors.print(Text.assemble(("Error: ", "bold red"), answer.error), soft_wrap=True)
+    if answer.status:
+        raise typer.Exit(answer.status)
 
 
 @contextmanager

@@ -8,7 +8,7 @@ from halka.layers.compressed import (
     bias_step,
     compress_layer,
 )
-from halka.layers.edits import Bypassed, Edit, apply_edit
+from halka.layers.edits import Bypassed, Edit, apply_edit, renamed
 from halka.layers.kinds import CONVS, TRANSPOSED_CONVS, role_of, weight_matrix, weight_names, write_matrix
 from halka.layers.ledger import Ledger, TrainingSummary, attach_ledger, ledger_of, name_some
 from halka.layers.plain import hiding, make_plain
@@ -45,6 +45,7 @@ __all__ = [
     "make_plain",
     "name_some",
     "pack_sparse",
+    "renamed",
     "replace_modules",
     "role_of",
     "stores_of",

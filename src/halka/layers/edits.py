@@ -1,6 +1,6 @@
 """Changes of a model's structure, as plain data. Pruning makes them, and loading replays them."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
@@ -36,6 +36,31 @@ def apply_edit(model: nn.Module, edit: Edit) -> None:
         for name, value in attributes.items():
             owner, (holder, _, last) = model.get_submodule(path), name.rpartition(".")
             setattr(getattr(owner, holder) if holder else owner, last, value)
+
+
+def renamed(paths: Iterable[str], edits: Iterable[Edit]) -> dict[str, str]:
+    """What these modules are called after the edits. Those that were removed are left out."""
+    names = {path: path for path in paths}
+    for edit in edits:
+        bypassed = tuple(f"{path}." for path in edit.get("bypassed", ()))
+        names = {old: path for old, path in names.items() if not f"{path}.".startswith(bypassed)}
+        names = _renumbered(names, edit.get("deleted", {}))
+    return names
+
+
+def _renumbered(paths: Mapping[str, str], deleted: Mapping[str, list[int]]) -> dict[str, str]:
+    """`paths`, with each value as it is after these positions have left their lists."""
+    result = {}
+    for old, path in paths.items():
+        parts, new = path.split("."), []
+        for depth, part in enumerate(parts):
+            gone = deleted.get(".".join(parts[:depth]), []) if part.isdigit() else []
+            if gone and int(part) in gone:
+                break
+            new.append(str(int(part) - sum(each < int(part) for each in gone)) if gone else part)
+        else:
+            result[old] = ".".join(new)
+    return result
 
 
 def _cut(model: nn.Module, tensors: dict[str, list[list[int]]], kept: list[dict[str, Any]]) -> None:

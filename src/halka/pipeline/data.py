@@ -13,11 +13,12 @@ import numpy as np
 from torch import Tensor, nn
 
 from halka.calibration import Batch, Forward, Spool, iter_batches, raw_batches, to_batch
-from halka.spec import FinetuneStep
+from halka.spec import Draw, FinetuneStep
 from halka.tasks import Dataset, ReadOptions, Task
 
 # At most one sample, or one batch, in this many is held out.
 _HOLD_ONE_IN = 5
+_BATCHES_FOR_A_MEAN = 100
 
 
 class SampleCounts(NamedTuple):
@@ -51,6 +52,7 @@ class Data:
     calibration: Spool | None = None
     evaluation: EvalData | None = None
     training: Any = None  # all that is not held out; an iterator goes on where calibration stopped
+    whole: Dataset | None = None  # what they were drawn from, if they were
     notes: list[str] = field(default_factory=list)
 
 
@@ -73,6 +75,7 @@ def prepare_data(
     forward: Forward | None,
     stack: ExitStack,
     training: Sequence[FinetuneStep] = (),
+    draw: Draw | None = None,
 ) -> Data:
     """Read `data`, holding part of it out if there is no `eval_data`. `stack` owns what is spooled."""
     prepared = Data()
@@ -85,20 +88,26 @@ def prepare_data(
     if data is None:
         return prepared
 
+    if draw and not options.samples:
+        options = replace(options, samples=draw.calibration)
+    whole = bool(training or draw)
     hold = 0 if prepared.evaluation else eval_samples or default_samples(task).held_out
     if is_path(data):
         wanted = options.samples or default_samples(task).calibration
         labelled = bool(hold) or any(step.loss for step in training)
         dataset = task.read(
-            data, replace(options, samples=None if training else wanted + hold, labelled=labelled)
+            data, replace(options, samples=None if whole else wanted + hold, labelled=labelled)
         )
         prepared.notes += [f"Data: {note}" for note in dataset.notes]
         if hold and len(dataset.items) > 1:
-            spare = max(0 if training else dataset.samples - wanted, dataset.samples // _HOLD_ONE_IN, 1)
+            spare = max(0 if whole else dataset.samples - wanted, dataset.samples // _HOLD_ONE_IN, 1)
             dataset, held = dataset.split(min(hold, spare), options.seed)
             prepared.evaluation = replace(_from_dataset(task, held), held_out=True)
         prepared.training = dataset
-        if training and dataset.samples > wanted + 1:
+        if draw:
+            prepared.whole = dataset
+            prepared.training, dataset = (dataset.drawn(n, options.seed) for n in (draw.training, wanted))
+        elif training and dataset.samples > wanted + 1:
             dataset = dataset.split(wanted, options.seed)[1]
         prepared.calibration = stack.enter_context(Spool(task.model, dataset, samples=math.inf))
     elif not hold:
@@ -114,6 +123,17 @@ def prepare_data(
             evaluation = _from_iterable(task, held_batches, None, for_metric, forward, stack)
             prepared.evaluation = replace(evaluation, held_out=True)
     return prepared
+
+
+def usual_length(task: Task, data: Data) -> int | None:
+    """The mean number of tokens in a sample of a text file."""
+    if data.whole is None or task.modality != "text":
+        return None
+    masks = [batch.mask for batch in islice(iter_batches(task.model, data.whole), _BATCHES_FOR_A_MEAN)]
+    rows = [mask.sum(1) for mask in masks if mask is not None]
+    if not rows:
+        return next(iter(next(iter(data.whole)).values())).shape[1]
+    return max(2, round(sum(int(each.sum()) for each in rows) / sum(map(len, rows))))
 
 
 def read_evaluation(task: Task, path: Any, options: ReadOptions) -> Dataset:

@@ -9,7 +9,7 @@ from torch import nn
 
 from halka.errors import ModelError
 from halka.graph import is_numbered
-from halka.layers import ledger_of
+from halka.layers import ledger_of, renamed
 from halka.spec import FinetuneStep, PruneStep
 from halka.training.loop import DEFAULT_STEPS
 
@@ -37,9 +37,7 @@ def prune_and_recover(
         first = [cut, whole.model_copy(update={"structure": ["layers"]})]
     for each in first:
         model = prune(model, each)
-    paths = dict(zip(names, names, strict=True))
-    for edit in ledger_of(model).edits[edits:]:
-        paths = _renumbered(paths, edit.get("deleted", {}))
+    paths = renamed(names, ledger_of(model).edits[edits:])
     remaining = dict(model.named_modules())
     paths = {old: new for old, new in paths.items() if new in remaining}
     step, cut = _following(step, names, paths), _following(cut, names, paths)
@@ -56,21 +54,6 @@ def prune_and_recover(
         }
         model = train(model, step.model_copy(update={"prune": None, **share}))
     return model
-
-
-def _renumbered(paths: Mapping[str, str], deleted: Mapping[str, list[int]]) -> dict[str, str]:
-    """`paths`, with each value as it is after these positions have left their lists."""
-    result = {}
-    for old, path in paths.items():
-        parts, new = path.split("."), []
-        for depth, part in enumerate(parts):
-            gone = deleted.get(".".join(parts[:depth]), []) if part.isdigit() else []
-            if gone and int(part) in gone:
-                break
-            new.append(str(int(part) - sum(each < int(part) for each in gone)) if gone else part)
-        else:
-            result[old] = ".".join(new)
-    return result
 
 
 def _following(step: Step, names: list[str], paths: Mapping[str, str]) -> Step:

@@ -19,7 +19,7 @@ from halka.numerics import Format
 from halka.pipeline.example import example_for
 from halka.pipeline.recover import prune_and_recover
 from halka.progress import announce
-from halka.pruning import prune_model
+from halka.pruning import Atlas, prune_model
 from halka.quantization import NothingToQuantize, check_target, grids_for_one_sweep, quantize_model
 from halka.spec import FinetuneStep, PruneStep, Recipe, Target, get_target
 from halka.tasks import describe
@@ -48,6 +48,7 @@ def run_recipe(
     exportable: bool = True,
     example: Batch | None = None,
     lessons: Lessons | None = None,
+    atlas: Atlas | None = None,
 ) -> nn.Module:
     """A new model, with the steps applied. `exportable` first refuses what the target cannot hold.
 
@@ -57,7 +58,7 @@ def run_recipe(
         raise ModelError(
             f"Expected a torch.nn.Module, got {type(model).__name__}. halka.compress takes names."
         )
-    model, runtime, place = frozen(model), get_target(target), _device(device)
+    model, runtime, place = frozen(model), get_target(target), checked_device(device)
     lessons = lessons or Lessons()
     layers, skip = selector_strings(model, layers), selector_strings(model, skip)
     recipe = Recipe.load(recipe).restricted(layers, skip)
@@ -95,7 +96,7 @@ def run_recipe(
             data = Recording(batches, iter_batches(model, data, forward), stack.enter_context(Shelf()))
         lessons = replace(lessons, data=data, teacher=model if lessons.teacher is None else lessons.teacher)
         train = partial(train_model, lessons=lessons, forward=forward, device=place)
-        model = _run_steps(model, batches, recipe, runtime, place, example, train)
+        model = _run_steps(model, batches, recipe, runtime, place, example, train, atlas)
     ledger = ledger_of(model)
     ledger.origin = origin
     ledger.recipe = recipe.to_dict()
@@ -116,24 +117,27 @@ def check_recipe(recipe: Recipe, target: Target) -> None:
 
 def _run_steps(
     model: nn.Module,
-    data: Spool | None,
+    batches: Spool | None,
     recipe: Recipe,
     target: Target,
     device: torch.device | None,
     example: Batch | None,
     train: Callable[[nn.Module, FinetuneStep], nn.Module],
+    atlas: Atlas | None,
 ) -> nn.Module:
     def prune(model: nn.Module, cut: PruneStep) -> nn.Module:
-        return prune_model(model, data, example, cut, target, device)
+        return prune_model(model, batches and batches.head(cut.samples), example, cut, target, device)
 
     grids: dict[str, Format] = {}
     for step, following in zip_longest(recipe.steps, recipe.steps[1:]):
+        torch.manual_seed(torch.initial_seed())  # so that steps give the same whether run together or apart
+        data = batches and batches.head(getattr(step.action, "samples", None))
         if step.prune:
             if data is None and example is None and step.prune.shapes:
                 example = example_for(model)
             rounding = following.quantize if following and "layers" not in step.prune.shapes else None
             grids = grids_for_one_sweep(model, rounding, target) if rounding and step.prune.patterns else {}
-            model = prune_model(model, data, example, step.prune, target, device, grids)
+            model = prune_model(model, data, example, step.prune, target, device, grids, atlas)
         elif step.quantize:
             # The sweep that pruned may have rounded every layer already.
             with suppress(*[NothingToQuantize] * bool(grids)):
@@ -146,7 +150,7 @@ def _run_steps(
     return model
 
 
-def _device(name: str | torch.device | None) -> torch.device | None:
+def checked_device(name: str | torch.device | None) -> torch.device | None:
     try:
         return None if name is None else torch.empty(0, device=name).device
     except (RuntimeError, AssertionError, ImportError) as error:

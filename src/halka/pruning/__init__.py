@@ -1,5 +1,6 @@
 """Pruning without training: model in, model out."""
 
-from halka.pruning.run import prune_model, survey_groups
+from halka.pruning.explicit import Atlas
+from halka.pruning.run import prune_model, start_run, survey_groups
 
-__all__ = ["prune_model", "survey_groups"]
+__all__ = ["Atlas", "prune_model", "start_run", "survey_groups"]

@@ -15,7 +15,7 @@ from halka.errors import ModelError, brief
 from halka.graph import Bypass, StaticModel, call, find_bypasses, map_channels, same_outputs
 from halka.graph.calls import Inputs
 from halka.layers import Edit, Ledger, apply_edit, working_copy
-from halka.progress import stage
+from halka.progress import stage, track
 from halka.pruning.cache import cache_agrees, short_prompt
 
 _REMEASURED = 4  # after each removal, only so many of the cheapest are measured again
@@ -40,9 +40,7 @@ def cut_depth(
 ) -> Edit:
     """Choose the layers to remove. Unless `exact`, it stops short of `keep_flops` rather than passing it."""
     channels = map_channels(static.captured_graph)
-    edits = _workable(
-        model, _selected(find_bypasses(static.captured_graph, static), model, selected), example, ledger
-    )
+    edits = removable(model, find_bypasses(static.captured_graph, static), selected, example, ledger)
     if not edits:
         if exact:
             raise ModelError(
@@ -65,9 +63,7 @@ def cut_depth(
                 torch.cat([p.flatten().float() for p in weights]).abs().pow(1 if method == "l1" else 2).mean()
             )
         else:
-            damage = (
-                probe.error(_edited(model, {"bypassed": _merged(edits, [*chosen, candidate])})) ** 2 - so_far
-            )
+            damage = bypass_damage(model, edits, [*chosen, candidate], probe) - so_far
         return damage if goal is None or probe is None else damage / max(flops[candidate], 1)
 
     so_far = 0.0
@@ -75,7 +71,7 @@ def cut_depth(
         prices = {candidate: price(candidate) for candidate in edits}
         while prices and len(chosen) < most and (goal is None or left > goal):
             if chosen and probe is not None and method != "random":
-                so_far = probe.error(_edited(model, {"bypassed": _merged(edits, chosen)})) ** 2
+                so_far = bypass_damage(model, edits, chosen, probe)
                 prices |= {each: price(each) for each in sorted(prices, key=prices.__getitem__)[:_REMEASURED]}
             best = min(prices, key=prices.__getitem__)
             if not exact and goal is not None and left - flops[best] < goal:
@@ -89,9 +85,17 @@ def cut_depth(
     if exact and goal is not None and left > goal:
         ledger.note(f"{left / channels.flops():.1%} of the FLOPs are left: no more layers can be removed.")
     ledger.note("removed.", [each.modules[-1] for each in edits if each in chosen])
-    return _closing_gaps(
-        model, _merged(edits, chosen), [each.modules[0] for each in chosen if each.is_block], example
-    )
+    return removal_edit(model, edits, chosen, example)
+
+
+def bypass_damage(model: nn.Module, edits: dict[Bypass, Edit], chosen: list[Bypass], probe: Probe) -> float:
+    """The squared error of the output without these layers."""
+    return probe.error(_edited(model, {"bypassed": _merged(edits, chosen)})) ** 2
+
+
+def removal_edit(model: nn.Module, edits: dict[Bypass, Edit], chosen: list[Bypass], example: Inputs) -> Edit:
+    blocks = [each.modules[0] for each in chosen if each.is_block]
+    return _closing_gaps(model, _merged(edits, chosen), blocks, example)
 
 
 def _empties_a_stack(model: nn.Module, candidate: Bypass, chosen: list[Bypass]) -> bool:
@@ -117,10 +121,11 @@ def _selected(bypasses: list[Bypass], model: nn.Module, selected: Collection[str
     ]
 
 
-def _workable(
-    model: nn.Module, bypasses: list[Bypass], example: Inputs, ledger: Ledger
+def removable(
+    model: nn.Module, bypasses: list[Bypass], selected: Collection[str], example: Inputs, ledger: Ledger
 ) -> dict[Bypass, Edit]:
-    """The stand-ins for each bypass with which the model still runs. The others are reported."""
+    """The stand-ins for each selected bypass with which the model still runs. The others are reported."""
+    bypasses = _selected(bypasses, model, selected)
     lengths: dict[str, int | None] = {}
 
     def record(path: str, module: nn.Module, args: Any, output: Any) -> None:
@@ -133,7 +138,7 @@ def _workable(
             stack.enter_context(model.get_submodule(path).register_forward_hook(partial(record, path)))
         expected = call(model, example)
     edits, prompt = {}, short_prompt(model, example)
-    for each in bypasses:
+    for each in track(bypasses, "Trying each block"):
         last = None if each.is_block else each.modules[-1]
         edit = {path: {"zeros": path == last, "outputs": lengths.get(path)} for path in each.modules}
         reason = _failure(model, {"bypassed": edit}, example, expected, values=False)

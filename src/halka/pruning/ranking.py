@@ -1,6 +1,6 @@
 """The order in which a group's units should go, and what removing them costs."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -11,7 +11,10 @@ from halka.calibration import Regression
 from halka.graph import ChannelGroup
 from halka.layers import weight_matrix
 from halka.pruning.study import REFIT_DAMPING, Study
-from halka.solvers import Reader, damped, removal_order, ridge, through_measurements, without_columns
+from halka.solvers import Reader, damped, removal_order, ridge, without_columns
+
+# (the layers' own error after each number of removals, a way to measure the damage after one) -> the damage
+Curve = Callable[[np.ndarray, Callable[[int], float]], np.ndarray]
 
 
 @dataclass
@@ -51,10 +54,10 @@ def rank(
     seen: Mapping[str, Regression],
     method: str,
     most: int,
-    trials: Sequence[int],
+    curve: Curve | None,
     repair: bool,
 ) -> Ranking:
-    """Rank `most` units, and measure the damage after each number of removals in `trials`."""
+    """Rank `most` units, and find the damage of removing them by `curve`."""
     readers = {
         name: reader
         for name in readers_of(study, group)
@@ -65,15 +68,15 @@ def rank(
         order = sum(_scores(study, group, name, seen[name], method) for name in readers).argsort(stable=True)  # type: ignore[union-attr]
     elif method != "second-order" or not readers:
         order = torch.from_numpy(rank_without_data(study.model, group, method, study.generator).order)
-    if not readers or (order is not None and not trials):
+    if not readers or (order is not None and curve is None):
         assert order is not None
         return Ranking(order.numpy())
     device = next(iter(readers.values())).weight.device
     order, errors = removal_order(
         list(readers.values()), group.size, most, None if order is None else order.to(device)
     )
-    measured = []
-    for count in trials:
+
+    def measure(count: int) -> float:
         matrices = {}
         for name, reader in readers.items():
             columns = reader.columns[torch.isin(reader.units, order[:count])].flatten()
@@ -84,11 +87,9 @@ def rank(
                 else weight.index_fill(2, columns, 0)
             )
             matrices[name] = fitted.flatten(0, 1)
-        measured.append(study.damage(matrices, seen if repair else {}))
-    return Ranking(
-        order.cpu().numpy(),
-        through_measurements(errors.double().numpy(), trials, measured) if trials else None,
-    )
+        return study.damage(matrices, seen if repair else {})
+
+    return Ranking(order.cpu().numpy(), None if curve is None else curve(errors.double().numpy(), measure))
 
 
 def _reader(study: Study, group: ChannelGroup, name: str, seen: Regression) -> Reader | None:

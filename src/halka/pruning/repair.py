@@ -1,10 +1,12 @@
 """Refitting a pruned model to the original, layer after layer, so that later layers absorb earlier error."""
 
+import math
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from operator import attrgetter
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.fx import Node
 
@@ -19,6 +21,9 @@ from halka.solvers import damped, refit_masked, regress, ridge
 
 # (layer's name, its weight now, the weight that would be best, Hessian, statistics) -> its new weight
 Constraint = Callable[[str, Tensor, Tensor, Tensor, Regression], Tensor]
+_ONE_IN = 4  # of the batches, to test a refit on
+_CAUTIONS = (1, 5, 25, 125, 625)
+_GIANT = 2  # times the median norm
 
 
 @dataclass
@@ -56,8 +61,10 @@ class Repair:
         with Replay(teacher, batches, numbers) as original, Replay(student, batches, numbers) as pruned:
             for node in track(nodes, "Refitting layers"):
                 name = str(node.target)
-                seen = self._gather(student, node, theirs[self._old(name)], pruned, original)
-                self._solve(student, name, seen, norms.get(name), refit=True)
+                seen, held = self._gather(student, node, theirs[self._old(name)], pruned, original)
+                caution = _caution(student.get_submodule(name), seen, held, name in norms)
+                seen.merge(held)
+                self._solve(student, name, seen, norms.get(name), caution)
 
     def _old(self, name: Any) -> str:
         return self.old_names.get(name, name)
@@ -68,13 +75,14 @@ class Repair:
             [name for name in self.constrained if name in self.study.layers], self.study.hessian_bytes
         ):
             for name, seen in track(self.study.gather(chunk, hold_out=False).items(), "Refitting layers"):
-                self._solve(student, name, seen, None, refit=False)
+                self._solve(student, name, seen, None, None)
 
     def _gather(
         self, student: StaticModel, node: Node, twin: Node, pruned: Replay, original: Replay
-    ) -> Regression:
+    ) -> tuple[Regression, Regression]:
+        """The statistics of most batches, and of the rest."""
         study, name, old = self.study, str(node.target), str(twin.target)
-        layer, seen = student.get_submodule(name), Regression()
+        layer, seen, held = student.get_submodule(name), Regression(), Regression()
         (ours, gain), (theirs, _) = _residual(node, student), _residual(twin, study.model)
         extra = ([ours], [theirs]) if ours is not None and theirs is not None else ([], [])
         linear, kept = isinstance(layer, nn.Linear), self.kept_outputs.get(name, slice(None))
@@ -92,20 +100,28 @@ class Repair:
 
             rows, chosen = sample_rows(layer, without_padding(x, mask), study.share(old), study.generator)
             wanted = as_rows(y)[chosen][:, kept].float()
-            if residual:  # what the bypass has lost so far, the branch can put back
-                wanted = wanted + (as_rows(exact[0])[chosen][:, kept] - as_rows(residual[0])[chosen]) * gain
             weights = study.token_weights(old, number)
+            weights = None if weights is None else weights[chosen]
+            if residual:  # what the bypass has lost so far, the branch can put back
+                bypass = as_rows(exact[0])[chosen][:, kept]
+                if linear:
+                    weights = _without_giants(bypass + wanted) * (1 if weights is None else weights)
+                wanted = wanted + (bypass - as_rows(residual[0])[chosen]) * gain
             wanted = wanted.view(len(wanted), len(rows), -1).transpose(0, 1)
-            seen.update(rows, wanted, None if weights is None else weights[chosen])
-        sum_up([seen], next(layer.parameters()).device)
-        return seen
+            (held if number % _ONE_IN == 1 else seen).update(rows, wanted, weights)
+        sum_up([seen, held], next(layer.parameters()).device)
+        return seen, held
 
-    def _solve(self, student: nn.Module, name: str, seen: Regression, norm: str | None, refit: bool) -> None:
+    def _solve(
+        self, student: nn.Module, name: str, seen: Regression, norm: str | None, caution: float | None
+    ) -> None:
+        """`caution` multiplies the refit's pull toward the weights as they are. None means no refit."""
+        refit = caution is not None
         layer: Any = student.get_submodule(name)
         centred = layer.bias is not None or norm is not None
         before, hessian = weight_matrix(layer).clone(), seen.hessian(centred)
         damping = ridge(hessian, seen.rows, REFIT_DAMPING)
-        weight = regress(before, hessian, seen.cross(centred), damping) if refit else before
+        weight = regress(before, hessian, seen.cross(centred), caution * damping) if caution else before
         if self.constrain is not None and name in self.constrained:
             weight = self.constrain(name, before, weight, hessian, seen)
         elif not before.all():  # it was pruned earlier
@@ -123,6 +139,36 @@ class Repair:
                 layer.bias.copy_(mean - mean_output(weight))
             else:
                 student.get_buffer(f"{norm}.running_mean").sub_(mean - mean_output(weight))
+
+
+def _caution(layer: nn.Module, seen: Regression, held: Regression, normed: bool) -> float:
+    """The multiple of the usual damping with which a refit on `seen` does best on `held`.
+
+    The tokens or patches of one sample are alike, so a deep layer has far less evidence than it has rows.
+    """
+    if not held.rows:
+        return 1
+    centred, before = layer.bias is not None or normed, weight_matrix(layer)
+    hessian, cross, test = seen.hessian(centred), seen.cross(centred), held.hessian(centred)
+    damping, least, best = ridge(hessian, seen.rows, REFIT_DAMPING), math.inf, 1
+    for caution in _CAUTIONS:
+        weight = regress(before, hessian, cross, caution * damping).view(cross.shape)
+        error = float(((weight @ test - 2 * held.cross(centred)) * weight).sum(dtype=torch.float64))
+        if centred:
+            error += float((held.mean_y - seen.mean_y - weight @ (held.mean_x - seen.mean_x)).square().sum())
+        if not error < least:
+            break
+        least, best = error, caution
+    return best
+
+
+def _without_giants(stream: Tensor) -> Tensor:
+    """[tokens, width] -> a weight for each token, such that a few huge ones do not decide the fit.
+
+    Transformers keep some tokens at many times the usual norm, and the next layer normalizes them.
+    """
+    squares = stream.float().square().sum(1)
+    return (_GIANT**2 * squares.median() / squares).nan_to_num(1).clamp(1e-6, 1)
 
 
 def _residual(node: Node, model: nn.Module) -> tuple[Node | None, Tensor | float]:

@@ -23,12 +23,12 @@ from halka.layers import (
     ledger_of,
     make_plain,
     pack_sparse,
-    stores_of,
     unpack_sparse,
     weight_names,
     working_copy,
 )
 from halka.numerics import Format
+from halka.pruning.explicit import Atlas
 from halka.pruning.shapes import cut_shapes
 from halka.pruning.sparsify import add_zeros
 from halka.pruning.state import Run
@@ -44,11 +44,38 @@ def prune_model(
     target: Target,
     device: torch.device | None = None,
     grids: Mapping[str, Format] | None = None,
+    atlas: Atlas | None = None,
 ) -> nn.Module:
     """A pruned copy of `model`. Without `batches`, cutting shapes needs an `example` to trace.
 
-    The layers in `grids` are rounded to those formats in the sweep that gives them their zeros.
+    The layers in `grids` are rounded to those formats in the sweep that gives them their zeros. An `atlas`
+    of the same model, batches and selection saves time, and changes nothing.
     """
+    run = start_run(model, batches, example, step, target, device)
+    ledger = run.ledger
+    if step.explicit:
+        (atlas or Atlas(run)).cut(run)
+    elif step.shapes:
+        cut_shapes(run)
+    for pattern in step.patterns:
+        add_zeros(run, pattern, grids or {})
+    work = pack_sparse(run.model, run.names(run.sparse))
+    ledger.samples = max(ledger.samples, batches.samples if batches else 0)
+    if batches and batches.cut_short:
+        ledger.note(f"Calibration read the first {batches.samples} samples. Set samples= for more.")
+    attach_ledger(work, ledger)
+    work.eval()
+    return work
+
+
+def start_run(
+    model: nn.Module,
+    batches: Spool | None,
+    example: Batch | None,
+    step: PruneStep,
+    target: Target,
+    device: torch.device | None,
+) -> Run:
     if isinstance(model, StaticModel):
         raise ModelError("This model is statically quantized. Prune first, and quantize afterwards.")
     work, sparse = unpack_sparse(working_copy(model))
@@ -68,22 +95,9 @@ def prune_model(
     selected_modules, skipped_modules, sparse_modules = (
         set(map(work.get_submodule, names)) for names in (selected, skipped, sparse)
     )
-    run = Run(work, batches, example, step, target, ledger, selected_modules, skipped_modules, sparse_modules)
-    if step.shapes:
-        if any(stores_of(module) for module in work.modules()):
-            raise ModelError(
-                "Some layers are already quantized, and cannot change shape. Prune first, then quantize."
-            )
-        cut_shapes(run)
-    for pattern in step.patterns:
-        add_zeros(run, pattern, grids or {})
-    work = pack_sparse(run.model, run.names(run.sparse))
-    ledger.samples = max(ledger.samples, batches.samples if batches else 0)
-    if batches and batches.cut_short:
-        ledger.note(f"Calibration read the first {batches.samples} samples. Set samples= for more.")
-    attach_ledger(work, ledger)
-    work.eval()
-    return work
+    return Run(
+        work, batches, example, step, target, ledger, selected_modules, skipped_modules, sparse_modules
+    )
 
 
 def survey_groups(model: nn.Module, example: Batch) -> list[ChannelGroup]:

@@ -1,6 +1,7 @@
 """The state of a prune step."""
 
 from dataclasses import dataclass, field
+from itertools import dropwhile
 
 import torch
 from torch import nn
@@ -9,18 +10,24 @@ from halka.calibration import Batch, Spool, run_checked
 from halka.errors import ModelError
 from halka.graph import (
     StaticModel,
+    call,
+    same_outputs,
     to_static,
     without_cache,
 )
 from halka.graph.calls import Inputs
 from halka.layers import (
+    Edit,
     Ledger,
+    apply_edit,
     detach_from,
+    stores_of,
     working_copy,
 )
 from halka.progress import stage
 from halka.pruning.norms import reestimate_norms
-from halka.pruning.study import Study
+from halka.pruning.repair import Repair
+from halka.pruning.study import NOT_STUDIED, Study
 from halka.spec import PruneStep, Target
 
 
@@ -66,6 +73,54 @@ class Run:
         for name, copied in static.named_buffers():
             copied.data = buffers.get(name, copied).data
         return static
+
+    def capture_to_cut(self, model: nn.Module) -> StaticModel:
+        if any(stores_of(module) for module in model.modules()):
+            raise ModelError(
+                "Some layers are already quantized, and cannot change shape. Prune first, then quantize."
+            )
+        try:
+            return self.capture(model)
+        except ModelError as error:
+            raise ModelError(
+                f"Changing shapes needs the model's graph, which was not captured: {error}. "
+                "structure='weights' needs none."
+            ) from error
+
+    def apply(self, edits: list[Edit], study: Study | None) -> None:
+        """Change the model's structure, and refit what remains. Only the first edit may cut tensors."""
+        before, example = dict(self.model.named_modules()), self.calls()[0]
+        expected = call(self.model, example)
+        for edit in edits:
+            apply_edit(self.model, edit)
+            self.ledger.edits.append(edit | {"made_plain": self.ledger.made_plain})
+            self.ledger.made_plain = []
+        if not same_outputs(call(self.model, example), expected, values=False):
+            raise ModelError("The cut model's outputs have other shapes than the original's.")
+        if study is None or not self.step.repair or not edits:
+            return
+        paths = {module: name for name, module in self.model.named_modules()}
+        new_names = {old: paths[module] for old, module in before.items() if module in paths}
+        tensors = ((name.removesuffix(".weight"), dims) for name, dims in edits[0].get("tensors", {}).items())
+        cuts = {new_names[name]: dict(dims) for name, dims in tensors if name in new_names}
+        device = next(self.model.parameters()).device
+        kept = {
+            name: torch.tensor(edits[0]["kept"][dims[0]]["positions"], device=device)
+            for name, dims in cuts.items()
+            if 0 in dims
+        }
+        readers = [name for name, dims in cuts.items() if 1 in dims]
+        old_names = {new: old for old, new in new_names.items()}
+        self.ledger.note(
+            f"not refitted: {NOT_STUDIED}.", [n for n in readers if old_names[n] not in study.layers]
+        )
+        # Those that run after the first one that was removed.
+        later = [
+            new_names[old] for old in dropwhile(new_names.__contains__, study.layers) if old in new_names
+        ]
+        repair = Repair(study, {*self.names(self.selected), *readers}, old_names=old_names, kept_outputs=kept)
+        repair.run(self.capture(self.model).lift(fold=False), [*readers, *later])
+        self.reestimate_norms(study)
 
     def snapshot(self) -> nn.Module:
         """The model as it is now, to stay so."""

@@ -37,7 +37,16 @@ _PROBE_SHARE, _FEWEST_SAMPLES = 1 / 4, 8
 class Study:
     """`model` is plain and stays as it is. Most `batches` are to fit on, and a few to test trial cuts on."""
 
-    def __init__(self, model: nn.Module, batches: Spool, trials: int, generator: torch.Generator) -> None:
+    def __init__(
+        self,
+        model: nn.Module,
+        batches: Spool,
+        trials: int,
+        generator: torch.Generator,
+        thorough: bool = False,
+    ) -> None:
+        """A `thorough` study takes gradients on all the batches, whatever that costs."""
+        self._thorough, self._seed = thorough, generator.initial_seed()
         self.model, self.batches, self.generator, self._trials = model, batches, generator, trials
         self.rows: dict[str, int] = {}  # input vectors, over all batches
         self.norm_after: dict[str, str] = {}  # the BatchNorm that reads a layer's output
@@ -88,9 +97,11 @@ class Study:
 
     @cached_property
     def sensitivity(self) -> dict[str, Sensitivity]:
-        share = self._samples_for(_GRADIENT_FLOPS) / self.batches.samples
+        share = 1 if self._thorough else self._samples_for(_GRADIENT_FLOPS) / self.batches.samples
         numbers = self._spread[: max(1, round(share * len(self.batches)))]
-        return measure_sensitivity(self.model, self.batches, numbers, self.layers)
+        with torch.random.fork_rng(devices=[]):
+            torch.manual_seed(self._seed)
+            return measure_sensitivity(self.model, self.batches, numbers, self.layers)
 
     def importance(self, name: str) -> Tensor:
         """[outputs]: what an error in each of the layer's outputs costs, on one scale for all layers."""

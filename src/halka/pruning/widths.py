@@ -1,6 +1,7 @@
 """Removing channels, neurons and heads."""
 
 import math
+import re
 from collections.abc import Callable, Collection, Iterator
 from functools import partial
 
@@ -18,7 +19,7 @@ from halka.progress import stage, track
 from halka.pruning.ranking import Ranking, rank, rank_without_data, readers_of
 from halka.pruning.study import Study
 from halka.pruning.trial import edit_for, try_groups
-from halka.solvers import allocate
+from halka.solvers import allocate, through_measurements
 from halka.spec import PruneStep, Target
 
 TRIALS_PER_GROUP = 2
@@ -30,6 +31,20 @@ def wanted_groups(
     kinds = {*structures, *(["neurons"] if "channels" in structures else [])}
     wide = (g for g in channels.groups if g.size > 1 or g.frozen == ONE_UNIT)
     return [g for g in wide if g.kind in kinds and set(g.writers) <= set(selected)]
+
+
+def cuttable(
+    model: nn.Module, wanted: list[ChannelGroup], example: Inputs, target: Target, ledger: Ledger
+) -> tuple[dict[ChannelGroup, np.ndarray], dict[ChannelGroup, re.Pattern[str]]]:
+    """The numbers of units that each group may lose, and how to edit it. The rest are reported."""
+    with stage("Trying each group"):
+        policies = try_groups(model, [group for group in wanted if not group.frozen], example)
+    # Nobody who asks for neurons means the outputs or a transformer's width, so those are not news.
+    ledger.frozen |= {g.name: g.frozen for g in wanted if g.frozen and g.frozen not in (OUTPUT, WIDTH)}
+    levels = {
+        group: each for group in wanted if group in policies and len(each := _levels(group, target)) > 1
+    }
+    return levels, policies
 
 
 def cut_widths(
@@ -45,13 +60,7 @@ def cut_widths(
     ledger: Ledger,
 ) -> Edit:
     """Choose the units to remove. `model` stays as it is."""
-    with stage("Trying each group"):
-        policies = try_groups(model, [group for group in wanted if not group.frozen], example)
-    # Nobody who asks for neurons means the outputs or a transformer's width, so those are not news.
-    ledger.frozen |= {g.name: g.frozen for g in wanted if g.frozen and g.frozen not in (OUTPUT, WIDTH)}
-    levels = {
-        group: each for group in wanted if group in policies and len(each := _levels(group, target)) > 1
-    }
+    levels, policies = cuttable(model, wanted, example, target, ledger)
     if not levels:
         raise ModelError(_nothing_to_prune(channels, wanted, step))
     groups = list(levels)
@@ -150,9 +159,13 @@ def _rankings(
         for group in track(chunk, "Ranking units"):
             most = int(levels[group][-1]) if measure else even[group]
             first = max(even[group], int(levels[group][1]))
-            trials = sorted({first, (first + most + 1) // 2}) if measure else []
-            rankings[group] = rank(study, group, seen, method, most, trials, repair)
+            curve = partial(_through, sorted({first, (first + most + 1) // 2})) if measure else None
+            rankings[group] = rank(study, group, seen, method, most, curve, repair)
     return rankings
+
+
+def _through(trials: list[int], estimate: np.ndarray, measure: Callable[[int], float]) -> np.ndarray:
+    return through_measurements(estimate, trials, [measure(count) for count in trials])
 
 
 def _nothing_to_prune(channels: ChannelMap, wanted: list[ChannelGroup], step: PruneStep) -> str:

@@ -97,7 +97,7 @@ def quantize_model(
     edges = make_quantizers(work, batches, groups, boundary)
     solve_weights(work, batches, groups, generator, ledger)
     if batches is not None:
-        ledger.samples = batches.samples
+        ledger.samples = max(ledger.samples, batches.samples)
         if batches.cut_short:
             ledger.note(f"Calibration read the first {batches.samples} samples. Set samples= for more.")
         jobs = guard(work, batches, jobs, edges, target, ledger)

@@ -14,8 +14,9 @@ MODEL_STEM = "model"
 ONNX_FILE = f"{MODEL_STEM}.onnx"
 CHECKPOINT = "model.safetensors"
 RECIPE = "recipe.yaml"
+HTML_FILE = "report.html"
 # The files to expect in an output before it has been made.
-_USUAL = (ONNX_FILE, CHECKPOINT, RECIPE, FILE_NAME, "config.json")
+_USUAL = (ONNX_FILE, CHECKPOINT, RECIPE, FILE_NAME, HTML_FILE, "config.json")
 
 
 def check_destination(folder: str | os.PathLike[str], names: Iterable[str] = _USUAL) -> None:

@@ -18,7 +18,6 @@ from halka.report.schema import Estimate, Report
 from halka.report.terminal import AGREEMENTS, SCORES, change_text, latency_text, quality_rows, size_text
 from halka.spec import Budget
 
-HTML_FILE = "report.html"
 _TONES = {"green": "good", "red": "bad"}
 _DROP_UNITS = {"perplexity": "%", "metric": ""}  # the others are in points
 _ANY_FILE = """import onnxruntime
@@ -85,18 +84,16 @@ def _is_norm(layer: LayerSummary) -> bool:
 
 
 def _comparison(report: Report) -> list[list[str | Text]]:
-    rows = terminal._file_rows(report.original, report.compressed, report.pytorch_latency)
-    rows += terminal._pruning_rows(report.original_totals, report.totals)
+    rows = terminal.file_rows(report.original, report.compressed, report.pytorch_latency)
+    rows += terminal.pruning_rows(report.original_totals, report.totals)
     return rows + (quality_rows(report.quality) if report.quality else [])
 
 
 def _headlines(report: Report) -> list[tuple[str, str | Text, str]]:
     """A label, the change, and the figures behind it: for size, latency and quality."""
     old, new = report.original, report.compressed
-    size = change_text(old.bytes, new.bytes, "smaller", "larger", terminal._SAME_SIZE)
-    speed = change_text(
-        old.latency.median_ms, new.latency.median_ms, "faster", "slower", terminal._SAME_SPEED
-    )
+    size = change_text(old.bytes, new.bytes, "smaller", "larger", terminal.SAME_SIZE)
+    speed = change_text(old.latency.median_ms, new.latency.median_ms, "faster", "slower", terminal.SAME_SPEED)
     found: list[tuple[str, str | Text, str]] = [
         ("Size", size, f"{size_text(old.bytes)} → {size_text(new.bytes)}"),
         ("Latency", speed, f"{latency_text(old.latency)} → {latency_text(new.latency)}"),

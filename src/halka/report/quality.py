@@ -1,20 +1,31 @@
 """Running a model and its reference over evaluation data."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
+from torch.utils.data import DataLoader
 
 from halka.calibration import Batch, Forward
+from halka.calibration.shards import digest
+from halka.calibration.shelf import Shelf
+from halka.deadline import check_deadline
 from halka.errors import DataError, HalkaError, brief
-from halka.graph import named_outputs, without_cache
+from halka.graph import named_outputs, tensors_of, without_cache
 from halka.pipeline.data import EvalData
 from halka.progress import stage, track
+from halka.report.changes import ChangedSample, Changes
+from halka.report.schema import Estimate
 from halka.targets.onnx import Runner
-from halka.tasks import Task
+from halka.tasks import Dataset, Task
+from halka.tasks.intervals import Interval, jackknife
 from halka.tasks.metrics import Metric, Outputs, Predictor, Quality, Tally, class_ids, label_of, user_score
+
+_METRIC_GROUPS = 10
 
 
 @contextmanager
@@ -54,15 +65,16 @@ def file_predictor(runner: Runner) -> Predictor:
     return lambda batch: runner(batch.tensors)
 
 
-def check_evaluation(task: Task, data: EvalData) -> None:
-    """Read the evaluation data through, so that a fault in it shows before the model is compressed."""
-    shapes = set()
+def check_evaluation(task: Task, data: EvalData) -> tuple[int, int]:
+    """Count the samples, and sum their bytes. A fault in them then shows before the model is compressed."""
+    shapes, samples, total = set(), 0, 0
     for batch in track(data.batches(), "Checking the evaluation data", data.length):
         shape = tuple((name, tensor.ndim, tensor.dtype) for name, tensor in batch.tensors.items())
         if shape not in shapes:
             shapes.add(shape)
             run_module(task.model, batch)
-        label = label_of(batch)
+        label, samples = label_of(batch), samples + batch.size
+        total += sum(int(x.cpu().flatten().contiguous().view(torch.uint8).sum()) for x in batch.flat())
         ids = None if label is None else class_ids(label, batch.size)
         if ids is not None and task.labels and 1 < len(task.labels) <= ids.max():
             raise DataError(
@@ -71,41 +83,142 @@ def check_evaluation(task: Task, data: EvalData) -> None:
             )
     if not shapes:
         raise DataError("The evaluation data has no batches.")
+    return samples, total
+
+
+class Remembered:
+    """A predictor that answers each batch once, for as long as `shelf` has room."""
+
+    def __init__(self, predictor: Predictor, shelf: Shelf) -> None:
+        self._predictor, self._shelf = predictor, shelf
+        self._places: dict[tuple[object, ...], int] = {}
+
+    def __call__(self, batch: Batch) -> Outputs:
+        check_deadline()
+        tensors = batch.tensors.values()
+        plain = repr([value for value in batch.inputs.values() if not tensors_of([value])])
+        key = digest(tensors), plain, *(x.shape for x in tensors)
+        if key in self._places:
+            return self._shelf[self._places[key]].inputs
+        outputs = {name: y.cpu() for name, y in self._predictor(batch).items()}
+        if not self._shelf.full:
+            self._shelf.add(Batch(outputs))
+            self._places[key] = len(self._shelf) - 1
+        return outputs
+
+
+@dataclass
+class Outcome:
+    """One file's evaluation. The estimates are None where the data gives no such figure."""
+
+    quality: Quality
+    notes: list[str]
+    changed: list[ChangedSample]
+    drop: Estimate | None = None
+    agreement: Estimate | None = None
 
 
 class Evaluation:
-    """Compares files with the original model. Making one checks the data, and scores the original."""
+    """Compares files with the original model. Making one checks the data, and scores the original.
+
+    Attributes:
+        samples: how many there are, unless only a user's metric can tell.
+    """
 
     def __init__(
         self, task: Task, data: EvalData, metric: Metric | None, example: Batch, forward: Forward | None
     ) -> None:
         self.task, self.data, self.metric, self.forward = task, data, metric, forward
-        self.original = module_predictor(task.model)
+        self.original, self.samples = module_predictor(task.model), None
         if metric is None:
-            check_evaluation(task, data)
+            self.samples, self._total = check_evaluation(task, data)
         else:
             self.like = run_module(task.model, example)
-            self.original_score = self._score(metric, self.original, "Scoring the original")
+            with stage("Scoring the original"):
+                self.original_score = self._score(self.original, data.source)
 
-    def measure(self, predictor: Predictor) -> tuple[Quality, list[str]]:
-        """The quality of `predictor` beside the original's, and notes on it."""
+    def remember(self, shelf: Shelf) -> None:
+        """Keep the original's answers, for when several files are to be measured."""
+        self.original = Remembered(self.original, shelf)
+
+    @property
+    def fingerprint(self) -> object:
+        """Of the data, in whatever order it comes."""
+        if self.metric is not None:
+            return f"{self.original_score:.5g}", getattr(self.metric, "__qualname__", None)
+        return self.samples, self._total
+
+    def figures(self, example: Batch) -> tuple[str | None, str | None]:
+        """The names of the score and of the agreement that a budget on this data is about."""
+        batch = example if self.metric else next(iter(self.data.batches()))
+        tally, outputs = Tally(self.task.kind), self.original(batch)
+        tally.add(batch, outputs, outputs)
+        score, agreement = _main_figures(tally.result())
+        score = "metric" if self.metric else "spearman" if self.data.pair_scores is not None else score
+        return score, "neighbours" if self.task.kind == "embedding" else agreement
+
+    def measure(self, predictor: Predictor, confidence: float | None = None) -> Outcome:
+        """`predictor` beside the original; with a `confidence`, also the estimates that a budget is about."""
         tally = Tally(self.task.kind, self.data.pair_scores if self.metric is None else None)
+        changes = Changes(self.task)
 
         def compare(batch: Batch) -> Outputs:
-            outputs = predictor(batch)
-            tally.add(batch, outputs, self.original(batch))
+            outputs, reference = predictor(batch), self.original(batch)
+            tally.add(batch, outputs, reference)
+            changes.add(batch, outputs, reference)
             return outputs
 
-        if self.metric is None:
-            for batch in track(self.data.batches(), "Evaluating", self.data.length):
-                compare(batch)
-            return tally.result(), sorted(tally.notes)
-        # Only the metric knows how to read its data, so agreement is taken on what it asks to predict.
-        score = self._score(self.metric, compare, "Evaluating")
-        quality = tally.result()
-        quality.scores["metric"], quality.reference_scores["metric"] = score, self.original_score
-        return quality, sorted(tally.notes)
+        with Shelf() as shelf:
+            if self.metric is None:
+                for batch in track(self.data.batches(), "Evaluating", self.data.length):
+                    compare(batch)
+                quality = tally.result()
+            else:
+                # Only the metric knows how to read its data, so agreement is taken on what it predicts.
+                predictor = predictor if confidence is None else Remembered(predictor, shelf)
+                with stage("Evaluating"):
+                    score = self._score(compare, self.data.source)
+                quality = tally.result()
+                quality.scores["metric"], quality.reference_scores["metric"] = score, self.original_score
+            outcome = Outcome(quality, sorted(tally.notes), changes.result())
+            if confidence is not None:
+                outcome.drop, outcome.agreement = (
+                    self._estimate(name, quality, tally, predictor, confidence) if name else None
+                    for name in _main_figures(quality)
+                )
+        return outcome
 
-    def _score(self, metric: Metric, predictor: Predictor, description: str) -> float:
-        with stage(description):
-            return user_score(metric, self.data.source, predictor, self.task.model, self.like, self.forward)
+    def _estimate(
+        self, name: str, quality: Quality, tally: Tally, predictor: Predictor, confidence: float
+    ) -> Estimate:
+        if name == "metric":
+            value = self.original_score - quality.scores[name]
+            interval = self.metric_interval(predictor, confidence)
+        else:
+            value, interval = tally.paired.value(name), tally.paired.interval(name, confidence)
+        return Estimate(name=name, value=value, interval=interval, confidence=confidence)
+
+    def metric_interval(self, predictor: Predictor, confidence: float) -> Interval | None:
+        """From the metric on lists of some of the data's batches. None if it takes no such list."""
+        source = self.data.source
+        if not isinstance(source, list | tuple | DataLoader | Dataset):
+            return None
+        batches = list(source)
+
+        def drop(kept: np.ndarray) -> float:
+            part = [batches[index] for index in kept]
+            return self._score(self.original, part) - self._score(predictor, part)
+
+        with suppress(DataError):
+            return jackknife(drop, len(batches), confidence, _METRIC_GROUPS)
+        return None
+
+    def _score(self, predictor: Predictor, source: Any) -> float:
+        assert self.metric is not None
+        return user_score(self.metric, source, predictor, self.task.model, self.like, self.forward)
+
+
+def _main_figures(quality: Quality) -> tuple[str | None, str | None]:
+    scores = (name for name in ("metric", "accuracy", "perplexity", "spearman") if name in quality.scores)
+    shares = (name for name in ("top1", "top_token", "neighbours") if name in quality.agreement)
+    return next(scores, None), next(shares, "match" if "relative_error" in quality.agreement else None)

@@ -9,25 +9,27 @@ from rich.console import Console, Group, JustifyMethod, RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from halka.report.schema import Latency, Machine, Measurement, Report, Timing, Totals
+from halka.report.schema import Latency, Machine, Measurement, Report, Rung, SearchSummary, Timing, Totals
 from halka.tasks.metrics import Quality
 
 # Latencies this close to each other, and sizes this close, count as the same.
-_SAME_SPEED = 1.05
-_SAME_SIZE = 1.01
+SAME_SPEED = 1.05
+SAME_SIZE = 1.01
 # Fewer zeros than this are there by chance, or an embedding's padding row.
 _LEAST_SPARSITY = 0.0005
 
 # name: (label, format of a value, the change from the reference's value to the model's)
-_SCORES: dict[str, tuple[str, str, Callable[[float, float], str]]] = {
+SCORES: dict[str, tuple[str, str, Callable[[float, float], str]]] = {
     "accuracy": ("Accuracy", "{:.2f}%", lambda old, new: f"{new - old:+.2f} points"),
     "perplexity": ("Perplexity", "{:,.2f}", lambda old, new: f"{new / old - 1:+.2%}"),
     "spearman": ("Spearman × 100", "{:.2f}", lambda old, new: f"{new - old:+.2f} points"),
     "metric": ("Your metric", "{:.5g}", lambda old, new: f"{new - old:+.3g}"),
 }
-_AGREEMENTS = {
+AGREEMENTS = {
     "top1": ("Same top answer", "{:.2f}%"),
     "top_token": ("Same top token", "{:.2f}%"),
+    "neighbours": ("Nearest neighbours kept", "{:.2f}%"),
+    "match": ("100% less the relative error", "{:.2f}%"),
     "kl": ("KL divergence", "{:.3g}"),
     "cosine": ("Cosine similarity", "{:.5f}"),
     "relative_error": ("Relative error", "{:.2%}"),
@@ -114,11 +116,11 @@ def bullets(heading: str, items: Sequence[str | Text]) -> list[RenderableType]:
 def shortfalls(report: Report) -> list[str]:
     """Plain statements of where compressing did not pay."""
     found = []
-    if report.size_ratio < _SAME_SIZE:
+    if report.size_ratio < SAME_SIZE:
         found.append("The compressed file is no smaller than the original.")
-    if report.speedup <= 1 / _SAME_SPEED:
+    if report.speedup <= 1 / SAME_SPEED:
         found.append(f"The compressed file is {1 / report.speedup:.2f}× slower than the original here.")
-    elif report.speedup < _SAME_SPEED:
+    elif report.speedup < SAME_SPEED:
         found.append("The compressed file is no faster than the original here.")
     return found
 
@@ -127,7 +129,7 @@ def quality_rows(quality: Quality) -> list[list[str | Text]]:
     """Rows of label, reference, model and change."""
     rows: list[list[str | Text]] = []
     for name, new in quality.scores.items():
-        label, form, change = _SCORES[name]
+        label, form, change = SCORES[name]
         old = quality.reference_scores.get(name)
         rows.append(
             [label, "", form.format(new), ""]
@@ -135,7 +137,7 @@ def quality_rows(quality: Quality) -> list[list[str | Text]]:
             else [label, form.format(old), form.format(new), change(old, new)]
         )
     for name, value in quality.agreement.items():
-        label, form = _AGREEMENTS[name]
+        label, form = AGREEMENTS[name]
         rows.append([label, "", form.format(value), ""])
     return rows
 
@@ -150,13 +152,13 @@ def quality_text(quality: Quality | None, held_out: bool = False) -> str:
     return f"{text}.\nThe change in accuracy is {-high:+.2f} to {-low:+.2f} points (95% paired interval)."
 
 
-def _file_rows(old: Measurement, new: Measurement, pytorch: Latency) -> list[list[str | Text]]:
+def file_rows(old: Measurement, new: Measurement, pytorch: Latency) -> list[list[str | Text]]:
     def size_row(label: str, before: int | None, after: int | None) -> list[str | Text]:
-        change = change_text(before, after, "smaller", "larger", _SAME_SIZE)
+        change = change_text(before, after, "smaller", "larger", SAME_SIZE)
         return [label, size_text(before), size_text(after), change]
 
     def speed(before: Latency) -> Text:
-        return change_text(before.median_ms, new.latency.median_ms, "faster", "slower", _SAME_SPEED)
+        return change_text(before.median_ms, new.latency.median_ms, "faster", "slower", SAME_SPEED)
 
     return [
         size_row("Size on disk", old.bytes, new.bytes),
@@ -167,7 +169,7 @@ def _file_rows(old: Measurement, new: Measurement, pytorch: Latency) -> list[lis
     ]
 
 
-def _pruning_rows(old: Totals | None, new: Totals) -> list[list[str | Text]]:
+def pruning_rows(old: Totals | None, new: Totals) -> list[list[str | Text]]:
     """A row for each figure that pruning changed."""
     if old is None:
         return []
@@ -193,9 +195,39 @@ def render_reasons(heading: str, reasons: Mapping[str, str]) -> list[RenderableT
     return bullets(f"{heading} ({len(reasons)})", items)
 
 
+def rung_text(rung: Rung) -> str:
+    verdict = "; ".join(rung.misses) or "within the budget"
+    return (
+        f"Rung {rung.name} ({rung.summary}): {size_text(rung.bytes)}, {rung.speedup:.2f}× as fast; {verdict}."
+    )
+
+
+def render_search(search: SearchSummary) -> list[RenderableType]:
+    rows = [
+        [
+            Text(cell, "bold" if position == search.chosen else "")
+            for cell in (
+                rung.summary,
+                size_text(rung.bytes),
+                f"{rung.speedup:.2f}×",
+                ""
+                if rung.drop is None
+                else format(rung.drop.value, ".3g" if rung.drop.name == "metric" else ".2f"),
+                "" if rung.agreement is None else f"{rung.agreement.value:.1f}%",
+                ("chosen" if search.met else "nearest")
+                if position == search.chosen
+                else "over" * bool(rung.misses),
+            )
+        ]
+        for position, rung in enumerate(search.rungs)
+    ]
+    listed = table(["Rung", "Size", "Speed", "Drop", "Agrees", ""], rows, left=(0, 5))
+    return [listed, "", *(Text(line, "" if search.met else "bold yellow") for line in search.statements), ""]
+
+
 def render_report(report: Report) -> Group:
-    rows = _file_rows(report.original, report.compressed, report.pytorch_latency)
-    rows += _pruning_rows(report.original_totals, report.totals)
+    rows = file_rows(report.original, report.compressed, report.pytorch_latency)
+    rows += pruning_rows(report.original_totals, report.totals)
     rows += quality_rows(report.quality) if report.quality else []
     calibration = (
         count_text(report.calibration_samples, "sample") if report.calibration_samples else "no data"
@@ -218,6 +250,7 @@ def render_report(report: Report) -> Group:
         "",
         table(["", "Original", "Compressed", "Change"], rows, left=(0, 3)),
         "",
+        *(render_search(report.search) if report.search else []),
         *([*problems, Text()] if problems else []),
         *(Text(fact) for fact in facts),
         *render_reasons("Not pruned", report.frozen),

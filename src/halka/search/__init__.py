@@ -1,1 +1,5 @@
-"""Meeting a budget."""
+"""Meeting a budget: what each choice costs, a ladder of candidates, and the walk up it."""
+
+from halka.search.run import draw_for, search
+
+__all__ = ["draw_for", "search"]

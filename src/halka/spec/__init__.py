@@ -3,6 +3,7 @@
 from halka.spec.budget import Budget
 from halka.spec.recipe import (
     NAMED_RECIPES,
+    Draw,
     FinetuneStep,
     PruneStep,
     QuantizeStep,
@@ -15,6 +16,7 @@ from halka.spec.target import Target, get_target
 __all__ = [
     "NAMED_RECIPES",
     "Budget",
+    "Draw",
     "FinetuneStep",
     "PruneStep",
     "QuantizeStep",

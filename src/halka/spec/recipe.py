@@ -98,6 +98,7 @@ class QuantizeStep(Settings):
     skip: Selectors = []
     overrides: list[Override] = []
     io: Literal["uint8", "int8"] | None = None
+    samples: Count | None = None
 
     @model_validator(mode="after")
     def _io_needs_static(self) -> "QuantizeStep":
@@ -134,12 +135,22 @@ class PruneStep(Strict):
     keep_flops: Annotated[float, Field(gt=0, lt=1)] | None = None
     method: Method | None = None
     spread: Literal["measured", "even", "global"] | None = None
+    widths: dict[str, Count] = {}
+    drop: Selectors = []
+    samples: Count | None = None
     repair: bool = True
     layers: Selectors | None = None
     skip: Selectors = []
 
     @property
+    def explicit(self) -> bool:
+        """Whether it names what to cut, and not how much."""
+        return bool(self.widths or self.drop)
+
+    @property
     def shapes(self) -> list[str]:
+        if self.explicit:
+            return ["channels"] * bool(self.widths) + ["layers"] * bool(self.drop)
         return [name for name in self.structure if name in SHAPES]
 
     @property
@@ -152,6 +163,10 @@ class PruneStep(Strict):
 
     @model_validator(mode="after")
     def _consistent(self) -> "PruneStep":
+        if self.explicit:
+            if others := self.model_fields_set & {"structure", "amount", "keep_flops", "method", "spread"}:
+                raise ValueError(f"widths and drop say what to cut, so leave out {', '.join(sorted(others))}")
+            return self
         try:
             free = [pattern for pattern in self.patterns if pattern.keep is None]
         except RecipeError as error:
@@ -191,6 +206,7 @@ class FinetuneStep(Strict):
 
     steps: Count | None = None
     time_limit: Seconds = None
+    pace: list[Count] = []
     loss: Literal["labels", "custom"] | None = None
     distill: Annotated[float, Field(ge=0, allow_inf_nan=False)] = 1.0
     hidden: bool = False
@@ -213,6 +229,9 @@ class FinetuneStep(Strict):
     def _consistent(self) -> "FinetuneStep":
         zeros = self.prune if self.prune and self.prune.patterns else None
         problems = {
+            "pace counts the steps, so leave out steps, time_limit and prune": self.pace
+            and (self.steps or self.time_limit or self.prune),
+            "widths and drop belong in a prune step of their own": self.prune and self.prune.explicit,
             "with distill 0 there is nothing to learn from; give a loss": not self.distill and not self.loss,
             "hidden states need a teacher to distill from": self.hidden and not self.distill,
             "while training, prune either shapes or zeros": zeros and zeros.shapes,
@@ -251,10 +270,18 @@ class Step(Strict):
         return self.finetune.prune if self.finetune else self.prune
 
 
+class Draw(Strict):
+    """How many samples to draw from a file, at random, with long texts the likelier."""
+
+    calibration: Count
+    training: Count
+
+
 class Recipe(Strict):
     """What to do to a model, step by step."""
 
     version: Literal[1] = 1
+    draw: Draw | None = None
     steps: list[Step] = Field(min_length=1)
 
     @classmethod
@@ -313,6 +340,7 @@ def validated(kind: type[M], fields: Mapping[str, Any]) -> M:
 
 
 _HOLDERS: dict[str, type[BaseModel]] = {
+    "draw": Draw,
     "steps": Step,
     "quantize": QuantizeStep,
     "overrides": Override,

@@ -51,6 +51,11 @@ def fits_blocked_kernel(weights: Format) -> bool:
     return weights.name == "int4" and weights.group_size in (16, 32, 64, 128, 256)
 
 
+def gathers_packed(weights: Format, columns: int) -> bool:
+    """Whether its GatherBlockQuantized looks up rows of this table. The zero points must fill whole bytes."""
+    return fits_blocked_kernel(weights) and columns % (2 * (weights.group_size or 1)) == 0
+
+
 def _onnx_weights(name: str, role: str, activations: str | None) -> Format:
     plain = Format(name)
     if plain.kind == "float" or plain.bits > 8:

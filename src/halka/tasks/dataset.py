@@ -62,6 +62,12 @@ class Dataset:
         held = spread(len(self.items), count, seed)
         return self._subset(sorted(set(range(len(self.items))) - set(held))), self._subset(held)
 
+    def drawn(self, n: int, seed: int) -> "Dataset":
+        """`n` samples at random. A text's chance goes with the square of its length: long ones teach more."""
+        rng, length = random.Random(seed), self.length or (lambda _: 1)
+        keys = [rng.expovariate(1) / max(length(item), 1) ** 2 for item in self.items]
+        return self._subset(sorted(range(len(keys)), key=keys.__getitem__)[: max(1, n // self._width)])
+
     @property
     def _width(self) -> int:
         return 2 if self.paired else 1

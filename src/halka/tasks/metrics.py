@@ -2,10 +2,9 @@
 
 import dataclasses
 import math
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from statistics import NormalDist
 from typing import Any
 
 import torch
@@ -15,6 +14,7 @@ from torch import Tensor, nn
 from halka.calibration import Batch, to_batch
 from halka.errors import DataError, HalkaError, ModelError, brief
 from halka.graph import bind
+from halka.tasks.paired import Paired, neighbours_kept, spearman
 
 Outputs = dict[str, Tensor]
 Predictor = Callable[[Batch], Outputs]
@@ -48,7 +48,8 @@ class Tally:
         self.samples = 0
         self.notes: set[str] = set()
         self._means: dict[tuple[str, int], list[float]] = defaultdict(lambda: [0.0, 0])
-        self._disputed: Counter[str] = Counter()
+        self.paired = Paired()
+        self._vectors: list[Tensor] = []
         self._unpaired: dict[int, Tensor] = {}
         self._similarities: dict[int, list[Tensor]] = defaultdict(list)
 
@@ -92,15 +93,21 @@ class Tally:
         for name, scale in (("top1", 100), ("top_token", 100), ("kl", 1), ("cosine", 1)):
             if (name, 0) in means:
                 quality.agreement[name] = scale * means[name, 0]
-        if errors := [index for name, index in means if name == "error"]:
-            quality.agreement["relative_error"] = max(
-                math.sqrt(means["error", index] / max(means["energy", index], 1e-30)) for index in errors
-            )
+        errors = {
+            index: math.sqrt(means["error", index] / max(means["energy", index], 1e-30))
+            for name, index in means
+            if name == "error"
+        }
+        if errors:
+            quality.agreement["relative_error"] = max(errors.values())
+            self.paired.rename(f"error {max(errors, key=errors.__getitem__)}", "match")
+        if sum(each.shape[1] for each in self._vectors) > 2:
+            self.paired.add("neighbours", neighbours_kept(*torch.cat(self._vectors, 1)))
+            quality.agreement["neighbours"] = self.paired.value("neighbours")
+        if self.pair_scores is not None and 1 in self._similarities:
+            self.paired.add("spearman", *(torch.cat(self._similarities[n]) for n in (0, 1)), self.pair_scores)
         if ("correct", 1) in means:
-            labelled = int(self._means["correct", 1][1])
-            quality.accuracy_drop_interval = drop_interval(
-                self._disputed["lost"], self._disputed["gained"], labelled
-            )
+            quality.accuracy_drop_interval = self.paired.interval("accuracy")
         return quality
 
     def _mean(self, name: str, values: Tensor, index: int = 0) -> None:
@@ -120,14 +127,13 @@ class Tally:
     def _add_classes(self, logits: list[Tensor], ids: Tensor | None) -> None:
         """logits: [batch, classes] for each model. A negative id marks a sample with no label."""
         if len(logits) == 2:
-            self._add_distributions("top1", *logits)
+            self.paired.add("top1", self._add_distributions("top1", *logits))
         if ids is None:
             return
         correct = [(side.argmax(-1) == ids)[ids >= 0] for side in logits]
         for side, hits in enumerate(correct):
             self._mean("correct", hits, side)
-        self._disputed["lost"] += int((correct[-1] & ~correct[0]).sum())
-        self._disputed["gained"] += int((correct[0] & ~correct[-1]).sum())
+        self.paired.add("accuracy", correct[-1].int() - correct[0].int())
 
     def _add_tokens(self, logits: list[Tensor], ids: Tensor | None, mask: Tensor | None) -> None:
         """logits: [batch, tokens, vocabulary] for each model; position t predicts ids[t + 1]."""
@@ -136,23 +142,33 @@ class Tally:
         targets = torch.full(shape, -100)
         if ids is not None and ids.shape == shape:
             targets[:, :-1] = ids.cpu().masked_fill(~real, -100)[:, 1:]
+        sums = torch.zeros(
+            shape[0], 3, dtype=torch.float64
+        )  # by sample: the rise in loss, targets, same tokens
         for rows in real.flatten().nonzero()[:, 0].split(max(1, _CHUNK // logits[0].shape[-1])):
             chunks = [side.flatten(0, 1)[rows] for side in logits]
             wanted = targets.flatten()[rows]
-            for side, chunk in enumerate(chunks):
-                self._mean("loss", F.cross_entropy(chunk, wanted, reduction="none")[wanted >= 0], side)
+            losses = [F.cross_entropy(chunk, wanted, reduction="none") for chunk in chunks]
+            for side, loss in enumerate(losses):
+                self._mean("loss", loss[wanted >= 0], side)
             if len(chunks) == 2:
-                self._add_distributions("top_token", *chunks)
+                parts = losses[0] - losses[1], wanted >= 0, self._add_distributions("top_token", *chunks)
+                sums.index_add_(0, rows // shape[1], torch.stack(parts, 1).double())
+        self.paired.add("perplexity", sums[:, 0], sums[:, 1])
+        self.paired.add("top_token", sums[:, 2], real.sum(1))
 
-    def _add_distributions(self, name: str, logits: Tensor, reference: Tensor) -> None:
-        self._mean(name, logits.argmax(-1) == reference.argmax(-1))
+    def _add_distributions(self, name: str, logits: Tensor, reference: Tensor) -> Tensor:
+        """Returns where the answers are the same."""
+        self._mean(name, same := logits.argmax(-1) == reference.argmax(-1))
         log_q, log_p = logits.log_softmax(-1), reference.log_softmax(-1)
         self._mean("kl", (log_p.exp() * (log_p - log_q)).sum(-1).clamp_min(0))
+        return same
 
     def _add_embeddings(self, vectors: list[Tensor]) -> None:
         """vectors: [batch, width] for each model. A pair may straddle two batches."""
         if len(vectors) == 2:
             self._mean("cosine", F.cosine_similarity(vectors[0], vectors[1], dim=-1))
+            self._vectors.append(torch.stack(vectors))
         if self.pair_scores is None:
             return
         for side, rows in enumerate(vectors):
@@ -165,8 +181,10 @@ class Tally:
         for index, (output, reference) in enumerate(zip(outputs, references, strict=False)):
             if output.shape != reference.shape:
                 continue
+            squares = torch.stack(torch.atleast_1d(output - reference, reference)).square()
             if mask is not None and mask.ndim == 2 and output.ndim > 2 and output.shape[:2] == mask.shape:
-                output, reference = output[mask], reference[mask]
+                output, reference, squares[:, ~mask] = output[mask], reference[mask], 0
+            self.paired.add(f"error {index}", *squares[..., None].flatten(2).sum(2))
             self._mean("error", (output - reference).square(), index)
             self._mean("energy", reference.square(), index)
             if index == 0 and output.ndim > 1 and output[:1].numel() > 1:
@@ -182,29 +200,6 @@ def label_of(batch: Batch) -> Tensor | None:
 def class_ids(label: Tensor, rows: int) -> Tensor | None:
     """The label as [rows] class indices, or None if it is something else."""
     return None if label.is_floating_point() or label.numel() != rows else label.flatten().long()
-
-
-def drop_interval(lost: int, gained: int, samples: int, confidence: float = 0.95) -> tuple[float, float]:
-    """Interval of the accuracy drop in points, from the answers that only one of two models got right.
-
-    Bonett and Price's adjusted Wald interval for paired proportions.
-    """
-    down, up = (lost + 1) / (samples + 2), (gained + 1) / (samples + 2)
-    half = NormalDist().inv_cdf((1 + confidence) / 2) * math.sqrt(
-        (down + up - (down - up) ** 2) / (samples + 2)
-    )
-    return 100 * max(-1.0, down - up - half), 100 * min(1.0, down - up + half)
-
-
-def spearman(a: Tensor, b: Tensor) -> float:
-    """Rank correlation of two vectors; ties share their mean rank. 0 if either is constant."""
-    return F.cosine_similarity(_centred_ranks(a), _centred_ranks(b), dim=0).item()
-
-
-def _centred_ranks(values: Tensor) -> Tensor:
-    _, group, counts = values.unique(return_inverse=True, return_counts=True)
-    ranks = (counts.cumsum(0) - counts.double() / 2)[group]
-    return ranks - ranks.mean()
 
 
 def user_score(

@@ -2,7 +2,7 @@
 
 import math
 import time
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from itertools import islice
 
 import torch
@@ -18,6 +18,7 @@ from halka.training.gradual import Ramp
 from halka.training.modules import TrainableStore
 from halka.training.objective import Objective
 from halka.training.optimizer import Optimizer
+from halka.training.pace import STRETCHES, Pace
 from halka.training.resume import TrainingFile
 
 DEFAULT_STEPS = 1000
@@ -40,6 +41,7 @@ class Position:
     seconds: float = 0.0
     caution: float = 1.0  # multiplies the rates
     diverged: bool = False
+    pace: list[int] = field(default_factory=list)
 
 
 class Loop:
@@ -54,7 +56,9 @@ class Loop:
         step: FinetuneStep,
         file: TrainingFile | None,
         started: float,
+        paced: bool,
     ) -> None:
+        """A `paced` run fills its time limit by a pace, which it records."""
         self._objective, self._optimizer, self._feed, self._ramp = objective, optimizer, feed, ramp
         self._file, self._started, self._seed = file, started, torch.initial_seed() % 2**31
         self._steps = step.steps or (math.inf if step.time_limit else DEFAULT_STEPS)
@@ -63,7 +67,8 @@ class Loop:
         before = time.monotonic()
         loss = self._held_loss()
         self._reserve = processes.gathered(1.5 * (time.monotonic() - before))[0]  # for the last check
-        self._best, self.at = self._snapshot(), Position(loss, loss)
+        self._best, self.at = self._snapshot(), Position(loss, loss, pace=list(step.pace))
+        self._stretches = len(step.pace) or STRETCHES * paced
 
     def _state(self) -> dict[str, Tensor]:
         """All that training changes."""
@@ -92,6 +97,8 @@ class Loop:
         return sum(processes.gathered(total)) / sum(batch.size for batch in held)
 
     def _progress(self, ahead: float = 0.0) -> float:
+        if self._stretches:
+            return Pace(self.at.pace, self._stretches).progress(self.at.step + ahead)
         by_time = (self.at.seconds + self._reserve) / self._seconds
         return min(1.0, max((self.at.step + ahead) / self._steps, by_time))
 
@@ -113,6 +120,9 @@ class Loop:
         with meter("Training", 1000) as show:
             while not at.diverged and self._progress() < 1:
                 batch, number = next(batches)
+                each = at.seconds / at.step if at.step else 2 * self._reserve / len(self._feed.held)
+                left = self._seconds - at.seconds - 2 * self._reserve
+                Pace(at.pace, self._stretches).plan(at.step, left, each)
                 self._train_on(batch, number)
                 if not at.diverged and (due := self._last_mark(batch.size)) > at.checks:
                     at.checks, saved_at = due, -math.inf

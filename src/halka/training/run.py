@@ -39,6 +39,7 @@ class Lessons:
     teacher: nn.Module | None = None
     loss: Loss | None = None
     checkpoint: Path | None = None
+    paced: bool = False  # record how the time limit was filled, so that the run can be repeated
 
 
 def train_model(
@@ -81,7 +82,7 @@ def train_model(
             )
             file = TrainingFile(lessons.checkpoint / f"training-{turn + 1}.safetensors", identity)
         ramp = Ramp(work, to_prune, step.prune) if step.prune else None
-        end = Loop(objective, optimizer, feed, ramp, step, file, started).run()
+        end = Loop(objective, optimizer, feed, ramp, step, file, started, lessons.paced).run()
     ledger.with_zeros += [name for name in to_prune if name not in ledger.with_zeros]
     _record(end, sum(batch.size for batch in feed.held), ledger)
     return freeze_model(work)
@@ -124,7 +125,9 @@ def _try_a_step(objective: Objective, feed: Feed) -> None:
 
 
 def _record(end: Position, held: int, ledger: Ledger) -> None:
-    summary = TrainingSummary(end.step, end.seconds, held, end.first_loss, end.best_loss, end.best_step)
+    summary = TrainingSummary(
+        end.step, end.seconds, held, end.first_loss, end.best_loss, end.best_step, end.pace
+    )
     ledger.training.append(asdict(summary))
     kept = (
         f"the best state, from step {end.best_step:,}" if end.best_step else "the weights as they were given"

@@ -12,7 +12,8 @@ import torch
 
 from halka.layers import WeightStore
 from halka.numerics import pack
-from halka.targets.onnx.builder import Builder
+from halka.spec.target import gathers_packed
+from halka.targets.onnx.builder import MICROSOFT, Builder
 
 _INT32, _INT8, _UINT8 = ir.DataType.INT32, ir.DataType.INT8, ir.DataType.UINT8
 
@@ -48,11 +49,22 @@ class Weight:
             if self.store.mask is not None:
                 values = self._scattered(b.cast(values), np.float32(0))
             return b.cast(values if index is None else b.op("Gather", values, index))
+        if index is not None and gathers_packed(self.format, self.columns) and self.store.mask is None:
+            return self._gathered(index)
         codes = self._codes(index)
         steps = b.cast(codes) if table is None else b.op("Gather", table, b.cast(codes, _INT32))
         if self.store.zero_point is not None:
             steps = b.op("Sub", steps, self._per_column("zero_point", index))
         return b.op("Mul", steps, self._per_column("scale", index))
+
+    def _gathered(self, index: ir.Value) -> ir.Value:
+        b, sizes = self.b, {"block_size": self.format.group_size, "gather_axis": 0, "quantize_axis": 1}
+        parts = self._part("data"), index, b.cast(self._part("scale")), self._packed_zeros()
+        return b.op("GatherBlockQuantized", *parts, domain=MICROSOFT, bits=4, **sizes)
+
+    def _packed_zeros(self) -> ir.Value | None:
+        zeros = self.store.zero_point
+        return None if zeros is None else self.b.constant(pack(zeros.int(), 4), f"{self.name}.zeros")
 
     def _narrowest_floats(self) -> torch.Tensor:
         if self.store.data.is_floating_point():
@@ -138,7 +150,7 @@ class Weight:
 
     def blocks(self) -> tuple[ir.Value, ir.Value, ir.Value | None]:
         """The codes, scales and zero points of MatMulNBits."""
-        b, size, zero_point = self.b, self.format.group_size or 0, self.store.zero_point
+        b, size = self.b, self.format.group_size or 0
         count = -(-self.columns // size)
         if self.store.mask is None:
             data = self._padded(self._part("data"), count * size // 2 - self.store.data.shape[1])
@@ -147,5 +159,4 @@ class Weight:
             pairs = b.op("Reshape", self._padded(nibbles, count * size - self.columns), [-1, 2])
             data = b.cast(b.op("MatMul", pairs, np.array([1, 16], np.int32)), _UINT8)
         data = b.op("Reshape", data, [self.rows, count, size // 2])
-        zeros = None if zero_point is None else b.constant(pack(zero_point.int(), 4), f"{self.name}.zeros")
-        return data, b.cast(self._part("scale")), zeros
+        return data, b.cast(self._part("scale")), self._packed_zeros()

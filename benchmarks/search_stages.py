@@ -1,0 +1,119 @@
+"""The stages of the search benchmark. Each leaves its files for the next, so they can be run apart."""
+
+import json
+import os
+import subprocess
+import sys
+import time
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from pathlib import Path
+
+import numpy as np
+from cases import calibration_feeds, evaluation_feeds, timed_feed
+from compare import predict_all, run_peer
+from peers import Job
+from runtimes import THREADS, circumstances, onnx_runtime
+from scores import score
+from search_cases import MAX_DROP, SearchCase, split
+
+from halka.report import Report
+from halka.report.latency import time_calls
+from halka.tasks import load_task
+
+_ROUNDS = 15
+
+
+@dataclass
+class Run:
+    name: str
+    case: SearchCase
+    data: Path
+    root: Path
+    minutes: float | None
+
+    def __post_init__(self) -> None:
+        self.work = self.root / "search" / self.case.source.model.replace("/", "-")
+        self.out, self.facts = self.work / self.name, self.work / f"{self.name}.json"
+        self.paths = split(self.case.source, self.data, self.work)
+        seen, chooses = (str(path.resolve()) for path in self.paths[:2])
+        self.source = replace(self.case.source, calibration=seen, evaluation=chooses, samples=None)
+        self.peers = ["fp32", "onnxruntime", "nncf", *["onnxruntime_fused"] * self.source.transformer]
+
+    @cached_property
+    def job(self) -> Job:
+        task = load_task(self.source.model)
+        return Job(self.source, task, calibration_feeds(task, self.source, self.data), self.work)
+
+    @cached_property
+    def evaluation(self) -> tuple[list, np.ndarray]:
+        return evaluation_feeds(self.job.task, self.source, self.data)
+
+    def peer(self, name: str) -> tuple:
+        return run_peer(name, self.job, self.evaluation[0], timed_feed(self.job.task))
+
+
+def peers(run: Run) -> None:
+    for name in run.peers:
+        run.peer(name)
+
+
+def search(run: Run) -> None:
+    """The command, in a process of its own so that its time and peak memory are its own."""
+    task, minutes = load_task(run.source.model), run.minutes or run.case.minutes
+    size = int(sum(parameter.nbytes for parameter in task.model.parameters()) / run.case.smaller)
+    flags = {"data": run.paths[0], "eval": run.paths[1], "max-drop": MAX_DROP, "max-size": size}
+    flags |= {"prefer": run.case.prefer, "time-limit": f"{minutes}m", "out": run.out}
+    flags |= {"seq-len": 128} if task.modality == "text" else {}
+    del task
+    command = [sys.executable, "-m", "halka", "compress", run.source.model]
+    started = time.monotonic()
+    child = subprocess.Popen([*command, *(f"--{name}={value}" for name, value in flags.items())])
+    _, status, usage = os.wait4(child.pid, 0)
+    facts = {"seconds": time.monotonic() - started, "limit": 60 * minutes, "threads": THREADS}
+    facts |= {"peak_bytes": 1024 * usage.ru_maxrss, "status": os.waitstatus_to_exitcode(status)}
+    run.facts.write_text(json.dumps(facts))
+
+
+def _folder(run: Run) -> Path:
+    return run.out / "nearest" if (run.out / "nearest").exists() else run.out
+
+
+def unseen(run: Run) -> None:
+    case = replace(run.source, evaluation=str(run.paths[2].resolve()))
+    feeds, targets = evaluation_feeds(run.job.task, case, run.data)
+    if not (saved := run.work / "fp32-unseen.npy").exists():
+        np.save(saved, predict_all("fp32", onnx_runtime(run.job.float_file), feeds))
+    ours, exact = predict_all("halka", onnx_runtime(_folder(run) / "model.onnx"), feeds), np.load(saved)
+    found = score(ours, exact, ours, targets if len(targets) else exact.argmax(1))
+    kept = ["samples", "agreement", *["quality", "fp32_quality"] * bool(len(targets))]
+    facts = json.loads(run.facts.read_text()) | {"unseen": {name: found[name] for name in kept}}
+    run.facts.write_text(json.dumps(facts))
+
+
+def timed(run: Run) -> dict:
+    report, methods, outputs = Report.load(_folder(run)), {"halka": {}}, {}
+    runners = {"halka": onnx_runtime(_folder(run) / "model.onnx")}
+    for name in run.peers:
+        methods[name], outputs[name], runners[name] = run.peer(name)
+        found = score(outputs[name], outputs["fp32"], outputs["fp32"], run.evaluation[1])
+        methods[name] |= {"drop": found["fp32_quality"] - found["quality"]}
+    example = timed_feed(run.job.task)
+    latencies = time_calls([partial(runner, example) for runner in runners.values()], _ROUNDS)
+    for name, latency in zip(runners, latencies, strict=True):
+        methods[name]["ms"] = latency.median_ms
+    methods["halka"]["bytes"] = report.compressed.bytes
+    details = {"rungs": {"__all__": {"quality", "latency", "original_latency"}}, "statements": True}
+    summary = report.search.model_dump(mode="json", exclude=details)
+    for row, rung in zip(summary["rungs"], report.search.rungs, strict=True):
+        row["speedup"] = rung.speedup
+    entry = {"methods": methods, "search": summary, "samples": report.quality.samples}
+    return (
+        json.loads(run.facts.read_text())
+        | {"search_threads": report.timing.threads}
+        | entry
+        | circumstances("openvino", "nncf")
+    )
+
+
+STAGES = {"peers": peers, "search": search, "unseen": unseen, "time": timed}

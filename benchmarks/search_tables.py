@@ -1,0 +1,91 @@
+"""Write the results of search.py into docs/search-benchmarks.md, between its two markers."""
+
+import json
+
+from search_cases import MAX_DROP, SEARCHES
+from tables import LABELS, ROOT, machine_text, table, write_results
+
+START = "<!-- results: written by benchmarks/search_tables.py -->"
+_MOST_MEMORY = 8e9
+
+
+def render(results: dict) -> str:
+    entries = {name: results[name] for name in SEARCHES if name in results}
+    header = ["model", "speed ÷ fastest peer's", "times smaller", "drop where it chose", "unseen"]
+    header += ["minutes, of the limit", "on threads", "GB"]
+    parts = [*dict.fromkeys(map(machine_text, entries.values()))]
+    parts.append(table(header, [_goals(name, entry) for name, entry in entries.items()]))
+    return "\n\n".join([*parts, *(_section(name, entry) for name, entry in entries.items())])
+
+
+def fastest_peer(methods: dict) -> tuple[str, bool]:
+    """And whether it is within the budget. If none is, the fastest all the same."""
+    peers = [name for name in methods if name not in ("halka", "fp32")]
+    within = [name for name in peers if methods[name]["drop"] <= MAX_DROP]
+    return min(within or peers, key=lambda name: methods[name]["ms"]), bool(within)
+
+
+def _against(text: str, met: bool, goal: str) -> str:
+    return f"{text} ({goal})" if met else f"**{text}** ({goal}: missed)"
+
+
+def _goals(name: str, entry: dict) -> list[str]:
+    case, methods, unseen = SEARCHES[name], entry["methods"], entry["unseen"]
+    peer, within = fastest_peer(methods)
+    speed = methods[peer]["ms"] / methods["halka"]["ms"]
+    smaller = methods["fp32"]["bytes"] / methods["halka"]["bytes"]
+    drop = entry["search"]["rungs"][entry["search"]["chosen"]]["drop"]["value"]
+    fresh = f"{unseen['agreement']:.1f}% agree"
+    if "quality" in unseen:
+        lost = unseen["fp32_quality"] - unseen["quality"]
+        fresh = f"drop {lost:.2f}"
+        if case.unseen_drop:
+            fresh = _against(fresh, lost <= case.unseen_drop, f"≤ {case.unseen_drop}")
+    ratio = f"{speed:.2f}" + "†" * (not within)
+    return [
+        case.title,
+        _against(ratio, speed >= case.speed, f"≥ {case.speed}") if case.speed else ratio,
+        _against(f"{smaller:.2f}", smaller >= case.smaller, f"≥ {case.smaller}"),
+        _against(f"{drop:.2f}", drop <= MAX_DROP, f"≤ {MAX_DROP}"),
+        fresh,
+        f"{entry['seconds'] / 60:.1f} of {entry['limit'] / 60:g}",
+        str(entry["search_threads"]),
+        _against(f"{entry['peak_bytes'] / 1e9:.1f}", entry["peak_bytes"] <= _MOST_MEMORY, "≤ 8"),
+    ]
+
+
+def _section(name: str, entry: dict) -> str:
+    methods, search = entry["methods"], entry["search"]
+    peers = "; ".join(
+        f"{LABELS[peer]} {row['ms']:.1f} ms" + f", drop {row['drop']:.2f}" * (peer != "fp32")
+        for peer, row in methods.items()
+        if peer != "halka"
+    )
+    rows = [
+        [
+            ("**{}**" if position == search["chosen"] else "{}").format(rung["summary"]),
+            f"{rung['bytes'] / 1e6:.1f}",
+            f"{rung['speedup']:.2f} ({rung['predicted_speedup']:.2f})",
+            "{:.2f} ({:.2f} to {:.2f})".format(rung["drop"]["value"], *rung["drop"]["interval"]),
+            f"{rung['agreement']['value']:.1f}",
+            "no" if rung["misses"] else "yes",
+        ]
+        for position, rung in enumerate(search["rungs"])
+    ]
+    header = ["rung", "MB", "speed-up (predicted)", "drop (95% interval)", "agreement", "passed"]
+    phases = sorted(search["seconds"].items(), key=lambda phase: -phase[1])
+    spent = ", ".join(f"{phase} {seconds:.0f}" for phase, seconds in phases)
+    return "\n\n".join(
+        [
+            f"### {SEARCHES[name].title}",
+            f"**halka {methods['halka']['ms']:.1f} ms**; {peers}.",
+            table(header, rows),
+            f"{entry['samples']:,} samples chose, {entry['unseen']['samples']:,} were unseen. Seconds: "
+            + f"{spent}.",
+        ]
+    )
+
+
+if __name__ == "__main__":
+    found = json.loads((ROOT / "benchmarks" / "results" / "search.json").read_text())
+    write_results(ROOT / "docs" / "search-benchmarks.md", START, render(found))

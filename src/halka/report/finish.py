@@ -1,0 +1,84 @@
+"""The last measurements of a compressed file, and the rest of its folder."""
+
+from pathlib import Path
+
+from halka import processes
+from halka.checkpoint import save_checkpoint
+from halka.layers import TrainingSummary, ledger_of
+from halka.report.details import gather_details
+from halka.report.folder import CHECKPOINT, HTML_FILE, MODEL_STEM, RECIPE
+from halka.report.html import write_html
+from halka.report.machine import this_machine
+from halka.report.measure import measure, timing_of
+from halka.report.schema import FILE_NAME, Report, Totals
+from halka.report.setting import HELD_OUT, Candidate, Setting
+from halka.report.survey import summarize_groups, survey_layers
+from halka.spec import Recipe, Target
+from halka.targets.onnx import Runner
+from halka.tasks import describe
+
+
+def finish(setting: Setting, candidate: Candidate, target: Target, folder: Path) -> Report:
+    """`folder` holds the candidate's exported file."""
+    task, small, threads, search = setting.task, candidate.model, setting.threads, candidate.search
+    file, ledger = folder / f"{MODEL_STEM}{target.suffix}", ledger_of(small)
+    shapes = Runner(file, 1).shapes
+    timed, traced = (setting.batch_for(shapes, size) for size in (setting.batch_size, 2))
+    files = [(setting.original_file, timed.tensors), (file, timed.tensors)]
+    with processes.in_turn():
+        (original, compressed), (pytorch,) = measure(files, [(task.model, timed)], threads)
+    if search and search.budget.speedup:  # the verdict and the table must rest on one measurement
+        rung = search.rungs[search.chosen]
+        original.latency, compressed.latency = rung.original_latency, rung.latency
+
+    recipe = Recipe.load(ledger.recipe or {})
+    task.save_assets(folder)
+    save_checkpoint(small, folder / CHECKPOINT, describe(small))
+    (folder / RECIPE).write_text(recipe.to_yaml(), encoding="utf-8")
+    notes = [*setting.data.notes, *ledger.notes, *candidate.notes, *[HELD_OUT] * setting.held_out]
+    original_totals = groups = None
+    earlier = ledger_of(task.model)  # its own steps and edits are in its shapes already
+    steps = recipe.steps[len(earlier.recipe["steps"]) if earlier.recipe else 0 :]
+    if pruning := [step.cut for step in steps if step.cut]:
+        original_totals = Totals.of(survey_layers(task.model, timed))
+        groups, why_not = summarize_groups(task.model, traced, ledger.edits[len(earlier.edits) :])
+        notes += why_not + [target.zeros_notice for step in pruning if step.patterns]
+    report = Report(
+        model=task.name,
+        task=task.kind,
+        target=target.name,
+        recipe=ledger.recipe or {},
+        compress_seconds=candidate.seconds,
+        calibration_samples=ledger.samples,
+        original=original,
+        compressed=compressed,
+        pytorch_latency=pytorch,
+        timing=timing_of(timed.tensors, threads),
+        quality=candidate.quality,
+        held_out=setting.held_out,
+        export_error=candidate.export_error,
+        operators=candidate.operators,
+        layers=survey_layers(small, timed),
+        original_totals=original_totals,
+        groups=groups,
+        frozen=ledger.frozen,
+        training=[TrainingSummary(**each) for each in ledger.training],
+        left_in_float=ledger.left_in_float,
+        search=search,
+        details=gather_details(
+            task,
+            small,
+            file,
+            setting.data.calibration,
+            timed,
+            threads,
+            candidate.changed,
+            setting.original_file,
+        ),
+        notes=list(dict.fromkeys(notes)),
+        files=sorted([FILE_NAME, HTML_FILE, *(entry.name for entry in folder.iterdir())]),
+        machine=this_machine(),
+    )
+    write_html(report, folder / HTML_FILE)
+    report.save(folder / FILE_NAME)
+    return report

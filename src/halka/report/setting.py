@@ -1,0 +1,100 @@
+"""What a compression starts from, and what it ends with."""
+
+import time
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+from torch import nn
+
+from halka.calibration import Batch, Forward, to_batch
+from halka.errors import DataError, warn
+from halka.graph import with_tensors
+from halka.pipeline.data import Data
+from halka.progress import stage
+from halka.report.changes import ChangedSample
+from halka.report.measure import resize_inputs
+from halka.report.quality import Evaluation
+from halka.report.schema import SearchSummary
+from halka.targets.onnx import Runner, export_onnx
+from halka.tasks import Task
+from halka.tasks.metrics import Metric, Quality
+
+HELD_OUT = (
+    "With no evaluation data, quality is measured on a held-out part of the data. If the model was trained "
+    "on that data, its scores flatter: give separate data with --eval (eval_data= in Python)."
+)
+
+
+@dataclass
+class Candidate:
+    """A compressed model whose file has been written and evaluated."""
+
+    model: nn.Module
+    export_error: float
+    operators: dict[str, int]
+    quality: Quality | None
+    changed: list[ChangedSample]
+    notes: list[str]
+    seconds: float
+    search: SearchSummary | None = None
+
+
+@dataclass
+class Setting:
+    """The original with its data and its own exported file. Making one checks that all of them work."""
+
+    task: Task
+    data: Data
+    original_file: Path
+    metric: Metric | None
+    forward: Forward | None
+    threads: int
+    batch_size: int
+    seq_len: int | None
+    standard: bool  # whether to time the task's standard input, and not one like the user's batches
+
+    def __post_init__(self) -> None:
+        self.example, source = self._example(), self.data.evaluation
+        self.held_out = bool(source and source.held_out)
+        self.evaluation = (
+            Evaluation(self.task, source, self.metric, self.example, self.forward) if source else None
+        )
+        if self.held_out:
+            warn(HELD_OUT)
+
+    def export_original(self) -> None:
+        started = time.perf_counter()
+        with stage("Exporting the original"):
+            for note in export_onnx(self.task.model, self.original_file, self.example).notes:
+                warn(note)
+        self.export_seconds = time.perf_counter() - started
+
+    @cached_property
+    def timed(self) -> Batch:
+        return self.batch_for(Runner(self.original_file, 1).shapes, self.batch_size)
+
+    def batch_for(self, shapes: dict[str, list[int | str]], batch_size: int) -> Batch:
+        """An input to time a file with, whose inputs have these `shapes`."""
+        task, example = self.task, self.example
+        if task.modality != "array" and (self.standard or self.seq_len):
+            inputs = task.example(batch_size, self.seq_len)
+            if inputs is not None and inputs.keys() == example.inputs.keys():
+                return to_batch(task.model, inputs)
+        return Batch(with_tensors(example.inputs, resize_inputs(example.tensors, shapes, batch_size)))
+
+    def _example(self) -> Batch:
+        """A batch to export with: a real one where there is data."""
+        if self.data.calibration is not None:
+            return next(iter(self.data.calibration))
+        if self.data.evaluation is not None:
+            with suppress(DataError):  # only a user's metric may know how to read it
+                for batch in self.data.evaluation.batches():
+                    return batch
+        if (inputs := self.task.example(2, self.seq_len)) is not None:
+            return to_batch(self.task.model, inputs)
+        raise DataError(
+            "halka cannot tell what inputs this model takes, and needs some to export it. "
+            "Give at least one batch with --data (data= in Python)."
+        )

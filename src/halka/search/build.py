@@ -1,0 +1,132 @@
+"""From a plan to a model, by recipe steps that give the same model when they are run without a search."""
+
+import glob
+import shutil
+from collections import defaultdict
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from halka.calibration import Spool
+from halka.errors import CheckpointError
+from halka.layers import ledger_of, make_plain, renamed, unpack_sparse, weight_names, working_copy
+from halka.pipeline import run_recipe
+from halka.pruning import Atlas, start_run
+from halka.report.setting import Setting
+from halka.search.formats import Option
+from halka.search.menu import Plan
+from halka.spec import Draw, PruneStep, Recipe, Target
+from halka.training import Lessons
+
+_IN_FLOAT = "computes in float, with compressed weights: the search found integers here not worth their cost"
+
+
+@dataclass
+class Builder:
+    setting: Setting
+    target: Target
+    batches: Spool
+    training: Any
+    draw: Draw
+    selection: dict[str, list[str]]  # the user's `layers` and `skip`
+    device: torch.device | None
+    seed: int
+    prune_samples: int = 0
+    quantize_samples: int = 0
+    _atlas: Atlas | None = None
+    _pruned: dict[str, nn.Module] = field(default_factory=dict)  # the last one, by its step
+
+    def __post_init__(self) -> None:
+        self.original = self.setting.task.model
+        self.plain = make_plain(unpack_sparse(working_copy(self.original))[0])
+
+    @property
+    def atlas(self) -> Atlas:
+        if self._atlas is None:
+            step = PruneStep(amount=0.5, **self.selection)  # type: ignore[arg-type]
+            batches = self.batches.head(self.prune_samples)
+            torch.manual_seed(self.seed)
+            self._atlas = Atlas(start_run(self.original, batches, None, step, self.target, self.device))
+        return self._atlas
+
+    def int8(self) -> nn.Module:
+        step = {"weights": "int8", "activations": "static", **self._quantize_step(), **self.selection}
+        return self._run(self.original, "quantize", step)
+
+    def prune(self, plan: Plan) -> nn.Module:
+        if not plan.prunes:
+            return self.original
+        cuts = {"widths": plan.widths, "drop": plan.drop}
+        step = {k: v for k, v in cuts.items() if v} | {"samples": self.prune_samples, **self.selection}
+        if repr(step) not in self._pruned:
+            self._pruned.clear()
+            self._pruned[repr(step)] = self._run(self.original, "prune", step, atlas=self.atlas)
+        return self._pruned[repr(step)]
+
+    def quantize(self, model: nn.Module, plan: Plan) -> nn.Module:
+        names, by_option = self._names(model), defaultdict(list)
+        for name, option in plan.formats.items():
+            by_option[option].append(_selector(names[name]))
+        usual, *others = sorted(by_option, key=lambda option: -len(by_option[option]))
+        step = _settings(usual) | self._quantize_step() | self._spared(model, plan)
+        if others:
+            step["overrides"] = [_settings(option) | {"layers": by_option[option]} for option in others]
+        small = self._run(model, "quantize", step)
+        for name, option in plan.formats.items():
+            layer = self.plain.get_submodule(name)
+            if option.activations is None and not isinstance(layer, nn.Embedding | nn.EmbeddingBag):
+                ledger_of(small).left_in_float.setdefault(names[name], _IN_FLOAT)
+        return small
+
+    def distill(self, model: nn.Module, plan: Plan, seconds: float, folder: Path) -> nn.Module | None:
+        """None if it did not help. The recipe records the steps that there was time for."""
+        step = {"hidden": plan.prunes, **self._spared(model, plan)}
+        lessons = Lessons(self.training, self.original, checkpoint=folder, paced=True)
+        try:
+            trained = self._run(model, "finetune", step | {"time_limit": seconds}, lessons=lessons)
+        except CheckpointError:  # it was begun on other threads, say, which round differently
+            shutil.rmtree(folder)
+            trained = self._run(model, "finetune", step | {"time_limit": seconds}, lessons=lessons)
+        ledger = ledger_of(trained)
+        assert ledger.recipe is not None
+        ledger.recipe["steps"][-1] = {"finetune": step | {"pace": ledger.training[-1]["pace"]}}
+        return trained if ledger.training[-1]["best_step"] else None
+
+    def _quantize_step(self) -> dict[str, Any]:
+        return {"max_error": None, "samples": self.quantize_samples}  # the search does the guard's work
+
+    def _names(self, model: nn.Module) -> dict[str, str]:
+        """What the original's layers are called in `model`."""
+        edits = ledger_of(model).edits[len(ledger_of(self.original).edits) :]
+        return renamed([name for name, x in self.plain.named_modules() if weight_names(x)], edits)
+
+    def _spared(self, model: nn.Module, plan: Plan) -> dict[str, Any]:
+        """The user's selection, under the names that dropping blocks leaves."""
+        if not (self.selection and plan.drop):
+            return dict(self.selection)
+        return {
+            "skip": [_selector(new) for old, new in self._names(model).items() if old not in plan.formats]
+        }
+
+    def _run(self, model: nn.Module, kind: str, step: dict[str, Any], **more: Any) -> nn.Module:
+        return run_recipe(
+            model,
+            self.batches,
+            Recipe.load({"draw": self.draw, "steps": [{kind: step}]}),
+            target=self.target.name,
+            forward=self.setting.forward,
+            device=self.device,
+            seed=self.seed,
+            **more,
+        )
+
+
+def _selector(name: str) -> str:
+    return glob.escape(name) or "*"
+
+
+def _settings(option: Option) -> dict[str, Any]:
+    return {"weights": option.weights, "activations": option.activations}

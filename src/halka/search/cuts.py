@@ -1,0 +1,73 @@
+"""What each width, and each dropped block, would do to a model's outputs."""
+
+from contextlib import suppress
+
+import numpy as np
+from pydantic import BaseModel
+
+from halka.deadline import OutOfTime
+from halka.graph import ChannelGroup
+from halka.pruning import Atlas
+
+# Shares of a group to keep. They are close where a model with little slack will end, and where one with much.
+_SHARES = (*np.linspace(1, 0.25, 13), 0.2, 0.16, 0.125, 0.09, 0.06, 0.03, 0)
+
+
+class Widths(BaseModel):
+    """One group's choices, the whole first."""
+
+    name: str
+    kind: str
+    units: list[int]
+    damage: list[float]
+    shares: list[tuple[str, int, float]]  # a layer, its weight's dimension, and the group's part of that
+
+
+class Block(BaseModel):
+    name: str
+    modules: list[str]
+    damage: float
+
+    def holds(self, layer: str) -> bool:
+        return any(f"{layer}.".startswith(f"{path}.") for path in self.modules)
+
+
+class Cuts(BaseModel):
+    groups: list[Widths] = []
+    blocks: list[Block] = []
+    frozen: dict[str, str] = {}  # why a group or block is no choice
+
+
+def measure_cuts(atlas: Atlas, interest: float) -> Cuts:
+    """As much as there is time for. `interest` is about the damage that the whole model can take."""
+    cuts = Cuts()
+    with suppress(OutOfTime):
+        for group, damage in atlas.width_damage(4 * interest / max(len(atlas.levels), 4)):
+            cuts.groups.append(_widths(group, atlas.levels[group], damage))
+        blocks = [
+            Block(name=b.modules[-1], modules=list(b.modules), damage=d) for b, d in atlas.block_damage()
+        ]
+        stacks = {block.name.rpartition(".")[0]: block for block in sorted(blocks, key=lambda b: b.damage)}
+        # The block that matters most in each list stays, so that no list is emptied.
+        cuts.blocks = [b for b in blocks if b not in stacks.values() or len(b.modules) > 1]
+    measured = {group.name for group in cuts.groups}
+    late = [group.name for group in atlas.levels if group.name not in measured]
+    cuts.frozen = dict.fromkeys(late, "there was no time to measure it") | atlas.ledger.frozen
+    return cuts
+
+
+def _widths(group: ChannelGroup, levels: np.ndarray, damage: np.ndarray) -> Widths:
+    if len(levels) > len(_SHARES):
+        levels = np.unique([levels[np.abs(levels - group.size * (1 - share)).argmin()] for share in _SHARES])
+    shares = [
+        (name.rpartition(".")[0], dim, float((units >= 0).mean()))
+        for (name, dim), units in group.slots.items()
+        if name.endswith(".weight") and dim < 2
+    ]
+    return Widths(
+        name=group.name,
+        kind=group.kind,
+        units=(group.size - levels).tolist(),
+        damage=np.nan_to_num(damage[levels], nan=1e6, posinf=1e6).tolist(),
+        shares=shares,
+    )

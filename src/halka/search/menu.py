@@ -1,0 +1,158 @@
+"""All of a model's choices as one knapsack, whose resources are damage, milliseconds and bytes."""
+
+from collections import Counter
+from functools import reduce
+
+import numpy as np
+from pydantic import BaseModel
+
+from halka.search.costs import Costs
+from halka.search.cuts import Cuts
+from halka.search.formats import OPTIONS, Option
+from halka.search.noise import Family, Noise, Site
+from halka.solvers.knapsack import Knapsack
+
+DAMAGE, MS, BYTES = range(3)
+_NEGLIGIBLE = 0.003  # of the damage allowed: less is not worth a choice
+_MOST_ENTRIES = 4000  # of a table over several layers' formats
+_UNTOUCHED = Option("fp32")
+
+
+class Plan(BaseModel):
+    """One candidate. Names are the original's."""
+
+    widths: dict[str, int] = {}
+    drop: list[str] = []
+    formats: dict[str, Option]
+    totals: tuple[float, float, float]
+
+    @property
+    def prunes(self) -> bool:
+        return bool(self.widths or self.drop)
+
+    def same_as(self, other: "Plan") -> bool:
+        return (self.widths, self.drop, self.formats) == (other.widths, other.drop, other.formats)
+
+    def __str__(self) -> str:
+        formats = Counter(option.weights for option in self.formats.values())
+        parts = [" and ".join(name for name, _ in formats.most_common(2)) + ", ..." * (len(formats) > 2)]
+        for count, what in ((len(self.widths), "narrowed"), (len(self.drop), "dropped")):
+            parts += [f"{count} {what}"] * (count > 0)
+        return ", ".join(parts)
+
+
+class Menu:
+    """The choices that are worth having if the damage may be about `allowed`, and cannot be over `most`."""
+
+    def __init__(
+        self, costs: Costs, noise: Noise, cuts: Cuts, allowed: float, most: float, size_matters: bool
+    ) -> None:
+        self._costs, self._knapsack = costs, Knapsack()
+        sack, small = self._knapsack, _NEGLIGIBLE * allowed
+        self._blocks = {sack.item(2): block for block in cuts.blocks if block.damage <= most}
+        for item, block in self._blocks.items():
+            sack.add([item], _damage([0, block.damage]))
+        self._groups = {}
+        for group in cuts.groups:
+            if (count := int(np.searchsorted(group.damage, most, "right"))) > 1:
+                self._groups[item := sack.item(count)] = group
+                layers = [name for name, _, _ in group.shares]
+                self._add([item], _damage(group.damage[:count]), layers)
+        self._formats: dict[str, tuple[int, list[Option]]] = {}
+        for family in noise.families:
+            sites = [site for site in noise.sites if set(site.layers) & set(family.layers)]
+            worth = self._worth_having(family, sites, small, most, size_matters)
+            item, options = sack.item(len(worth)), [OPTIONS[family.role][index] for index in worth]
+            self._formats |= dict.fromkeys(family.layers, (item, options))
+            self._add([item], _damage([family.weights[index] for index in worth]), family.layers)
+        for site in noise.sites:
+            self._add_site(site)
+        fixed = sack.item(1), [_UNTOUCHED]
+        sack.add([fixed[0]], costs.call_ms * np.eye(3)[[MS]])
+        for name in costs.layers:
+            self._add_layer(name, *self._formats.get(name, fixed))
+        costs.save()
+
+    def solve(self, prices: np.ndarray, limits: np.ndarray) -> Plan | None:
+        choice = self._knapsack.solve(prices, limits)
+        return None if choice is None else self._plan(choice)
+
+    def plain(self) -> Plan:
+        """The int8 recipe."""
+        return self._plan([0] * len(self._knapsack.sizes))
+
+    def _plan(self, choice: list[int]) -> Plan:
+        dropped = [block for item, block in self._blocks.items() if choice[item]]
+
+        def stays(layers: list[str]) -> bool:
+            return not any(all(map(block.holds, layers)) for block in dropped)
+
+        return Plan(
+            widths={
+                group.name: group.units[choice[item]]
+                for item, group in self._groups.items()
+                if choice[item] and stays([name for name, _, _ in group.shares])
+            },
+            drop=[block.name for block in dropped],
+            formats={n: options[choice[item]] for n, (item, options) in self._formats.items() if stays([n])},
+            totals=tuple(self._knapsack.totals(choice).tolist()),
+        )
+
+    def _worth_having(
+        self, family: Family, sites: list[Site], small: float, most: float, size_matters: bool
+    ) -> list[int]:
+        """Positions among the role's options: the first, and those that could beat it in some way."""
+        options, whole = OPTIONS[family.role], np.ones(1)
+        ms = np.sum([self._costs.ms(name, whole, whole, options)[0, 0] for name in family.layers], axis=0)
+        rounding = sum(site.static for site in sites)
+
+        def worth(option: Option, damage: float, time: float) -> bool:
+            narrow = option.weights not in ("int8", "fp16")
+            if option.activations == options[0].activations and narrow:
+                return size_matters or family.role == "embedding"
+            exacter = rounding + family.weights[0] - damage > small
+            return time < 0.9 * ms[0] or (exacter and (size_matters or not narrow))
+
+        facts = enumerate(zip(options, family.weights, ms, strict=True))
+        return [index for index, each in facts if not index or (each[1] <= most and worth(*each))]
+
+    def _add(self, items: list[int], table: np.ndarray, layers: list[str]) -> None:
+        """A cost that goes away with a block that holds all of `layers`."""
+        for item, block in self._blocks.items():
+            if all(map(block.holds, layers)):
+                items, table = [item, *items], np.stack([table, np.zeros_like(table)])
+        self._knapsack.add(items, table)
+
+    def _add_site(self, site: Site) -> None:
+        users = dict(self._formats[name] for name in site.layers)
+        by_kind = {"static": site.static, "dynamic": min(site.dynamic, site.static), None: 0.0}
+        columns = [np.array([by_kind[each.activations] for each in options]) for options in users.values()]
+        if np.prod([len(column) for column in columns], dtype=float) <= _MOST_ENTRIES:
+            self._add(list(users), _damage(reduce(np.maximum.outer, columns)), site.layers)
+        else:
+            for item, column in zip(users, columns, strict=True):
+                self._add([item], _damage(column / len(users)), site.layers)
+
+    def _add_layer(self, name: str, item: int, options: list[Option]) -> None:
+        """A dimension that several groups share is charged to the one that has most of it."""
+        items, widths = [], []
+        for dim in (1, 0):
+            parts = {
+                each: share
+                for each, group in self._groups.items()
+                for layer, axis, share in group.shares
+                if (layer, axis) == (name, dim if self._costs.layers[name].role != "embedding" else 1 - dim)
+            }
+            if parts:
+                items.append(main := max(parts, key=parts.__getitem__))
+                units = np.array(self._groups[main].units[: self._knapsack.sizes[main]])
+                widths.append(1 - parts[main] * (1 - units / units[0]))
+            else:
+                items.append(self._knapsack.item(1))
+                widths.append(np.ones(1))
+        ms, size = (cost(name, widths[0], widths[1], options) for cost in (self._costs.ms, self._costs.bytes))
+        self._add([*items, item], np.stack([np.zeros_like(ms), ms, size], -1), [name])
+
+
+def _damage(values: "list[float] | np.ndarray") -> np.ndarray:
+    return np.multiply.outer(values, np.eye(3)[DAMAGE])

@@ -1,0 +1,228 @@
+"""The steps of the walk, for real: build a candidate, export it, time it and evaluate it."""
+
+import shutil
+from collections.abc import Callable
+from functools import partial
+
+from torch import nn
+
+from halka.checkpoint import load_checkpoint, save_checkpoint
+from halka.errors import ExportError, ModelError
+from halka.layers import ledger_of
+from halka.progress import say, stage
+from halka.report.folder import CHECKPOINT, ONNX_FILE
+from halka.report.latency import time_calls
+from halka.report.quality import file_predictor
+from halka.report.schema import Rung
+from halka.report.terminal import rung_text
+from halka.search.build import Builder
+from halka.search.clock import Clock
+from halka.search.journal import Attempt, Journal
+from halka.search.ladder import Ladder
+from halka.search.menu import DAMAGE, Plan
+from halka.search.verdict import is_better, quality_misses, size_and_speed_misses
+from halka.spec import Budget
+from halka.targets.onnx import Runner, export_onnx
+
+MEASURING = ("exporting", "timing", "evaluating")
+_BUILDING = ("pruning", "quantizing", *MEASURING)
+_MOST_MISSES = 3  # of the limits on size and speed, before they are given up
+_FEWEST_SAMPLES, _ENOUGH_SAMPLES, _ENOUGH_PASSES = 600, 60_000, 30  # to distill on
+_SHORTEST_LESSON = 10  # seconds
+_PASSES_IN_A_STEP = 3  # a sample costs training about as much as so many runs of the original
+
+
+class Trials:
+    """What the journal has is replayed, so a rerun takes the same way as far as the last one came.
+
+    Attributes:
+        cut_short: whether a rung was left out for want of time.
+    """
+
+    def __init__(
+        self, budget: Budget, builder: Builder, ladder: Ladder, journal: Journal, clock: Clock, pace: float
+    ) -> None:
+        """`pace` is the seconds that the original takes for a sample."""
+        self._budget, self._builder, self._ladder, self._journal = budget, builder, ladder, journal
+        self._clock, self._pace, self._setting = clock, pace, builder.setting
+        self._attempts, self._replayed = journal.found.attempts, 0
+        self._models: dict[int, nn.Module] = {}
+        self.cut_short, self.notes = False, list[str]()
+
+    def plain(self, model: Callable[[], nn.Module], confidence: float) -> None:
+        """The int8 recipe comes first, so that there is soon something to show."""
+        if self._replay("int8") is None:
+            self._measure("int8", self._ladder.plain, model(), confidence)
+
+    def first(self, confidence: float) -> Attempt | None:
+        plain = self._attempts[0]
+        if self._budget.limits_quality and self._fits(plain):
+            return plain
+        for misses in range(_MOST_MISSES):
+            found = self._try("first", partial(self._ladder.first, misses), confidence)
+            if found is None or self._fits(found):
+                break
+        if found is None and not self._fits(plain):
+            found = self._try("closest", self._ladder.closest, confidence)
+        found = found if found and self._fits(found) else plain
+        return found if self._fits(found) else None
+
+    def above(self, rung: Attempt, confidence: float, distill: bool) -> Attempt | None:
+        if not self._budget.limits_quality:
+            return None
+        # A few long steps get further than many short ones that there is no time for.
+        rungs_left = self._clock.left() / max(self._clock.left() - self._clock.left(*_BUILDING), 1e-3)
+        self._ladder.strides = 1.6 if rungs_left < 4 else 1
+        for _ in range(_MOST_MISSES):
+            found = self._try("above", partial(self._ladder.above, rung.plan), confidence, distill)
+            if found is None or self._fits(found):
+                return found
+        return None
+
+    def below(self, rung: Attempt, confidence: float) -> Attempt | None:
+        return self._try("below", partial(self._ladder.below, rung.plan), confidence)
+
+    def distilled(self, rung: Attempt, confidence: float) -> Attempt | None:
+        return self._try("again", lambda: rung.plan, confidence, distill=True)
+
+    @property
+    def best(self) -> int:
+        """The position of the best attempt within the budget, or else of the nearest."""
+        rungs, best = [attempt.rung for attempt in self._attempts], 0
+        for position, rung in enumerate(rungs):
+            if bool(rung.misses) != bool(rungs[best].misses):
+                best = best if rung.misses else position
+            elif is_better(self._budget, rung, rungs[best]):
+                best = position
+        return best
+
+    def model(self, position: int) -> nn.Module:
+        if position not in self._models:
+            model = load_checkpoint(self._journal.place(position) / CHECKPOINT, self._builder.original)
+            ledger_of(model).diagnosis = self._attempts[position].diagnosis
+            self._models[position] = model
+        return self._models[position]
+
+    def _fits(self, attempt: Attempt) -> bool:
+        return not size_and_speed_misses(self._budget, attempt.rung)
+
+    def _replay(self, move: str) -> Attempt | None:
+        if self._replayed == len(self._attempts) or self._attempts[self._replayed].move != move:
+            return None
+        attempt, self._replayed = self._attempts[self._replayed], self._replayed + 1
+        self._ladder.learn(attempt.plan, attempt.rung)
+        return attempt
+
+    def _try(
+        self, move: str, planned: Callable[[], Plan | None], confidence: float, distill: bool = False
+    ) -> Attempt | None:
+        move += ", distilled" * distill
+        if self._replayed < len(self._attempts):
+            return self._replay(move)
+        clock, lesson = self._clock, self._journal.found.lesson
+        if (distill and self._budget.time_limit is None) or (lesson and not distill):
+            return None
+        if clock.left(*_BUILDING[distill:]) < distill * self._seconds_for(_FEWEST_SAMPLES) and not lesson:
+            self.cut_short |= not distill
+            return None
+        with clock.phase("planning", clock.left(*MEASURING)):
+            plan = lesson[0] if lesson else planned()
+        if plan is None or (not distill and any(plan.same_as(each.plan) for each in self._attempts)):
+            return None
+        try:
+            model = self._build(plan, distill)
+            return model and self._measure(move, plan, model, confidence)  # type: ignore[return-value]
+        except (ModelError, ExportError) as error:
+            self.notes.append(f"The search gave up a candidate ({plan}). {error}")
+            return None
+
+    def _seconds_for(self, samples: float) -> float:
+        return _PASSES_IN_A_STEP * self._pace * samples
+
+    def _build(self, plan: Plan, distill: bool) -> nn.Module | None:
+        """A pruned model is distilled in float, which is quicker; another has only its rounding to mend."""
+        builder, clock = self._builder, self._clock
+        fresh = not distill or not plan.same_as(self._attempts[-1].plan)
+        with clock.phase("pruning" if fresh and plan.prunes else "planning", clock.left(*_BUILDING[1:])):
+            model: nn.Module | None = builder.prune(plan)
+        if model and distill and plan.prunes:
+            model = self._distill(model, plan, clock.left(*_BUILDING[1:]))
+        if model is not None:
+            with clock.phase("quantizing", clock.left(*MEASURING)):
+                model = builder.quantize(model, plan)
+        if model and distill and not plan.prunes:
+            model = self._distill(model, plan, clock.left(*MEASURING))
+        return model
+
+    def _distill(self, model: nn.Module, plan: Plan, left: float) -> nn.Module | None:
+        journal, folder = self._journal, self._journal.folder / "training"
+        if journal.found.lesson is None:
+            known = getattr(self._builder.training, "samples", None) or self._builder.batches.samples
+            enough = max(self._seconds_for(min(_ENOUGH_SAMPLES, _ENOUGH_PASSES * known)), _SHORTEST_LESSON)
+            spare = left - 2 * enough - (self._clock.left() - self._clock.left(*_BUILDING))
+            journal.found.lesson = plan, enough if spare > 0 else max(min(0.97 * left, 2 * enough), 1)
+            journal.save()
+        with self._clock.phase("distilling", left + 0.05 * (self._clock.left() - left)):
+            trained = self._builder.distill(model, plan, journal.found.lesson[1], folder)
+        if trained is None:
+            self.notes.append("Distillation did not bring the model's outputs nearer to the original's.")
+            self._end_lesson()
+        return trained
+
+    def _end_lesson(self) -> None:
+        self._journal.found.lesson = None
+        self._journal.save()
+        shutil.rmtree(self._journal.folder / "training", ignore_errors=True)
+
+    def _measure(self, move: str, plan: Plan, model: nn.Module, confidence: float) -> Attempt:
+        setting, clock, position = self._setting, self._clock, len(self._attempts)
+        file = self._journal.place(position) / ONNX_FILE
+        shutil.rmtree(file.parent, ignore_errors=True)
+        with (
+            clock.phase("exporting", clock.left("exporting") + 0.3 * clock.last["exporting"]),
+            stage("Exporting"),
+        ):
+            exported = export_onnx(model, file, setting.example)
+            save_checkpoint(model, file.with_name(CHECKPOINT))
+        with clock.phase("timing", clock.left()):
+            runners = [Runner(path, setting.threads) for path in (setting.original_file, file)]
+            feeds = [runner.feed(setting.timed.tensors) for runner in runners]
+            calls = [partial(r.session.run, None, feed) for r, feed in zip(runners, feeds, strict=True)]
+            before, after = time_calls(calls)
+        size = sum(part.stat().st_size for part in exported.files)
+        predicted = self._ladder.predict(plan) if position else (size, before.median_ms / after.median_ms)
+        rung = Rung(
+            name=str(position + 1),
+            summary=str(plan) + ", distilled" * move.endswith("distilled"),
+            bytes=size,
+            latency=after,
+            original_latency=before,
+            predicted_bytes=predicted[0],
+            predicted_speedup=predicted[1],
+            predicted_error=plan.totals[DAMAGE] ** 0.5,
+        )
+        rung.misses = size_and_speed_misses(self._budget, rung)
+        attempt = Attempt(
+            move=move,
+            plan=plan,
+            rung=rung,
+            export_error=exported.error,
+            operators=exported.operators,
+            notes=exported.notes,
+            diagnosis=ledger_of(model).diagnosis,
+        )
+        if setting.evaluation is not None:
+            with clock.phase("evaluating", clock.left()):
+                outcome = setting.evaluation.measure(file_predictor(runners[1]), confidence)
+            rung.quality, rung.drop, rung.agreement = outcome.quality, outcome.drop, outcome.agreement
+            attempt.notes, attempt.changed = [*attempt.notes, *outcome.notes], outcome.changed
+            displaces = any(each.passed for each in self._attempts)
+            rung.misses += quality_misses(self._budget, rung.drop, rung.agreement, displaces)
+        self._models[position] = model
+        self._attempts.append(attempt)
+        self._replayed += 1
+        self._end_lesson()
+        self._models = {self.best: self._models[self.best]} if self.best in self._models else {}
+        self._ladder.learn(plan, rung)
+        say(rung_text(rung))
+        return attempt

@@ -1,0 +1,128 @@
+"""Whether a rung is within the budget, which is the best, and what the evidence does and does not show."""
+
+import math
+from collections.abc import Sequence
+
+from halka.errors import BudgetError, DataError
+from halka.report.schema import Estimate, Rung
+from halka.report.terminal import count_text, size_text
+from halka.spec import Budget
+from halka.tasks.intervals import FEWEST_GROUPS, drop_interval, share_interval
+
+_UNITS = {"accuracy": " points", "spearman": " points", "perplexity": "%", "metric": ""}
+_MARGIN = 0.25  # of the limit, at the most
+_SAME_COST = 1.03
+
+
+def size_and_speed_misses(budget: Budget, rung: Rung) -> list[str]:
+    misses = []
+    if budget.max_size and rung.bytes > budget.max_size:
+        misses.append(f"{size_text(rung.bytes)} is over {size_text(budget.max_size)}")
+    if budget.speedup and rung.speedup < budget.speedup:
+        misses.append(f"{rung.speedup:.2f}× as fast is under {budget.speedup:g}×")
+    return misses
+
+
+def quality_misses(
+    budget: Budget, drop: Estimate | None, agreement: Estimate | None, displaces: bool
+) -> list[str]:
+    """The rung that just passes is likely to have been lucky, so one that `displaces` another needs a margin.
+
+    That is half a standard error, and no more than a quarter of the limit.
+    """
+    misses = []
+    for loss, limit, estimate in _losses(budget, drop, agreement):
+        if not loss[0] <= limit + 1e-9:
+            misses.append(f"{_figure(estimate)} is outside the limit")
+        elif budget.confidence and not loss[2] <= limit:
+            misses.append(f"{_figure(estimate)}, and its bound is outside the limit")
+        elif displaces and not budget.confidence:
+            margin = _MARGIN * limit if math.isinf(loss[2]) else min((loss[2] - loss[1]) / 8, _MARGIN * limit)
+            if loss[0] > limit - margin + 1e-9:
+                misses.append(f"{_figure(estimate)} leaves no margin")
+    return misses
+
+
+def _losses(
+    budget: Budget, drop: Estimate | None, agreement: Estimate | None
+) -> list[tuple[tuple[float, float, float], float, Estimate]]:
+    """For each limit on quality: the loss with the ends of its interval, the most allowed, and its source."""
+    found = []
+    if budget.max_drop is not None:
+        if drop is None:
+            raise DataError("max_drop needs labels, and some are not the model's classes. Use min_agreement.")
+        found.append(((drop.value, *(drop.interval or (-math.inf, math.inf))), budget.max_drop, drop))
+    if budget.min_agreement is not None:
+        if agreement is None:
+            raise DataError("min_agreement needs the model's answers, and the metric asked for none.")
+        low, high = agreement.interval or (-math.inf, math.inf)
+        found.append(((100 - agreement.value, 100 - high, 100 - low), 100 - budget.min_agreement, agreement))
+    return found
+
+
+def _figure(estimate: Estimate) -> str:
+    if estimate.name in _UNITS:
+        return f"a drop of {estimate.value:.3g}{_UNITS[estimate.name]}"
+    return f"an agreement of {estimate.value:.2f}%"
+
+
+def is_better(budget: Budget, rung: Rung, best: Rung) -> bool:
+    """Than one that was tried before it. Both are within the budget, or neither is."""
+    if rung.misses:
+        return _overshoot(budget, rung) <= _overshoot(budget, best)
+    if not budget.limits_quality:
+        return rung.predicted_error <= best.predicted_error
+    slower, larger = best.speedup / rung.speedup, rung.bytes / best.bytes
+    return (slower if budget.prefer == "speed" else larger) <= _SAME_COST
+
+
+def _overshoot(budget: Budget, rung: Rung) -> float:
+    ratios = [rung.bytes / (budget.max_size or math.inf), (budget.speedup or 0) / rung.speedup]
+    if rung.quality is not None:
+        for loss, limit, _ in _losses(budget, rung.drop, rung.agreement):
+            ratios.append(max(loss[2 if budget.confidence else 0], 0) / max(limit, 1e-6))
+    return sum(math.log(min(max(ratio, 1), 1e30)) for ratio in ratios)
+
+
+def check_provable(budget: Budget, samples: int, score: str | None, agreement: str | None) -> None:
+    """Refuse a bound that not even a copy of the original could be shown to keep."""
+    if (confidence := budget.confidence) is None:
+        return
+
+    def enough(count: int) -> bool:
+        needs = [count >= FEWEST_GROUPS]
+        if budget.max_drop is not None and score == "accuracy":
+            needs.append(drop_interval(0, 0, count, confidence)[1] <= budget.max_drop)
+        if budget.min_agreement is not None and agreement == "top1":
+            needs.append(share_interval(count, count, confidence)[0] >= budget.min_agreement)
+        return all(needs)
+
+    if not enough(samples):
+        needed = next((n for n in (math.ceil(samples * 1.1**k) for k in range(200)) if enough(n)), None)
+        raise BudgetError(
+            f"{count_text(samples, 'evaluation sample')} are too few to tell: with {confidence:.0%} "
+            "confidence, not even the original's own answers could be shown to be within the budget. "
+            + (f"That takes about {needed:,}, and a real model several times as many. " if needed else "")
+            + "Give more, allow more, or leave out confidence."
+        )
+
+
+def statements(budget: Budget, rung: Rung, rungs: Sequence[Rung]) -> list[str]:
+    """About the rung that was chosen, or is the nearest."""
+    found = [f"Nothing met the budget. The nearest: {'; '.join(rung.misses)}."] if rung.misses else []
+    if rung.quality is None:
+        return found
+    samples = count_text(rung.quality.samples, "sample")
+    for loss, limit, estimate in _losses(budget, rung.drop, rung.agreement):
+        text = f"On {samples} it has {_figure(estimate)}"
+        if estimate.interval is None:
+            found.append(f"{text}. This data gives no interval, so how far that may be off is not known.")
+            continue
+        low, high = estimate.interval
+        text += f" ({100 * estimate.confidence:.4g}% paired interval: {low:.4g} to {high:.4g})."
+        if loss[1] <= limit < loss[2]:
+            text += " That is too few samples to tell whether the true figure is within the limit."
+        found.append(text)
+    if budget.limits_quality and not budget.confidence and sum(r.quality is not None for r in rungs) > 1:
+        found.append("These samples also chose the model, so new data may show a little more loss.")
+    return found
