@@ -20,14 +20,15 @@ from halka.search.clock import Clock
 from halka.search.journal import Attempt, Journal
 from halka.search.ladder import Ladder
 from halka.search.menu import DAMAGE, Plan
-from halka.search.verdict import is_better, quality_misses, size_and_speed_misses
+from halka.search.verdict import is_better, overshoot, quality_misses, size_and_speed_misses
 from halka.spec import Budget
 from halka.targets.onnx import Runner, export_onnx
 
 MEASURING = ("exporting", "timing", "evaluating")
 _BUILDING = ("pruning", "quantizing", *MEASURING)
+_BEYOND_MENDING = 1.3  # times the limit
 _MOST_MISSES = 3  # of the limits on size and speed, before they are given up
-_FEWEST_SAMPLES, _ENOUGH_SAMPLES, _ENOUGH_PASSES = 600, 60_000, 30  # to distill on
+_FEWEST_SAMPLES, _ENOUGH_SAMPLES, _ENOUGH_PASSES = 2000, 60_000, 30  # to distill on
 _SHORTEST_LESSON = 10  # seconds
 _PASSES_IN_A_STEP = 3  # a sample costs training about as much as so many runs of the original
 
@@ -83,7 +84,14 @@ class Trials:
         return self._try("below", partial(self._ladder.below, rung.plan), confidence)
 
     def distilled(self, rung: Attempt, confidence: float) -> Attempt | None:
-        return self._try("again", lambda: rung.plan, confidence, distill=True)
+        """A rung that is far outside is beyond mending, so one half-way back takes its place."""
+        passed = [each.plan for each in self._attempts[: self._replayed] if each.passed]
+
+        def plan() -> Plan | None:
+            hopeless = passed and overshoot(self._budget, rung.rung) > _BEYOND_MENDING
+            return (self._ladder.between(passed[-1], rung.plan) if hopeless else None) or rung.plan
+
+        return self._try("again", plan, confidence, distill=True)
 
     @property
     def best(self) -> int:
@@ -122,16 +130,19 @@ class Trials:
         clock, lesson = self._clock, self._journal.found.lesson
         if (distill and self._budget.time_limit is None) or (lesson and not distill):
             return None
-        if clock.left(*_BUILDING[distill:]) < distill * self._seconds_for(_FEWEST_SAMPLES) and not lesson:
+        if clock.left(*_BUILDING[distill:]) < 0:
             self.cut_short |= not distill
             return None
         with clock.phase("planning", clock.left(*MEASURING)):
             plan = lesson[0] if lesson else planned()
-        if plan is None or (not distill and any(plan.same_as(each.plan) for each in self._attempts)):
+        if plan is None:
+            return None
+        new = not any(plan.same_as(each.plan) for each in self._attempts)
+        if not (new or distill) or (new and clock.left(*_BUILDING) < 0):
             return None
         try:
-            model = self._build(plan, distill)
-            return model and self._measure(move, plan, model, confidence)  # type: ignore[return-value]
+            model = self._build(plan, new, distill)
+            return None if model is None else self._measure(move, plan, model, confidence)
         except (ModelError, ExportError) as error:
             self.notes.append(f"The search gave up a candidate ({plan}). {error}")
             return None
@@ -139,24 +150,30 @@ class Trials:
     def _seconds_for(self, samples: float) -> float:
         return _PASSES_IN_A_STEP * self._pace * samples
 
-    def _build(self, plan: Plan, distill: bool) -> nn.Module | None:
-        """A pruned model is distilled in float, which is quicker; another has only its rounding to mend."""
-        builder, clock = self._builder, self._clock
-        fresh = not distill or not plan.same_as(self._attempts[-1].plan)
-        with clock.phase("pruning" if fresh and plan.prunes else "planning", clock.left(*_BUILDING[1:])):
-            model: nn.Module | None = builder.prune(plan)
-        if model and distill and plan.prunes:
-            model = self._distill(model, plan, clock.left(*_BUILDING[1:]))
-        if model is not None:
-            with clock.phase("quantizing", clock.left(*MEASURING)):
-                model = builder.quantize(model, plan)
-        if model and distill and not plan.prunes:
-            model = self._distill(model, plan, clock.left(*MEASURING))
+    def _build(self, plan: Plan, new: bool, distill: bool) -> nn.Module | None:
+        """A pruned model is distilled in float, which is quicker; another has only its rounding to mend.
+
+        None if that would be a model which has been tried.
+        """
+        builder, clock, trained = self._builder, self._clock, None
+        with clock.phase("pruning" if new and plan.prunes else "planning", clock.left(*_BUILDING[1:])):
+            model = builder.prune(plan)
+        if distill and plan.prunes:
+            trained = self._distill(model, plan, clock.left(*_BUILDING[1:]))
+            if trained is None and not new:
+                return None
+        with clock.phase("quantizing", clock.left(*MEASURING)):
+            model = builder.quantize(model if trained is None else trained, plan)
+        if distill and not plan.prunes:
+            trained = self._distill(model, plan, clock.left(*MEASURING))
+            return model if trained is None and new else trained
         return model
 
     def _distill(self, model: nn.Module, plan: Plan, left: float) -> nn.Module | None:
         journal, folder = self._journal, self._journal.folder / "training"
         if journal.found.lesson is None:
+            if left < max(self._seconds_for(_FEWEST_SAMPLES), _SHORTEST_LESSON):
+                return None
             known = getattr(self._builder.training, "samples", None) or self._builder.batches.samples
             enough = max(self._seconds_for(min(_ENOUGH_SAMPLES, _ENOUGH_PASSES * known)), _SHORTEST_LESSON)
             spare = left - 2 * enough - (self._clock.left() - self._clock.left(*_BUILDING))
@@ -193,7 +210,8 @@ class Trials:
         predicted = self._ladder.predict(plan) if position else (size, before.median_ms / after.median_ms)
         rung = Rung(
             name=str(position + 1),
-            summary=str(plan) + ", distilled" * move.endswith("distilled"),
+            summary=str(plan)
+            + ", distilled" * (len(ledger_of(model).training) > len(ledger_of(setting.task.model).training)),
             bytes=size,
             latency=after,
             original_latency=before,

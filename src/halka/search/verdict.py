@@ -69,19 +69,20 @@ def _figure(estimate: Estimate) -> str:
 def is_better(budget: Budget, rung: Rung, best: Rung) -> bool:
     """Than one that was tried before it. Both are within the budget, or neither is."""
     if rung.misses:
-        return _overshoot(budget, rung) <= _overshoot(budget, best)
+        return overshoot(budget, rung) <= overshoot(budget, best)
     if not budget.limits_quality:
         return rung.predicted_error <= best.predicted_error
     slower, larger = best.speedup / rung.speedup, rung.bytes / best.bytes
     return (slower if budget.prefer == "speed" else larger) <= _SAME_COST
 
 
-def _overshoot(budget: Budget, rung: Rung) -> float:
+def overshoot(budget: Budget, rung: Rung) -> float:
+    """By how many times it exceeds its limits, all multiplied; 1 within them."""
     ratios = [rung.bytes / (budget.max_size or math.inf), (budget.speedup or 0) / rung.speedup]
     if rung.quality is not None:
         for loss, limit, _ in _losses(budget, rung.drop, rung.agreement):
             ratios.append(max(loss[2 if budget.confidence else 0], 0) / max(limit, 1e-6))
-    return sum(math.log(min(max(ratio, 1), 1e30)) for ratio in ratios)
+    return math.prod(min(max(ratio, 1), 1e30) for ratio in ratios)
 
 
 def check_provable(budget: Budget, samples: int, score: str | None, agreement: str | None) -> None:

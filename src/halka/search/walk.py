@@ -3,7 +3,8 @@
 Rungs are tested from the mildest up, and the walk stops at the first failure. A rung beyond the budget can
 then only be taken if the first such rung passes, so the whole walk errs no more often than one test does.
 That test uses one end of a two-sided interval, and so half of the allowed risk. The other half is shared out
-among all the second chances that could follow a failure: a milder rung, or a distilled one.
+among all the second chances that could follow a failure: a milder rung, or a distilled one, which is either
+the failed rung or one half-way back.
 """
 
 from typing import Protocol, TypeVar
@@ -31,7 +32,7 @@ class Trials(Protocol[T]):
 def walk(trials: Trials[T], confidence: float | None) -> None:
     """With no `confidence`, rungs are judged by their figures alone, and the intervals are for the reader."""
     level = confidence or 0.95
-    strict = 1 - (1 - level) / (MOST_RUNGS + MOST_FALLBACKS) if confidence else level
+    strict = 1 - (1 - level) / (2 * MOST_RUNGS + MOST_FALLBACKS) if confidence else level
     if (first := trials.first(level)) is None:
         return
     rung = first

@@ -116,12 +116,14 @@ class Loop:
         """Train, and leave the model in its best state."""
         self._resume()
         at, saved_at = self.at, self.at.seconds
+        first, began = at.step, time.monotonic()
         batches = islice(self._feed, at.step, None)
         with meter("Training", 1000) as show:
             while not at.diverged and self._progress() < 1:
                 batch, number = next(batches)
-                each = at.seconds / at.step if at.step else 2 * self._reserve / len(self._feed.held)
-                left = self._seconds - at.seconds - 2 * self._reserve
+                now, done = time.monotonic(), at.step - first
+                each = (now - began) / done if done else 1.5 * self._reserve / len(self._feed.held)
+                left = self._seconds - (now - self._started) - self._reserve
                 Pace(at.pace, self._stretches).plan(at.step, left, each)
                 self._train_on(batch, number)
                 if not at.diverged and (due := self._last_mark(batch.size)) > at.checks:
