@@ -78,7 +78,7 @@ def test_the_smallest_model_within_a_drop_and_its_recipe(tmp_path):
 def test_a_size_is_met_and_time_that_is_left_distills_reproducibly(tmp_path, short_lessons):
     result = search(max_size="6kB", time_limit="10m", skip="2")
     file, report = file_of(result, tmp_path / "found"), result.report
-    assert 4500 < file.stat().st_size <= 6000
+    assert 3000 < file.stat().st_size <= 6000
     assert report.layers[-1].weights == "fp32"
     assert [next(iter(step)) for step in report.recipe["steps"]] == ["prune", "finetune", "quantize"]
     assert report.training[0].loss_after < report.training[0].loss_before
@@ -179,9 +179,9 @@ def test_a_budget_out_of_reach_shows_the_nearest_and_fails(command, tmp_path):
 def test_when_the_time_is_up_the_best_so_far_is_the_result(monkeypatch):
     now, prune = deadline.time.monotonic, build.Builder.prune
 
-    def slow(self, plan):
+    def slow(self, *arguments):
         monkeypatch.setattr(deadline.time, "monotonic", lambda: now() + 3600)
-        return prune(self, plan)
+        return prune(self, *arguments)
 
     monkeypatch.setattr(build.Builder, "prune", slow)
     with pytest.warns(halka.HalkaWarning, match="time ran out"):

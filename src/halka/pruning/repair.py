@@ -98,10 +98,10 @@ class Repair:
                 tensor = without_padding(tensor, mask) if linear else tensor.movedim(1, -1)
                 return tensor.reshape(-1, tensor.shape[-1])
 
-            rows, chosen = sample_rows(layer, without_padding(x, mask), study.share(old), study.generator)
-            wanted = as_rows(y)[chosen][:, kept].float()
             weights = study.token_weights(old, number)
-            weights = None if weights is None else weights[chosen]
+            share = study.share(old) if weights is None else 1  # a sample would miss the few that matter
+            rows, chosen = sample_rows(layer, without_padding(x, mask), share, study.generator)
+            wanted = as_rows(y)[chosen][:, kept].float()
             if residual:  # what the bypass has lost so far, the branch can put back
                 bypass = as_rows(exact[0])[chosen][:, kept]
                 if linear:

@@ -56,14 +56,15 @@ class Builder:
         step = {"weights": "int8", "activations": "static", **self._quantize_step(), **self.selection}
         return self._run(self.original, "quantize", step)
 
-    def prune(self, plan: Plan) -> nn.Module:
+    def prune(self, plan: Plan, samples: int) -> nn.Module:
         if not plan.prunes:
             return self.original
         cuts = {"widths": plan.widths, "drop": plan.drop}
-        step = {k: v for k, v in cuts.items() if v} | {"samples": self.prune_samples, **self.selection}
+        step = {k: v for k, v in cuts.items() if v} | {"samples": samples, **self.selection}
         if repr(step) not in self._pruned:
             self._pruned.clear()
-            self._pruned[repr(step)] = self._run(self.original, "prune", step, atlas=self.atlas)
+            atlas = self.atlas if samples == self.prune_samples else None
+            self._pruned[repr(step)] = self._run(self.original, "prune", step, atlas=atlas)
         return self._pruned[repr(step)]
 
     def quantize(self, model: nn.Module, plan: Plan) -> nn.Module:

@@ -25,9 +25,13 @@ class Clock:
     def elapsed(self) -> float:
         return time.monotonic() - self.started
 
+    def forecast(self, *phases: str) -> float:
+        """The seconds for these phases to run once more."""
+        return 1.15 * sum(self.last[name] for name in phases)
+
     def left(self, *phases: str) -> float:
-        """After these phases have each run once more."""
-        return self.limit - self.reserve - self.elapsed - 1.15 * sum(self.last[name] for name in phases)
+        """After these phases."""
+        return self.limit - self.reserve - self.elapsed - self.forecast(*phases)
 
     @contextmanager
     def phase(self, name: str, seconds: float) -> Iterator[None]:

@@ -25,6 +25,8 @@ _SHARES = (1 / 8, 1 / 2, 1)  # of a width, at which it is timed; the rest are in
 # Bytes beside the codes: for each output, a scale and a bias; for packed codes, the nodes that unpack them.
 _FOR_AN_OUTPUT = {"linear": 8, "conv": 13, "depthwise": 13, "embedding": 4, "other": 8}
 _FOR_UNPACKING = 1200
+# Narrow weights take memory and time to open. Counted as this much slower, they are used only where needed.
+_WIDENING = 0.015
 
 
 @dataclass
@@ -71,6 +73,7 @@ class Costs:
             own = layer.profiled.ms * np.multiply.outer(np.outer(inputs, outputs), np.ones(len(options)))
         else:
             whole = [self._timings.ms(_computed(layer.product, layer.role, each)) for each in options]
+            whole = [ms * (1 + _WIDENING * each.is_narrow) for ms, each in zip(whole, options, strict=True)]
             shape = self._narrowed(
                 _computed(layer.product, layer.role, OPTIONS[layer.role][0]), inputs, outputs
             )

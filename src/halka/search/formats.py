@@ -19,8 +19,9 @@ class Option(NamedTuple):
     def compute(self) -> str:
         return "blocked" if self == _BLOCKED else self.activations or "float"
 
-    def __str__(self) -> str:
-        return f"{self.weights} {self.activations or 'weights'}"
+    @property
+    def is_narrow(self) -> bool:
+        return Format(self.weights).bits < 8
 
 
 _BLOCKED = Option("int4", "dynamic")

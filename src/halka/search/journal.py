@@ -43,6 +43,14 @@ class Attempt(BaseModel):
         return not self.rung.misses
 
 
+class Lesson(BaseModel):
+    """The distillation that is under way: a refit on `samples`, then `seconds` of training."""
+
+    plan: Plan
+    samples: int
+    seconds: float | None = None
+
+
 class Findings(BaseModel):
     model_config = ConfigDict(ser_json_inf_nan="strings")
 
@@ -50,7 +58,7 @@ class Findings(BaseModel):
     noise: Noise | None = None
     cuts: Cuts | None = None
     attempts: list[Attempt] = []
-    lesson: tuple[Plan, float] | None = None  # the distillation under way, and its seconds
+    lesson: Lesson | None = None
 
 
 class Journal:

@@ -1,11 +1,12 @@
 """All of a model's choices as one knapsack, whose resources are damage, milliseconds and bytes."""
 
-from collections import Counter
 from functools import reduce
 
 import numpy as np
 from pydantic import BaseModel
 
+from halka.numerics import Format
+from halka.report.terminal import count_text
 from halka.search.costs import Costs
 from halka.search.cuts import Cuts
 from halka.search.formats import OPTIONS, Option
@@ -34,10 +35,10 @@ class Plan(BaseModel):
         return (self.widths, self.drop, self.formats) == (other.widths, other.drop, other.formats)
 
     def __str__(self) -> str:
-        formats = Counter(option.weights for option in self.formats.values())
-        parts = [" and ".join(name for name, _ in formats.most_common(2)) + ", ..." * (len(formats) > 2)]
-        for count, what in ((len(self.widths), "narrowed"), (len(self.drop), "dropped")):
-            parts += [f"{count} {what}"] * (count > 0)
+        bits = sorted({Format(option.weights).bits for option in self.formats.values()})
+        parts = [f"{bits[0]}–{bits[-1]} bits" if len(bits) > 1 else f"{bits[0]} bits"]
+        for count, noun, what in ((len(self.widths), "group", "cut"), (len(self.drop), "block", "dropped")):
+            parts += [f"{count_text(count, noun)} {what}"] * (count > 0)
         return ", ".join(parts)
 
 
@@ -107,7 +108,7 @@ class Menu:
         rounding = sum(site.static for site in sites)
 
         def worth(option: Option, damage: float, time: float) -> bool:
-            narrow = option.weights not in ("int8", "fp16")
+            narrow = option.is_narrow
             if option.activations == options[0].activations and narrow:
                 return size_matters or family.role == "embedding"
             exacter = rounding + family.weights[0] - damage > small

@@ -40,13 +40,14 @@ from halka.spec import Budget, Draw, Target
 from halka.tasks import Task
 
 _USUAL_SECONDS = 1800  # what samples are counted for, where there is no limit
-_PASSES = 80  # of the original over the samples to prune on would fill the time
+_PASSES = 100  # of the original over the samples to prune on would fill the time
 _FEWEST_SAMPLES, _NOISE_SAMPLES, _TRAINING_SAMPLES = 32, 64, 24_000
 _SHARE_FOR_CUTS = 0.5  # of the time that is left
 
 
 def draw_for(task: Task, samples: int | None) -> Draw:
-    return Draw(calibration=samples or 2 * default_samples(task).calibration, training=_TRAINING_SAMPLES)
+    most = default_samples(task).calibration * (4 if task.modality == "image" else 10)
+    return Draw(calibration=samples or most, training=_TRAINING_SAMPLES)
 
 
 def search(
@@ -155,12 +156,11 @@ class _Search:
         self._builder, self._budget, self._journal, self._clock = builder, budget, journal, clock
         setting, found, self.notes = builder.setting, journal.found, list[str]()
         self._pace = _seconds_for_a_sample(builder)
-        affordable = (budget.time_limit or _USUAL_SECONDS) / _PASSES / self._pace
+        usual = default_samples(setting.task).calibration
+        affordable = min(2 * usual, (budget.time_limit or _USUAL_SECONDS) / _PASSES / self._pace)
         found.samples = found.samples or samples or max(_FEWEST_SAMPLES, int(affordable) // 16 * 16)
         builder.prune_samples = builder.batches.head(found.samples).samples
-        fewer = max(
-            _FEWEST_SAMPLES, min(builder.prune_samples, default_samples(setting.task).calibration) // 2
-        )
+        fewer = max(_FEWEST_SAMPLES, min(builder.prune_samples, usual) // 2)
         builder.quantize_samples = builder.batches.head(samples or fewer).samples
         clock.last["exporting"] = 1.3 * setting.export_seconds
         clock.last["pruning"] = 3 * self._pace * builder.prune_samples + setting.export_seconds / 2

@@ -17,7 +17,7 @@ from halka.report.schema import Rung
 from halka.report.terminal import rung_text
 from halka.search.build import Builder
 from halka.search.clock import Clock
-from halka.search.journal import Attempt, Journal
+from halka.search.journal import Attempt, Journal, Lesson
 from halka.search.ladder import Ladder
 from halka.search.menu import DAMAGE, Plan
 from halka.search.verdict import is_better, overshoot, quality_misses, size_and_speed_misses
@@ -30,7 +30,9 @@ _BEYOND_MENDING = 1.3  # times the limit
 _MOST_MISSES = 3  # of the limits on size and speed, before they are given up
 _FEWEST_SAMPLES, _ENOUGH_SAMPLES, _ENOUGH_PASSES = 2000, 60_000, 30  # to distill on
 _SHORTEST_LESSON = 10  # seconds
-_PASSES_IN_A_STEP = 3  # a sample costs training about as much as so many runs of the original
+# A sample costs training, and pruning afresh, about as much as so many runs of the original.
+_PASSES_IN_A_STEP, _PASSES_IN_A_REFIT = 3, 8
+_SHARE_FOR_REFIT = 0.8  # of the time that is left
 
 
 class Trials:
@@ -72,7 +74,7 @@ class Trials:
         if not self._budget.limits_quality:
             return None
         # A few long steps get further than many short ones that there is no time for.
-        rungs_left = self._clock.left() / max(self._clock.left() - self._clock.left(*_BUILDING), 1e-3)
+        rungs_left = self._clock.left() / self._clock.forecast(*_BUILDING)
         self._ladder.strides = 1.6 if rungs_left < 4 else 1
         for _ in range(_MOST_MISSES):
             found = self._try("above", partial(self._ladder.above, rung.plan), confidence, distill)
@@ -134,7 +136,7 @@ class Trials:
             self.cut_short |= not distill
             return None
         with clock.phase("planning", clock.left(*MEASURING)):
-            plan = lesson[0] if lesson else planned()
+            plan = lesson.plan if lesson else planned()
         if plan is None:
             return None
         new = not any(plan.same_as(each.plan) for each in self._attempts)
@@ -142,10 +144,12 @@ class Trials:
             return None
         try:
             model = self._build(plan, new, distill)
-            return None if model is None else self._measure(move, plan, model, confidence)
+            found = None if model is None else self._measure(move, plan, model, confidence)
         except (ModelError, ExportError) as error:
             self.notes.append(f"The search gave up a candidate ({plan}). {error}")
-            return None
+            found = None
+        self._end_lesson()
+        return found
 
     def _seconds_for(self, samples: float) -> float:
         return _PASSES_IN_A_STEP * self._pace * samples
@@ -156,35 +160,54 @@ class Trials:
         None if that would be a model which has been tried.
         """
         builder, clock, trained = self._builder, self._clock, None
-        with clock.phase("pruning" if new and plan.prunes else "planning", clock.left(*_BUILDING[1:])):
-            model = builder.prune(plan)
+        samples = self._lesson(plan).samples if distill else builder.prune_samples
+        more = samples > builder.prune_samples
+        phase = "distilling" if more else "pruning" if new and plan.prunes else "planning"
+        with clock.phase(phase, clock.left(*_BUILDING[1:])):
+            model = builder.prune(plan, samples)
         if distill and plan.prunes:
-            trained = self._distill(model, plan, clock.left(*_BUILDING[1:]))
-            if trained is None and not new:
+            trained = self._train(model, plan, clock.left(*_BUILDING[1:]))
+            if trained is None and not (new or more):
                 return None
         with clock.phase("quantizing", clock.left(*MEASURING)):
             model = builder.quantize(model if trained is None else trained, plan)
         if distill and not plan.prunes:
-            trained = self._distill(model, plan, clock.left(*MEASURING))
+            trained = self._train(model, plan, clock.left(*MEASURING))
             return model if trained is None and new else trained
         return model
 
-    def _distill(self, model: nn.Module, plan: Plan, left: float) -> nn.Module | None:
-        journal, folder = self._journal, self._journal.folder / "training"
-        if journal.found.lesson is None:
+    def _lesson(self, plan: Plan) -> Lesson:
+        """A refit on more samples wins more in a minute than gradient steps do, so it comes first."""
+        builder, found = self._builder, self._journal.found
+        if found.lesson is None:
+            seconds = _SHARE_FOR_REFIT * self._clock.left(*_BUILDING)
+            samples = builder.batches.head(max(1, int(seconds / _PASSES_IN_A_REFIT / self._pace))).samples
+            worth = plan.prunes and samples > 1.5 * builder.prune_samples
+            found.lesson = Lesson(plan=plan, samples=samples if worth else builder.prune_samples)
+            self._journal.save()
+        return found.lesson
+
+    def _train(self, model: nn.Module, plan: Plan, left: float) -> nn.Module | None:
+        lesson, clock = self._lesson(plan), self._clock
+        if lesson.seconds is None:
             if left < max(self._seconds_for(_FEWEST_SAMPLES), _SHORTEST_LESSON):
                 return None
             known = getattr(self._builder.training, "samples", None) or self._builder.batches.samples
             enough = max(self._seconds_for(min(_ENOUGH_SAMPLES, _ENOUGH_PASSES * known)), _SHORTEST_LESSON)
-            spare = left - 2 * enough - (self._clock.left() - self._clock.left(*_BUILDING))
-            journal.found.lesson = plan, enough if spare > 0 else max(min(0.97 * left, 2 * enough), 1)
-            journal.save()
-        with self._clock.phase("distilling", left + 0.05 * (self._clock.left() - left)):
-            trained = self._builder.distill(model, plan, journal.found.lesson[1], folder)
+            room_for_another = left > 2 * enough + clock.forecast(*_BUILDING)
+            lesson.seconds = enough if room_for_another else min(0.97 * left, 2 * enough)
+            self._journal.save()
+        with clock.phase("distilling", left):
+            trained = self._builder.distill(model, plan, lesson.seconds, self._journal.folder / "training")
         if trained is None:
-            self.notes.append("Distillation did not bring the model's outputs nearer to the original's.")
-            self._end_lesson()
+            self.notes.append("Training did not bring the model's outputs nearer to the original's.")
         return trained
+
+    def _was_distilled(self, model: nn.Module) -> bool:
+        now, before = ledger_of(model), ledger_of(self._builder.original)
+        return len(now.training) > len(before.training) or now.samples > max(
+            before.samples, self._builder.prune_samples
+        )
 
     def _end_lesson(self) -> None:
         self._journal.found.lesson = None
@@ -210,8 +233,7 @@ class Trials:
         predicted = self._ladder.predict(plan) if position else (size, before.median_ms / after.median_ms)
         rung = Rung(
             name=str(position + 1),
-            summary=str(plan)
-            + ", distilled" * (len(ledger_of(model).training) > len(ledger_of(setting.task.model).training)),
+            summary=str(plan) + ", distilled" * self._was_distilled(model),
             bytes=size,
             latency=after,
             original_latency=before,

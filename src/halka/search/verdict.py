@@ -60,9 +60,13 @@ def _losses(
     return found
 
 
+def _number(estimate: Estimate, value: float) -> str:
+    return format(value, ".3g" if estimate.name == "metric" else ".2f")
+
+
 def _figure(estimate: Estimate) -> str:
     if estimate.name in _UNITS:
-        return f"a drop of {estimate.value:.3g}{_UNITS[estimate.name]}"
+        return f"a drop of {_number(estimate, estimate.value)}{_UNITS[estimate.name]}"
     return f"an agreement of {estimate.value:.2f}%"
 
 
@@ -119,8 +123,8 @@ def statements(budget: Budget, rung: Rung, rungs: Sequence[Rung]) -> list[str]:
         if estimate.interval is None:
             found.append(f"{text}. This data gives no interval, so how far that may be off is not known.")
             continue
-        low, high = estimate.interval
-        text += f" ({100 * estimate.confidence:.4g}% paired interval: {low:.4g} to {high:.4g})."
+        low, high = (_number(estimate, end) for end in estimate.interval)
+        text += f" ({100 * estimate.confidence:.4g}% paired interval: {low} to {high})."
         if loss[1] <= limit < loss[2]:
             text += " That is too few samples to tell whether the true figure is within the limit."
         found.append(text)

@@ -24,7 +24,7 @@ from halka.spec import get_target
 from halka.targets.onnx.builder import MICROSOFT, Builder
 from halka.targets.onnx.weights import Weight
 
-_VERSION = 1  # of the graphs below; tables of another are not read
+_VERSION = 2  # of the graphs below; tables of another are not read
 _SECONDS, _FEWEST_CALLS, _MOST_CALLS = 0.02, 5, 200
 _GROUP = 32
 

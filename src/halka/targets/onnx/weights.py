@@ -103,7 +103,8 @@ class Weight:
         b, mask = self.b, self.store.mask
         assert mask is not None
         bits = self._bit_fields(self._part("mask"), mask.shape[1], 1, self.columns)
-        places = b.op("Reshape", b.op("CumSum", b.op("Reshape", bits, [-1]), 0), [self.rows, self.columns])
+        counted = b.op("CumSum", b.op("Reshape", b.cast(bits, _INT32), [-1]), 0)
+        places = b.op("Reshape", counted, [self.rows, self.columns])
         padded = b.op("Pad", b.op("Reshape", values, [-1]), [1, 0])
         return b.op("Where", b.cast(bits, ir.DataType.BOOL), b.op("Gather", padded, places), zeros)
 
@@ -112,20 +113,31 @@ class Weight:
         if bits == 8 or self.store.data.dtype != torch.uint8:
             return data
         codes = self._bit_fields(data, self.store.data.shape[1], bits, columns)
-        return self.b.op("Sub", codes, np.int32(2 ** (bits - 1))) if self.format.code_range[0] < 0 else codes
+        if self.format.code_range[0] >= 0:
+            return codes
+        kind, signed = (_INT8, np.int8) if bits < 8 else (_INT32, np.int32)
+        return self.b.op("Sub", self.b.cast(codes, kind), signed(2 ** (bits - 1)))
 
     def _bit_fields(self, data: ir.Value, length: int, bits: int, columns: int) -> ir.Value:
-        """uint8 [rows, length] -> int32 [rows, columns]."""
+        """uint8 [rows, length] -> unsigned [rows, columns].
+
+        In bytes if it can be, since the runtime holds every step's result until it has folded them all.
+        """
         b = self.b
         # A run of `width` bytes holds `count` whole fields, and a field lies within two bytes of it.
         width, count = math.lcm(bits, 8) // 8, math.lcm(bits, 8) // bits
         runs = -(-columns // count)
-        data = b.op("Reshape", b.cast(self._padded(data, runs * width - length), _INT32), [0, runs, width])
+        data = b.op("Reshape", self._padded(data, runs * width - length), [0, runs, width])
+        word = np.uint8 if bits < 8 else np.uint32
+        data = data if bits < 8 else b.cast(data, ir.DataType.UINT32)
         first, shift = np.divmod(np.arange(count) * bits, 8)
+        low = b.op("Gather", data, first, axis=2) if width > 1 else data
+        fields = b.op("BitShift", low, shift.astype(word), direction="RIGHT")
         if width > 1:
-            high = b.op("Mul", b.op("Gather", data, np.minimum(first + 1, width - 1), axis=2), np.int32(256))
-            data = b.op("Add", b.op("Gather", data, first, axis=2), high)
-        fields = b.op("Mod", b.op("Div", data, (2**shift).astype(np.int32)), np.int32(2**bits))
+            high = b.op("Gather", data, np.minimum(first + 1, width - 1), axis=2)
+            high = b.op("BitShift", high, np.minimum(8 - shift, bits).astype(word), direction="LEFT")
+            fields = b.op("BitwiseOr", fields, high)
+        fields = b.op("BitwiseAnd", fields, word(2**bits - 1))
         fields = b.op("Reshape", fields, [0, runs * count])
         return fields if runs * count == columns else b.op("Slice", fields, [0], [columns], [1])
 
