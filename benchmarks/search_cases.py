@@ -20,11 +20,12 @@ class SearchCase:
     minutes: float = 30
     prefer: str = "speed"
     unseen_drop: float | None = None  # the most
+    peer_samples: int | None = None  # that the peers are evaluated on, to save time
 
 
 SEARCHES = {
     "distilbert": SearchCase("DistilBERT SST-2", CASES["distilbert"], 10, 2.5, unseen_drop=1.5),
-    "vit": SearchCase("ViT-B/16", CASES["vit"], 4.5, 1.15, minutes=60),
+    "vit": SearchCase("ViT-B/16", CASES["vit"], 4.5, 1.15, minutes=60, peer_samples=200),
     "minilm": SearchCase("all-MiniLM-L6-v2", CASES["minilm"], 4.5, 1.15),
     "resnet50": SearchCase("ResNet-50", CASES["resnet50"], 4.5, 1.15),
     "resnet18": SearchCase("ResNet-18", CASES["resnet18"], 3.9, 0.95),

@@ -50,7 +50,8 @@ class Run:
         return evaluation_feeds(self.job.task, self.source, self.data)
 
     def peer(self, name: str) -> tuple:
-        return run_peer(name, self.job, self.evaluation[0], timed_feed(self.job.task))
+        feeds = self.evaluation[0][: self.case.peer_samples]
+        return run_peer(name, self.job, feeds, timed_feed(self.job.task))
 
 
 def peers(run: Run) -> None:

@@ -24,8 +24,12 @@ def within(seconds: float) -> Iterator[None]:
         _deadline.reset(token)
 
 
+def seconds_left() -> float:
+    return _deadline.get() - time.monotonic()
+
+
 def check_deadline() -> None:
-    if time.monotonic() > _deadline.get():
+    if seconds_left() < 0:
         raise OutOfTime
 
 

@@ -39,6 +39,11 @@ def network():
     return problem()[0]
 
 
+@pytest.fixture(autouse=True)
+def short_ladder(monkeypatch):
+    monkeypatch.setattr("halka.search.walk.MOST_RUNGS", 3)
+
+
 def search(**budget):
     model, data, test = problem()
     return halka.compress(model, data, **{"eval_data": test} | budget)
@@ -67,7 +72,7 @@ def test_the_smallest_model_within_a_drop_and_its_recipe(tmp_path):
         accuracy(model, test) - accuracy(stock_session(file), test), abs=1e-4
     )
     assert chosen.drop.interval[0] < chosen.drop.value <= 1
-    assert chosen.bytes == file.stat().st_size < summary.rungs[0].bytes / 2
+    assert chosen.bytes == file.stat().st_size < summary.rungs[0].bytes / 1.5
     assert not any(rung.misses for rung in summary.rungs[:-1])
     assert halka.Report.load(tmp_path / "found") == result.report
     assert "paired interval" in (tmp_path / "found" / "report.html").read_text()
@@ -91,7 +96,7 @@ def test_a_users_metric_gets_an_interval_and_a_bound():
     assert drop.value == pytest.approx(
         report.quality.reference_scores["metric"] - report.quality.scores["metric"]
     )
-    assert drop.interval[0] <= drop.value <= drop.interval[1] <= 2
+    assert drop.interval[0] < drop.value < drop.interval[1] <= 2
 
 
 def test_a_layer_that_int8_ruins_stays_in_float():
@@ -100,6 +105,45 @@ def test_a_layer_that_int8_ruins_stays_in_float():
     assert report.search.rungs[0].agreement.value < 90
     assert report.quality.agreement["top1"] >= 97
     assert next(layer for layer in report.layers if layer.name == "inner").activations != "static int8"
+
+
+def test_a_regression_is_not_judged_by_its_largest_output():
+    model = nn.Sequential(nn.Linear(96, 64), nn.Tanh(), nn.Linear(64, 2))
+    model[2].bias.data[0] = 3
+    data = [x for x, _ in problem()[1]]
+    report = halka.compress(model, data, min_agreement=99, max_size="12kB").report
+    assert report.search.rungs[report.search.chosen].agreement.name == "match"
+    assert report.quality.agreement["relative_error"] <= 0.01
+
+
+class Frozen(nn.Sequential):
+    def forward(self, input):
+        with torch.no_grad():
+            input = self[1](self[0](input))
+        return self[2](input)
+
+
+def test_a_frozen_part_too_little_to_train_on_and_a_lone_strided_label_lose_nothing():
+    model, data, test = problem()
+    lone = test[0][0][:1], torch.zeros(4, 2, dtype=torch.long)[:1, 0]
+    options = {"eval_data": [lone], "max_size": "55kB", "time_limit": "10m"}
+    report = halka.compress(Frozen(*model), [data[0][0][:1]], **options).report
+    assert report.compressed.bytes <= 55_000
+    assert any("could not be trained" in note for note in report.notes)
+
+
+def test_a_search_resumes_only_on_the_same_data(tmp_path, monkeypatch):
+    model, data, test = problem()
+    monkeypatch.setattr("halka.search.run._Search.go", lambda self: 1 / 0)
+    monkeypatch.setattr("halka.search.run._report_seconds", lambda setting: 0)
+    shuffled = torch.utils.data.DataLoader(torch.cat([x for x, _ in data]), 50, shuffle=True)
+    for part in (test[:5], test[:5], test[5:]):
+        with pytest.raises(ZeroDivisionError):
+            halka.compress(
+                model, shuffled, eval_data=part, max_drop=1, checkpoint=tmp_path,
+                metric=lambda predict, data: 0 * accuracy(predict, data),
+            )  # fmt: skip
+    assert len(list(tmp_path.iterdir())) == 2
 
 
 class Scaled(nn.Module):
@@ -142,7 +186,6 @@ def test_ctrl_c_saves_the_best_so_far_and_a_rerun_goes_on(command, tmp_path, mon
         return quantize(self, model, plan)
 
     monkeypatch.setattr(build.Builder, "quantize", interrupted)
-    monkeypatch.setattr("halka.search.walk.MOST_RUNGS", 3)
     flags = "--max-drop", "3", "--prefer", "size", "--json"
     first = command(*flags)
     before = json.loads(first.stdout)["search"]

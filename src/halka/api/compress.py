@@ -23,7 +23,7 @@ from halka.layers import ledger_of
 from halka.pipeline import check_recipe, run_recipe
 from halka.pipeline.data import is_path, prepare_data, usual_length
 from halka.pipeline.run import checked_device
-from halka.progress import stage
+from halka.progress import say, stage
 from halka.report import Report
 from halka.report.finish import finish
 from halka.report.folder import MODEL_STEM, publish
@@ -168,7 +168,10 @@ def compress(
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="halka-")))
         original_file, file = (home / f"{MODEL_STEM}{runtime.suffix}" for home in (scratch, folder))
 
-        reading = time.perf_counter()
+        reading, draw = time.perf_counter(), draw_for(task, samples) if budget else plan.draw
+        if draw:  # a loader that shuffles must give a rerun, and the recipe, the same batches
+            stack.enter_context(torch.random.fork_rng(devices=[]))
+            torch.manual_seed(seed)
         prepared = prepare_data(
             task,
             data,
@@ -179,7 +182,7 @@ def compress(
             forward=forward,
             stack=stack,
             training=plan.training,
-            draw=draw_for(task, samples) if budget else plan.draw,
+            draw=draw,
         )
         seconds = time.perf_counter() - reading
         shape = batch_size or 1, seq_len or usual_length(task, prepared)
@@ -204,7 +207,13 @@ def compress(
             lessons = Lessons(prepared.training, checkpoint=resumed)
             how = {"target": target, "layers": layers, "skip": skip, "device": place, "seed": seed}
             candidate = _follow(plan, setting, file, seconds, lessons=lessons, **how)
-        report = finish(setting, candidate, runtime, folder)
+        try:
+            report = finish(setting, candidate, runtime, folder)
+        except KeyboardInterrupt:
+            if candidate.search is None or candidate.search.ended == "interrupted":
+                raise
+            say("The search has ended, and its result is being saved. Ctrl-C again gives that up.")
+            report = finish(setting, candidate, runtime, folder)
         on_failure.pop_all()
     result = Result(candidate.model, Recipe.load(ledger_of(candidate.model).recipe or {}), report, finished)
     if report.search and not report.search.met:

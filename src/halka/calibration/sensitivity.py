@@ -42,7 +42,7 @@ def measure_sensitivity(
         found[name].taylor += effect.reshape(len(effect), -1, effect.shape[-1]).sum(1).square().sum(0)
 
     def before(name: str, module: nn.Module, args: tuple[Tensor, ...]) -> tuple[Tensor, ...] | None:
-        if not args:
+        if not args or not torch.is_grad_enabled():
             return None
         x = args[0] + anchor  # a tensor of this layer's own, so that the gradient is this layer's alone
         x.register_hook(partial(on_input, name, isinstance(module, nn.Linear), x.detach()))

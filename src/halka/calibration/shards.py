@@ -61,11 +61,16 @@ def _moved(statistic: Any, device: torch.device | None) -> Any:
     return moved
 
 
+def bytes_of(tensor: Tensor) -> Tensor:
+    flat = tensor.detach().cpu().flatten().contiguous()
+    return flat.as_strided(flat.shape, (1,)).view(torch.uint8)  # a lone value may have any stride
+
+
 def digest(tensors: Iterable[Tensor]) -> str:
     """A fingerprint of the values."""
     found = hashlib.sha256()
     for tensor in tensors:
-        found.update(tensor.detach().cpu().flatten().contiguous().view(torch.uint8).numpy().data)
+        found.update(bytes_of(tensor).numpy().data)
     return found.hexdigest()
 
 

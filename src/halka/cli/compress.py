@@ -48,7 +48,7 @@ def run(model: Any, out: Path | None, **options: Any) -> Answer:
         view = Group(view, "", Text.assemble("Wrote ", (str(folder), "bold"), f": {', '.join(report.files)}"))
         if not missed and is_output_folder(out / _NEAREST):
             shutil.rmtree(out / _NEAREST)
-        if state and search and search.met and search.ended == "finished":
+        if state and search and search.ended == "finished":
             shutil.rmtree(state)
     told = [*report.notes, *shortfalls(report), *(search.statements if search else ())]
     status = INTERRUPTED if search and search.ended == "interrupted" else int(missed)

@@ -76,7 +76,7 @@ def finish(setting: Setting, candidate: Candidate, target: Target, folder: Path)
             setting.original_file,
         ),
         notes=list(dict.fromkeys(notes)),
-        files=sorted([FILE_NAME, HTML_FILE, *(entry.name for entry in folder.iterdir())]),
+        files=sorted({FILE_NAME, HTML_FILE, *(entry.name for entry in folder.iterdir())}),
         machine=this_machine(),
     )
     write_html(report, folder / HTML_FILE)

@@ -11,7 +11,7 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 from halka.calibration import Batch, Forward
-from halka.calibration.shards import digest
+from halka.calibration.shards import bytes_of, digest
 from halka.calibration.shelf import Shelf
 from halka.deadline import check_deadline
 from halka.errors import DataError, HalkaError, brief
@@ -65,6 +65,11 @@ def file_predictor(runner: Runner) -> Predictor:
     return lambda batch: runner(batch.tensors)
 
 
+def _checksum(batch: Batch) -> int:
+    """Those of batches add up to the same however the rows are shuffled."""
+    return sum(int(bytes_of(x).numpy().sum(dtype=np.int64)) for x in batch.flat())
+
+
 def check_evaluation(task: Task, data: EvalData) -> tuple[int, int]:
     """Count the samples, and sum their bytes. A fault in them then shows before the model is compressed."""
     shapes, samples, total = set(), 0, 0
@@ -74,7 +79,7 @@ def check_evaluation(task: Task, data: EvalData) -> tuple[int, int]:
             shapes.add(shape)
             run_module(task.model, batch)
         label, samples = label_of(batch), samples + batch.size
-        total += sum(int(x.cpu().flatten().contiguous().view(torch.uint8).sum()) for x in batch.flat())
+        total += _checksum(batch)
         ids = None if label is None else class_ids(label, batch.size)
         if ids is not None and task.labels and 1 < len(task.labels) <= ids.max():
             raise DataError(
@@ -134,8 +139,14 @@ class Evaluation:
             self.samples, self._total = check_evaluation(task, data)
         else:
             self.like = run_module(task.model, example)
+            self._total = self._predicted = 0
+
+            def counting(batch: Batch) -> Outputs:
+                self._total, self._predicted = self._total + _checksum(batch), self._predicted + batch.size
+                return self.original(batch)
+
             with stage("Scoring the original"):
-                self.original_score = self._score(self.original, data.source)
+                self.original_score = self._score(counting, data.source)
 
     def remember(self, shelf: Shelf) -> None:
         """Keep the original's answers, for when several files are to be measured."""
@@ -145,7 +156,9 @@ class Evaluation:
     def fingerprint(self) -> object:
         """Of the data, in whatever order it comes."""
         if self.metric is not None:
-            return f"{self.original_score:.5g}", getattr(self.metric, "__qualname__", None)
+            code = getattr(self.metric, "__code__", None)
+            numbers = code and (code.co_code, [x for x in code.co_consts if isinstance(x, int | float)])
+            return f"{self.original_score:.5g}", self._total, numbers
         return self.samples, self._total
 
     def figures(self, example: Batch) -> tuple[str | None, str | None]:
@@ -186,6 +199,10 @@ class Evaluation:
                     self._estimate(name, quality, tally, predictor, confidence) if name else None
                     for name in _main_figures(quality)
                 )
+                if tally.has_one_answer and "relative_error" in quality.agreement and outcome.agreement:
+                    # The outputs may be no class scores at all, and then their top says nothing.
+                    match = self._estimate("match", quality, tally, predictor, confidence)
+                    outcome.agreement = min(outcome.agreement, match, key=lambda each: each.value)
         return outcome
 
     def _estimate(
@@ -209,8 +226,9 @@ class Evaluation:
             part = [batches[index] for index in kept]
             return self._score(self.original, part) - self._score(predictor, part)
 
+        step = abs(self.original_score) / max(self._predicted, 1)
         with suppress(DataError):
-            return jackknife(drop, len(batches), confidence, _METRIC_GROUPS)
+            return jackknife(drop, len(batches), confidence, step, _METRIC_GROUPS)
         return None
 
     def _score(self, predictor: Predictor, source: Any) -> float:

@@ -36,11 +36,12 @@ class Cuts(BaseModel):
     groups: list[Widths] = []
     blocks: list[Block] = []
     frozen: dict[str, str] = {}  # why a group or block is no choice
+    complete: bool = True  # whether there was time for everything
 
 
 def measure_cuts(atlas: Atlas, interest: float) -> Cuts:
     """As much as there is time for. `interest` is about the damage that the whole model can take."""
-    cuts = Cuts()
+    cuts = Cuts(complete=False)
     with suppress(OutOfTime):
         for group, damage in atlas.width_damage(4 * interest / max(len(atlas.levels), 4)):
             cuts.groups.append(_widths(group, atlas.levels[group], damage))
@@ -50,6 +51,7 @@ def measure_cuts(atlas: Atlas, interest: float) -> Cuts:
         stacks = {block.name.rpartition(".")[0]: block for block in sorted(blocks, key=lambda b: b.damage)}
         # The block that matters most in each list stays, so that no list is emptied.
         cuts.blocks = [b for b in blocks if b not in stacks.values() or len(b.modules) > 1]
+        cuts.complete = True
     measured = {group.name for group in cuts.groups}
     late = [group.name for group in atlas.levels if group.name not in measured]
     cuts.frozen = dict.fromkeys(late, "there was no time to measure it") | atlas.ledger.frozen

@@ -68,6 +68,8 @@ class Journal:
         with suppress(OSError, ValueError):
             found = Findings.model_validate_json((self.folder / _FILE).read_bytes())
             files = (self.place(n) / x for n in range(len(found.attempts)) for x in (ONNX_FILE, CHECKPOINT))
+            if found.cuts and not found.cuts.complete:  # what followed rested on too little
+                found = Findings(samples=found.samples, noise=found.noise, attempts=found.attempts[:1])
             if all(file.is_file() for file in files):
                 self.found = found
         if self.found == Findings():

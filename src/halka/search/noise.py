@@ -84,8 +84,10 @@ def measure_noise(model: nn.Module, roles: dict[str, str], batches: Spool, targe
         stores = {store for name in names for store in stores_of(layers[name]).values()}
         swept = role in ("linear", "conv") and all(roles[name] == role for name in names)
         grids = [option.grid(target, role) for option in OPTIONS[role]]
-        damage = sum(gradients.sums[store][0] * _rounding_errors(store, grids) for store in stores)
-        damage = torch.as_tensor(damage) * scale * (_AFTER_THE_SWEEP if swept else 1)
+        # Where no gradient came, as under torch.no_grad(), an error is taken to reach the outputs whole.
+        gains = {x: gradients.sums[x][0] * scale if x in gradients.sums else 1.0 for x in stores}
+        damage = torch.stack([gain * _rounding_errors(store, grids) for store, gain in gains.items()]).sum(0)
+        damage = damage * (_AFTER_THE_SWEEP if swept else 1)
         families.append(Family(layers=names, role=role, weights=damage.tolist()))
     return Noise(families=families, sites=sites)
 
@@ -156,6 +158,8 @@ class _Gradients:
         return None
 
     def _weights(self, store: nn.Module, weight: Tensor, columns: int) -> Tensor:
+        if not torch.is_grad_enabled():
+            return weight
         squares = weight.reshape(-1, columns).float().square().mean(1)
 
         def record(gradient: Tensor) -> None:
@@ -170,6 +174,8 @@ class _Gradients:
         errors = [rounded - x]
         if not errors[0].any():  # it was on this grid already
             return args[0]
+        if not torch.is_grad_enabled():
+            return rounded
         if x.ndim < 4:
             errors.append(fit_grid(x, _PER_TOKEN).fake_quantize(x) - x)
         y = args[0] - x + rounded + self._anchor

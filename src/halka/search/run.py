@@ -91,6 +91,8 @@ def search(
     shutil.copytree(
         journal.place(position), folder, dirs_exist_ok=True, ignore=shutil.ignore_patterns(CHECKPOINT)
     )
+    if ended == "finished" and not attempt.passed:  # more time, or a quieter machine, deserves a fresh start
+        shutil.rmtree(journal.folder)
     ledger, rungs = ledger_of(model), [each.rung for each in journal.found.attempts]
     ledger.frozen |= journal.found.cuts.frozen if journal.found.cuts else {}
     said = statements(budget, attempt.rung, rungs)
@@ -188,7 +190,8 @@ class _Search:
                     "even one file. Allow more, or use fewer --samples and --eval-samples."
                 ) from None
             return trials, "time"
-        return trials, "time" if trials.cut_short else "finished"
+        cuts = self._journal.found.cuts
+        return trials, "time" if trials.cut_short or (cuts and not cuts.complete) else "finished"
 
     def _quantized(self) -> nn.Module:
         with self._clock.phase("quantizing", self._clock.left(*MEASURING)):
@@ -223,7 +226,7 @@ class _Search:
                 except ModelError as error:
                     found.cuts = Cuts(frozen={"": str(error).partition(" structure=")[0].rstrip(".")})
                 except OutOfTime:
-                    found.cuts = Cuts(frozen={"": "there was no time to measure it"})
+                    found.cuts = Cuts(frozen={"": "there was no time to measure it"}, complete=False)
             self._journal.save()
         return found.cuts
 

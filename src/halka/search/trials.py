@@ -7,7 +7,7 @@ from functools import partial
 from torch import nn
 
 from halka.checkpoint import load_checkpoint, save_checkpoint
-from halka.errors import ExportError, ModelError
+from halka.errors import ExportError, HalkaError, ModelError
 from halka.layers import ledger_of
 from halka.progress import say, stage
 from halka.report.folder import CHECKPOINT, ONNX_FILE
@@ -197,8 +197,14 @@ class Trials:
             room_for_another = left > 2 * enough + clock.forecast(*_BUILDING)
             lesson.seconds = enough if room_for_another else min(0.97 * left, 2 * enough)
             self._journal.save()
-        with clock.phase("distilling", left):
-            trained = self._builder.distill(model, plan, lesson.seconds, self._journal.folder / "training")
+        try:
+            with clock.phase("distilling", left):
+                trained = self._builder.distill(
+                    model, plan, lesson.seconds, self._journal.folder / "training"
+                )
+        except HalkaError as error:
+            self.notes.append(f"The model could not be trained. {error}")
+            return None
         if trained is None:
             self.notes.append("Training did not bring the model's outputs nearer to the original's.")
         return trained

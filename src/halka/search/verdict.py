@@ -128,6 +128,12 @@ def statements(budget: Budget, rung: Rung, rungs: Sequence[Rung]) -> list[str]:
         if loss[1] <= limit < loss[2]:
             text += " That is too few samples to tell whether the true figure is within the limit."
         found.append(text)
+    error = rung.quality.agreement.get("relative_error")
+    if budget.min_agreement and error is not None and rung.agreement and rung.agreement.name == "top1":
+        found.append(
+            f"The outputs were taken for class scores. Their relative error is {error:.1%}; if that is what "
+            "matters, give a metric."
+        )
     if budget.limits_quality and not budget.confidence and sum(r.quality is not None for r in rungs) > 1:
         found.append("These samples also chose the model, so new data may show a little more loss.")
     return found

@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from halka.deadline import check_deadline, seconds_left
+
 _GAP = 1e-3  # the result is proved to be within this share of the optimum
 _MOST_SECONDS = 20  # after which the best found so far is taken
 
@@ -76,9 +78,10 @@ class Knapsack:
             integrality=np.arange(width) < whole,
             bounds=optimize.Bounds(0, 1),
             constraints=constraints,
-            options={"mip_rel_gap": _GAP, "time_limit": _MOST_SECONDS},
+            options={"mip_rel_gap": _GAP, "time_limit": min(_MOST_SECONDS, max(seconds_left(), 0.1))},
         )
         if found.x is None:
+            check_deadline()
             return None
         return [
             int(found.x[start : start + size].argmax())

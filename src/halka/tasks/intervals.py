@@ -45,17 +45,20 @@ def share_interval(hits: int, samples: int, confidence: float = 0.95) -> Interva
 
 
 def jackknife(
-    statistic: Callable[[np.ndarray], float], units: int, confidence: float = 0.95, groups: int = 50
+    statistic: Callable[[np.ndarray], float], units: int, confidence: float, step: float, groups: int = 50
 ) -> Interval | None:
     """Of any smooth figure, from how it moves as each group of units is left out. None for too few units.
 
-    `statistic` takes the positions of the units to use.
+    `statistic` takes the positions of the units to use. `step` is what one changed answer would do to a
+    figure that counts them. So few may have changed that groups tie, and the spread is then too small.
     """
     groups, everything = min(groups, units), np.arange(units)
     if groups < FEWEST_GROUPS:
         return None
     member = np.random.default_rng(0).permutation(units) % groups
     values = np.array([statistic(everything[member != group]) for group in range(groups)])
-    half = special.stdtrit(groups - 1, (1 + confidence) / 2) * math.sqrt((groups - 1) * values.var())
+    quantile = special.stdtrit(groups - 1, (1 + confidence) / 2)
+    tied = np.diff(np.sort(values)).min() <= 1e-9 * step
+    half = quantile * math.sqrt((groups - 1) * values.var()) + tied * quantile**2 * step
     whole = statistic(everything)
     return (float(whole - half), float(whole + half)) if math.isfinite(whole + half) else None

@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -50,6 +50,7 @@ class Tally:
         self._means: dict[tuple[str, int], list[float]] = defaultdict(lambda: [0.0, 0])
         self.paired = Paired()
         self._vectors: list[Tensor] = []
+        self._answers: Counter[int] = Counter()  # the reference's
         self._unpaired: dict[int, Tensor] = {}
         self._similarities: dict[int, list[Tensor]] = defaultdict(list)
 
@@ -110,6 +111,11 @@ class Tally:
             quality.accuracy_drop_interval = self.paired.interval("accuracy")
         return quality
 
+    @property
+    def has_one_answer(self) -> bool:
+        """Whether the reference gives nearly every sample the same class."""
+        return max(self._answers.values(), default=0) > 0.9 * self._answers.total()
+
     def _mean(self, name: str, values: Tensor, index: int = 0) -> None:
         entry = self._means[name, index]
         entry[0] += values.double().sum().item()
@@ -127,6 +133,7 @@ class Tally:
     def _add_classes(self, logits: list[Tensor], ids: Tensor | None) -> None:
         """logits: [batch, classes] for each model. A negative id marks a sample with no label."""
         if len(logits) == 2:
+            self._answers.update(logits[1].argmax(-1).tolist())
             self.paired.add("top1", self._add_distributions("top1", *logits))
         if ids is None:
             return

@@ -16,6 +16,7 @@ import onnxruntime
 import torch
 from torch import nn
 
+from halka.deadline import check_deadline
 from halka.errors import HalkaError
 from halka.files import staged_file
 from halka.layers import WeightStore
@@ -64,6 +65,7 @@ class Timings:
 
     def ms(self, product: Product) -> float:
         if (key := json.dumps(product)) not in self._known:
+            check_deadline()
             self._known[key] = _measure(product, self._threads)
         return self._known[key]
 
