@@ -6,8 +6,7 @@ from support import SmallResNet, batches, correlated, mlp, model_error, run, tin
 from torch import nn
 
 import halka
-from halka.calibration import Spool
-from halka.layers import role_of, weight_names
+from halka.calibration import Spool, iter_batches
 from halka.pruning import Atlas, start_run
 from halka.search.cuts import measure_cuts
 from halka.search.formats import OPTIONS
@@ -20,9 +19,7 @@ ONNX = get_target("onnx")
 
 def noise_of(model, data):
     small = halka.quantize(model, data, activations="static", max_error=None, equalize=False)
-    roles = {name: role_of(layer) for name, layer in model.named_modules() if weight_names(layer)}
-    with Spool(model, data) as spool:
-        return measure_noise(small, roles, spool, ONNX)
+    return measure_noise(small, model, list(iter_batches(model, data)), ONNX)
 
 
 def damage(small, model, data):

@@ -11,18 +11,22 @@ from halka.calibration.observe import run_checked, without_padding
 from halka.graph import StaticModel, named_outputs
 
 _MOST_OUTPUT_VALUES = 2**24
+_WIDE, _OF_THE_MEAN = 32, 0.9
 
 
 class Probe:
     """The first batches, up to about `samples` rows, with the model's answers as it is now."""
 
-    def __init__(self, model: nn.Module, batches: Iterable[Batch], samples: float) -> None:
+    def __init__(
+        self, model: nn.Module, batches: Iterable[Batch], samples: float, centred: bool = False
+    ) -> None:
+        self._centred = centred
         self.batches: list[Batch] = []
         self._answers: list[list[Tensor]] = []
         for batch in batches:
             batch = replace(batch, direct=isinstance(model, StaticModel))  # all are called as this one is
             self.batches.append(batch)
-            self._answers.append(_answers_of(model, batch, len(self.batches)))
+            self._answers.append(_answers_of(model, batch, len(self.batches), centred))
             values = sum(x.numel() for each in self._answers for x in each)
             if sum(each.size for each in self.batches) >= samples or values >= _MOST_OUTPUT_VALUES:
                 break
@@ -32,21 +36,33 @@ class Probe:
 
     def error(self, model: nn.Module) -> float:
         """That of the output which moved the most."""
-        found = [_answers_of(model, batch, n) for n, batch in enumerate(self.batches, 1)]
+        found = [_answers_of(model, batch, n, self._centred) for n, batch in enumerate(self.batches, 1)]
         by_output = zip(zip(*found, strict=False), zip(*self._answers, strict=False), strict=False)
         return max((output_error(ours, exact) for ours, exact in by_output), default=0.0)
 
 
-def _answers_of(model: nn.Module, batch: Batch, number: int) -> list[Tensor]:
+def _answers_of(model: nn.Module, batch: Batch, number: int, centred: bool) -> list[Tensor]:
     with torch.random.fork_rng(devices=[]):  # a model that samples draws the same each time
         torch.default_generator.manual_seed(number)
-        return answers(run_checked(model, batch, number), batch)
+        return answers(run_checked(model, batch, number), batch, centred)
 
 
-def answers(output: object, batch: Batch) -> list[Tensor]:
-    """The float tensors of a model's output, without padding."""
-    tensors = named_outputs(output).values()
-    return [without_padding(x, batch.mask).float() for x in tensors if x.is_floating_point() and x.numel()]
+def answers(output: object, batch: Batch, centred: bool = False) -> list[Tensor]:
+    """The float tensors of a model's output, without padding.
+
+    If `centred`, wide rows lose most of their mean. A shift common to all class scores changes no answer, yet
+    can be most of their error. In any other wide row it is one direction of many.
+    """
+    found = []
+    for name, x in named_outputs(output).items():
+        if x.is_floating_point() and x.numel():
+            x = without_padding(x, batch.mask).float()
+            wide = centred and x.ndim > 1 and (name == "logits" or (x.ndim == 2 and x.shape[1] >= _WIDE))
+            shift = (
+                _OF_THE_MEAN * x.nan_to_num(0, 0, 0).mean(-1, keepdim=True) if wide and x.shape[-1] > 1 else 0
+            )
+            found.append(x - shift)
+    return found
 
 
 def output_error(found: Iterable[Tensor], exact: Iterable[Tensor]) -> float:

@@ -24,7 +24,7 @@ class Sensitivity:
 
 
 def measure_sensitivity(
-    model: nn.Module, batches: Spool, numbers: Sequence[int], layers: Mapping[str, nn.Module]
+    model: nn.Module, batches: Spool, numbers: Sequence[int], layers: Mapping[str, nn.Module], centred: bool
 ) -> dict[str, Sensitivity]:
     """Backpropagate a random direction of the output, whose square is on average the squared error."""
     found: dict[str, Sensitivity] = defaultdict(Sensitivity)
@@ -60,7 +60,7 @@ def measure_sensitivity(
             stack.enter_context(layer.register_forward_hook(partial(after, name)))
         for number in track(numbers, "Measuring sensitivity"):
             batch = batches[number]
-            outputs = [y for y in answers(batch.run(model), batch) if y.requires_grad]
+            outputs = [y for y in answers(batch.run(model), batch, centred) if y.requires_grad]
             if outputs:
                 directions = [torch.randint_like(y, 2) * 2 - 1 for y in outputs]
                 torch.autograd.grad(outputs, anchor, directions, allow_unused=True)

@@ -71,7 +71,7 @@ class Atlas:
 
     def block_damage(self) -> Iterator[tuple[Bypass, float]]:
         assert self.study is not None
-        probe = self.blocks and Probe(self.model, self.study.probe.batches, np.inf)
+        probe = self.blocks and Probe(self.model, self.study.probe.batches, np.inf, centred=True)
         for block in track(self.blocks, "Measuring each block's effect"):
             yield block, bypass_damage(self.model, self.blocks, [block], probe)  # type: ignore[arg-type]
 

@@ -45,7 +45,7 @@ class Study:
         generator: torch.Generator,
         thorough: bool = False,
     ) -> None:
-        """A `thorough` study takes gradients on all the batches, whatever that costs."""
+        """A `thorough` study takes gradients on all the batches, and compares `centred` answers."""
         self._thorough, self._seed = thorough, generator.initial_seed()
         self.model, self.batches, self.generator, self._trials = model, batches, generator, trials
         self.rows: dict[str, int] = {}  # input vectors, over all batches
@@ -93,7 +93,7 @@ class Study:
         samples = min(
             self._samples_for(_PROBE_FLOPS / max(self._trials, 1)), _PROBE_SHARE * self.batches.samples
         )
-        return Probe(self.model, (self.batches[index] for index in self._spread), samples)
+        return Probe(self.model, (self.batches[index] for index in self._spread), samples, self._thorough)
 
     @cached_property
     def sensitivity(self) -> dict[str, Sensitivity]:
@@ -101,7 +101,7 @@ class Study:
         numbers = self._spread[: max(1, round(share * len(self.batches)))]
         with torch.random.fork_rng(devices=[]):
             torch.manual_seed(self._seed)
-            return measure_sensitivity(self.model, self.batches, numbers, self.layers)
+            return measure_sensitivity(self.model, self.batches, numbers, self.layers, self._thorough)
 
     def importance(self, name: str) -> Tensor:
         """[outputs]: what an error in each of the layer's outputs costs, on one scale for all layers."""

@@ -14,7 +14,7 @@ from halka.spec import Budget
 _FOR_A_UNIT = {"accuracy": 0.015, "spearman": 0.06, "perplexity": 0.003, "metric": 0.015}
 _ERROR_FOR_A_PERCENT = {"match": 0.01, "neighbours": 0.015}  # of agreement; for the others it is 0.03
 _LEAST_DAMAGE, _MOST_DAMAGE = 1e-6, 1.0
-_TIE_BREAK = 0.02  # what the cost that is not preferred counts for
+_TIE_BREAK = 0.005  # what the cost that is not preferred counts for
 _WORTH_OF_SPEED = 5e-4  # the damage that int8's whole latency is worth, where accuracy is what is wanted
 # The most that a rung may multiply the damage, and divide the cost: far below what is expected, and near it.
 _FAR, _NEAR = (5.0, 1.6), (2.0, 1.2)
@@ -83,11 +83,13 @@ class Ladder:
 
     def above(self, plan: Plan) -> Plan | None:
         """A little faster or smaller, if anything is."""
-        damage, cost = plan.totals[DAMAGE], plan.totals[self._main]
+        # Rungs are spaced by what they add to int8's damage, which may be large and yet change few answers.
+        base = max(0, min(self.plain.totals[DAMAGE], plan.totals[DAMAGE]) - self._expected / 20)
+        damage, cost = plan.totals[DAMAGE] - base, plan.totals[self._main]
         far, near = (np.power(steps, self.strides).tolist() for steps in (_FAR, _NEAR))
         gain = (far if damage < self._expected / 2 else near)[1]
         reach = max(min(far[0] * damage, self._expected), near[0] * damage, self._expected / 8)
-        reach = min(reach, _MOST_DAMAGE)
+        reach = min(base + reach, _MOST_DAMAGE)
         higher = self._cheapest(reach, 0, self._cuts())
         gained = cost / max(higher.totals[self._main], 1e-9) if higher else 1
         if _LEAST_GAIN <= gained <= gain:

@@ -4,6 +4,7 @@ Rounding errors are small and many, so each moves the outputs by its product wit
 squares add up. That gives every layer's damage in every format at once, and needs no labels.
 """
 
+import math
 from collections import defaultdict
 from contextlib import ExitStack
 from functools import partial
@@ -13,7 +14,7 @@ import torch
 from pydantic import BaseModel
 from torch import Tensor, nn
 
-from halka.calibration import Spool
+from halka.calibration import Batch, Probe
 from halka.calibration.probe import answers
 from halka.graph import StaticModel, place_edges
 from halka.layers import (
@@ -22,7 +23,9 @@ from halka.layers import (
     CompressedEmbedding,
     CompressedLinear,
     WeightStore,
+    role_of,
     stores_of,
+    weight_names,
     working_copy,
 )
 from halka.numerics import Format, fit_grid
@@ -31,7 +34,7 @@ from halka.search.formats import OPTIONS
 from halka.spec import Target
 
 _ROWS = 48  # of a weight, on which each format is tried
-_AFTER_THE_SWEEP = 0.3  # of plain rounding's squared error
+_LEAST_LEFT = 0.02  # of plain rounding's damage, after the sweep
 _PER_TOKEN = Format("int8", granularity="token")
 
 
@@ -58,8 +61,9 @@ class Noise(BaseModel):
     sites: list[Site]
 
 
-def measure_noise(model: nn.Module, roles: dict[str, str], batches: Spool, target: Target) -> Noise:
-    """`model` has int8 weights and static activations. `roles` are those of its layers in float."""
+def measure_noise(model: nn.Module, original: nn.Module, batches: list[Batch], target: Target) -> Noise:
+    """`model` is the plain `original` with int8 weights and static activations."""
+    roles = {name: role_of(layer) for name, layer in original.named_modules() if weight_names(layer)}
     model = working_copy(model).requires_grad_(False)
     layers = {name: module for name, module in model.named_modules() if stores_of(module) and name in roles}
     gradients = _Gradients(model, layers)
@@ -82,14 +86,26 @@ def measure_noise(model: nn.Module, roles: dict[str, str], batches: Spool, targe
     for names in track(_families(layers, users), "Trying each format"):
         role = min((roles[name] for name in names), key=list(OPTIONS).index)
         stores = {store for name in names for store in stores_of(layers[name]).values()}
-        swept = role in ("linear", "conv") and all(roles[name] == role for name in names)
         grids = [option.grid(target, role) for option in OPTIONS[role]]
         # Where no gradient came, as under torch.no_grad(), an error is taken to reach the outputs whole.
         gains = {x: gradients.sums[x][0] * scale if x in gradients.sums else 1.0 for x in stores}
         damage = torch.stack([gain * _rounding_errors(store, grids) for store, gain in gains.items()]).sum(0)
-        damage = damage * (_AFTER_THE_SWEEP if swept else 1)
         families.append(Family(layers=names, role=role, weights=damage.tolist()))
+    swept = [x for x in families if all(roles[name] in ("linear", "conv", "depthwise") for name in x.layers)]
+    ours, others = (sum(x.weights[0] for x in families if (x in swept) == each) for each in (True, False))
+    left = (_damage_of_weights(model, original, batches) - others) / max(ours, 1e-30)
+    for family in swept:
+        family.weights = [damage * min(max(left, _LEAST_LEFT), 1) for damage in family.weights]
     return Noise(families=families, sites=sites)
+
+
+def _damage_of_weights(model: nn.Module, original: nn.Module, batches: list[Batch]) -> float:
+    """Measured, since the sweep and the corrected biases leave an unknown part of plain rounding's."""
+    probe = Probe(original, batches, math.inf, centred=True)
+    with ExitStack() as stack:
+        for quantizer in filter(_rounds, model.modules()):
+            stack.enter_context(quantizer.register_forward_hook(lambda _, args, output: args[0]))
+        return probe.error(model) ** 2
 
 
 def _rounds(module: nn.Module) -> bool:
@@ -127,7 +143,7 @@ class _Gradients:
         self._model, self._layers, self._anchor = model, layers, torch.zeros((), requires_grad=True)
         self.sums: dict[nn.Module, Tensor] = defaultdict(lambda: torch.zeros(2, dtype=torch.float64))
 
-    def run(self, batches: Spool) -> float:
+    def run(self, batches: list[Batch]) -> float:
         """Returns what turns the sums into shares of the outputs' variance."""
         units: dict[int, float] = {}  # each output counts alike, whatever its size and scale
         moments: dict[int, Tensor] = defaultdict(lambda: torch.zeros(3, dtype=torch.float64))
@@ -136,7 +152,7 @@ class _Gradients:
                 if hook := self._hook_for(module):
                     stack.enter_context(module.register_forward_hook(hook))
             for batch in track(batches, "Measuring what rounding costs", len(batches)):
-                outputs = [y for y in answers(batch.run(self._model), batch) if y.requires_grad]
+                outputs = [y for y in answers(batch.run(self._model), batch, centred=True) if y.requires_grad]
                 directions = []
                 for index, y in enumerate(outputs):
                     values = y.detach()[y.isfinite()].cpu().double()

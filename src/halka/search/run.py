@@ -18,7 +18,7 @@ from halka.calibration.shards import digest
 from halka.calibration.shelf import Recording, Shelf
 from halka.deadline import OutOfTime
 from halka.errors import BudgetError, DataError, HalkaError, ModelError
-from halka.layers import ledger_of, role_of, stores_of, weight_names
+from halka.layers import ledger_of, stores_of
 from halka.pipeline.data import default_samples
 from halka.progress import say
 from halka.report.folder import CHECKPOINT
@@ -200,12 +200,13 @@ class _Search:
     def _ladder(self) -> Ladder:
         builder, found, clock = self._builder, self._journal.found, self._clock
         if found.noise is None:
-            roles = {name: role_of(x) for name, x in builder.plain.named_modules() if weight_names(x)}
-            batches = builder.batches.head(min(_NOISE_SAMPLES, builder.quantize_samples))
+            # The last batches, which quantizing is the least likely to have seen.
+            count = len(builder.batches.head(min(_NOISE_SAMPLES, builder.quantize_samples)))
+            batches = [builder.batches[len(builder.batches) - 1 - index] for index in range(count)]
             with clock.phase("measuring damage", clock.left(*MEASURING)):
                 model = self._int8()
                 torch.manual_seed(builder.seed)
-                found.noise = measure_noise(model, roles, batches, builder.target)
+                found.noise = measure_noise(model, builder.plain, batches, builder.target)
             self._journal.save()
         noise, size_matters = found.noise, bool(self._budget.max_size) or self._budget.prefer == "size"
         with clock.phase("timing layers", math.inf if found.attempts else clock.left()):
