@@ -72,6 +72,13 @@ def test_every_weight_format_is_exact_in_the_runtime(make, x, tmp_path):
     assert any("no tf32" in note for note in info.notes)
 
 
+def test_a_4_bit_table_is_looked_up_packed(tmp_path):
+    grids = ["int4", Format("int4", group_size=16), Format("int4", group_size=64, symmetric=False)]
+    tables = [halka.quantize(nn.Embedding(11, 128), weights=grid) for grid in grids]
+    info = assert_each_matches(tables, tmp_path, torch.tensor([[0, 10, 3], [5, 5, 1]]))
+    assert info.operators["GatherBlockQuantized"] == 3
+
+
 ACTIVATIONS = [
     {"activations": "static"},
     {"activations": "static", "weights": "int4", "activation_format": "int4"},

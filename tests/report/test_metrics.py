@@ -60,6 +60,37 @@ def test_the_interval_holds_as_often_as_it_claims(samples, lost, gained):
     assert np.mean([low <= 100 * (lost - gained) <= high for low, high in intervals]) >= 0.935
 
 
+def test_the_intervals_end_with_no_changed_answer_is_wilsons():
+    assert drop_interval(0, 0, 500)[1] == pytest.approx(100 * 1.96**2 / (500 + 1.96**2), rel=1e-4)
+
+
+def test_neighbours_kept_are_those_that_scikit_learn_finds():
+    from sklearn.neighbors import NearestNeighbors
+
+    reference = torch.randn(120, 6)
+    output = reference + 0.3 * torch.randn(120, 6)
+    found = [
+        NearestNeighbors(n_neighbors=10, metric="cosine").fit(x).kneighbors()[1] for x in (output, reference)
+    ]
+    kept = np.mean([len(set(ours) & set(theirs)) for ours, theirs in zip(*found, strict=True)])
+    assert tally_of("embedding", output, reference).result().agreement["neighbours"] == pytest.approx(
+        10 * kept
+    )
+
+
+def test_a_budgets_figures_are_the_reports():
+    reference, ids = torch.randn(9, 7, 20), torch.randint(20, (9, 7))
+    output, mask = reference + 0.5 * torch.randn(9, 7, 20), torch.arange(7) < torch.randint(2, 8, (9, 1))
+    tally = tally_of("causal-lm", output, reference, input_ids=ids, attention_mask=mask)
+    quality = tally.result()
+    rise = 100 * (quality.scores["perplexity"] / quality.reference_scores["perplexity"] - 1)
+    assert tally.paired.value("perplexity") == pytest.approx(rise, rel=1e-4)
+    assert tally.paired.value("top_token") == pytest.approx(quality.agreement["top_token"])
+    tally = tally_of("generic", output, reference, x=ids, attention_mask=mask)
+    error = tally.result().agreement["relative_error"]
+    assert tally.paired.value("match") == pytest.approx(100 * (1 - error), rel=1e-5)
+
+
 def test_unlabelled_rows_are_left_out_of_accuracy():
     logits = torch.eye(3)
     assert tally_of("generic", logits, label=torch.tensor([0, -1, 0])).result().scores == {"accuracy": 50}

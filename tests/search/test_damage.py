@@ -79,6 +79,14 @@ def test_widths_and_blocks_go_together_and_the_refit_helps(tmp_path):
     assert torch.equal(run(halka.load(tmp_path, model), data[0]), run(small, data[0]))
 
 
+def test_a_refit_on_few_samples_of_many_like_tokens_does_not_overfit(monkeypatch):
+    model = nn.Sequential(nn.Linear(64, 128), nn.Tanh(), nn.Linear(128, 64)).eval()
+    data = [torch.randn(8, 1, 64) + 0.02 * torch.randn(8, 200, 64) for _ in range(20)]
+    tested = damage(prune(model, data[:12], widths={"0": 96}), model, data[12:])
+    monkeypatch.setattr("halka.pruning.repair._CAUTIONS", (1,))
+    assert tested < 0.8 * damage(prune(model, data[:12], widths={"0": 96}), model, data[12:])
+
+
 @pytest.mark.parametrize(
     ("step", "message"),
     [

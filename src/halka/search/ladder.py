@@ -71,7 +71,7 @@ class Ladder:
             most = plan.totals[DAMAGE] if plan else _MOST_DAMAGE
             plan = self._menu(self._cuts(), self._aim, most).solve(self._accuracy, limits) or plan
         if plan and self._budget.limits_quality:  # the last of the accuracy can cost much, and buy nothing
-            damage = max(1.2 * plan.totals[DAMAGE], min(self.plain.totals[DAMAGE], self._expected / 4))
+            damage = max(1.2 * plan.totals[DAMAGE], min(1.2 * self.plain.totals[DAMAGE], 3 * self._expected))
             plan = self._cheapest(damage, misses, self._cuts() if plan.prunes else Cuts()) or plan
         return plan
 
