@@ -14,7 +14,7 @@ from halka.spec import Budget
 _FOR_A_UNIT = {"accuracy": 0.015, "spearman": 0.06, "perplexity": 0.003, "metric": 0.015}
 _ERROR_FOR_A_PERCENT = {"match": 0.01, "neighbours": 0.015}  # of agreement; for the others it is 0.03
 _LEAST_DAMAGE, _MOST_DAMAGE = 1e-6, 1.0
-_TIE_BREAK = 0.005  # what the cost that is not preferred counts for
+_WEIGHTS = {"speed": (1, 0.005), "size": (0.15, 1)}  # of latency and of bytes, by what is preferred
 _WORTH_OF_SPEED = 5e-4  # the damage that int8's whole latency is worth, where accuracy is what is wanted
 # The most that a rung may multiply the damage, and divide the cost: far below what is expected, and near it.
 _FAR, _NEAR = (5.0, 1.6), (2.0, 1.2)
@@ -49,8 +49,9 @@ class Ladder:
         self._budget, self._expected, self._menu, self._cuts = budget, expected, menu, cuts
         self.plain, self.strides = menu(Cuts(), expected, 0).plain(), 1.0
         self._float_ms, self._other_bytes = self.plain.totals[MS], 0.0
-        weights = (1, _TIE_BREAK) if budget.prefer == "speed" else (_TIE_BREAK, 1)
-        self._cost = np.array([0, *np.divide(weights, np.maximum(self.plain.totals[1:], 1e-9))])
+        self._cost = np.array(
+            [0, *np.divide(_WEIGHTS[budget.prefer], np.maximum(self.plain.totals[1:], 1e-9))]
+        )
         self._main = MS if budget.prefer == "speed" else BYTES
         self._accuracy = np.eye(3)[DAMAGE] + _WORTH_OF_SPEED * self._cost * (not budget.limits_quality)
 
