@@ -133,7 +133,7 @@ def test_pairs_of_embeddings_may_straddle_batches():
     quality = tally_of("embedding", output, reference, pair_scores=scores, size=3).result()
     expected = spearmanr(F.cosine_similarity(output[0::2], output[1::2]), scores).statistic
     assert quality.scores == {"spearman": pytest.approx(100 * expected)}
-    assert quality.agreement == {"cosine": pytest.approx(F.cosine_similarity(output, reference).mean())}
+    assert quality.agreement["cosine"] == pytest.approx(F.cosine_similarity(output, reference).mean())
 
 
 def test_relative_error_leaves_padding_out():

@@ -132,6 +132,6 @@ def test_the_jackknifes_interval_covers_the_truth(name, rows, count):
         return paired
 
     truth = sample(400_000).value(name)
-    intervals = np.array([sample(count).interval(name) for _ in range(150)])
+    intervals = np.array([sample(count).interval(name) for _ in range(500)])
     assert (truth <= intervals[:, 1]).mean() >= 0.95
     assert 0.9 <= ((intervals[:, 0] <= truth) & (truth <= intervals[:, 1])).mean() < 1
