@@ -60,7 +60,7 @@ def file_of(result, folder):
 
 @pytest.fixture
 def short_lessons(monkeypatch):
-    monkeypatch.setattr(trials, "_SHORTEST_LESSON", 1)
+    monkeypatch.setattr(trials, "_SHORTEST_LESSON", 3)
 
 
 def test_the_smallest_model_within_a_drop_and_its_recipe(tmp_path):
