@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from halka.calibration import Batch, run_checked, without_padding
 from halka.graph import named_outputs
-from halka.layers import CONVS, TRANSPOSED_CONVS, Edit, stores_of, weight_names
+from halka.layers import CONVS, TRANSPOSED_CONVS, Edit, renamed, stores_of, weight_names
 
 _MOST_ROWS, _MOST_CHANNELS, _FEWEST_ROWS = 256, 512, 4
 
@@ -47,21 +47,8 @@ def follow(original: nn.Module, edits: Sequence[Edit]) -> tuple[dict[str, Origin
             *(f"{path}.{n}".lstrip(".") for path in deleted for n in deleted[path]),
         ]
         removed += [origins[path].name for path in gone if path in origins]
-        origins = {
-            _renumbered(name, deleted): origin
-            for name, origin in origins.items()
-            if not f"{name}.".startswith(tuple(f"{path}." for path in gone))
-        }
+        origins = {new: origins[old] for old, new in renamed(origins, [edit]).items()}
     return {name: origin for name, origin in origins.items() if origin.name in layers}, removed
-
-
-def _renumbered(name: str, deleted: dict[str, list[int]]) -> str:
-    old = name.split(".")
-    new = list(old)
-    for depth, part in enumerate(old):
-        if positions := deleted.get(".".join(old[:depth])):
-            new[depth] = str(int(part) - sum(position < int(part) for position in positions))
-    return ".".join(new)
 
 
 def measure_drift(
