@@ -114,7 +114,7 @@ def search(
         attempt.operators,
         attempt.rung.quality,
         attempt.changed,
-        [*attempt.notes, *run.notes, *trials.notes],
+        [*attempt.notes, *trials.notes],
         clock.elapsed,
         summary,
     )
@@ -156,7 +156,7 @@ class _Search:
     ) -> None:
         self._expected = expected
         self._builder, self._budget, self._journal, self._clock = builder, budget, journal, clock
-        setting, found, self.notes = builder.setting, journal.found, list[str]()
+        setting, found = builder.setting, journal.found
         self._pace = _seconds_for_a_sample(builder)
         usual = default_samples(setting.task).calibration
         affordable = min(2 * usual, (budget.time_limit or _USUAL_SECONDS) / _PASSES / self._pace)
