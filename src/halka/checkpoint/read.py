@@ -16,6 +16,7 @@ from halka.errors import CheckpointError, HalkaError, brief
 from halka.graph import Interface, StaticModel
 from halka.layers import (
     ActivationQuantizer,
+    BlockStore,
     Ledger,
     WeightStore,
     apply_edit,
@@ -28,6 +29,7 @@ from halka.layers import (
     working_copy,
 )
 from halka.numerics import CompressedTensor, Format, Grid
+from halka.numerics.blocks import BLOCK_TYPES
 
 
 class _Mismatch(Exception):
@@ -105,7 +107,7 @@ def _rebuild(model: nn.Module, plan: dict[str, Any], tensors: dict[str, Tensor])
     }
     if plan["graph"]:
         model = _recapture(model, plan["graph"], quantizers)
-    modules, stores, replacements = dict(model.named_modules()), {}, {}
+    modules, stores, replacements = dict(model.named_modules()), dict[str, WeightStore](), {}
     for name, entry in plan["layers"].items():
         layer = modules.get(name)
         if layer is None or set(weight_names(layer)) != set(entry["weights"]):
@@ -116,9 +118,12 @@ def _rebuild(model: nn.Module, plan: dict[str, Any], tensors: dict[str, Tensor])
                 raise _Mismatch(f"the weight of '{name}' is {shape}, not {spec['shape']}")
             if path not in stores:
                 data, mask = tensors[f"{path}.data"], tensors.get(f"{path}.mask")
-                rows = len(data if mask is None else mask)
-                matrix = CompressedTensor(data, grid(path, spec), (rows, math.prod(shape) // rows), mask)
-                stores[path] = WeightStore(matrix, layer, weight)
+                if "blocks" in spec:
+                    stores[path] = BlockStore(data, BLOCK_TYPES[spec["blocks"]], layer, weight)
+                else:
+                    rows = len(data if mask is None else mask)
+                    matrix = CompressedTensor(data, grid(path, spec), (rows, math.prod(shape) // rows), mask)
+                    stores[path] = WeightStore(matrix, layer, weight)
                 stores[path].like = stores[path].like.to(getattr(torch, spec["dtype"]))
                 stores[path].rows(torch.tensor([0]))  # fails if the parts do not fit
         parts = {slot: quantizers[path] for slot, path in entry.items() if slot != "weights"}

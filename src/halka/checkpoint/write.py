@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from halka.errors import CheckpointError, brief
 from halka.files import staged_file
 from halka.graph import StaticModel
-from halka.layers import ActivationQuantizer, CompressedLayer, WeightStore, ledger_of, stores_of
+from halka.layers import ActivationQuantizer, BlockStore, CompressedLayer, WeightStore, ledger_of, stores_of
 
 VERSION = 1
 METADATA_KEY = "halka"
@@ -70,6 +70,7 @@ def _plan(model: nn.Module) -> dict[str, Any]:
         if isinstance(module, WeightStore):
             dtype = str(module.like.dtype).removeprefix("torch.")
             plan["stores"][name] = {"format": module.format.to_dict(), "shape": module.shape, "dtype": dtype}
+            plan["stores"][name] |= {"blocks": module.kind.name} if isinstance(module, BlockStore) else {}
         elif isinstance(module, ActivationQuantizer):
             plan["quantizers"][name] = {"format": module.format.to_dict(), "mode": module.mode}
         elif stores := stores_of(module):

@@ -14,7 +14,7 @@ from halka.layers.ledger import Ledger, TrainingSummary, attach_ledger, ledger_o
 from halka.layers.plain import hiding, make_plain
 from halka.layers.quantizer import ActivationQuantizer
 from halka.layers.sparse import float_store, pack_sparse, unpack_sparse
-from halka.layers.store import WeightStore
+from halka.layers.store import BlockStore, WeightStore
 from halka.layers.stored import StoredWeights
 from halka.layers.summary import LayerSummary, stores_of, summarize
 from halka.layers.surgery import detach_from, replace_modules, working_copy
@@ -23,6 +23,7 @@ __all__ = [
     "CONVS",
     "TRANSPOSED_CONVS",
     "ActivationQuantizer",
+    "BlockStore",
     "Bypassed",
     "CompressedConv",
     "CompressedEmbedding",

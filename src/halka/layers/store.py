@@ -6,8 +6,11 @@ from typing import Self
 import torch
 from torch import Tensor, nn
 
+from halka.errors import HalkaError
 from halka.layers.kinds import swap_channels, transposed_groups
 from halka.numerics import CompressedTensor, Format, Grid
+from halka.numerics.block_bytes import from_bytes
+from halka.numerics.blocks import BlockType
 
 
 class GridHolder(nn.Module):
@@ -60,6 +63,10 @@ class WeightStore(GridHolder):
     def matrix(self) -> CompressedTensor:
         return CompressedTensor(self.data, self.grid, self.matrix_shape, self.mask)
 
+    @property
+    def nbytes(self) -> int:
+        return self.matrix.nbytes
+
     def forward(self) -> Tensor:
         return self.arrange(self.matrix.dequantize())
 
@@ -74,4 +81,38 @@ class WeightStore(GridHolder):
         flat = index.reshape(-1).long()
         if flat.numel() and not torch.compiler.is_compiling() and flat.min() < 0:
             raise IndexError("index out of range in self")
-        return self.matrix.rows(flat).view(*index.shape, self.matrix_shape[1]).to(self.like.dtype)
+        return self._rows(flat).view(*index.shape, self.matrix_shape[1]).to(self.like.dtype)
+
+    def _rows(self, index: Tensor) -> Tensor:
+        return self.matrix.rows(index)
+
+
+class BlockStore(WeightStore):
+    """A weight in one of GGUF's block types, as the bytes that the file holds."""
+
+    def __init__(self, data: Tensor, kind: BlockType, layer: nn.Module, name: str = "weight") -> None:
+        shape = tuple(getattr(layer, name).shape)
+        if (
+            tuple(data.shape) != (shape[0], shape[1] // kind.block * kind.block_bytes)
+            or shape[1] % kind.block
+        ):
+            raise HalkaError(f"Bytes of shape {list(data.shape)} are no {kind.name} matrix of {list(shape)}.")
+        super().__init__(CompressedTensor(data, Grid(kind.format), shape), layer, name)
+        self.kind = kind
+
+    @property
+    def matrix(self) -> CompressedTensor:
+        return from_bytes(self.data, self.kind).plain()
+
+    @property
+    def nbytes(self) -> int:
+        return self.data.nbytes
+
+    def forward(self) -> Tensor:
+        return self.arrange(from_bytes(self.data, self.kind).values())
+
+    def _rows(self, index: Tensor) -> Tensor:
+        return from_bytes(self.data.index_select(0, index), self.kind).values()
+
+    def extra_repr(self) -> str:
+        return self.kind.name

@@ -57,8 +57,8 @@ def summarize(model: nn.Module, flops: Mapping[str, int] = MappingProxyType({}))
                 name=name,
                 kind=getattr(module, "original_class", type(module)).__name__,
                 parameters=sum(math.prod(item.shape) for item in [*new_stores, *new_parameters]),  # type: ignore[arg-type]
-                bytes=sum(tensor.nbytes for tensor in tensors) + sum(s.matrix.nbytes for s in new_stores),
-                weights=str(stores[0].format) if stores else _dtype_name(parameters[0]),
+                bytes=sum(tensor.nbytes for tensor in tensors) + sum(s.nbytes for s in new_stores),
+                weights=stores[0].extra_repr() if stores else _dtype_name(parameters[0]),
                 activations=f"{quantizer.mode} {quantizer.format.name}" if quantizer else "float",
                 sparsity=_sparsity(module),
                 flops=flops.get(name),
@@ -68,7 +68,10 @@ def summarize(model: nn.Module, flops: Mapping[str, int] = MappingProxyType({}))
 
 
 def _sparsity(module: nn.Module) -> float:
-    weights = [store.matrix.kept() for store in stores_of(module).values()]
+    stores = stores_of(module).values()
+    if stores and all(store.mask is None for store in stores):
+        return 0.0
+    weights = [store.matrix.kept() for store in stores]
     weights += [module.get_parameter(name) for name in weight_names(module)]
     return (
         1 - sum(int(x.count_nonzero()) for x in weights) / sum(x.numel() for x in weights) if weights else 0.0

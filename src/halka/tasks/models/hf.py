@@ -9,6 +9,7 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
 
@@ -180,7 +181,8 @@ def rebuild(description: dict[str, Any], trust: bool) -> Any:
     with require("transformers.initialization", "text").no_init_weights():
         model = model_class(config, **options)
     for parameter in model.parameters():
-        parameter.detach().zero_()  # untouched memory may hold NaN
+        # Untouched memory may hold NaN. NumPy's zeros take no memory until they are written to.
+        parameter.data = torch.from_numpy(np.zeros(parameter.shape, np.float32))
     for target in description.get("untied", []):
         model.all_tied_weights_keys.pop(target, None)
     model.tie_weights(recompute_mapping=False)
