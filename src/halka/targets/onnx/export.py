@@ -26,11 +26,11 @@ from halka.graph import (
     without_cache,
 )
 from halka.graph.calls import Inputs
-from halka.layers import make_plain, working_copy
 from halka.targets.onnx.lower import lower
 from halka.targets.onnx.naming import name_nodes
+from halka.targets.onnx.prepare import exportable_copy
 from halka.targets.onnx.skeleton import Limits, Parts, trace
-from halka.targets.onnx.support import check_model, slow_paths
+from halka.targets.onnx.support import slow_paths
 from halka.targets.onnx.tune import shield_float_layers, tune
 from halka.targets.onnx.verify import operators_after_optimization, verify
 
@@ -47,9 +47,7 @@ class ExportInfo:
 
 
 def export_onnx(model: nn.Module, path: Path, example: Any, forward: Forward | None = None) -> ExportInfo:
-    check_model(model)
-    # ONNX Runtime's CPU kernels are float32. A half-precision model's compressed weights stay as they are.
-    model = make_plain(working_copy(model)).cpu().float()
+    model = exportable_copy(model)
     if isinstance(model, StaticModel):
         model.compute_in_float32()
     batch = to_batch(model, example, forward).map(_on_cpu_as_float32)
@@ -119,7 +117,7 @@ def _attempt(model: nn.Module, shapes: Shapes, path: Path) -> tuple[float | None
                 )
         elif size_of(shapes.example, axis) != size_of(shapes.given or shapes.example, axis):
             return None, [each for each in shapes.axes if each is not axis]
-    _write(onnx_model, path)
+    write(onnx_model, path)
     del onnx_model
     calls = Shapes(shapes.example, tuple(free), shapes.given).trials()
     return verify(path, model, (call for call in calls if accepts(model, call))), free
@@ -185,7 +183,7 @@ def _name_axes(graph: ir.Graph, shapes: Shapes) -> None:
             )
 
 
-def _write(onnx_model: ir.Model, path: Path) -> None:
+def write(onnx_model: ir.Model, path: Path) -> None:
     size = sum(
         value.const_value.nbytes for value in onnx_model.graph.initializers.values() if value.const_value
     )

@@ -20,7 +20,9 @@ from halka.targets.onnx.weights import Weight
 _FAST_ACCURACY_LEVEL = 4  # MatMulNBits then rounds its input to int8, in the weights' groups
 
 
-class _Lowering:
+class Lowering:
+    """The nodes of each compressed part."""
+
     def __init__(self, graph: ir.Graph, parts: Parts) -> None:
         self.b, self.parts = Builder(graph), parts
         self.users = Counter(store for module in parts.paths for store in stores_of(module).values())
@@ -96,7 +98,7 @@ class _Lowering:
                     domain=MICROSOFT,
                     K=weight.columns,
                     N=weight.rows,
-                    bits=4,
+                    bits=weight.kernel_bits,
                     block_size=weight.format.group_size,
                     accuracy_level=_FAST_ACCURACY_LEVEL if in_kernel else 0,
                 )
@@ -112,7 +114,7 @@ def _is(node: ir.Node, kind: str) -> bool:
 def lower(onnx_model: ir.Model, model: nn.Module) -> None:
     """Turn the skeleton of `model` into a graph that the runtime can run."""
     graph, parts = onnx_model.graph, Parts(model)
-    lowering = _Lowering(graph, parts)
+    lowering = Lowering(graph, parts)
     handlers: dict[str, Callable[..., ir.Value]] = {
         "Weight": lowering.dense,
         "Quantize": lowering.quantize,

@@ -29,8 +29,17 @@ def is_integer_conv(layer: CompressedConv) -> bool:
     return _has_integer_operands(layer) and layer.store.format.symmetric
 
 
+def widens_to_blocked(grid: Format) -> bool:
+    """Whether MatMulNBits runs these weights exactly, once their codes are 4 or 8 bits wide."""
+    return (
+        grid.kind == "int"
+        and grid.bits <= 8
+        and fits_blocked_kernel(Format("int4", group_size=grid.group_size))
+    )
+
+
 def linear_kernel(layer: CompressedLinear) -> str:
-    """ "integer", "blocked" (4-bit weights, kept packed), or "float"."""
+    """ "integer", "blocked" (weights in groups, kept packed), or "float"."""
     quantizer = layer.input_quantizer
     if quantizer is not None and _has_integer_operands(layer):
         # The kernel takes one zero point for all rows.
@@ -39,6 +48,9 @@ def linear_kernel(layer: CompressedLinear) -> str:
             if quantizer.format.granularity == "token" and not quantizer.format.symmetric
             else "integer"
         )
+    # At 8 bits the kernel is 40 times slower than float, unless it may round its input.
+    if quantizer is not None and quantizer.format.group_size and widens_to_blocked(layer.store.format):
+        return "blocked"
     return "blocked" if fits_blocked_kernel(layer.store.format) else "float"
 
 

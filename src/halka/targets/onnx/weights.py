@@ -25,6 +25,7 @@ class Weight:
         self.b, self.store, self.name, self.shared = b, store, name, shared
         self.format = store.format
         self.rows, self.columns = store.matrix_shape
+        self.kernel_bits = 4 if self.format.bits <= 4 else 8  # MatMulNBits takes other widths widened
 
     def _part(self, part: str, index: ir.Value | None = None) -> ir.Value:
         """A tensor of the store; with `index`, those rows of it."""
@@ -64,7 +65,9 @@ class Weight:
 
     def _packed_zeros(self) -> ir.Value | None:
         zeros = self.store.zero_point
-        return None if zeros is None else self.b.constant(pack(zeros.int(), 4), f"{self.name}.zeros")
+        if zeros is None:
+            return None
+        return self.b.constant(pack(zeros.int(), self.kernel_bits), f"{self.name}.zeros")
 
     def _narrowest_floats(self) -> torch.Tensor:
         if self.store.data.is_floating_point():
@@ -164,11 +167,16 @@ class Weight:
         """The codes, scales and zero points of MatMulNBits."""
         b, size = self.b, self.format.group_size or 0
         count = -(-self.columns // size)
-        if self.store.mask is None:
+        if self.kernel_bits == 8:
+            data = b.cast(self._codes(), _UINT8)
+            if self.format.symmetric:  # flipping the top bit of two's complement adds 128
+                data = b.op("BitwiseXor", data, np.uint8(128))
+            data = self._padded(data, count * size - self.columns)
+        elif self.format.bits == 4 and self.store.mask is None:
             data = self._padded(self._part("data"), count * size // 2 - self.store.data.shape[1])
         else:
-            nibbles = b.op("Add", self._codes(), np.int32(8 if self.format.symmetric else 0))
+            nibbles = b.op("Add", b.cast(self._codes(), _INT32), np.int32(8 if self.format.symmetric else 0))
             pairs = b.op("Reshape", self._padded(nibbles, count * size - self.columns), [-1, 2])
             data = b.cast(b.op("MatMul", pairs, np.array([1, 16], np.int32)), _UINT8)
-        data = b.op("Reshape", data, [self.rows, count, size // 2])
+        data = b.op("Reshape", data, [self.rows, count, size * self.kernel_bits // 8])
         return data, b.cast(self._part("scale")), self._packed_zeros()
