@@ -7,6 +7,11 @@ from pathlib import Path
 
 import torch
 
+from halka.decoders import Decoder
+from halka.layers import BlockStore, compress_layer
+from halka.numerics.block_bytes import to_bytes
+from halka.numerics.blocks import BLOCK_TYPES, Blocks
+
 FAMILIES = {  # the model's class, and its kind of tokenizer
     "llama": ("LlamaForCausalLM", "llama-bpe"),
     "mistral": ("MistralForCausalLM", "sentencepiece"),
@@ -135,3 +140,58 @@ def save_decoder(folder: Path, family: str = "llama", shard: bool = False, **con
     model.save_pretrained(folder, max_shard_size=size // 3 if shard else 2 * size)
     tokenizer(FAMILIES[family][1]).save_pretrained(folder)
     return Path(folder)
+
+
+def narrow(model, block: int, width: int):
+    """Cut one block's MLP to its first `width` neurons, in place."""
+    decoder = Decoder(model)
+    for name in ("ffn_gate", "ffn_up", "ffn_down"):
+        if (path := f"blk.{block}.{name}") in decoder.paths:
+            weights = decoder.part(path)
+            kept = (slice(None), slice(width)) if name == "ffn_down" else slice(width)
+            weight, bias = weights[f"{path}.weight"][kept], weights.get(f"{path}.bias")
+            model.set_submodule(
+                decoder.paths[path], _linear(weight, bias if bias is None else bias[: len(weight)])
+            )
+    return model
+
+
+def pack(model, types: dict[str, str]):
+    """Give layers, by their names in GGUF, random weights of a block type, as large as before. In place."""
+    decoder = Decoder(model)
+    for name, kind in ((name, BLOCK_TYPES[chosen]) for name, chosen in types.items()):
+        layer, weight = decoder.layer(name), decoder.read(f"{name}.weight")
+        if type(layer).__name__ == "Conv1D":
+            layer = _linear(weight, layer.bias)
+        store = BlockStore(to_bytes(_random_blocks(kind, weight)), kind, layer)
+        model.set_submodule(decoder.paths[name], compress_layer(layer, {"weight": store}))
+        if name == decoder.head == "token_embd":
+            model.lm_head = compress_layer(model.lm_head, {"weight": store})
+    return model
+
+
+def write(folder: Path, model, family: str = "llama") -> Path:
+    """The model as a GGUF file, with its family's tokenizer."""
+    from halka.targets.gguf import vocabulary_of, write_gguf
+
+    decoder, file = Decoder(model), folder / "model.gguf"
+    write_gguf(file, decoder, vocabulary_of(tokenizer(FAMILIES[family][1]), decoder), "tiny")
+    return file
+
+
+def _linear(weight, bias):
+    layer = torch.nn.Linear(*weight.shape[::-1], bias=bias is not None)
+    layer.load_state_dict({"weight": weight} | ({} if bias is None else {"bias": bias}))
+    return layer
+
+
+def _random_blocks(kind, like):
+    rows, columns = like.shape
+    codes = kind.codes(kind.round_(torch.empty(rows, columns).uniform_(*kind.ends)))
+    units = 0.5 + torch.rand(rows, columns // kind.block, 1)
+    multiples = kind.multiples and torch.randint(*kind.multiples, (rows, columns // kind.group, 1)).float()
+    if kind.offsets:  # which centre the levels on zero
+        units = units * torch.tensor([1, -kind.ends[1] / 2])
+        multiples = multiples if multiples is None else multiples.repeat(1, 1, 2)
+    units = units * like.std() / Blocks(kind, codes, units.half(), multiples).values().std()
+    return Blocks(kind, codes, units.half(), multiples)
