@@ -67,7 +67,7 @@ def _steps(part: Part | None) -> list[Part]:
     if part is None or part["type"] != "Sequence":
         return [part] if part else []
     return [
-        step for inner in part.get("normalizers", part.get("pretokenizers", [])) for step in _steps(inner)
+        step for inner in part.get("normalizers") or part.get("pretokenizers") or [] for step in _steps(inner)
     ]
 
 
