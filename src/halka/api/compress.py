@@ -13,15 +13,18 @@ from typing import Any, Literal
 import torch
 from torch import nn
 
+from halka.api.gguf import compress_to_gguf, gguf_plan
 from halka.api.models import export
 from halka.api.training import checkpoint_folder
 from halka.calibration import Forward
 from halka.deadline import start_time
+from halka.decoders import Decoder
 from halka.errors import BudgetError, DataError, ModelError, RecipeError, warn
 from halka.graph import selector_strings
 from halka.layers import ledger_of
 from halka.pipeline import check_recipe, run_recipe
 from halka.pipeline.data import is_path, prepare_data, usual_length
+from halka.pipeline.language import takes_blocks
 from halka.pipeline.run import checked_device
 from halka.progress import say, stage
 from halka.report import Report
@@ -110,6 +113,7 @@ def compress(
         eval_data: Data to measure quality on. Without it, part of `data` is held out.
         metric: `metric(predict, eval_data)` returns a score where higher is better. `predict` takes a
             batch, or the model's own arguments, and returns what the model returns.
+        target: "onnx", or "gguf" for a language model that is to run in llama.cpp.
         recipe: A name, a YAML file or a `Recipe`. By default, the target's safe recipe.
         max_drop: The most points of accuracy, percent of perplexity or units of `metric` to lose.
         min_agreement: The least percentage of answers that equal the original's. It needs no labels.
@@ -124,13 +128,14 @@ def compress(
         batch_size: The batch that the files are timed on (default 1), and that a path is read in.
         seq_len: The tokens that texts from a path are cut to, and that the files are timed on.
         threads: The runtime's threads. By default, as many as PyTorch uses.
-        checkpoint: A folder in which a search or finetune steps save their run, and from which they resume.
+        checkpoint: A folder in which a search, finetune steps or a GGUF run save their work, and from which they resume.
         trust: Allow remote code, and files that can unpickle.
         text_column, pair_column, image_column, label_column: The columns to read from a table.
     """
     started, runtime = start_time(), get_target(target)
+    gguf = runtime.name == "gguf"
     budget = _budget(
-        recipe,
+        None if gguf else recipe,
         max_drop=max_drop,
         min_agreement=min_agreement,
         max_size=max_size,
@@ -140,6 +145,8 @@ def compress(
         time_limit=time_limit,
     )
     plan = Recipe.load(runtime.default_recipe if recipe is None else recipe)
+    if gguf:
+        plan = gguf_plan(None if recipe is None else plan, budget, metric)
     check_recipe(plan, runtime)
     _check_counts(
         samples=samples, eval_samples=eval_samples, batch_size=batch_size, seq_len=seq_len, threads=threads
@@ -149,7 +156,6 @@ def compress(
     _check_data(plan, data, eval_data, metric)
     resumed, place = checkpoint_folder(checkpoint), checked_device(device)
     threads = threads or torch.get_num_threads()
-    task = _open(model, trust)
     options = ReadOptions(
         samples=samples,
         batch_size=batch_size,
@@ -165,6 +171,27 @@ def compress(
         finished = _Finished()
         on_failure.callback(finished.remove)
         folder = finished.path
+        if gguf:
+            small, report = compress_to_gguf(
+                _checked(model),
+                data,
+                eval_data,
+                plan,
+                budget,
+                options,
+                folder,
+                layers=layers,
+                skip=skip,
+                forward=forward,
+                device=place,
+                eval_samples=eval_samples,
+                threads=threads,
+                state=resumed,
+                trust=trust,
+            )
+            on_failure.pop_all()
+            return _result(small, report, finished)
+        task = _open(_checked(model), trust)
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="halka-")))
         original_file, file = (home / f"{MODEL_STEM}{runtime.suffix}" for home in (scratch, folder))
 
@@ -215,7 +242,11 @@ def compress(
             say("The search has ended, and its result is being saved. Ctrl-C again gives that up.")
             report = finish(setting, candidate, runtime, folder)
         on_failure.pop_all()
-    result = Result(candidate.model, Recipe.load(ledger_of(candidate.model).recipe or {}), report, finished)
+    return _result(candidate.model, report, finished)
+
+
+def _result(model: nn.Module, report: Report, files: _Finished) -> Result:
+    result = Result(model, Recipe.load(ledger_of(model).recipe or {}), report, files)
     if report.search and not report.search.met:
         error = BudgetError(" ".join(report.search.statements))
         error.nearest = result
@@ -228,6 +259,8 @@ def compress(
 
 def _follow(recipe: Recipe, setting: Setting, file: Path, seconds: float, **how: Any) -> Candidate:
     """Run a recipe. `seconds` have gone into reading the data."""
+    if any(step.quantize and takes_blocks(step.quantize, get_target(how["target"])) for step in recipe.steps):
+        Decoder(setting.task.model)  # refuses other architectures
     setting.export_original()  # first, so that a model which cannot be exported is refused at once
     started, example = time.perf_counter(), setting.example
     small = run_recipe(
@@ -274,12 +307,16 @@ def _check_data(recipe: Recipe, data: Any, eval_data: Any, metric: Metric | None
         raise DataError("A metric needs data to score the models on: pass eval_data=.")
 
 
-def _open(model: Any, trust: bool) -> Task:
-    if isinstance(model, nn.Module):
-        return task_for(frozen(model))
-    if not is_path(model):
+def _checked(model: Any) -> Any:
+    if not isinstance(model, nn.Module) and not is_path(model):
         raise ModelError(
             f"Expected a torch.nn.Module, a model's name or a folder, got {type(model).__name__}."
         )
+    return frozen(model) if isinstance(model, nn.Module) else model
+
+
+def _open(model: Any, trust: bool) -> Task:
+    if isinstance(model, nn.Module):
+        return task_for(model)
     with stage("Loading the model"):
         return load_task(os.fspath(model), trust=trust)

@@ -6,11 +6,16 @@ from typing import Any
 
 from torch import nn
 
-from halka.calibration import Forward
+from halka.calibration import Forward, to_batch
 from halka.checkpoint import load_checkpoint, read_plan, save_checkpoint
+from halka.decoders import Decoder
 from halka.errors import CheckpointError, ExportError, ModelError, warn
-from halka.targets.onnx import ExportInfo, export_onnx
-from halka.tasks import describe, rebuild
+from halka.layers import BlockStore
+from halka.quantization.decoder.run import windows_of
+from halka.targets.gguf.export import export_gguf
+from halka.targets.onnx import ExportInfo, export_generator, export_onnx
+from halka.tasks import describe, rebuild, task_for
+from halka.tasks.processors import load_tokenizer
 from halka.training import frozen
 
 CHECKPOINT_NAME = "model.safetensors"
@@ -59,21 +64,52 @@ def load(path: str | os.PathLike[str], model: nn.Module | None = None, *, trust:
                 "architecture: halka.load(path, model)."
             )
         model = rebuild(origin, trust=trust)
+        if hasattr(model, "config") and (file.parent / "tokenizer.json").is_file():
+            model.config.name_or_path = str(file.parent.resolve())  # type: ignore[union-attr]
     return load_checkpoint(file, model)
 
 
 def export(
-    model: nn.Module, path: str | os.PathLike[str], example: Any, *, forward: Forward | None = None
+    model: nn.Module,
+    path: str | os.PathLike[str],
+    example: Any = None,
+    *,
+    forward: Forward | None = None,
+    cache: bool | None = None,
+    tokenizer: Any = None,
 ) -> ExportInfo:
-    """Write `model` for the runtime that the suffix names (.onnx), atomically.
+    """Write `model` for the runtime that the suffix names (.onnx, .gguf), atomically.
 
     The file is first run in that runtime, on `example` (one batch) and at other sizes, and must answer
     like `model`. Otherwise `ExportError` is raised and nothing is written.
+
+    Args:
+        example: a GGUF file, or one with a cache, needs none.
+        cache: give a language model's ONNX file a key-value cache. By default it has one if the model's
+            weights are in GGUF's types.
+        tokenizer: for a GGUF file. By default, that of the name or folder which the model was loaded from.
     """
     check_module(model)
-    if Path(path).suffix.lower() != ".onnx":
-        raise ExportError(f"Cannot tell the runtime from '{Path(path).name}'. End the name with .onnx.")
-    info = export_onnx(frozen(model), Path(path), example, forward)
+    model, path = frozen(model), Path(path)
+    if path.suffix.lower() == ".gguf":
+        decoder = Decoder(model)
+        windows = [] if example is None else windows_of([to_batch(model, example, forward)], decoder)
+        if tokenizer is None and not decoder.config.name_or_path:
+            raise ExportError("A GGUF file holds its tokenizer, and this model names none. Pass tokenizer=.")
+        tokenizer = (
+            load_tokenizer(decoder.config.name_or_path, literal=True) if tokenizer is None else tokenizer
+        )
+        info = export_gguf(decoder, path, tokenizer, windows, task_for(model).name)
+    elif path.suffix.lower() != ".onnx":
+        raise ExportError(f"Cannot tell the runtime from '{path.name}'. End the name with .onnx or .gguf.")
+    elif any(isinstance(module, BlockStore) for module in model.modules()) if cache is None else cache:
+        info = export_generator(model, path)
+    elif example is None:
+        raise ExportError(
+            "An ONNX file is traced on an example. Pass one batch: halka.export(model, path, batch)."
+        )
+    else:
+        info = export_onnx(model, path, example, forward)
     for note in info.notes:
         warn(note)
     return info

@@ -27,7 +27,7 @@ def run(model: Any, out: Path | None, **options: Any) -> Answer:
     state = None
     if out is not None:
         check_destination(out)
-        if any(options.get(name) is not None for name in _BUDGETS):
+        if any(options.get(name) is not None for name in _BUDGETS) or options.get("target") == "gguf":
             check_destination(out / _NEAREST)
             if options.get("checkpoint") is None:
                 state = options["checkpoint"] = out / _STATE
@@ -48,8 +48,8 @@ def run(model: Any, out: Path | None, **options: Any) -> Answer:
         view = Group(view, "", Text.assemble("Wrote ", (str(folder), "bold"), f": {', '.join(report.files)}"))
         if not missed and is_output_folder(out / _NEAREST):
             shutil.rmtree(out / _NEAREST)
-        if state and search and search.ended == "finished":
-            shutil.rmtree(state)
+        if state and (report.gguf or (search and search.ended == "finished")):
+            shutil.rmtree(state, ignore_errors=True)
     told = [*report.notes, *shortfalls(report), *(search.statements if search else ())]
     status = INTERRUPTED if search and search.ended == "interrupted" else int(missed)
     error = search.statements[0] if search and missed else None
@@ -67,7 +67,7 @@ def _compressed(model: Any, options: dict[str, Any]) -> Result:
 
 def _remove_if_empty(state: Path | None) -> None:
     """A refusal leaves no folder behind, unless there is work in it to go on from."""
-    if state is not None and not any(state.glob("*/rung-*")):
+    if state is not None and not any((*state.glob("*/rung-*"), *state.glob("study-*/*.safetensors"))):
         shutil.rmtree(state, ignore_errors=True)
         with suppress(OSError):
             state.parent.rmdir()

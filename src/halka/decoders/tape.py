@@ -10,7 +10,7 @@ from torch import Tensor
 
 
 class Tape:
-    """A float32 [tokens, width] tensor for each of `windows`, in one file. Results go to the windows' device."""
+    """A float32 [tokens, width] tensor for each of `windows`, in one file. It is read to their device."""
 
     def __init__(self, path: Path, windows: Sequence[Tensor], width: int) -> None:
         self.path, self._windows, self._width = path, windows, width

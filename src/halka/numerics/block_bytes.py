@@ -10,7 +10,7 @@ from halka.numerics.blocks import Blocks, BlockType
 
 
 class _Plane(NamedTuple):
-    """`width` bits of each of a part's bytes, from bit `shift` up. Those that are `stride` apart share a byte."""
+    """`width` bits of each value of a part, from bit `shift` up. Values `stride` apart share a byte."""
 
     part: str
     shift: int = 0
@@ -104,7 +104,7 @@ def _negated(units: Tensor, kind: BlockType) -> Tensor:
 
 
 def _folded(multiples: Tensor) -> Tensor:
-    """Eight pairs of 6 bits in 12 bytes. The last four pairs' top bits fill up the bytes of the first four."""
+    """Eight pairs of 6 bits in 12 bytes. The last four's top bits fill up the bytes of the first four."""
     early, late = multiples.view(-1, 2, 4, 2).transpose(2, 3).unbind(1)  # [blocks, scale or offset, 4]
     return torch.cat([(early | late >> 4 << 6).flatten(1), late[:, 0] & 15 | late[:, 1] << 4], 1)
 

@@ -21,8 +21,8 @@ class BlockType:
     Attributes:
         zero: a level is its code less this, unless the type is `curved` and looks it up in a table.
         group: the neighbours in a row that share a scale.
-        multiples: None where scales and offsets are stored in fp16. Otherwise they are whole multiples, within
-            this range, of fp16 units that 256 weights share.
+        multiples: None where scales and offsets are stored in fp16. Otherwise they are whole multiples,
+            within this range, of fp16 units that 256 weights share.
     """
 
     name: str

@@ -14,9 +14,10 @@ from halka.calibration import Batch, Forward, Spool, check_same_data, iter_batch
 from halka.calibration.shelf import Recording, Shelf
 from halka.errors import DataError, ModelError, RecipeError, brief
 from halka.graph import Selector, is_numbered, selector_strings
-from halka.layers import ledger_of
+from halka.layers import Ledger, ledger_of
 from halka.numerics import Format
 from halka.pipeline.example import example_for
+from halka.pipeline.language import check_block_recipe, quantize_blocks, takes_blocks
 from halka.pipeline.recover import prune_and_recover
 from halka.progress import announce
 from halka.pruning import Atlas, prune_model
@@ -70,6 +71,7 @@ def run_recipe(
         )
     if exportable:
         check_recipe(recipe, runtime)
+    check_block_recipe(recipe, runtime, exportable)
     if recipe.needs_data and data is None:
         raise DataError("Training needs data." if recipe.training else _NEEDS_DATA)
     if lessons.loss is None and any(step.loss == "custom" for step in recipe.training):
@@ -97,17 +99,23 @@ def run_recipe(
         lessons = replace(lessons, data=data, teacher=model if lessons.teacher is None else lessons.teacher)
         train = partial(train_model, lessons=lessons, forward=forward, device=place)
         model = _run_steps(model, batches, recipe, runtime, place, example, train, atlas)
+    record_recipe(model, recipe, earlier, origin)
+    return model
+
+
+def record_recipe(model: nn.Module, recipe: Recipe, earlier: Ledger, origin: dict[str, Any] | None) -> None:
+    """`recipe` made `model` from one whose ledger is `earlier`."""
     ledger = ledger_of(model)
     ledger.origin = origin
     ledger.recipe = recipe.to_dict()
     ledger.recipe["steps"][:0] = earlier.recipe["steps"] if earlier.recipe else []
-    return model
 
 
 def check_recipe(recipe: Recipe, target: Target) -> None:
     """Refuse what the target could not hold, and an order of steps that cannot work."""
+    check_block_recipe(recipe, target)
     for step in recipe.steps:
-        if step.quantize:
+        if step.quantize and not takes_blocks(step.quantize, target):
             check_target(step.quantize, target)
     for earlier, later in combinations(recipe.steps, 2):
         shapes = later.cut and later.cut.shapes
@@ -136,8 +144,11 @@ def _run_steps(
             if data is None and example is None and step.prune.shapes:
                 example = example_for(model)
             rounding = following.quantize if following and "layers" not in step.prune.shapes else None
-            grids = grids_for_one_sweep(model, rounding, target) if rounding and step.prune.patterns else {}
+            one_sweep = rounding and step.prune.patterns and not takes_blocks(rounding, target)
+            grids = grids_for_one_sweep(model, rounding, target) if rounding and one_sweep else {}
             model = prune_model(model, data, example, step.prune, target, device, grids, atlas)
+        elif step.quantize and takes_blocks(step.quantize, target):
+            model = quantize_blocks(model, data, step.quantize, device)
         elif step.quantize:
             # The sweep that pruned may have rounded every layer already.
             with suppress(*[NothingToQuantize] * bool(grids)):

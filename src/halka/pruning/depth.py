@@ -37,10 +37,14 @@ def cut_depth(
     exact: bool,
     generator: torch.Generator,
     ledger: Ledger,
+    whole_blocks: bool = False,
 ) -> Edit:
     """Choose the layers to remove. Unless `exact`, it stops short of `keep_flops` rather than passing it."""
     channels = map_channels(static.captured_graph)
-    edits = removable(model, find_bypasses(static.captured_graph, static), selected, example, ledger)
+    bypasses = find_bypasses(static.captured_graph, static)
+    if whole_blocks:
+        bypasses = [each for each in bypasses if each.modules[-1].rpartition(".")[2].isdigit()]
+    edits = removable(model, bypasses, selected, example, ledger)
     if not edits:
         if exact:
             raise ModelError(

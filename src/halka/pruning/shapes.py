@@ -29,6 +29,7 @@ def cut_shapes(run: Run) -> None:
         edit = cut_depth(
             original, static, run.names(run.selected), example, probe if by_effect and probe else None,
             step.method or "magnitude", step.amount, share, not widths, run.generator, run.ledger,
+            run.target.uniform,
         )  # fmt: skip
         study = run.batches and Study(static.lift(fold=False), run.batches, 0, run.generator)
         if edit.get("bypassed") or edit.get("deleted"):

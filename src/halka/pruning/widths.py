@@ -77,13 +77,15 @@ def cut_widths(
         )
         even |= dict(zip(members, shares.astype(int), strict=True))
     method = step.method or ("second-order" if study else "magnitude")
-    measure = study is not None and step.spread != "even" and len(groups) > 1
+    if target.uniform:  # the runtime would pad the narrower ones again
+        even = {group: max(even[other] for other in groups if other.size == group.size) for group in groups}
+    measure = study is not None and step.spread != "even" and len(groups) > 1 and not target.uniform
     rankings = _rankings(model, study, levels, even, method, measure, step.repair, generator)
 
     counts = dict(even)
     for members, cost, limit in budgets:
         known = [group for group in members if rankings[group].damage is not None]
-        if known:  # a group whose damage cannot be measured keeps its even share
+        if known and not target.uniform:  # a group whose damage cannot be measured keeps its even share
             options = [levels[g] if g in known else np.array([even[g]]) for g in members]
             damage = [rankings[g].damage[levels[g]] if g in known else np.zeros(1) for g in members]  # type: ignore[index]
             counts |= dict(zip(members, allocate(options, damage, cost, limit).astype(int), strict=True))

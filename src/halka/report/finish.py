@@ -3,19 +3,16 @@
 from pathlib import Path
 
 from halka import processes
-from halka.checkpoint import save_checkpoint
 from halka.layers import TrainingSummary, ledger_of
 from halka.report.details import gather_details
-from halka.report.folder import CHECKPOINT, HTML_FILE, MODEL_STEM, RECIPE
-from halka.report.html import write_html
+from halka.report.folder import MODEL_STEM, write_report, write_sources
 from halka.report.machine import this_machine
 from halka.report.measure import measure, timing_of
-from halka.report.schema import FILE_NAME, Report, Totals
+from halka.report.schema import Report, Totals
 from halka.report.setting import HELD_OUT, Candidate, Setting
 from halka.report.survey import summarize_groups, survey_layers
 from halka.spec import Recipe, Target
 from halka.targets.onnx import Runner
-from halka.tasks import describe
 
 
 def finish(setting: Setting, candidate: Candidate, target: Target, folder: Path) -> Report:
@@ -32,9 +29,7 @@ def finish(setting: Setting, candidate: Candidate, target: Target, folder: Path)
         original.latency, compressed.latency = rung.original_latency, rung.latency
 
     recipe = Recipe.load(ledger.recipe or {})
-    task.save_assets(folder)
-    save_checkpoint(small, folder / CHECKPOINT, describe(small))
-    (folder / RECIPE).write_text(recipe.to_yaml(), encoding="utf-8")
+    write_sources(task, small, folder)
     notes = [*setting.data.notes, *ledger.notes, *candidate.notes, *[HELD_OUT] * setting.held_out]
     original_totals = groups = None
     earlier = ledger_of(task.model)  # its own steps and edits are in its shapes already
@@ -76,9 +71,7 @@ def finish(setting: Setting, candidate: Candidate, target: Target, folder: Path)
             setting.original_file,
         ),
         notes=list(dict.fromkeys(notes)),
-        files=sorted({FILE_NAME, HTML_FILE, *(entry.name for entry in folder.iterdir())}),
+        files=[],
         machine=this_machine(),
     )
-    write_html(report, folder / HTML_FILE)
-    report.save(folder / FILE_NAME)
-    return report
+    return write_report(report, folder)

@@ -5,18 +5,25 @@ import shutil
 from collections.abc import Iterable
 from pathlib import Path
 
+from torch import nn
+
+from halka.checkpoint import save_checkpoint
 from halka.errors import HalkaError
 from halka.files import staged
+from halka.layers import ledger_of
+from halka.report.html import write_html
 from halka.report.schema import FILE_NAME, Report
-from halka.tasks import is_output_folder
+from halka.spec import Recipe
+from halka.tasks import Task, describe, is_output_folder
 
 MODEL_STEM = "model"
 ONNX_FILE = f"{MODEL_STEM}.onnx"
+GGUF_FILE = f"{MODEL_STEM}.gguf"
 CHECKPOINT = "model.safetensors"
 RECIPE = "recipe.yaml"
 HTML_FILE = "report.html"
 # The files to expect in an output before it has been made.
-_USUAL = (ONNX_FILE, CHECKPOINT, RECIPE, FILE_NAME, HTML_FILE, "config.json")
+_USUAL = (ONNX_FILE, GGUF_FILE, CHECKPOINT, RECIPE, FILE_NAME, HTML_FILE, "config.json")
 
 
 def check_destination(folder: str | os.PathLike[str], names: Iterable[str] = _USUAL) -> None:
@@ -31,6 +38,21 @@ def check_destination(folder: str | os.PathLike[str], names: Iterable[str] = _US
         )
     with staged(folder):
         pass
+
+
+def write_sources(task: Task, model: nn.Module, folder: Path) -> None:
+    """What goes with an exported file: the preprocessing, the checkpoint and the recipe."""
+    task.save_assets(folder)
+    save_checkpoint(model, folder / CHECKPOINT, describe(model))
+    (folder / RECIPE).write_text(Recipe.load(ledger_of(model).recipe or {}).to_yaml(), encoding="utf-8")
+
+
+def write_report(report: Report, folder: Path) -> Report:
+    """The report comes last, and lists the folder's files."""
+    report.files = sorted({FILE_NAME, HTML_FILE, *(entry.name for entry in folder.iterdir())})
+    write_html(report, folder / HTML_FILE)
+    report.save(folder / FILE_NAME)
+    return report
 
 
 def publish(source: Path, folder: str | os.PathLike[str]) -> None:

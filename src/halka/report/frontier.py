@@ -56,7 +56,7 @@ def frontier_plots(report: Report) -> list[Plot]:
     """Each measure of quality against latency and against size; with none, size against latency."""
     files, budget = _files(report), report.search and report.search.budget
     unit, factor = ("MB", 1e6) if report.original.bytes >= 1e6 else ("kB", 1e3)
-    slowest = report.original.latency.median_ms / budget.speedup if budget and budget.speedup else None
+    slowest = report.original.ms / budget.speedup if budget and budget.speedup else None
     largest = budget.max_size / factor if budget and budget.max_size else None
     costs = {
         "latency": (Axis("Latency (ms)", slowest), [file.ms for file in files]),
@@ -83,9 +83,9 @@ def _point(file: _File, x: float, measured: tuple[float | None, tuple[float, flo
 
 
 def _files(report: Report) -> list[_File]:
-    original = _File("original", "original", report.original.latency.median_ms, report.original.bytes)
+    original = _File("original", "original", report.original.ms, report.original.bytes)
     if report.search is None:
-        file = _File("compressed", "within", report.compressed.latency.median_ms, report.compressed.bytes)
+        file = _File("compressed", "within", report.compressed.ms, report.compressed.bytes)
         return [original, replace(file, drop=_drop_of(report), agreement=_agreement_of(report), chosen=True)]
     return [original] + [
         _File(

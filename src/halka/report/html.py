@@ -69,7 +69,7 @@ def render_html(report: Report) -> str:
         headlines=_headlines(report),
         rows=_comparison(report),
         budget=report.search and _budget_text(report.search.budget, report),
-        plots=frontier_plots(report),
+        plots=[] if report.gguf else frontier_plots(report),
         layers=[pair for pair in layers if not _is_norm(pair[0])],
         norms=[pair for pair in layers if _is_norm(pair[0])],
         worst=sorted(worst, key=lambda pair: -(pair[1].error or 0)),
@@ -93,10 +93,14 @@ def _headlines(report: Report) -> list[tuple[str, str | Text, str]]:
     """A label, the change, and the figures behind it: for size, latency and quality."""
     old, new = report.original, report.compressed
     size = change_text(old.bytes, new.bytes, "smaller", "larger", terminal.SAME_SIZE)
-    speed = change_text(old.latency.median_ms, new.latency.median_ms, "faster", "slower", terminal.SAME_SPEED)
+    speed = change_text(old.ms, new.ms, "faster", "slower", terminal.SAME_SPEED)
     found: list[tuple[str, str | Text, str]] = [
         ("Size", size, f"{size_text(old.bytes)} → {size_text(new.bytes)}"),
-        ("Latency", speed, f"{latency_text(old.latency)} → {latency_text(new.latency)}"),
+        (
+            "Time for a token" if report.gguf else "Latency",
+            speed,
+            f"{latency_text(old.latency)} → {latency_text(new.latency)}",
+        ),
     ]
     quality = report.quality
     if quality is None or not (quality.scores or quality.agreement):

@@ -106,7 +106,7 @@ def resize_inputs(
     resized = dict(inputs)
     for name, shape in shapes.items():
         for axis, size in enumerate(shape):
-            if _BATCH_AXIS.fullmatch(str(size)):
+            if name in inputs and _BATCH_AXIS.fullmatch(str(size)):
                 rows = torch.arange(batch_size) % inputs[name].shape[axis]
                 resized[name] = inputs[name].cpu().index_select(axis, rows)
     return resized

@@ -1,6 +1,7 @@
 """What `compress` measured, and its form as report.json."""
 
 import json
+import math
 import os
 from collections.abc import Sequence
 from pathlib import Path
@@ -28,13 +29,25 @@ class Latency(BaseModel):
     high_ms: float
 
 
+class Throughput(BaseModel):
+    """Tokens a second."""
+
+    prompt: float
+    generation: float
+
+
 class Measurement(BaseModel):
-    """One exported file, with its external data."""
+    """One exported file, with its external data. What was not measured is None."""
 
     bytes: int
-    gzip_bytes: int
-    latency: Latency
+    gzip_bytes: int | None = None
+    latency: Latency | None = None  # for GGUF, of one generated token
     peak_memory_bytes: int | None = None
+    tokens_per_second: Throughput | None = None
+
+    @property
+    def ms(self) -> float:
+        return self.latency.median_ms if self.latency else math.nan
 
 
 class Timing(BaseModel):
@@ -125,6 +138,17 @@ class SearchSummary(BaseModel):
     statements: list[str]  # what the result does and does not show, in plain words
 
 
+class GgufSummary(BaseModel):
+    verified: bool  # whether llama.cpp ran the file
+    runtime_kl: float | None  # of llama.cpp's predictions, from those of the same weights in PyTorch
+    bits_per_weight: float  # of the whole file
+    types: dict[str, int]  # the matrices' bytes in each
+    max_size: int | None = None
+    estimated_kl: float | None = None  # from the calibration text, to second order
+    plain: Measurement | None = None  # beside a mix of types: the same model by the recipe q4_0
+    plain_estimated_kl: float | None = None
+
+
 class Report(BaseModel):
     """The original beside the compressed model, both as files in the target runtime."""
 
@@ -140,12 +164,12 @@ class Report(BaseModel):
     calibration_samples: int
     original: Measurement
     compressed: Measurement
-    pytorch_latency: Latency
+    pytorch_latency: Latency | None = None
     timing: Timing
     quality: Quality | None
     held_out: bool
-    export_error: float
-    operators: dict[str, int]
+    export_error: float | None = None
+    operators: dict[str, int] = {}
     layers: list[LayerSummary]
     left_in_float: dict[str, str]
     frozen: dict[str, str] = {}
@@ -153,6 +177,7 @@ class Report(BaseModel):
     groups: list[GroupSummary] | None = None
     training: list[TrainingSummary] = []
     search: SearchSummary | None = None
+    gguf: GgufSummary | None = None
     details: Details | None = None
     notes: list[str]
     files: list[str]
@@ -165,8 +190,11 @@ class Report(BaseModel):
 
     @property
     def speedup(self) -> float:
-        """How many times faster the compressed file runs than the float file, in the same runtime."""
-        return self.original.latency.median_ms / self.compressed.latency.median_ms
+        """How many times faster the compressed file runs than the float file, in the same runtime.
+
+        NaN if either was not timed.
+        """
+        return self.original.ms / self.compressed.ms
 
     @property
     def totals(self) -> Totals:

@@ -1,6 +1,7 @@
 """Reports as text for a terminal of 80 columns."""
 
 import io
+import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
@@ -58,7 +59,9 @@ def share_text(sparsity: float) -> str:
     return f"{sparsity:.1%}" if sparsity >= _LEAST_SPARSITY else "0"
 
 
-def latency_text(latency: Latency) -> str:
+def latency_text(latency: Latency | None) -> str:
+    if latency is None:
+        return "not measured"
     milliseconds = latency.median_ms
     return f"{milliseconds:,.0f} ms" if milliseconds >= 100 else f"{milliseconds:#.3g} ms"
 
@@ -72,13 +75,14 @@ def shapes_text(shapes: Mapping[str, list[int]]) -> str:
 
 
 def machine_text(machine: Machine, threads: int) -> str:
-    runtime = f"ONNX Runtime {machine.versions['onnxruntime']}"
+    name, key = ("llama.cpp",) * 2 if "llama.cpp" in machine.versions else ("ONNX Runtime", "onnxruntime")
+    runtime = f"{name} {machine.versions[key]}"
     return f"{runtime} with {count_text(threads, 'thread')}, on {machine.cpu}"
 
 
 def change_text(old: float | None, new: float | None, better: str, worse: str, same: float) -> Text:
     """How `new` compares with `old`, where less is better."""
-    if not old or not new:
+    if not old or not new or math.isnan(old / new):
         return Text()
     if 1 / same < old / new < same:
         return Text("about the same")
@@ -115,7 +119,11 @@ def bullets(heading: str, items: Sequence[str | Text]) -> list[RenderableType]:
 
 def shortfalls(report: Report) -> list[str]:
     """Plain statements of where compressing did not pay."""
-    found = []
+    found = (
+        ["The file is NOT VERIFIED: llama.cpp has not run it."]
+        if report.gguf and not report.gguf.verified
+        else []
+    )
     if report.size_ratio < SAME_SIZE:
         found.append("The compressed file is no smaller than the original.")
     if report.speedup <= 1 / SAME_SPEED:
@@ -152,21 +160,63 @@ def quality_text(quality: Quality | None, held_out: bool = False) -> str:
     return f"{text}.\nThe change in accuracy is {-high:+.2f} to {-low:+.2f} points (95% paired interval)."
 
 
-def file_rows(old: Measurement, new: Measurement, pytorch: Latency) -> list[list[str | Text]]:
+def file_rows(old: Measurement, new: Measurement, pytorch: Latency | None) -> list[list[str | Text]]:
+    """A row for each thing that was measured of the new file."""
+
     def size_row(label: str, before: int | None, after: int | None) -> list[str | Text]:
         change = change_text(before, after, "smaller", "larger", SAME_SIZE)
         return [label, size_text(before), size_text(after), change]
 
-    def speed(before: Latency) -> Text:
-        return change_text(before.median_ms, new.latency.median_ms, "faster", "slower", SAME_SPEED)
+    def speed(before: float) -> Text:
+        return change_text(before, new.ms, "faster", "slower", SAME_SPEED)
 
-    return [
-        size_row("Size on disk", old.bytes, new.bytes),
-        size_row("Gzipped", old.gzip_bytes, new.gzip_bytes),
-        ["Latency", latency_text(old.latency), latency_text(new.latency), speed(old.latency)],
-        ["  original in PyTorch", latency_text(pytorch), "", speed(pytorch)],
-        size_row("Peak memory", old.peak_memory_bytes, new.peak_memory_bytes),
-    ]
+    rows = [size_row("Size on disk", old.bytes, new.bytes)]
+    if new.gzip_bytes:
+        rows.append(size_row("Gzipped", old.gzip_bytes, new.gzip_bytes))
+    if pytorch:
+        rows.append(["Latency", latency_text(old.latency), latency_text(new.latency), speed(old.ms)])
+        rows.append(["  original in PyTorch", latency_text(pytorch), "", speed(pytorch.median_ms)])
+    for part in ("prompt", "generation") if new.tokens_per_second else ():
+        before, after = (getattr(each.tokens_per_second, part, None) for each in (old, new))
+        change = change_text(after, before, "faster", "slower", SAME_SPEED)
+        rows.append([f"{part.capitalize()}, tokens/s", rate_text(before), rate_text(after), change])
+    return (
+        [*rows, size_row("Peak memory", old.peak_memory_bytes, new.peak_memory_bytes)]
+        if new.latency
+        else rows
+    )
+
+
+def rate_text(rate: float | None) -> str:
+    return "not measured" if rate is None else f"{rate:,.{int(rate < 100)}f}"
+
+
+def gguf_facts(report: Report) -> list[str]:
+    """What the file is made of and, for a mix of types, what that costs in speed."""
+    if (summary := report.gguf) is None:
+        return []
+    total = sum(summary.types.values())
+    shares = ", ".join(f"{size / total:.0%} {kind}" for kind, size in summary.types.items())
+    facts = [f"{summary.bits_per_weight:.2f} bits a weight, all of the file counted. By bytes: {shares}."]
+    if summary.max_size:
+        facts.append(
+            f"The limit was {summary.max_size:,} bytes, and the file has {report.compressed.bytes:,}."
+        )
+    ours, plain = report.compressed.tokens_per_second, summary.plain
+    if ours and plain and (theirs := plain.tokens_per_second):
+        damage = (summary.plain_estimated_kl or 0) / (summary.estimated_kl or math.inf)
+        facts.append(
+            f"The trade: --recipe q4_0 would have {size_text(plain.bytes)} and, by estimate, {damage:.2g}× this "
+            f"KL divergence. It would generate {theirs.generation / ours.generation:.2f}× as fast, and read a "
+            f"prompt {theirs.prompt / ours.prompt:.2f}× as fast."
+        )
+    return facts
+
+
+def timing_text(report: Report) -> str:
+    if report.compressed.latency is None:
+        return "Speed was not measured."
+    return f"Timed at {shapes_text(report.timing.inputs)} in {machine_text(report.machine, report.timing.threads)}."
 
 
 def pruning_rows(old: Totals | None, new: Totals) -> list[list[str | Text]]:
@@ -232,10 +282,10 @@ def render_report(report: Report) -> Group:
     calibration = (
         count_text(report.calibration_samples, "sample") if report.calibration_samples else "no data"
     )
-    timing = report.timing
     facts = [
         quality_text(report.quality, report.held_out),
-        f"Timed at {shapes_text(timing.inputs)} in {machine_text(report.machine, timing.threads)}.",
+        *gguf_facts(report),
+        timing_text(report),
         f"Compressed in {report.compress_seconds:,.0f} s, calibrated on {calibration}.",
         *(
             f"Trained for {count_text(run.steps, 'step')} in {run.seconds:,.0f} s: the loss on "
@@ -273,7 +323,7 @@ def render_bench(
         latencies = [(name, cells, each.latency)]
         latencies += [("  in PyTorch", ("", "", ""), pytorch[index])] if index in pytorch else []
         for label, sizes, latency in latencies:
-            speed = measurements[0].latency.median_ms / latency.median_ms
+            speed = measurements[0].ms / (latency.median_ms if latency else math.nan)
             rows.append([label, *sizes, latency_text(latency), f"{speed:.2f}×"])
     shapes = list(dict.fromkeys(shapes_text(timing.inputs) for timing in timings))
     return Group(
@@ -281,6 +331,21 @@ def render_bench(
         "",
         Text(f"Timed at {' and at '.join(shapes)} in {machine_text(machine, timings[0].threads)}."),
     )
+
+
+def render_throughput(names: Sequence[str], measurements: Sequence[Measurement]) -> Table:
+    rows = [
+        [
+            name,
+            size_text(each.bytes),
+            size_text(each.peak_memory_bytes),
+            rate_text(rates.prompt),
+            rate_text(rates.generation),
+        ]
+        for name, each in zip(names, measurements, strict=True)
+        if (rates := each.tokens_per_second)
+    ]
+    return table(["Model", "Size", "Memory", "Prompt\ntokens/s", "Generation\ntokens/s"], rows)
 
 
 def plain_text(renderable: RenderableType) -> str:

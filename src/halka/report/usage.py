@@ -12,6 +12,24 @@ from halka.tasks import Task
 from halka.tasks.processors import TOKENS, ImageProcessor, TimmTransform, Tokenizer
 
 _TEXT = "Your text here."
+_GENERATING = """import numpy as np
+import onnxruntime
+from transformers import AutoTokenizer
+
+session, tokenizer = onnxruntime.InferenceSession({name!r}), AutoTokenizer.from_pretrained('.')
+past = {{x.name: np.zeros((1, x.shape[1], 0, x.shape[3]), np.float32) for x in session.get_inputs()[3:]}}
+tokens, seen = tokenizer('Your text here.')['input_ids'], 0
+for _ in range(32):
+    feed = {{
+        'input_ids': np.array([tokens[seen:]]),
+        'attention_mask': np.ones((1, len(tokens)), np.int64),
+        'position_ids': np.arange(seen, len(tokens))[None],
+    }}
+    logits, *present = session.run(None, feed | past)
+    past, seen = dict(zip(past, present)), len(tokens)
+    tokens.append(int(logits[0, -1].argmax()))
+text = tokenizer.decode(tokens)
+"""
 
 
 class _Preparation(NamedTuple):
@@ -22,6 +40,8 @@ class _Preparation(NamedTuple):
 
 def usage_lines(task: Task, runner: Runner, name: str, feed: Mapping[str, np.ndarray]) -> str:
     """With the task's own preprocessing if the file takes what that gives; else arrays like `feed`."""
+    if runner.caches:
+        return _GENERATING.format(name=name)
     found = None
     with suppress(HalkaError):  # a model made in Python may have no preprocessing that halka can find
         found = _text(task, runner) or _image(task, runner)

@@ -1,4 +1,4 @@
-"""Equalization of outlier channels (SmoothQuant: Xiao et al., 2023), its strength set by measurement."""
+"""Equalization of outlier channels: for rounded activations, and for weights that are rounded in groups."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -11,6 +11,9 @@ from halka.numerics import Format, fit_grid, grid_for_range
 _STRENGTHS = (0.2, 0.35, 0.5, 0.65, 0.8)
 _WORTH_THE_CHANGE = 0.85
 _MOST_OUTPUTS = 256
+_PEAK_NORM = 6  # a group's norm of this order stands in for its peak
+_ROUNDS = 16
+_MOST_STRETCH = 32
 
 
 class Channels(NamedTuple):
@@ -26,6 +29,7 @@ def equalizing_gain(
 ) -> Tensor | None:
     """A gain for each input channel, such that (x × gain) (weight ÷ gain)ᵀ quantizes best.
 
+    This is SmoothQuant (Xiao et al., 2023), with its strength set by measurement.
     weight: [outputs, channels]. Each strength is fitted to one half of the inputs and scored on the other,
     because gains that stretch every channel to its own extreme clip all the more on new data.
     Returns [channels], or None where no gain clearly beats leaving the inputs alone.
@@ -64,3 +68,35 @@ def _floored(peak: Tensor) -> Tensor:
     """A channel that was quiet in calibration may not be so later, so it is never amplified much."""
     live = peak[peak > 0]
     return peak.clamp(min=0.1 * float(live.median())) if len(live) else torch.ones_like(peak)
+
+
+def group_stretch(layers: Sequence[tuple[Tensor, Tensor]], group: int, shared: Tensor) -> Tensor:
+    """A factor for each column of weights that are rounded in groups, to be taken out of their common input.
+
+    As in AWQ (Lin et al., 2024), a stretched column is rounded more finely and coarsens its group. A group's
+    loss is its squared peak times the sum of its columns' costs. That is convex in the factors' logarithms,
+    and least when each column has the same share in both, so no strength has to be searched for.
+
+    layers: each one's weight [rows, columns], with rows scaled to cost alike, and the costs [columns] of an
+    error. shared: [columns], equal numbers for the columns that must get one factor. Returns one for each number.
+    """
+    sizes = [weight.abs().unflatten(1, (-1, group)) for weight, _ in layers]
+    peaks = [size.amax(2, keepdim=True) for size in sizes]
+    powers = [
+        (size / peak).nan_to_num_(0).pow_(_PEAK_NORM) + 1e-12 for size, peak in zip(sizes, peaks, strict=True)
+    ]
+    stretch = layers[0][1].new_ones(int(shared.max()) + 1)
+    for _ in range(_ROUNDS):
+        now = stretch[shared].view(-1, group)
+        wanted, taken = torch.zeros_like(stretch), torch.zeros_like(stretch)
+        for power, peak, (_, costs) in zip(powers, peaks, layers, strict=True):
+            parts, prices = power * now**_PEAK_NORM, costs.view(-1, group) / now.square()
+            totals = parts.sum(2, keepdim=True)
+            steps = peak.square() * totals ** (2 / _PEAK_NORM)
+            wanted.index_add_(0, shared, (steps.sum(0) * prices).flatten())
+            taken.index_add_(
+                0, shared, ((parts * (steps / totals)).sum(0) * prices.sum(1, keepdim=True)).flatten()
+            )
+        stretch = stretch * (wanted / taken).nan_to_num(1, 1, 1) ** (1 / (_PEAK_NORM + 2))
+        stretch = stretch.clamp(1 / _MOST_STRETCH, _MOST_STRETCH)
+    return stretch

@@ -23,6 +23,17 @@ def regress(prior: Tensor, hessian: Tensor, cross: Tensor, damping: Tensor) -> T
     return solution.transpose(1, 2).reshape(prior.shape)
 
 
+def agreed(first: Tensor, second: Tensor) -> Tensor:
+    """The sum of two halves' regressions [outputs, columns], less what is only the noise of their samples.
+
+    Each column is shrunk by the share of it that the halves have in common (a Wiener filter).
+    """
+    total = first + second
+    norms = (first - second).square().sum(1, keepdim=True).reciprocal().nan_to_num(0, 0, 0)
+    common, whole = 4 * (first * second * norms).sum(0), (total.square() * norms).sum(0)
+    return total * (common / whole).nan_to_num(0, 0, 0).clamp(0, 1)
+
+
 def refit_masked(weight: Tensor, hessian: Tensor, mask: Tensor, start: Tensor | None = None) -> Tensor:
     """The matrix inside `mask` whose outputs are nearest to those of `weight`, by conjugate gradients.
 

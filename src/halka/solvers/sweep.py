@@ -37,26 +37,56 @@ def sweep(
     order = torch.arange(columns, device=weight.device)
     if plan is None:
         order = hessian.diagonal(dim1=1, dim2=2).sum(0).argsort(descending=True, stable=True)
-    factor = _inverse_factor(hessian, order, ridge(hessian, rows, _DAMPING))
-    pivots = factor.diagonal(dim1=1, dim2=2)[..., None]
+    factor = inverse_factor(hessian, order, ridge(hessian, rows, _DAMPING))
     work = weight.float().reshape(groups, -1, columns).transpose(1, 2)[:, order].contiguous()
-    indices, block = order.tolist(), max(1, _BLOCK // span) * span
-    for start in range(0, columns, block):
-        stop = min(start + block, columns)
-        errors = torch.empty_like(work[:, start:stop])
-        for j in range(start, stop):
-            end = j + span if plan is not None and j % span == 0 else j + 1
-            pending = factor[:, start:j, j:end].transpose(1, 2)
-            values = torch.baddbmm(work[:, j:end], pending, errors[:, : j - start], alpha=-1)
-            if plan is not None and j % span == 0:
-                plan(j, (values / pivots[:, j:end]).square().transpose(1, 2).flatten(0, 1))
-            work[:, j] = project(indices[j], values[:, 0].reshape(-1, 1)).view(groups, -1)
-            errors[:, j - start] = (values[:, 0] - work[:, j]) / pivots[:, j]
-        work[:, stop:].baddbmm_(factor[:, start:stop, stop:].transpose(1, 2), errors, alpha=-1)
+    indices = order.tolist()
+
+    def settle(start: int, part: Tensor, corner: Tensor) -> Tensor:
+        def nearest(j: int, values: Tensor) -> Tensor:
+            return project(indices[start + j], values.reshape(-1, 1)).view(values.shape)
+
+        shifted = None if plan is None else lambda j, costs: plan(start + j, costs)
+        return fix_columns(part, corner, nearest, shifted, span)
+
+    fix_spans(work, factor, max(1, _BLOCK // span) * span, settle)
     return work[:, order.argsort()].transpose(1, 2).reshape(weight.shape)
 
 
-def _inverse_factor(hessian: Tensor, order: Tensor, damping: Tensor) -> Tensor:
+def fix_spans(
+    work: Tensor, factor: Tensor, width: int, settle: Callable[[int, Tensor, Tensor], Tensor]
+) -> None:
+    """Fix `width` columns of `work` [groups, columns, outputs] at a time, and move the later ones to suit.
+
+    `settle(start, part, corner)` gets those columns and their part of `factor`. It fixes them in place, and
+    returns their errors as `fix_columns` does.
+    """
+    for start in range(0, work.shape[1], width):
+        span, rest = slice(start, start + width), slice(start + width, None)
+        errors = settle(start, work[:, span], factor[:, span, span])
+        work[:, rest].baddbmm_(factor[:, span, rest].mT, errors, alpha=-1)
+
+
+def fix_columns(
+    work: Tensor,
+    factor: Tensor,
+    project: Callable[[int, Tensor], Tensor],
+    plan: Callable[[int, Tensor], None] | None = None,
+    span: int = 1,
+) -> Tensor:
+    """Fix each column of `work` in turn, in place. Returns the errors, whose squares sum to the loss."""
+    errors, pivots, lower = torch.empty_like(work), factor.diagonal(dim1=1, dim2=2)[..., None], factor.mT
+    for j, (column, error, pivot) in enumerate(
+        zip(*(x.split(1, 1) for x in (work, errors, pivots)), strict=True)
+    ):
+        if plan is not None and j % span == 0:
+            ahead = torch.baddbmm(work[:, j : j + span], lower[:, j : j + span, :j], errors[:, :j], alpha=-1)
+            plan(j, (ahead / pivots[:, j : j + span]).square().mT.flatten(0, 1))
+        values = torch.baddbmm(column, lower[:, j : j + 1, :j], errors.narrow(1, 0, j), alpha=-1)
+        torch.sub(values, column.copy_(project(j, values)), out=error).div_(pivot)
+    return errors
+
+
+def inverse_factor(hessian: Tensor, order: Tensor, damping: Tensor) -> Tensor:
     """Upper triangular U with UᵀU = H⁻¹, for the damped H in `order`.
 
     Factoring H in reverse order gives U's inverse directly, which saves inverting H itself.

@@ -20,6 +20,7 @@ from pydantic import (
 
 from halka.errors import RecipeError, brief
 from halka.numerics import Format, Pattern, check_calibration
+from halka.numerics.blocks import BLOCK_TYPES
 
 VERSION = 1
 
@@ -31,6 +32,7 @@ NAMED_RECIPES: dict[str, dict[str, Any]] = {
     "int4-weights": {"weights": "int4"},
     "fp16": {"weights": "fp16"},
     "bf16": {"weights": "bf16"},
+    **{name: {"weights": name} for name in BLOCK_TYPES},
 }
 
 
@@ -48,6 +50,10 @@ def _format(value: object) -> str | Format:
     return value
 
 
+def _weights(value: object) -> str | Format:
+    return value.lower() if isinstance(value, str) and value.lower() in BLOCK_TYPES else _format(value)
+
+
 def _calibration(value: Any) -> str | tuple[float, float]:
     value = tuple(value) if isinstance(value, list) else value
     check_calibration(value)
@@ -59,6 +65,7 @@ def _plain_format(value: str | Format) -> str | dict[str, Any]:
 
 
 FormatField = Annotated[str | Format, PlainValidator(_format), PlainSerializer(_plain_format)]
+WeightsField = Annotated[str | Format, PlainValidator(_weights), PlainSerializer(_plain_format)]
 Calibration = Annotated[
     str | tuple[float, float], PlainValidator(_calibration), PlainSerializer(lambda value: value)
 ]
@@ -73,7 +80,7 @@ class Strict(BaseModel):
 class Settings(Strict):
     """How one layer is quantized. docs/recipes.md explains each field."""
 
-    weights: FormatField = "int8"
+    weights: WeightsField = "int8"
     activations: Literal["dynamic", "static"] | None = None
     activation_format: FormatField = "int8"
     calibration: Calibration = "mse"
@@ -289,8 +296,8 @@ class Recipe(Strict):
         """A recipe from its name, a YAML file, or the mapping that such a file holds."""
         if isinstance(source, Recipe):
             return source
-        if isinstance(source, str) and source in NAMED_RECIPES:
-            source = {"steps": [{"quantize": NAMED_RECIPES[source]}]}
+        if isinstance(source, str) and source.lower() in NAMED_RECIPES:
+            source = {"steps": [{"quantize": NAMED_RECIPES[source.lower()]}]}
         fields = _read_yaml(Path(source)) if isinstance(source, str | os.PathLike) else source
         if not isinstance(fields, Mapping):
             raise RecipeError(f"A recipe is a mapping with a list of 'steps', and {source} is not.")

@@ -29,6 +29,7 @@ class Target:
     # a layer's width -> the multiple to round it to when it is pruned, which is also its least width
     width_multiple: Callable[[int], int]
     zeros_notice: str
+    uniform: bool = False  # whether all blocks of a model must be whole, and of one shape
 
     def weight_format(self, given: str | Format, role: str, activations: str | None) -> Format:
         return self.best_weights(given, role, activations) if isinstance(given, str) else given
@@ -115,7 +116,19 @@ _ONNX = Target(
     ),
 )
 
-TARGETS = {target.name: target for target in (_ONNX,)}
+# Its weights are solved on block types (`spec.blocks`), so it has no use for the rules about formats.
+_GGUF = replace(
+    _ONNX,
+    name="gguf",
+    suffix=".gguf",
+    default_recipe="q8_0",
+    # K-quants need multiples of 256, which is too coarse a step for a narrow layer.
+    width_multiple=lambda width: 256 if width >= 2048 and width % 256 == 0 else 32,
+    zeros_notice="llama.cpp stores and multiplies zeros like any other weight.",
+    uniform=True,
+)
+
+TARGETS = {target.name: target for target in (_ONNX, _GGUF)}
 
 
 def get_target(name: str) -> Target:

@@ -30,17 +30,25 @@ def load_task(source: str | os.PathLike[str], *, trust: bool = False) -> Task:
     """Load a hub name, a folder, a `package.module:function` or a file, in float32 and eval mode."""
     name = os.fspath(source)
     path = Path(os.path.expanduser(name))
-    if os.path.isfile(path):
+    if folder := locate(name, trust):
+        task = _from_folder(folder, name, trust)
+        task.name = path.resolve().name if os.path.isdir(path) else name
+    elif os.path.isfile(path):
         task = task_for(own.load_file(path, trust))
         task.name = path.name
-    elif name and os.path.isdir(path):
-        task = _from_folder(path, name, trust)
-        task.name = path.resolve().name
-    elif own.FUNCTION.fullmatch(name) and not name.startswith("hf_hub:"):
-        task = _from_function(name)
     else:
-        task = _from_folder(_from_hub(name, trust), name, trust)
+        task = _from_function(name)
     return task
+
+
+def locate(name: str, trust: bool, weights: bool = True) -> Path | None:
+    """The folder that `name` is, or that a hub model is fetched into. None for a file or a function."""
+    path = Path(os.path.expanduser(name))
+    if name and os.path.isdir(path):
+        return path
+    if os.path.isfile(path) or (own.FUNCTION.fullmatch(name) and not name.startswith("hf_hub:")):
+        return None
+    return _from_hub(name, trust, weights)
 
 
 def task_for(model: nn.Module) -> Task:
@@ -49,7 +57,7 @@ def task_for(model: nn.Module) -> Task:
         return _timm_task(model)
     encoder: Any = model.encoder if isinstance(model, embedding.SentenceEmbedder) else model
     if hf.is_hf(encoder):
-        return _hf_task(model, encoder, encoder.config.name_or_path, trust=False)
+        return hf_task(model, encoder, encoder.config.name_or_path, trust=False)
     arguments, required = _arguments(model)
     return Task(model, type(model).__name__, "generic", "array", _plain(model), arguments, required)
 
@@ -97,17 +105,17 @@ def _saved_function(source: str, trust: bool) -> Callable[[Any], Any]:
     return preprocess
 
 
-def _from_hub(name: str, trust: bool) -> Path:
+def _from_hub(name: str, trust: bool, weights: bool) -> Path:
     for prefix in ("hf-hub:", "hf_hub:", "https://huggingface.co/"):
         name = name.removeprefix(prefix)
     if not hub.NAME.fullmatch(name) or Path(name).suffix.lower() in _FILE_SUFFIXES:
         raise ModelError(f"There is no file or folder {name!r}, and it is not a model's name on the hub.")
     try:
-        return hub.fetch(name, trust=trust)
+        return hub.fetch(name, weights, trust)
     except ModelError:
         if "/" in name or not (full_name := timm_models.hub_name(name)):
             raise
-    return hub.fetch(full_name, trust=trust)
+    return hub.fetch(full_name, weights, trust)
 
 
 def _from_folder(folder: Path, name: str, trust: bool) -> Task:
@@ -116,7 +124,7 @@ def _from_folder(folder: Path, name: str, trust: bool) -> Task:
     config = hub.read_json(folder / "config.json")
     if modules := embedding.modules_of(folder):
         embedder = embedding.load(folder, name, trust)
-        task = _hf_task(embedder, embedder.encoder, modules[0][1], trust)
+        task = hf_task(embedder, embedder.encoder, modules[0][1], trust)
     elif isinstance(config, dict) and "architecture" in config:
         task = _timm_task(timm_models.load(folder, name, config, trust))
     elif isinstance(config, dict) and "model_type" in config:
@@ -126,7 +134,7 @@ def _from_folder(folder: Path, name: str, trust: bool) -> Task:
                 f"{name} takes text and images together. Return the tower that you want from a function, "
                 "and give package.module:function."
             )
-        task = _hf_task(model, model, folder, trust)
+        task = hf_task(model, model, folder, trust)
     else:
         adapter = (folder / "adapter_config.json").is_file()
         raise ModelError(
@@ -168,7 +176,7 @@ def _timm_task(model: nn.Module) -> Task:
     return Task(model, name, kind, "image", transform, ["x"], labels=labels, config=config)
 
 
-def _hf_task(model: nn.Module, core: Any, source: str | Path, trust: bool) -> Task:
+def hf_task(model: nn.Module, core: Any, source: str | Path, trust: bool) -> Task:
     """`core` is the transformers model: `model` itself, or the encoder inside an embedding model."""
     kind = cast(Kind, hf.kind_of(core) if model is core else "embedding")
     main = core.main_input_name

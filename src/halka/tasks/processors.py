@@ -203,11 +203,16 @@ def _tensor(values: Any, integers: bool) -> Tensor:
     return torch.from_numpy(array.astype(bool if array.dtype == bool else np.int64 if whole else np.float32))
 
 
-def load_tokenizer(source: str | Path, trust: bool = False) -> Any:
+def load_tokenizer(source: str | Path, trust: bool = False, literal: bool = False) -> Any:
+    """`literal` follows tokenizer.json. AutoTokenizer may rebuild it without some steps, as for SmolLM's digits."""
     folder = _folder(source, "tokenizer", trust)
     with loading(f"the tokenizer of {source}"):
-        auto = require("transformers", "text").AutoTokenizer
-        tokenizer = auto.from_pretrained(folder, trust_remote_code=trust)
+        transformers = require("transformers", "text")
+        tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=trust)
+        if literal and (folder / "tokenizer.json").is_file():  # only the class may know the special tokens
+            tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(
+                folder, **tokenizer.special_tokens_map
+            )
     # Without its files, transformers makes a tokenizer that knows only the special tokens.
     if len(tokenizer) <= len(set(tokenizer.all_special_tokens)) + 1:
         raise ModelError(f"{source} has no tokenizer files. Add them with tokenizer.save_pretrained(folder).")

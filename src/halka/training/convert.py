@@ -9,6 +9,7 @@ from halka.errors import ModelError
 from halka.graph import matching
 from halka.layers import (
     ActivationQuantizer,
+    BlockStore,
     CompressedConv,
     detach_from,
     ledger_of,
@@ -54,6 +55,8 @@ def layers_in(model: nn.Module, layers: Sequence[str] | None, skip: Sequence[str
 def thaw(model: nn.Module, selected: Collection[str]) -> None:
     """Make these layers trainable in place, and nothing that another layer uses too."""
     modules, zeros = dict(model.named_modules()), ledger_of(model).with_zeros
+    if any(isinstance(module, BlockStore) for module in modules.values()):
+        raise ModelError("Weights in GGUF's types cannot be trained. Train first, and quantize afterwards.")
     vars(model)[_FLAGS] = {name: parameter.requires_grad for name, parameter in model.named_parameters()}
     if not any(vars(model)[_FLAGS].values()):  # it was loaded for inference, which says nothing of any layer
         model.requires_grad_()

@@ -1,6 +1,5 @@
 """Exporting a model: trace, tune, lower, write, and run the file before letting it stand."""
 
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -26,6 +25,7 @@ from halka.graph import (
     without_cache,
 )
 from halka.graph.calls import Inputs
+from halka.targets.info import ExportInfo
 from halka.targets.onnx.lower import lower
 from halka.targets.onnx.naming import name_nodes
 from halka.targets.onnx.prepare import exportable_copy
@@ -36,14 +36,6 @@ from halka.targets.onnx.verify import operators_after_optimization, verify
 
 _LARGEST_TRIED = 1025
 INLINE_LIMIT = 2**31 - 2**26  # protobuf holds 2 GiB, and the graph needs some of it
-
-
-@dataclass(frozen=True)
-class ExportInfo:
-    files: list[Path]
-    error: float  # the largest relative difference between an output of the file and of the model
-    notes: list[str]
-    operators: dict[str, int]  # what the runtime runs, after its own fusions
 
 
 def export_onnx(model: nn.Module, path: Path, example: Any, forward: Forward | None = None) -> ExportInfo:

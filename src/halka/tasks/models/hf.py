@@ -30,14 +30,17 @@ def is_hf(model: nn.Module) -> bool:
     return modeling is not None and isinstance(model, modeling.PreTrainedModel)
 
 
-def load(folder: Path, name: str, trust: bool, encoder_only: bool = False) -> Any:
-    """The model that the checkpoint was saved from, in float32; or only its encoder."""
-    transformers = require("transformers", "text")
-    settings = read_json(folder / "config.json", {})
+def check_settings(settings: dict[str, Any], name: str, trust: bool) -> None:
     if "quantization_config" in settings:
         raise ModelError(f"{name} is already quantized. Start from the float model that it was made from.")
     if not trust and _without_code(settings, keep={"auto_map"}) != settings:
         raise needs_trust(f"The config.json of {name} asks for code from the hub")
+
+
+def load(folder: Path, name: str, trust: bool, encoder_only: bool = False) -> Any:
+    """The model that the checkpoint was saved from, in float32; or only its encoder."""
+    transformers = require("transformers", "text")
+    check_settings(read_json(folder / "config.json", {}), name, trust)
     find_weights(folder)
     with loading(name):
         config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=trust)

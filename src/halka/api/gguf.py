@@ -1,0 +1,140 @@
+"""`compress` for the target gguf."""
+
+import tempfile
+import time
+from contextlib import ExitStack
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from halka.calibration import Forward
+from halka.deadline import OutOfTime, start_time, within
+from halka.decoders import Decoder
+from halka.errors import BudgetError, RecipeError, warn
+from halka.graph import selector_strings
+from halka.layers import ledger_of
+from halka.pipeline import run_recipe
+from halka.pipeline.data import default_samples, prepare_data
+from halka.pipeline.language import types_within
+from halka.pipeline.run import record_recipe
+from halka.progress import announce, stage
+from halka.quantization.decoder.choose import as_step
+from halka.quantization.decoder.run import Solver, windows_of
+from halka.report import Report
+from halka.report.generation import of_one_length
+from halka.report.gguf import Solution, finish_gguf
+from halka.report.setting import HELD_OUT
+from halka.spec import Budget, QuantizeStep, Recipe
+from halka.targets.gguf import HOW_TO_INSTALL, LlamaCpp, check_decoder, vocabulary_of
+from halka.tasks import ReadOptions, describe
+from halka.tasks.decoders import open_decoder
+from halka.tasks.processors import Tokenizer
+from halka.tasks.reading import WINDOW
+from halka.training import Lessons
+
+
+def gguf_plan(recipe: Recipe | None, budget: Budget | None, metric: object) -> Recipe:
+    """The recipe, ending in a quantize step. With a size, that step's types are chosen later."""
+    if metric is not None:
+        raise RecipeError("A metric cannot run in llama.cpp. The report has perplexity and KL divergence.")
+    if budget and (others := budget.model_fields_set - {"max_size", "time_limit"}):
+        raise RecipeError(f"For GGUF the budget is max_size, and not {', '.join(sorted(others))}.")
+    fields = recipe.to_dict() if recipe else {"steps": []}
+    if not recipe or not recipe.steps[-1].quantize:
+        fields["steps"].append({"quantize": {"weights": "q8_0"}})
+    elif budget:
+        raise RecipeError("max_size chooses the types, so a recipe beside it may only prune and train.")
+    return Recipe.load(fields)
+
+
+def compress_to_gguf(
+    source: Any,
+    data: Any,
+    eval_data: Any,
+    plan: Recipe,
+    budget: Budget | None,
+    options: ReadOptions,
+    folder: Path,
+    *,
+    layers: Any,
+    skip: Any,
+    forward: Forward | None,
+    device: torch.device | None,
+    eval_samples: int | None,
+    threads: int,
+    state: Path | None,
+    trust: bool,
+) -> tuple[nn.Module, Report]:
+    """Fill `folder`. The model is only loaded whole if steps before the last one need that."""
+    started = start_time()
+    with stage("Opening the model"):
+        task, original = open_decoder(source, trust, device, whole=len(plan.steps) > 1 or forward is not None)
+    check_decoder(original)
+    assert isinstance(task.processor, Tokenizer)
+    tokenizer = task.processor.tokenizer
+    vocabulary = vocabulary_of(tokenizer, original)
+    plan = plan.restricted(selector_strings(task.model, layers), selector_strings(task.model, skip))
+    if LlamaCpp.find() is None:
+        announce(f"llama.cpp was not found, so the file will not be verified or timed. {HOW_TO_INSTALL}")
+
+    with ExitStack() as stack:
+        scratch = Path(
+            stack.enter_context(tempfile.TemporaryDirectory(prefix="halka-", ignore_cleanup_errors=True))
+        )
+        prepared = prepare_data(
+            task,
+            data,
+            eval_data,
+            replace(options, seq_len=min(options.seq_len or WINDOW, original.context)),
+            eval_samples=eval_samples or default_samples(task).held_out,
+            for_metric=False,
+            forward=forward,
+            stack=stack,
+            training=plan.training,
+            draw=plan.draw,
+        )
+        tests, batches = prepared.evaluation, prepared.calibration
+        windows = of_one_length(windows_of(tests.batches(), original)) if tests else []
+        if held_out := bool(tests and tests.held_out):
+            warn(HELD_OUT)
+        limit, decoder, step = budget and budget.max_size, original, plan.steps[-1].action
+        assert isinstance(step, QuantizeStep)
+        try:
+            with within(((budget and budget.time_limit) or float("inf")) - (time.monotonic() - started)):
+                if len(plan.steps) > 1:
+                    earlier = plan.model_copy(update={"steps": plan.steps[:-1]})
+                    how: dict[str, Any] = {"forward": forward, "device": device, "seed": options.seed}
+                    lessons = Lessons(prepared.training, checkpoint=state)
+                    pruned = run_recipe(task.model, batches, earlier, target="gguf", lessons=lessons, **how)
+                    decoder = Decoder(pruned, None, device)
+                calibration = batches and windows_of(batches.head(step.samples), decoder)
+                solver = Solver(decoder, calibration, step, state or scratch, options.seed)  # type: ignore[arg-type]
+                types = types_within(solver, limit, vocabulary, task.name) if limit else solver.recipe_types()
+                model = solver.solve(types)
+        except OutOfTime:
+            again = "The same call goes on where this one stopped. " if state else ""
+            raise BudgetError(
+                f"The time limit came before the last block. {again}Fewer samples take less time."
+            ) from None
+        last = as_step(decoder, types, step) if limit else plan.to_dict()["steps"][-1]["quantize"]
+        done = Recipe.load(plan.to_dict() | {"steps": [{"quantize": last}]})
+        record_recipe(
+            model, done, ledger_of(decoder.model), ledger_of(decoder.model).origin or describe(task.model)
+        )
+        solution = Solution(
+            task,
+            original,
+            tokenizer,
+            vocabulary,
+            solver,
+            types,
+            model,
+            limit or None,
+            time.monotonic() - started,
+        )
+        notes = [*prepared.notes, *[HELD_OUT] * held_out]
+        with torch.no_grad():
+            return model, finish_gguf(solution, windows, held_out, notes, threads, folder, scratch)

@@ -1,0 +1,1 @@
+"""Solving a language model on GGUF's block types, with one block in memory at a time."""

@@ -1,0 +1,105 @@
+"""A block type for each layer: from a recipe, or the mix that does least damage within a size."""
+
+from collections import Counter, defaultdict
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+from halka.decoders import HEAD, Decoder
+from halka.errors import BudgetError, ModelError
+from halka.graph import matching
+from halka.layers import Ledger
+from halka.layers.ledger import NOT_SELECTED
+from halka.numerics.blocks import BLOCK_TYPES
+from halka.solvers.knapsack import Knapsack
+from halka.spec import QuantizeStep, Settings
+from halka.spec.blocks import block_type, fitting
+
+Types = dict[str, str]  # layer -> block type; a layer that is absent stays in float
+Damages = Mapping[str, Mapping[str, float]]  # layer -> block type -> KL divergence
+Bytes = Callable[[str, str], int]  # of a layer in a block type
+
+_HEAD_SHARE = 0.15  # of the other layers' damage: the most that a head may add to save two bits
+
+
+def settings_of(decoder: Decoder, step: QuantizeStep, ledger: Ledger) -> dict[str, Settings]:
+    """For each layer that is to be rounded. The ledger is told of the others."""
+    paths = {name: decoder.paths[name] for name in decoder.matrices}
+    # A tied table answers to both of its names.
+    aliases = {path: name for name, path in paths.items()} | {decoder.family.outer[HEAD]: decoder.head}
+
+    def named(selectors: list[str], what: str) -> set[str]:
+        return {aliases[path] for path in matching(selectors, aliases, [decoder.model], what)}
+
+    selected = (set(paths) if step.layers is None else named(step.layers, "layers")) - named(
+        step.skip, "skip"
+    )
+    overridden = [(override, named(override.layers, "overrides")) for override in step.overrides]
+    found = {}
+    for name, (_, columns) in decoder.matrices.items():
+        settings = step.settings([override for override, names in overridden if name in names])
+        if name not in selected:
+            ledger.left_in_float[paths[name]] = NOT_SELECTED
+        elif fitting(kind := block_type(settings.weights), columns):
+            found[name] = settings
+        elif kind:
+            ledger.left_in_float[paths[name]] = f"its rows of {columns} are no multiple of 32"
+    if not found and block_type(step.weights):
+        raise ModelError("Nothing to quantize: no selected layer has rows that are a multiple of 32 long.")
+    return found
+
+
+def by_recipe(
+    decoder: Decoder, settings: Mapping[str, Settings], head_is_free: bool, damages: Damages, ledger: Ledger
+) -> Types:
+    """With `head_is_free`, the head gets 6 or 8 bits, since every logit passes through it unaveraged."""
+    types, replaced = {}, defaultdict(list)
+    for name, each in settings.items():
+        wanted = block_type(each.weights)
+        kind = fitting(wanted, decoder.matrices[name][1])
+        assert wanted and kind
+        types[name] = kind.name
+        if kind is not wanted and not (head_is_free and name == decoder.head):
+            replaced[wanted.name, kind.name].append(decoder.paths[name])
+    for (asked, given), paths in replaced.items():
+        ledger.note(f"{asked} needs rows that are a multiple of 256 long, so these are {given}.", paths)
+    if head_is_free and (head := decoder.head) in types and types[head] != "q8_0":
+        others = sum(damages[name][kind] for name, kind in types.items() if damages and name != head)
+        harmless = not damages or damages[head]["q6_k"] <= _HEAD_SHARE * others
+        types[head] = "q6_k" if harmless and decoder.matrices[head][1] % 256 == 0 else "q8_0"
+    return types
+
+
+def options_of(decoder: Decoder, name: str) -> list[str]:
+    return [kind.name for kind in BLOCK_TYPES.values() if decoder.matrices[name][1] % kind.block == 0]
+
+
+def smallest(decoder: Decoder, names: Mapping[str, object], size: Bytes) -> Types:
+    return {name: min(options_of(decoder, name), key=lambda kind: size(name, kind)) for name in names}
+
+
+def by_size(decoder: Decoder, damages: Damages, size: Bytes, room: int) -> Types:
+    """The least total damage for the layers of `damages` in `room` bytes."""
+    problem, options = Knapsack(), {name: options_of(decoder, name) for name in damages}
+    for name, kinds in options.items():
+        problem.add([problem.item(len(kinds))], np.array([[damages[name][k], size(name, k)] for k in kinds]))
+    for slack in (0, room // 10_000, room // 100):  # the solver keeps to a limit only within its tolerance
+        choice = problem.solve(np.array([1.0, 0.0]), np.array([np.inf, room - slack]))
+        if choice is not None and problem.totals(choice)[1] <= room:
+            return {name: kinds[index] for (name, kinds), index in zip(options.items(), choice, strict=True)}
+    least = smallest(decoder, damages, size)
+    if sum(size(name, kind) for name, kind in least.items()) > room:
+        raise BudgetError("No mix of block types fits the size.")
+    return least
+
+
+def as_step(decoder: Decoder, types: Types, step: QuantizeStep) -> dict[str, Any]:
+    """The step, changed to name these types."""
+    usual, _ = Counter(types.values()).most_common(1)[0]
+    others = defaultdict(list)
+    for name, kind in types.items():
+        if kind != usual or name == decoder.head:
+            others[kind].append(decoder.paths[name])
+    overrides = [{"layers": paths, "weights": kind} for kind, paths in others.items()]
+    return step.model_dump(mode="json", exclude_unset=True) | {"weights": usual, "overrides": overrides}

@@ -1,0 +1,57 @@
+"""What the calibration text shows of one input that layers read."""
+
+import torch
+from torch import Tensor
+
+from halka.calibration.statistics import Regression
+
+_LOUD = 8  # times the median norm
+
+
+def find_sinks(*streams: Tensor) -> Tensor:
+    """[tokens]: the first token, and those whose stream is far larger than the rest's.
+
+    Models park attention on such tokens. In some layers they are a thousand times louder than the others and
+    hardly matter; in some they are quiet and every later token depends on them.
+    """
+    norms = torch.stack([stream.detach().norm(dim=1) for stream in streams])
+    sinks = (norms > _LOUD * norms.median(1, keepdim=True).values).any(0)
+    sinks[0] = True
+    return sinks
+
+
+class Evidence:
+    """Sinks are kept apart, so that each layer can count them by their `worth` beside an ordinary token."""
+
+    def __init__(self) -> None:
+        self._usual, self._sinks = Regression(), list[Tensor]()
+        self._crosses: dict[int, Tensor] = {}
+        self._sink_misses: list[Tensor] = []
+
+    @property
+    def rows(self) -> int:
+        return self._usual.rows
+
+    def add(self, x: Tensor, sinks: Tensor, misses: Tensor | None = None) -> None:
+        """One window. x: [tokens, inputs]. misses: [tokens, n], what a correction should add."""
+        usual, half = x[~sinks], len(self._sinks) % 2
+        self._usual.update(usual[None])
+        self._sinks.append(x[sinks])
+        if misses is not None:
+            self._sink_misses.append(misses[sinks])
+            if half not in self._crosses:
+                self._crosses[half] = x.new_zeros(misses.shape[1], x.shape[1])
+            self._crosses[half].addmm_(misses[~sinks].T, usual)
+
+    def hessian(self, worth: float) -> Tensor:
+        sinks = torch.cat(self._sinks)
+        return self._usual.hessian(centred=False)[0].addmm_(sinks.T, sinks, alpha=worth / self.rows)
+
+    def crosses(self, worth: float) -> list[Tensor]:
+        """The even and the odd windows' parts of the mean of miss × xᵀ."""
+        return [
+            cross.addmm(
+                torch.cat(self._sink_misses[half::2]).T, torch.cat(self._sinks[half::2]), alpha=worth
+            ).div_(self.rows)
+            for half, cross in self._crosses.items()
+        ]
