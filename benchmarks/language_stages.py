@@ -58,7 +58,9 @@ def peers(place, cases):
             write_gguf(original, decoder, vocabulary_of(tokenizer, decoder), task.name)
             windows = task.read(place.texts / "valid.txt", ReadOptions(samples=WINDOWS)).items
             text.write_text("".join(map(tokenizer.decode, windows)), encoding="utf-8")
-            place.llama("llama-imatrix", "-m", original, "-f", text, "-o", matrix, "-t", place.threads, "--no-ppl")
+            place.llama(
+                "llama-imatrix", "-m", original, "-f", text, "-o", matrix, "-t", place.threads, "--no-ppl"
+            )
         for peer in case.peers:
             (kind, *options), file = peer.split(), place.files(name, case)[peer]
             place.llama("llama-quantize", "--imatrix", matrix, *options, original, file, kind, place.threads)
@@ -68,7 +70,10 @@ def peers(place, cases):
 def halka(place, cases):
     for name, case in cases.items():
         data = "--data", place.texts / "valid.txt", "--eval", place.texts / "test-head.txt"
-        yield name, _compress(place, case.model, place.files(name, case)["halka"].parent, *data, *case.options)
+        yield (
+            name,
+            _compress(place, case.model, place.files(name, case)["halka"].parent, *data, *case.options),
+        )
 
 
 def _compress(place, model, out, *options):
@@ -94,17 +99,21 @@ def _compress(place, model, out, *options):
 
 def divergence(place, cases):
     library = Path(sysconfig.get_path("stdlib"))
-    (code := place.work / "code.txt").write_text("".join((library / f"{n}.py").read_text()[4000:8500] for n in CODE))
+    (code := place.work / "code.txt").write_text(
+        "".join((library / f"{n}.py").read_text()[4000:8500] for n in CODE)
+    )
     for name, case in cases.items():
         folder, found = place.folder(case.model), {}
         for kind, text in (("wikipedia", place.texts / "test-head.txt"), ("code", code)):
             base = folder / f"{kind}.logits"
             options = "-t", place.threads, "-c", 512, "--kl-divergence-base", base
             if not base.exists():
-                place.llama("llama-perplexity", "-m", folder / "f16.gguf", "-f", text, "--chunks", CHUNKS, *options)
+                place.llama(
+                    "llama-perplexity", "-m", folder / "f16.gguf", "-f", text, "--chunks", CHUNKS, *options
+                )
             for who, file in place.files(name, case).items():
                 output = place.llama("llama-perplexity", "-m", file, "--kl-divergence", *options)
-                # The running means after the last chunk: perplexity, its log ratio, KL, Δp and the same top token.
+                # The last chunk's running means: perplexity, its log ratio, KL, Δp and the same top token.
                 [row] = re.findall(rf"^\s*{CHUNKS}\s+(\d.*%)", output, re.MULTILINE)
                 values = [float(each) for each in re.findall(r"(-?[\d.]+) ±", row)]
                 found.setdefault(who, {"bytes": file.stat().st_size})[kind] = {
@@ -127,7 +136,10 @@ def speed(place, cases):
 
 def large(place, cases):
     """TinyLlama-1.1B's shapes with random weights, in a shard for each block."""
-    folder, config = place.folder("large"), transformers.LlamaConfig(**TINYLLAMA, architectures=["LlamaForCausalLM"])
+    folder, config = (
+        place.folder("large"),
+        transformers.LlamaConfig(**TINYLLAMA, architectures=["LlamaForCausalLM"]),
+    )
     with torch.device("meta"):
         shapes = {name: x.shape for name, x in transformers.LlamaForCausalLM(config).state_dict().items()}
     if not (index := folder / "model.safetensors.index.json").exists():
@@ -135,11 +147,20 @@ def large(place, cases):
         shards = {name: f"{'-'.join(name.split('.')[:3])}.safetensors" for name in shapes}
         for shard in set(shards.values()):
             own = {name: shape for name, shape in shapes.items() if shards[name] == shard}
-            values = {n: torch.ones(s) if len(s) == 1 else torch.empty(s).normal_(std=0.02) for n, s in own.items()}
+            values = {
+                n: torch.ones(s) if len(s) == 1 else torch.empty(s).normal_(std=0.02) for n, s in own.items()
+            }
             save_file({name: x.bfloat16() for name, x in values.items()}, folder / shard)
         core = ByteLevelBPETokenizer()
-        core.train([str(place.texts / "valid.txt")], 8000, special_tokens=["<unk>", "<s>", "</s>"], show_progress=False)
-        transformers.PreTrainedTokenizerFast(tokenizer_object=core._tokenizer, eos_token="</s>").save_pretrained(folder)
+        core.train(
+            [str(place.texts / "valid.txt")],
+            8000,
+            special_tokens=["<unk>", "<s>", "</s>"],
+            show_progress=False,
+        )
+        transformers.PreTrainedTokenizerFast(
+            tokenizer_object=core._tokenizer, eos_token="</s>"
+        ).save_pretrained(folder)
         config.save_pretrained(folder)
         index.write_text(json.dumps({"metadata": {}, "weight_map": shards}))
     options = "--data", place.texts / "valid.txt", "--samples", str(LARGE_WINDOWS), "--eval-samples", "1"

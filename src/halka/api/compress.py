@@ -128,7 +128,7 @@ def compress(
         batch_size: The batch that the files are timed on (default 1), and that a path is read in.
         seq_len: The tokens that texts from a path are cut to, and that the files are timed on.
         threads: The runtime's threads. By default, as many as PyTorch uses.
-        checkpoint: A folder in which a search, finetune steps or a GGUF run save their work, and from which they resume.
+        checkpoint: A folder in which a search, training or a GGUF run is saved, and from which it resumes.
         trust: Allow remote code, and files that can unpickle.
         text_column, pair_column, image_column, label_column: The columns to read from a table.
     """

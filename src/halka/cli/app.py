@@ -80,8 +80,9 @@ def compress(
         str | None,
         Option(
             metavar="NAME|FILE",
-            help="A YAML file, or a name such as int8, int8-dynamic, int8-weights, int4-weights or fp16.  "
-            "[default: int8]",
+            help="A YAML file, or a name such as int8, int8-dynamic, int8-weights, int4-weights or fp16; "
+            "for a language model, q4_0, iq4_nl, q4_k, q8_0 and the like.  "
+            "[default: int8, or q8_0 for gguf]",
         ),
     ] = None,
     max_drop: Annotated[
@@ -107,7 +108,9 @@ def compress(
         str | None,
         Option(metavar="TIME", help="For a search, such as 30m. What is left goes to distillation."),
     ] = None,
-    target: Annotated[str, Option(metavar="NAME", help="The runtime to compress for.")] = "onnx",
+    target: Annotated[
+        str, Option(metavar="onnx|gguf", help="The file to write: for ONNX Runtime, or llama.cpp.")
+    ] = "onnx",
     samples: Annotated[
         int | None, _count("Samples to calibrate on.  [default: 256 images, 512 texts, 64 windows]")
     ] = None,
@@ -116,7 +119,7 @@ def compress(
     seq_len: Annotated[int | None, _count("The tokens to cut texts to, and to time.")] = None,
     threads: Threads = None,
     checkpoint: Annotated[
-        Path | None, Option(metavar="DIR", help="Where a search or training is saved, and resumes from.")
+        Path | None, Option(metavar="DIR", help="Where a long run is saved, and resumes from.")
     ] = None,
     device: Annotated[
         str | None, Option(metavar="NAME", help="The PyTorch device to calibrate and train on.")
@@ -167,7 +170,7 @@ def bench(
     trust: Trust = False,
     as_json: Json = False,
 ) -> None:
-    """Measure size, latency and peak memory, side by side."""
+    """Measure size, latency or tokens a second, and peak memory, side by side."""
     _run("bench", locals())
 
 

@@ -4,23 +4,29 @@ import tempfile
 from pathlib import Path
 
 import torch
+from rich.console import Group
 from torch import Tensor
 
 from halka.api.models import export
 from halka.calibration import to_batch
+from halka.cli import language
 from halka.cli.screen import Answer
-from halka.cli.subjects import ExportedModel, open_subject
+from halka.cli.subjects import ExportedModel, gguf_file, open_subject
 from halka.errors import DataError
 from halka.progress import stage
 from halka.report import Report
 from halka.report.machine import this_machine
 from halka.report.measure import measure, resize_inputs, timing_of
-from halka.report.terminal import render_bench
+from halka.report.terminal import render_bench, render_throughput
 from halka.tasks import Task
 
 
 def run(models: list[str], batch_size: int, seq_len: int | None, threads: int | None, trust: bool) -> Answer:
     threads = threads or torch.get_num_threads()
+    if any(map(gguf_file, models)):
+        if batch_size != 1:
+            raise DataError("llama.cpp is timed on one text at a time. Leave out --batch-size.")
+        return language.bench(models, seq_len, threads, trust)
     tasks = [open_subject(subject, trust, threads) for subject in models]
     examples = [_example(task, batch_size, seq_len) for task in tasks]
     files, modules = [], {}
@@ -56,6 +62,8 @@ def run(models: list[str], batch_size: int, seq_len: int | None, threads: int | 
         for index, subject in enumerate(models)
     ]
     view = render_bench(models, measurements, pytorch, timings, machine)
+    if any(each.tokens_per_second for each in measurements):
+        view = Group(view, "", render_throughput(models, measurements))
     return Answer({"models": rows, "machine": machine.model_dump()}, view)
 
 

@@ -4,12 +4,14 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
+import torch
 from rich.console import Group
 from rich.text import Text
 
 from halka.calibration import iter_batches
+from halka.cli import language
 from halka.cli.screen import Answer
-from halka.cli.subjects import open_subject
+from halka.cli.subjects import gguf_file, open_subject
 from halka.errors import DataError, ModelError
 from halka.pipeline.data import read_evaluation
 from halka.progress import track
@@ -17,7 +19,9 @@ from halka.report.measure import torch_threads
 from halka.report.quality import module_predictor
 from halka.report.terminal import bullets, quality_rows, quality_text, table
 from halka.tasks import ReadOptions
-from halka.tasks.metrics import Tally
+from halka.tasks.decoders import with_literal_tokenizer
+from halka.tasks.loading import locate
+from halka.tasks.metrics import Quality, Tally
 
 
 def run(
@@ -26,10 +30,20 @@ def run(
     if not data.expanduser().exists():
         raise DataError(f"There is no file or folder {data}.")
     options = ReadOptions(**reading)
+    if runtime := language.runtime_for(model):
+        count = threads or torch.get_num_threads()
+        with torch_threads(threads), torch.no_grad():
+            quality, notes = language.evaluate(*runtime, model, against, data, options, count, trust)
+        return _answer(model, against, "causal-lm", quality, notes)
     tasks = [open_subject(subject, trust, threads) for subject in (model, against) if subject is not None]
     if (tasks[0].kind, tasks[0].modality) != (tasks[-1].kind, tasks[-1].modality):
         kinds = [f"{task.kind}, {task.modality}" for task in tasks]
         raise ModelError(f"{model} ({kinds[0]}) and {against} ({kinds[1]}) do different tasks.")
+    if any(
+        map(gguf_file, filter(None, (model, against)))
+    ):  # a GGUF folder follows tokenizer.json to the letter
+        for subject, task in zip((model, against), tasks, strict=False):
+            with_literal_tokenizer(task, locate(str(subject), trust, weights=False) or "")
     # Each model has its own preprocessing; the seed makes both draw the same samples.
     datasets = [read_evaluation(tasks[0], data, options)]
     if against is not None:
@@ -50,8 +64,10 @@ def run(
             tally.add(
                 batches[0], *(predict(batch) for predict, batch in zip(predictors, batches, strict=True))
             )
-    quality, notes = tally.result(), [*datasets[0].notes, *sorted(tally.notes)]
+    return _answer(model, against, tasks[0].kind, tally.result(), [*datasets[0].notes, *sorted(tally.notes)])
 
+
+def _answer(model: str, against: str | None, kind: str, quality: Quality, notes: list[str]) -> Answer:
     rows = quality_rows(quality)
     if against is None:
         title, scores = Text(model, "bold"), table(["", "Model"], [row[::2] for row in rows])
@@ -59,5 +75,5 @@ def run(
         title = Text.assemble((model, "bold"), " against ", (against, "bold"))
         scores = table(["", "Reference", "Model", "Change"], rows, left=(0, 3))
     view = Group(title, "", scores, "", Text(quality_text(quality)), *bullets("Notes", notes))
-    result = {"model": model, "against": against, "task": tasks[0].kind, **asdict(quality), "notes": notes}
+    result = {"model": model, "against": against, "task": kind, **asdict(quality), "notes": notes}
     return Answer(result, view)

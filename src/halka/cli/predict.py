@@ -1,6 +1,6 @@
 """halka predict"""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -10,10 +10,12 @@ from rich.text import Text
 from torch import Tensor
 
 from halka.calibration import to_batch
+from halka.cli.language import runtime_for
 from halka.cli.screen import Answer
-from halka.cli.subjects import open_subject
+from halka.cli.subjects import ExportedModel, open_subject
 from halka.report.measure import torch_threads
 from halka.report.quality import module_predictor
+from halka.targets.onnx import greedy
 from halka.tasks import Task
 from halka.tasks.processors import TOKENS, Tokenizer
 
@@ -26,15 +28,26 @@ Prediction = tuple[dict[str, Any], list[str]]
 
 
 def run(model: str, inputs: list[str], threads: int | None, trust: bool) -> Answer:
-    task = open_subject(model, trust, threads)
     results: list[dict[str, Any]] = []
     view: list[RenderableType] = []
+    kind, predict = _predictor(model, threads, trust)
     with torch_threads(threads):
         for given in inputs:
-            for fields, lines in _PREDICTORS.get(task.kind, _values)(task, task.encode([given])):
+            for fields, lines in predict(given):
                 results.append({"input": given, **fields})
                 view += [Text(given, "bold"), Padding.indent(Text("\n".join(lines)), 2)]
-    return Answer({"model": model, "task": task.kind, "predictions": results}, Group(*view))
+    return Answer({"model": model, "task": kind, "predictions": results}, Group(*view))
+
+
+def _predictor(
+    model: str, threads: int | None, trust: bool
+) -> tuple[str, Callable[[str], Iterable[Prediction]]]:
+    if runtime := runtime_for(model):
+        llama, file = runtime
+        count = threads or torch.get_num_threads()
+        return "causal-lm", lambda given: [_continued(llama.generate(file, given, _NEW_TOKENS, count))]
+    task = open_subject(model, trust, threads)
+    return task.kind, lambda given: _PREDICTORS.get(task.kind, _values)(task, task.encode([given]))
 
 
 def _outputs(task: Task, inputs: dict[str, Tensor]) -> dict[str, Tensor]:
@@ -65,19 +78,25 @@ def _embedding(task: Task, inputs: dict[str, Tensor]) -> Iterator[Prediction]:
 
 
 def _continuation(task: Task, inputs: dict[str, Tensor]) -> Iterator[Prediction]:
-    """Greedy decoding. The file has no key-value cache, so each token runs the whole text again."""
+    """Greedy decoding. Without a key-value cache, each token runs the whole text again."""
     assert isinstance(task.processor, Tokenizer)
     longest, end = task.processor.length(None), task.processor.tokenizer.eos_token_id
     prompt = inputs[TOKENS][0].tolist()
     tokens = list(prompt)
-    for _ in range(_NEW_TOKENS):
+    cached = isinstance(task.model, ExportedModel) and task.model.runner.caches
+    if isinstance(task.model, ExportedModel) and cached:
+        tokens += greedy(task.model.runner, prompt, min(_NEW_TOKENS, longest + 1 - len(prompt)), [end])
+    for _ in range(0 if cached else _NEW_TOKENS):
         window = task.complete(task.processor.pad([{TOKENS: tokens[-longest:]}]))
         token = int(_first_output(task, window)[0, -1].argmax())
         if token == end:
             break
         tokens.append(token)
-    text = task.decode(tokens)[len(task.decode(prompt)) :]
-    yield {"continuation": text}, [text.strip()]
+    yield _continued(task.decode(tokens)[len(task.decode(prompt)) :])
+
+
+def _continued(text: str) -> Prediction:
+    return {"continuation": text}, [text.strip()]
 
 
 def _values(task: Task, inputs: dict[str, Tensor]) -> Iterator[Prediction]:

@@ -96,8 +96,8 @@ def check_family(name: str, settings: Mapping[str, Any]) -> Family:
     """The family of the transformers class `name`, whose configuration has these `settings`."""
     if name not in FAMILIES:
         raise ModelError(
-            f"GGUF's types, and ONNX's key-value cache, are for Llama (with SmolLM and Mistral), Qwen2, Qwen3 and GPT-2 language "
-            f"models, and this is a {name}. {_ELSEWHERE}"
+            f"This is a {name}. GGUF's types, and ONNX's key-value cache, are for Llama (with SmolLM and "
+            f"Mistral), Qwen2, Qwen3 and GPT-2 language models. {_ELSEWHERE}"
         )
     family = FAMILIES[name]
     rope = settings.get("rope_parameters") or {}

@@ -34,8 +34,8 @@ def check_block_recipe(recipe: Recipe, target: Target, exportable: bool = True) 
             and (cut.patterns or "heads" in cut.shapes or cut.widths)
         ):
             raise RecipeError(
-                "llama.cpp runs dense blocks of one shape, so for GGUF prune the structure 'neurons' or 'layers', "
-                "by amount or keep_flops."
+                "llama.cpp runs dense blocks of one shape, so for GGUF prune the structure 'neurons' or "
+                "'layers', by amount or keep_flops."
             )
         if not step.quantize or not takes_blocks(step.quantize, target):
             continue
@@ -77,7 +77,7 @@ def types_within(solver: Solver, limit: int, vocabulary: Vocabulary, name: str) 
     least = smallest(decoder, solver.settings, size)
     if (floor := file_bytes(decoder, vocabulary, name, least)) > limit:
         raise BudgetError(
-            f"The smallest GGUF file of this model has {floor:,} bytes, and the limit is {limit:,}. Raise it, or "
-            "add a recipe that prunes neurons or layers."
+            f"The smallest GGUF file of this model has {floor:,} bytes, and the limit is {limit:,}. "
+            "Raise it, or add a recipe that prunes neurons or layers."
         )
     return by_size(decoder, solver.damages, size, limit - floor + sum(map(size, least, least.values())))

@@ -98,14 +98,14 @@ def gather_details(
         feed = None
         with _noting(details, "The lines that load the file"):
             runner = Runner(file, threads)
-            feed, has_grids = runner.feed(timed.tensors), bool(runner.io_grids)
+            feed, own_feed = runner.feed(timed.tensors), bool(runner.io_grids) or runner.caches
             details.usage = usage_lines(task, runner, file.name, feed)
             del runner
         if feed is not None:
             with _noting(details, "The layers' times"):
                 _add_times(details, file, feed, threads)
                 if original_file is not None:
-                    feed = Runner(original_file, threads).feed(timed.tensors) if has_grids else feed
+                    feed = Runner(original_file, threads).feed(timed.tensors) if own_feed else feed
                     _add_original_times(details, original_file, feed, threads)
     return details
 

@@ -42,7 +42,7 @@ def time_files(
 
 
 def of_one_length(windows: Sequence[Tensor]) -> list[Tensor]:
-    """llama.cpp scores windows of one length, so shorter texts are joined, and what is left over is dropped."""
+    """llama.cpp scores windows of one length, so shorter texts are joined, and a remainder is dropped."""
     size = min(max([SHORTEST, *map(len, windows)]), sum(map(len, windows)))
     if size < SHORTEST:
         raise DataError(f"The evaluation data has {size} tokens, too few to measure on.")

@@ -30,7 +30,11 @@ from halka.targets.gguf import LlamaCpp, Vocabulary, file_bytes, tensor_bytes, v
 from halka.tasks import Task
 
 _LARGEST_TIMED = 10**9  # bytes of an original. Running a larger one would take more memory than all the rest
-_USAGE = f'llama-cli -m {GGUF_FILE}\n\n# or with Ollama\necho "FROM ./{GGUF_FILE}" > Modelfile\nollama create small\nollama run small\n'
+_USAGE = f"""llama-cli -m {GGUF_FILE}
+
+# or with Ollama
+echo "FROM ./{GGUF_FILE}" > Modelfile && ollama create small && ollama run small
+"""
 
 
 @dataclass

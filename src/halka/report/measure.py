@@ -5,7 +5,7 @@ import re
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
@@ -19,7 +19,7 @@ from halka.graph import call
 from halka.progress import track
 from halka.report.latency import time_calls
 from halka.report.quality import as_exported, inferring
-from halka.report.schema import Latency, Measurement, Timing
+from halka.report.schema import Latency, Measurement, Throughput, Timing
 from halka.report.sizes import disk_bytes, gzip_bytes, model_files
 from halka.targets.onnx import Runner
 
@@ -32,7 +32,7 @@ def measure(
     files: Sequence[tuple[Path, dict[str, Tensor]]], modules: Sequence[tuple[nn.Module, Batch]], threads: int
 ) -> tuple[list[Measurement], list[Latency]]:
     """Measure each file on its inputs. The modules are timed in PyTorch, in the same rounds."""
-    feeds, latencies = _time(files, modules, threads)
+    feeds, latencies, rates = _time(files, modules, threads)
     measurements = []
     for index, (path, _) in enumerate(track(files, "Measuring size and memory")):
         parts = model_files(path)
@@ -42,6 +42,7 @@ def measure(
                 gzip_bytes=gzip_bytes(parts, threads),
                 latency=latencies[index],
                 peak_memory_bytes=peak_memory(path, feeds[index], threads),
+                tokens_per_second=rates[index],
             )
         )
     return measurements, latencies[len(files) :]
@@ -78,13 +79,15 @@ def peak_memory(path: Path, feed: Feed, threads: int) -> int | None:
 
 def _time(
     files: Sequence[tuple[Path, dict[str, Tensor]]], modules: Sequence[tuple[nn.Module, Batch]], threads: int
-) -> tuple[list[Feed], list[Latency]]:
-    feeds, calls = [], []
-    for path, inputs in files:
+) -> tuple[list[Feed], list[Latency], list[Throughput | None]]:
+    feeds, calls, steps = [], [], {}
+    for index, (path, inputs) in enumerate(files):
         runner = Runner(path, threads)
         runner(inputs)  # explains a shape that the file does not take
         feeds.append(runner.feed(inputs))
         calls.append(partial(runner.session.run, None, feeds[-1]))
+        if runner.caches:
+            steps[index] = _last_step(runner, feeds[-1])
     with ExitStack() as stack:
         stack.enter_context(torch_threads(threads))
         for module, batch in modules:
@@ -92,7 +95,22 @@ def _time(
                 module = copy.deepcopy(module).cpu()
             stack.enter_context(inferring(module))
             calls.append(partial(call, module, as_exported(module, batch.map(_on_cpu)).inputs))
-        return feeds, time_calls(calls)
+        latencies = time_calls([*calls, *steps.values()])
+    rates: list[Throughput | None] = [None] * len(files)
+    for index, step in zip(steps, latencies[len(calls) :], strict=True):
+        rows, tokens = feeds[index]["input_ids"].shape
+        prompt = 1000 * rows * tokens / latencies[index].median_ms
+        rates[index] = Throughput(prompt=prompt, generation=1000 * rows / step.median_ms)
+    return feeds, latencies[: len(calls)], rates
+
+
+def _last_step(runner: Runner, feed: Feed) -> Callable[[], object]:
+    """A call that runs the feed's last token alone, on the cache of those before it."""
+    _, *present = runner.session.run(None, feed)
+    pasts = [name for name in feed if name.startswith("past_key_values")]
+    step = {name: feed[name][:, -1:] for name in ("input_ids", "position_ids")}
+    step |= {name: cache[:, :, :-1].copy() for name, cache in zip(pasts, present, strict=True)}
+    return partial(runner.session.run, None, feed | step)
 
 
 def _on_cpu(tensor: Tensor) -> Tensor:

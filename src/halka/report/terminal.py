@@ -206,9 +206,9 @@ def gguf_facts(report: Report) -> list[str]:
     if ours and plain and (theirs := plain.tokens_per_second):
         damage = (summary.plain_estimated_kl or 0) / (summary.estimated_kl or math.inf)
         facts.append(
-            f"The trade: --recipe q4_0 would have {size_text(plain.bytes)} and, by estimate, {damage:.2g}× this "
-            f"KL divergence. It would generate {theirs.generation / ours.generation:.2f}× as fast, and read a "
-            f"prompt {theirs.prompt / ours.prompt:.2f}× as fast."
+            f"The trade: --recipe q4_0 would have {size_text(plain.bytes)} and, by estimate, {damage:.2g}× "
+            f"this KL divergence. It would generate {theirs.generation / ours.generation:.2f}× as fast, and "
+            f"read a prompt {theirs.prompt / ours.prompt:.2f}× as fast."
         )
     return facts
 
@@ -216,7 +216,8 @@ def gguf_facts(report: Report) -> list[str]:
 def timing_text(report: Report) -> str:
     if report.compressed.latency is None:
         return "Speed was not measured."
-    return f"Timed at {shapes_text(report.timing.inputs)} in {machine_text(report.machine, report.timing.threads)}."
+    timing = report.timing
+    return f"Timed at {shapes_text(timing.inputs)} in {machine_text(report.machine, timing.threads)}."
 
 
 def pruning_rows(old: Totals | None, new: Totals) -> list[list[str | Text]]:

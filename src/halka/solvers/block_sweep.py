@@ -31,7 +31,7 @@ class Metric(NamedTuple):
         return self.factor[0].diagonal().pow(-2)[self.order.argsort()]
 
     def whiten(self, cross: Tensor) -> Tensor:
-        """Means of y xᵀ, [outputs, n] -> the regression of y on inputs that are uncorrelated and of one size."""
+        """Means of y xᵀ, [outputs, n] -> the regression of y on uncorrelated inputs of one size."""
         return cross[:, self.order] @ self.factor[0].T
 
     def unwhiten(self, weight: Tensor) -> Tensor:
@@ -85,7 +85,7 @@ def _joined(bands: list[Blocks]) -> Blocks:
 
 
 def _sweep(weight: Tensor, kind: BlockType, inputs: Metric) -> Blocks:
-    """Each group is swept once for each scale that is tried, and each row keeps the outcome with least loss."""
+    """Each group is swept once for each scale that is tried, and each row keeps its best outcome."""
     (rows, columns), size = weight.shape, kind.group
     tries = _tries(kind)
     units = shared_units(weight, kind) if kind.multiples else None

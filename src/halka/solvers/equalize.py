@@ -78,7 +78,8 @@ def group_stretch(layers: Sequence[tuple[Tensor, Tensor]], group: int, shared: T
     and least when each column has the same share in both, so no strength has to be searched for.
 
     layers: each one's weight [rows, columns], with rows scaled to cost alike, and the costs [columns] of an
-    error. shared: [columns], equal numbers for the columns that must get one factor. Returns one for each number.
+    error. shared: [columns], equal numbers for the columns that must get one factor.
+    Returns one for each number.
     """
     sizes = [weight.abs().unflatten(1, (-1, group)) for weight, _ in layers]
     peaks = [size.amax(2, keepdim=True) for size in sizes]

@@ -92,10 +92,12 @@ def inverse_factor(hessian: Tensor, order: Tensor, damping: Tensor) -> Tensor:
     Factoring H in reverse order gives U's inverse directly, which saves inverting H itself.
     """
     reverse = order.flip(0)
-    flipped = hessian[:, reverse[:, None], reverse]
-    flipped.diagonal(dim1=1, dim2=2).add_(damping[:, reverse])
-    identity = torch.eye(len(order), device=hessian.device)
-    return torch.linalg.solve_triangular(cholesky(flipped).flip(1, 2), identity, upper=True)
+    matrix = hessian[:, reverse[:, None], reverse]  # one name for each step, so that the last one's is freed
+    matrix.diagonal(dim1=1, dim2=2).add_(damping[:, reverse])
+    matrix = cholesky(matrix)
+    matrix = matrix.flip(1, 2)
+    inverse = torch.eye(len(order), device=hessian.device).repeat(len(matrix), 1, 1)
+    return torch.linalg.solve_triangular(matrix, inverse, upper=True, out=inverse)
 
 
 def round_to_grid(

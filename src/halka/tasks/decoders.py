@@ -1,4 +1,4 @@
-"""A language model for GGUF's types: its Task, with the weights left in their files where that is possible."""
+"""A language model for GGUF's types: its Task, with the weights left in their files where possible."""
 
 import os
 from functools import partial

@@ -204,7 +204,7 @@ def _tensor(values: Any, integers: bool) -> Tensor:
 
 
 def load_tokenizer(source: str | Path, trust: bool = False, literal: bool = False) -> Any:
-    """`literal` follows tokenizer.json. AutoTokenizer may rebuild it without some steps, as for SmolLM's digits."""
+    """`literal` follows tokenizer.json. AutoTokenizer may drop steps, such as SmolLM's split of digits."""
     folder = _folder(source, "tokenizer", trust)
     with loading(f"the tokenizer of {source}"):
         transformers = require("transformers", "text")

@@ -12,7 +12,7 @@ from halka.numerics.blocks import BLOCK_TYPES
 
 
 def assemble(decoder: Decoder, tensors: Mapping[str, Tensor], types: Mapping[str, str]) -> nn.Module:
-    """A float32 copy of the decoder's model on the memory of `tensors`, which has bytes for those in `types`."""
+    """A float32 copy of the model on the memory of `tensors`, which has bytes for the layers in `types`."""
     hollow = next(decoder.model.parameters()).is_meta
     model = make_plain(copy.deepcopy(decoder.model) if hollow else working_copy(decoder.model))
     paths, replacements = decoder.paths | {HEAD: decoder.family.outer[HEAD]}, {}

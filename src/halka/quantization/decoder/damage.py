@@ -27,7 +27,7 @@ def _input_noise(energy: Tensor, block: int) -> Tensor:
 
 
 def damages(weight: Tensor, row_costs: Tensor, column_costs: Tensor, energy: Tensor) -> Tensor:
-    """One for each of `BLOCK_TYPES`, found by rounding some rows; infinite where the rows' length rules it out.
+    """One for each of `BLOCK_TYPES`, found by rounding some rows; infinite where they are too short.
 
     A cost is that of a unit error, after the sweep has made up for it. To second order the divergence is half
     of the squared errors, weighted by the Fisher information that those costs come from. `energy`

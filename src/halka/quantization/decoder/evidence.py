@@ -20,6 +20,15 @@ def find_sinks(*streams: Tensor) -> Tensor:
     return sinks
 
 
+def excess_loudness(stream: Tensor, sinks: Tensor) -> Tensor:
+    """[tokens, 1]: how many times louder than usual each sink is, and 1 for the rest.
+
+    The next norm divides by it, so what is written to a token counts for that much less.
+    """
+    norms = stream.detach().norm(dim=1)
+    return torch.where(sinks, (norms / norms.median()).nan_to_num(1, 1).clamp(min=1), 1)[:, None]
+
+
 class Evidence:
     """Sinks are kept apart, so that each layer can count them by their `worth` beside an ordinary token."""
 

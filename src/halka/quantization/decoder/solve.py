@@ -14,7 +14,7 @@ from halka.decoders import EMBEDDING, HEAD, Branch, Decoder, Forward, Tape, Weig
 from halka.numerics.block_bytes import to_bytes
 from halka.numerics.blocks import BlockType
 from halka.progress import say, track
-from halka.quantization.decoder.evidence import Evidence, find_sinks
+from halka.quantization.decoder.evidence import Evidence, excess_loudness, find_sinks
 from halka.quantization.decoder.journal import Journal
 from halka.quantization.decoder.stretch import stretched
 from halka.quantization.decoder.study import TABLES
@@ -125,13 +125,15 @@ class _Block:
         evidence = Evidence()
         for number, (wanted, rough) in enumerate(zip(after[0], before[1], strict=True)):
             inner[number] = x = forward.inner(rough, self.rough, branch)
-            evidence.add(x, sinks[number], wanted - rough - forward.linear(x, self.exact, branch.writer))
+            misses = wanted - rough - forward.linear(x, self.exact, branch.writer)
+            excess = excess_loudness(wanted, sinks[number])
+            evidence.add(x / excess, sinks[number], misses.div_(excess))
         self._solve(branch.writer, evidence, through_weight=False)
         for number, (x, rough) in enumerate(zip(inner, before[1], strict=True)):
             after[1][number] = rough + forward.linear(x, self.rough, branch.writer)
 
     def _solve(self, name: str, evidence: Evidence, through_weight: bool) -> None:
-        """`through_weight` says that the evidence's misses are those of the inputs, and not of the outputs."""
+        """`through_weight` says that the evidence's misses are the inputs', and not the outputs'."""
         weight = self.exact[f"{name}.weight"]
         if name not in self.choices:
             return

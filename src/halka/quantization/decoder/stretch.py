@@ -1,4 +1,4 @@
-"""Folding the stretch of a layer's columns into whatever makes its input, so that the model stays the same."""
+"""Folding the stretch of a layer's columns into whatever makes its input, so the model stays the same."""
 
 import torch
 from torch import Tensor

@@ -19,7 +19,7 @@ from halka.calibration.statistics import Regression
 from halka.decoders import EMBEDDING, HEAD, Branch, Decoder, Forward, Tape, Weights
 from halka.progress import track
 from halka.quantization.decoder.damage import damages, typical_rows
-from halka.quantization.decoder.evidence import Evidence, find_sinks
+from halka.quantization.decoder.evidence import Evidence, excess_loudness, find_sinks
 from halka.quantization.decoder.journal import Journal
 from halka.quantization.decoder.stretch import row_factors, sources_of, stretch_readers, stretch_writer
 from halka.solvers.block_sweep import input_metric, output_metric
@@ -141,7 +141,7 @@ def _study_block(
         name: _Outputs(name in _COUPLED) for branch in branches for name in (*branch.readers, branch.writer)
     }
     for number, start in enumerate(streams):
-        stream, taps = start.requires_grad_(), []
+        stream, taps = start.requires_grad_(), list[tuple[str, Tensor, Tensor, Tensor, Tensor | int]]()
         for branch in branches:
             with torch.enable_grad():
                 x = forward.norm(stream, weights, branch.norm)
@@ -150,14 +150,15 @@ def _study_block(
                 before, stream = stream, stream + forward.linear(inner, weights, branch.writer)
             sinks = find_sinks(before, stream)
             inputs[branch.norm].add(x.detach(), sinks)
-            inputs[branch.writer].add(inner.detach(), sinks)
-            taps += [(name, x, y, sinks) for name, y in zip(branch.readers, read, strict=True)]
-            taps.append((branch.writer, inner, stream, sinks))
+            excess = excess_loudness(stream, sinks)
+            inputs[branch.writer].add(inner.detach() / excess, sinks)
+            taps += [(name, x, y, sinks, 1) for name, y in zip(branch.readers, read, strict=True)]
+            taps.append((branch.writer, inner, stream, sinks, excess))
         outgoing[number], *gradients = torch.autograd.grad(
             stream, [start, *(tap[2] for tap in taps)], incoming[number]
         )
-        for (name, x, _, sinks), gradient in zip(taps, gradients, strict=True):
-            outputs[name].add(x.detach(), gradient, sinks)
+        for (name, x, _, sinks, factor), gradient in zip(taps, gradients, strict=True):
+            outputs[name].add(x.detach(), gradient * factor, sinks)
     findings = {"rows": torch.tensor(inputs[branches[0].norm].rows)}
     for branch in branches:
         names = *branch.readers, branch.writer

@@ -19,7 +19,7 @@ from halka.targets.info import ExportInfo
 def export_gguf(
     decoder: Decoder, path: Path, tokenizer: Any, windows: Sequence[Tensor], name: str
 ) -> ExportInfo:
-    """Its `error` is the KL divergence of llama.cpp's predictions from the module's; NaN without llama.cpp."""
+    """`error` is the KL divergence of llama.cpp's predictions from the module's; NaN without llama.cpp."""
     with staged_file(path) as scratch, torch.no_grad():
         notes = write_gguf(scratch, decoder, vocabulary_of(tokenizer, decoder), name)
         verdict = verify_gguf(scratch, decoder, tokenizer, windows, LlamaCpp.find(), torch.get_num_threads())

@@ -1,0 +1,209 @@
+import json
+
+import gguf
+import pytest
+import tiny_hub
+import torch
+from tiny_decoders import save_decoder, text
+from typer.testing import CliRunner
+
+import halka
+from halka.cli.app import app
+from halka.errors import BudgetError, HalkaError
+from halka.targets.gguf import LlamaCpp
+from halka.targets.onnx import Runner, greedy
+
+needs_llama = pytest.mark.skipif(LlamaCpp.find() is None, reason="llama.cpp is not installed")
+LIMIT = 125_000
+
+
+def command(*arguments, status=0):
+    result = CliRunner().invoke(app, [*map(str, arguments), "--json"], catch_exceptions=False)
+    assert result.exit_code == status, result.stderr
+    return json.loads(result.stdout) if status == 0 else result.stderr
+
+
+def types_in(file):
+    return {
+        each.name: each.tensor_type.name for each in gguf.GGUFReader(file).tensors if len(each.shape) == 2
+    }
+
+
+@pytest.fixture(scope="module")
+def home(tmp_path_factory):
+    home = tmp_path_factory.mktemp("gguf")
+    torch.manual_seed(0)
+    save_decoder(home / "llama", shard=True)
+    (home / "train.txt").write_text(text(700), encoding="utf-8")
+    (home / "test.txt").write_text(text(300, seed=1), encoding="utf-8")
+    return home
+
+
+@pytest.fixture(scope="module")
+def report(home):
+    data = "--data", home / "train.txt", "--eval", home / "test.txt", "--seq-len", 64
+    return command(
+        "compress", home / "llama", *data, "--target", "gguf", "--max-size", LIMIT, "--out", home / "out"
+    )
+
+
+@pytest.fixture
+def no_llama(monkeypatch, tmp_path):
+    monkeypatch.setenv("HALKA_LLAMA_CPP", str(tmp_path))
+
+
+def test_a_size_is_filled_but_never_passed(home, report):
+    file = home / "out" / "model.gguf"
+    assert 0.98 * LIMIT < file.stat().st_size == report["compressed"]["bytes"] <= LIMIT
+    weights = sum(int(each.n_elements) for each in gguf.GGUFReader(file).tensors)
+    assert report["gguf"]["bits_per_weight"] == pytest.approx(8 * file.stat().st_size / weights)
+    assert {kind.lower() for kind in types_in(file).values()} == report["gguf"]["types"].keys()
+    assert len(report["gguf"]["types"]) > 2
+    assert sorted(path.name for path in file.parent.iterdir()) == report["files"]
+    assert "bits a weight" in (file.parent / "report.html").read_text(encoding="utf-8")
+    assert halka.Report.load(file.parent).size_ratio > 2
+
+
+def test_the_recipe_and_the_checkpoint_give_the_same_weights_again(home, report, tmp_path, no_llama):
+    def tensors(file):
+        return {each.name: each.data.tobytes() for each in gguf.GGUFReader(file).tensors}
+
+    data = {"eval_data": home / "test.txt", "seq_len": 64}
+    with pytest.warns(halka.HalkaWarning, match="conda-forge"):
+        result = halka.compress(
+            home / "llama", home / "train.txt", target="gguf", recipe=home / "out/recipe.yaml", **data
+        )
+    result.save(tmp_path / "again")
+    halka.export(halka.load(home / "out"), tmp_path / "exported.gguf")
+    assert (
+        tensors(home / "out/model.gguf")
+        == tensors(tmp_path / "again/model.gguf")
+        == tensors(tmp_path / "exported.gguf")
+    )
+    assert not result.report.gguf.verified and "NOT VERIFIED" in str(result.report)
+    assert result.report.compressed.latency is None
+    # One figure is PyTorch's and the other, where it is installed, llama.cpp's.
+    assert result.report.quality.agreement["kl"] == pytest.approx(
+        report["quality"]["agreement"]["kl"], rel=0.15
+    )
+    assert result.report.quality.reference_scores == pytest.approx(
+        report["quality"]["reference_scores"], rel=1e-4
+    )
+
+
+@needs_llama
+def test_the_report_shows_the_trade(report):
+    summary = report["gguf"]
+    assert summary["verified"] and summary["runtime_kl"] < 0.005
+    assert summary["plain"]["bytes"] < LIMIT and summary["plain_estimated_kl"] > summary["estimated_kl"]
+    assert min(each["tokens_per_second"]["generation"] for each in (summary["plain"], report["original"])) > 0
+
+
+@needs_llama
+def test_evaluate_bench_and_predict_run_the_file(home, report):
+    options = "--data", home / "test.txt", "--seq-len", 64
+    found = command("evaluate", home / "out", "--against", home / "llama", *options)
+    assert found["agreement"] == pytest.approx(report["quality"]["agreement"])
+    assert command("evaluate", home / "out/model.gguf", *options)["scores"] == pytest.approx(found["scores"])
+    assert command("evaluate", home / "out", "--against", home / "out", *options)["agreement"]["kl"] < 0.002
+    original, small = command("bench", home / "llama", home / "out")["models"]
+    assert original["bytes"] == report["original"]["bytes"] and min(small["tokens_per_second"].values()) > 0
+    assert command("predict", home / "out", text(6))["predictions"][0]["continuation"]
+
+
+def test_without_llama_cpp_the_commands_say_how_to_get_it(home, report, no_llama):
+    assert "conda-forge" in command("bench", home / "out", status=1)
+    found = command("evaluate", home / "out", "--against", home / "llama", "--data", home / "test.txt")
+    assert 0 < found["agreement"]["kl"] < 0.05
+    assert any(layer["weights"].startswith("q") for layer in command("inspect", home / "out")["layers"])
+
+
+@needs_llama
+@pytest.mark.parametrize("family", ["qwen2", "qwen3", "gpt2"])
+def test_k_quants_run_in_llama_cpp_as_they_were_solved(family, home, tmp_path):
+    folder = save_decoder(tmp_path / "model", family, hidden_size=256, num_hidden_layers=1)
+    small = {"qwen2": "q3_k", "qwen3": "q4_k", "gpt2": "q5_k"}[family]
+    result = halka.compress(folder, home / "test.txt", target="gguf", recipe=small.upper(), seq_len=64)
+    result.save(tmp_path / "out")
+    types = types_in(tmp_path / "out/model.gguf")
+    assert types["blk.0.ffn_down.weight"] == small.upper()
+    assert types.get("output.weight", types["token_embd.weight"]) in ("Q6_K", "Q8_0")
+    assert result.report.gguf.verified and result.report.gguf.runtime_kl < 0.005
+
+
+def test_pruning_combines_with_a_size(home, tmp_path):
+    folder = save_decoder(tmp_path / "model", num_hidden_layers=3)
+    steps = [
+        {"prune": {"structure": "layers", "amount": 0.3}},
+        {"prune": {"structure": "neurons", "amount": 0.3}},
+    ]
+    result = halka.compress(
+        folder, home / "test.txt", target="gguf", recipe={"steps": steps}, max_size="100kB", seq_len=32
+    )
+    result.save(tmp_path / "out")
+    shapes = [
+        each.shape.tolist()
+        for each in gguf.GGUFReader(tmp_path / "out/model.gguf").tensors
+        if "ffn_down" in each.name
+    ]
+    assert shapes == [[160, 64]] * 2 and result.report.compressed.bytes <= 100_000
+    assert result.report.gguf.verified == bool(LlamaCpp.find())
+    assert [list(step) for step in result.report.recipe["steps"]] == [["prune"], ["prune"], ["quantize"]]
+    tokens = torch.arange(8)[None]
+    assert torch.equal(halka.load(tmp_path / "out")(tokens).logits, result.model(tokens).logits)
+
+
+def test_the_same_solution_generates_in_onnx_runtime(home, report, tmp_path):
+    options = "--data", home / "test.txt", "--seq-len", 32, "--recipe", "q4_0"
+    found = command(
+        "compress",
+        save_decoder(tmp_path / "model", "gpt2", num_hidden_layers=1),
+        *options,
+        "--out",
+        tmp_path / "out",
+    )
+    assert (
+        found["operators"]["MatMulNBits"] >= 4 and found["compressed"]["tokens_per_second"]["generation"] > 0
+    )
+    assert found["details"]["notes"] == []
+    model, prompt = halka.load(tmp_path / "out"), [5, 60, 7]
+    tokens = prompt + list(greedy(Runner(tmp_path / "out/model.onnx", 1), prompt, 6))
+    logits = model(torch.tensor([tokens])).logits[0, 2:-1]
+    assert (logits.amax(1) - logits[range(6), tokens[3:]]).max() < 0.1
+    assert command("predict", tmp_path / "out", text(6))["predictions"][0]["continuation"]
+    with pytest.MonkeyPatch.context() as patch:
+        patch.chdir(tmp_path / "out")
+        exec(found["details"]["usage"], namespace := {})
+    assert namespace["text"].startswith("Your text here.")
+
+
+def test_refusals_come_before_any_calibration(home, tmp_path, monkeypatch):
+    monkeypatch.setattr("halka.quantization.decoder.run.study", None)
+    data = home / "train.txt"
+    with pytest.raises(HalkaError, match=r"BertForSequenceClassification.*target 'onnx'"):
+        halka.compress(tiny_hub.bert(tmp_path / "bert"), data, target="gguf")
+    with pytest.raises(BudgetError, match=r"smallest GGUF file of this model has [\d,]+ bytes"):
+        halka.compress(home / "llama", data, target="gguf", max_size="20kB")
+    for options, message in [
+        ({"max_drop": 1}, "budget is max_size"),
+        ({"recipe": "int8"}, "q8_0"),
+        ({"recipe": "q4_0", "max_size": "1MB"}, "may only prune"),
+        ({"recipe": {"steps": [{"prune": {"structure": "heads", "amount": 0.5}}]}}, "'neurons' or 'layers'"),
+        ({"recipe": "q4_k", "target": "onnx"}, "cannot hold q4_k"),
+    ]:
+        with pytest.raises(HalkaError, match=message):
+            halka.compress(home / "llama", data, **{"target": "gguf"} | options)
+    assert "Error" in command(
+        "compress",
+        home / "llama",
+        "--data",
+        data,
+        "--target",
+        "gguf",
+        "--max-size",
+        9,
+        "--out",
+        tmp_path / "out",
+        status=1,
+    )
+    assert not (tmp_path / "out").exists()
