@@ -21,10 +21,8 @@ def open_decoder(
 ) -> tuple[Task, Decoder]:
     """Unless `whole`, the Task of a name or a folder of safetensors has a model on the meta device."""
     if isinstance(source, nn.Module):
-        Decoder(source)
-        return with_literal_tokenizer(task_for(source), source.config.name_or_path), Decoder(
-            source, None, device
-        )  # type: ignore[union-attr]
+        decoder = Decoder(source, None, device)
+        return with_literal_tokenizer(task_for(source), decoder.config.name_or_path), decoder
     name = os.fspath(source)
     folder = locate(name, trust, weights=False)
     settings = folder and hub.read_json(folder / "config.json")

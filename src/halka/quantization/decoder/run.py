@@ -4,13 +4,13 @@ import copy
 import hashlib
 from collections.abc import Iterable, Sequence
 from functools import cached_property
+from importlib.metadata import version
 from pathlib import Path
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-import halka
 from halka.calibration import Batch
 from halka.calibration.shards import digest
 from halka.decoders import HEAD, Decoder
@@ -127,7 +127,7 @@ class Solver:
         return assemble(self.decoder, tensors, types)
 
     def _journal(self, stage: str, windows: Sequence[Tensor], *inputs: object) -> Journal:
-        identity = halka.__version__, self.fingerprint, digest(windows), list(map(len, windows)), inputs
+        identity = version("halka"), self.fingerprint, digest(windows), list(map(len, windows)), inputs
         key = hashlib.sha256(repr(identity).encode()).hexdigest()[:16]
         return Journal(self.folder / f"{stage}-{key}", windows, self.decoder.config.hidden_size)
 

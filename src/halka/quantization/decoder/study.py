@@ -90,10 +90,14 @@ def _study_head(forward: Forward, streams: Tape, gradients: Tape, seed: int) -> 
 def _study_tables(decoder: Decoder, journal: Journal) -> Weights:
     """A row is read about as often as it is predicted, so a tied table's two Hessians simply add up."""
     head, rows = journal.read("head", decoder.device), sum(map(len, journal.windows))
-    lookups = sum(gradient.T @ gradient for gradient in journal.tape("gradient-0")) / rows
+    lookups = torch.zeros_like(head["hessian"])
+    for gradient in journal.tape("gradient-0"):
+        lookups.addmm_(gradient.T, gradient, alpha=1 / rows)
     hessians = {EMBEDDING: lookups, HEAD: head["hessian"]}
+    if decoder.head == EMBEDDING:
+        hessians = {EMBEDDING: lookups + head["hessian"]}
     findings = {}
-    for name, hessian in (hessians if decoder.head == HEAD else {EMBEDDING: sum(hessians.values())}).items():
+    for name, hessian in hessians.items():
         if len(hessian) % GROUP:
             continue
         costs, energy = input_metric(hessian, rows).costs, head["hessian"].diagonal() * (name == decoder.head)
