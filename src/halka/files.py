@@ -1,4 +1,4 @@
-"""Atomic writes: a reader sees the earlier output or the finished new one, never a part."""
+"""Atomic writes: a reader sees the earlier output or the finished new one, never a part. And the cache's place."""
 
 import os
 import shutil
@@ -43,6 +43,12 @@ def staged_file(path: str | os.PathLike[str]) -> Iterator[Path]:
         raise HalkaError(f"Cannot write the file {path}: it is a folder.")
     with staged(path.parent, last=path.name) as scratch:
         yield scratch / path.name
+
+
+def cache_folder() -> Path:
+    if named := os.environ.get("HALKA_CACHE"):
+        return Path(named)
+    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "halka")
 
 
 def _publish(entries: list[Path], folder: Path, old: Path) -> None:

@@ -123,6 +123,7 @@ def _rebuild(model: nn.Module, plan: dict[str, Any], tensors: dict[str, Tensor])
                 else:
                     rows = len(data if mask is None else mask)
                     matrix = CompressedTensor(data, grid(path, spec), (rows, math.prod(shape) // rows), mask)
+                    matrix.check()
                     stores[path] = WeightStore(matrix, layer, weight)
                 stores[path].like = stores[path].like.to(getattr(torch, spec["dtype"]))
                 stores[path].rows(torch.tensor([0]))  # fails if the parts do not fit

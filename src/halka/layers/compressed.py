@@ -1,17 +1,20 @@
 """Compressed linear, convolution and embedding layers.
 
-They compute in float with the values that the integer codes stand for, which is what a runtime's
-integer kernels compute too, up to float rounding.
+They run on `kernels` where they can. Otherwise they compute in float with the values that the integer codes
+stand for, which is the same up to float rounding.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from halka import kernels
 from halka.layers.kinds import role_of
 from halka.layers.quantizer import ActivationQuantizer
-from halka.layers.store import WeightStore
+from halka.layers.store import BlockStore, WeightStore
 from halka.layers.stored import with_stored_weights
 from halka.layers.surgery import carry_hooks
 from halka.numerics import Grid
@@ -50,22 +53,53 @@ class CompressedLayer(nn.Module):
         """The weight in float, for code that reads it instead of calling the layer."""
         return self.store() if self.gain is None else self.store() * self.gain
 
+    def on_kernels(self, x: Tensor, geometry: Sequence[int] = ()) -> Tensor | None:
+        """None while the layer trains, or while something watches its parts or the operators that it runs."""
+        store, quantizer = self.store, self.input_quantizer
+        if type(store) not in (WeightStore, BlockStore) or store.is_hooked or not store.description:
+            return None
+        if quantizer is not None and (type(quantizer) is not ActivationQuantizer or quantizer.is_hooked):
+            return None
+        if torch.onnx.is_in_onnx_export() if torch.compiler.is_compiling() else kernels.is_watched(x):
+            return None
+        own, inputs = store._buffers, {} if quantizer is None else quantizer._buffers
+        parts = kernels.Parts(
+            *(own["data"], own["mask"], own["scale"], own["zero_point"], own["codebook"]),  # type: ignore[arg-type]
+            *(inputs.get("scale"), inputs.get("zero_point")),
+            *(store.description, "" if quantizer is None else quantizer.description, store.shape, geometry),
+        )
+        return kernels.product(x, self.bias, self._buffers["gain"], parts)
+
     def extra_repr(self) -> str:
         return " × ".join(map(str, self.store.shape))
 
 
 class CompressedLinear(CompressedLayer):
     def forward(self, input: Tensor) -> Tensor:
+        if (result := self.on_kernels(input)) is not None:
+            return result
         if self.gain is not None:
             input = input * self.gain
         return F.linear(_through(self.input_quantizer, input), self.store(), self.bias)
 
 
 class CompressedConv(CompressedLayer):
+    groups: int
+    stride: tuple[int, ...]
+    dilation: tuple[int, ...]
     padding_mode: str
     _reversed_padding_repeated_twice: list[int]
 
     def forward(self, input: Tensor) -> Tensor:
+        if self.groups == 1 and input.ndim == len(self.store.shape):
+            x, sides = input, self._reversed_padding_repeated_twice[::-1]
+            if self.padding_mode != "zeros":
+                x, sides = F.pad(x, sides[::-1], self.padding_mode), [0] * len(sides)
+            result = self.on_kernels(x, (*self.stride, *sides[1::2], *sides[::2], *self.dilation))
+            if result is not None:
+                return _through(self.output_quantizer, result)
+        elif self.store.shape[1] > 1 and not torch.compiler.is_compiling():
+            kernels.tell_slow("grouped convolutions have no kernel")
         return self.convolve(input, self.store(), self.bias)
 
     def convolve(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:

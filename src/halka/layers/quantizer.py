@@ -2,6 +2,7 @@
 
 from torch import Tensor
 
+from halka.kernels import fake_quantize
 from halka.layers.store import GridHolder
 from halka.numerics import Format, Grid, fit_grid
 
@@ -16,6 +17,10 @@ class ActivationQuantizer(GridHolder):
     def forward(self, x: Tensor) -> Tensor:
         if x.numel() == 0:
             return x
+        if type(self) is ActivationQuantizer:
+            rounded = fake_quantize(x, self.format, self.scale, self.zero_point)
+            if rounded is not None:
+                return rounded
         grid = self.grid if self.mode == "static" else fit_grid(x.detach(), self.format)
         return grid.fake_quantize(x)
 

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from halka.errors import HalkaError
+from halka.kernels import describe
 from halka.layers.kinds import swap_channels, transposed_groups
 from halka.numerics import CompressedTensor, Format, Grid
 from halka.numerics.block_bytes import from_bytes
@@ -19,16 +20,22 @@ class GridHolder(nn.Module):
     scale: Tensor | None
     zero_point: Tensor | None
     codebook: Tensor | None
+    description = ""  # of the format, for the kernels
 
     def __init__(self, format: Format, grid: Grid | None) -> None:
         super().__init__()
-        self.format = format
+        self.format, self.description = format, describe(format)
         for name in ("scale", "zero_point", "codebook"):
             self.register_buffer(name, getattr(grid, name, None))
 
     @property
     def grid(self) -> Grid:
         return Grid(self.format, self.scale, self.zero_point, self.codebook)
+
+    @property
+    def is_hooked(self) -> bool:
+        """Whether someone expects it to be called, which a kernel would not do."""
+        return bool(self._forward_hooks or self._forward_pre_hooks or "forward" in self.__dict__)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         for name, buffer in self._buffers.items():
@@ -98,7 +105,7 @@ class BlockStore(WeightStore):
         ):
             raise HalkaError(f"Bytes of shape {list(data.shape)} are no {kind.name} matrix of {list(shape)}.")
         super().__init__(CompressedTensor(data, Grid(kind.format), shape), layer, name)
-        self.kind = kind
+        self.kind, self.description = kind, kind.name
 
     @property
     def matrix(self) -> CompressedTensor:

@@ -51,6 +51,28 @@ class CompressedTensor:
             data = pack(codes + _offset(format), format.bits)
         return cls(data.contiguous(), grid, tuple(codes.shape if shape is None else shape))
 
+    def check(self) -> None:
+        """Raise `HalkaError` unless the parts fit each other, as those from a file may not."""
+        grid, format, rows = self.grid, self.grid.format, len(self.data if self.mask is None else self.mask)
+        columns = math.prod(self.shape) // max(rows, 1)
+        lines, count = (rows, columns) if self.mask is None else (1, int(self.kept().sum()))
+        dtype = NATIVE[format.name][0] if format.name in NATIVE else _integer_dtype(format)
+        groups = -(-columns // (format.group_size or max(columns, 1)))
+        scales = None if grid.scale is None else tuple(grid.scale.shape)
+        fits = {
+            "rows": rows == (self.shape[0] if len(self.shape) > 1 else 1),
+            "codes": (self.data.dtype, self.data.shape)
+            == (dtype or torch.uint8, (lines, count if dtype else -(-count * format.bits // 8))),
+            "scales": scales in (((1, 1), (rows, 1), (rows, groups)) if format.scaled else (None,)),
+            "zero points": (None if grid.zero_point is None else tuple(grid.zero_point.shape))
+            == (None if format.symmetric else scales),
+            "codebook": grid.codebook is None or grid.codebook.shape == (1 << format.bits,),
+        }
+        if wrong := [name for name, right in fits.items() if not right]:
+            raise HalkaError(
+                f"The {wrong[0]} of a compressed weight do not fit its shape, {list(self.shape)}."
+            )
+
     def codes(self) -> Tensor:
         """int32 [rows, columns] (int64 for fp32)."""
         if self.mask is not None:

@@ -3,10 +3,8 @@
 import hashlib
 import json
 import math
-import os
 import time
 from contextlib import suppress
-from pathlib import Path
 from statistics import median
 from typing import Any, NamedTuple
 
@@ -18,7 +16,7 @@ from torch import nn
 
 from halka.deadline import check_deadline
 from halka.errors import HalkaError
-from halka.files import staged_file
+from halka.files import cache_folder, staged_file
 from halka.layers import WeightStore
 from halka.numerics import quantize_tensor
 from halka.spec import get_target
@@ -45,12 +43,6 @@ class Product(NamedTuple):
 
 
 EMPTY_CALL = Product("nothing", 1, 1, ())
-
-
-def cache_folder() -> Path:
-    if named := os.environ.get("HALKA_CACHE"):
-        return Path(named)
-    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "halka")
 
 
 class Timings:

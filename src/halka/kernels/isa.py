@@ -1,0 +1,78 @@
+"""One description of each instruction set. The kernels are written once, against these."""
+
+import os
+import platform
+from dataclasses import dataclass
+
+from halka.errors import HalkaError
+
+
+@dataclass(frozen=True)
+class Isa:
+    """Attributes:
+    features: LLVM's names for what the processor must have.
+    lanes: of 32 bits in a vector.
+    dot, permute: how `emit.instructions` does them.
+    signed_inputs: whether the dot product takes its activations as signed bytes, and not unsigned.
+    """
+
+    name: str
+    architecture: str
+    features: tuple[str, ...]
+    lanes: int
+    registers: int
+    dot: str
+    permute: str
+    signed_inputs: bool = False
+
+    @property
+    def tile(self) -> int:
+        """The outputs that the dense kernel computes at once."""
+        return self.lanes * self.registers // 8
+
+    def exact_dot(self, wide: bool) -> str:
+        """`wide` says that some weights are beyond ±64."""
+        return "split pairs" if wide and self.dot == "pairs" else self.dot
+
+
+_AVX2 = "avx2", "fma", "f16c", "bmi2", "popcnt"
+_AVX512 = *_AVX2, "avx512f", "avx512bw", "avx512dq", "avx512vl"
+
+# The best first.
+ISAS = {
+    isa.name: isa
+    for isa in (
+        Isa("avx512-vnni", "x86_64", (*_AVX512, "avx512vnni"), 16, 32, "vnni", "vpermps"),
+        Isa("avx512", "x86_64", _AVX512, 16, 32, "pairs", "vpermps"),
+        Isa("avx-vnni", "x86_64", (*_AVX2, "avxvnni"), 8, 16, "vnni", "vpermps"),
+        Isa("avx2", "x86_64", _AVX2, 8, 16, "pairs", "vpermps"),
+        Isa("neon", "aarch64", ("neon", "dotprod"), 4, 32, "sdot", "tbl", signed_inputs=True),
+    )
+}
+
+
+def runnable() -> list[Isa]:
+    """Those that this processor has. It needs Numba, whose settings can hide features."""
+    from numba.core.codegen import get_host_cpu_features
+
+    features = set(get_host_cpu_features().split(","))
+    if (platform.system(), platform.machine()) == ("Darwin", "arm64"):  # LLVM lists none there
+        features |= {"+neon", "+dotprod"}
+    return [isa for isa in ISAS.values() if all(f"+{name}" in features for name in isa.features)]
+
+
+def choose() -> Isa | str:
+    """The one that $HALKA_ISA names, or the best; or why there is none. "reference" asks for none."""
+    if (name := os.environ.get("HALKA_ISA", "")) == "reference":
+        return "HALKA_ISA asks for it"
+    try:
+        found = {isa.name: isa for isa in runnable()}
+    except ImportError:
+        return "Numba is not installed. It comes with halka's 'kernels' extra"
+    if name and name not in found:
+        raise HalkaError(
+            f"HALKA_ISA is '{name}', and this processor runs {', '.join([*found, 'reference'])}."
+        )
+    return (
+        found[name or next(iter(found))] if found else "the processor has neither AVX2 nor NEON's dot product"
+    )
