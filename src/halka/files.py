@@ -1,4 +1,4 @@
-"""Atomic writes: a reader sees the earlier output or the finished new one, never a part. And the cache's place."""
+"""Atomic writes, so that a reader sees the earlier output or the finished new one; and the cache's place."""
 
 import os
 import shutil

@@ -41,8 +41,8 @@ def quantize(
 ) -> nn.Module:
     """Return a quantized model, in eval mode, that is called like `model`.
 
-    It computes in float with the values of its integer codes, so it is small but not fast; `export`
-    makes the fast file. Fallbacks, and layers left in float, are reported as `HalkaWarning`.
+    On a CPU, with Numba, it runs on halka's kernels; `export` makes a file for another runtime.
+    Fallbacks, and layers left in float, are reported as `HalkaWarning`.
 
     Args:
         data: batches to calibrate on. Static activations need them, and the rest gains from them.

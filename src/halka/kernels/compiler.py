@@ -28,7 +28,7 @@ _forked = False
 
 def _after_fork() -> None:
     global _forked
-    _forked = True  # OpenMP would wait for ever for threads that the child does not have
+    _forked = True
     lock.release()
 
 
@@ -49,7 +49,12 @@ def _parallel_for() -> Callable[..., int] | None:
 
 
 def threads() -> int:
-    return 1 if _forked or _parallel_for() is None else torch.get_num_threads()
+    """PyTorch's. After a fork that is first set to 1, or OpenMP would wait for threads that are not there."""
+    global _forked
+    if _forked:
+        _forked = False
+        torch.set_num_threads(1)
+    return 1 if _parallel_for() is None else torch.get_num_threads()
 
 
 class Kernel:
@@ -81,7 +86,7 @@ class Kernel:
             arguments = block.from_buffer_copy(template)
             for place, value in zip(places, values, strict=True):
                 arguments[place] = value
-            if parallel is None or _forked:
+            if parallel is None:
                 self._function(0, tasks, arguments)
             elif parallel(0, tasks, grain, self._address, arguments):
                 raise HalkaError("PyTorch could not run a kernel on its threads.")
@@ -94,9 +99,12 @@ def kernel(writer: str, isa: Isa, *variant: Any) -> Kernel:
     """`writer` is a function in `emit`, as "module.function", and `variant` its other arguments."""
     if (key := (writer, isa, *variant)) not in _kernels:
         with lock:
-            text, names = _written(writer, isa, *variant)
-            _kernels.setdefault(key, Kernel(_machine_code(text, isa), names, isa))
+            _kernels.setdefault(key, compiled(*_written(writer, isa, *variant), isa))
     return _kernels[key]
+
+
+def compiled(text: str, names: tuple[str, ...], isa: Isa) -> Kernel:
+    return Kernel(_machine_code(text, isa), names, isa)
 
 
 def assembly(writer: str, isa: Isa, *variant: Any) -> str:

@@ -1,4 +1,4 @@
-"""Weights in the orders in which the kernels read them. Every index here is made from a weight's own zeros."""
+"""Weights in the orders in which the kernels read them. Every index is made from a weight's own zeros."""
 
 import math
 from typing import Literal, NamedTuple
@@ -97,8 +97,8 @@ def float_tiles(
 def sparse_rows(words: Tensor, slab: int, isa: Isa) -> Packed:
     """words: [rows, taps, words], of which those that are not zero are kept.
 
-    For each `slab` of words and each band, `rows` lists those that have any there, with their counts. They are
-    sorted by count, so the processor foresees where each one's loop ends. `starts` says where each list begins.
+    For each `slab` of words and each band, `rows` lists those that have any there, with their counts.
+    They are sorted by count, so the processor foresees where each loop ends. `starts` has each list's first.
     """
     count, flat = len(words), _padded(_padded(words, 1, isa.lanes).flatten(1), BAND, slab)
     parts = flat.view(-1, BAND, flat.shape[1] // slab, slab).permute(

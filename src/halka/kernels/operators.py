@@ -95,19 +95,22 @@ def _run(x: Tensor, bias: Tensor | None, gain: Tensor | None, parts: Parts) -> T
 
 
 def _fast(x: Tensor, bias: Tensor | None, gain: Tensor | None, parts: Parts) -> Tensor | None:
-    """None for what the kernels don't take. Mistakes are among that, so the errors are PyTorch's usual ones."""
+    """None for what the kernels don't take. That includes mistakes, so their errors are PyTorch's own."""
     if not (x.is_cpu and parts.data.is_cpu):
         tell_slow("the kernels are for the CPU")
         return None
     if isinstance(found := chosen(), str):
         tell_slow(found)
         return None
+    count = threads()
     for tensor, length in ((bias, parts.shape[0]), (gain, parts.shape[1])):
         if tensor is not None and not (
             tensor.shape == (length,) and tensor.is_cpu and tensor.dtype == x.dtype
         ):
             return None
-    if (call := _call_for(x.shape, gain is not None and x.dtype == torch.float32, parts, found)) is None:
+    if (
+        call := _call_for(x.shape, gain is not None and x.dtype == torch.float32, parts, found, count)
+    ) is None:
         return None
     if x.dtype == torch.float32:
         return call(
@@ -125,11 +128,11 @@ def _stamp(tensors: Sequence[Any]) -> list[object]:
     return [x if x is None else (x.data_ptr(), x.is_inference() or x._version) for x in tensors]
 
 
-def _call_for(shape: torch.Size, gained: bool, parts: Parts, found: isa.Isa) -> Call | None:
+def _call_for(shape: torch.Size, gained: bool, parts: Parts, found: isa.Isa, count: int) -> Call | None:
     stamp = _stamp(parts[:5]), parts.weights, tuple(parts.shape), found
     users = _prepared.get(storage := parts.data.untyped_storage(), {})
     prepared = users.get(parts.data.data_ptr())
-    key = shape, gained, parts.inputs, tuple(parts.geometry), *_stamp(parts[5:7]), threads()
+    key = shape, gained, parts.inputs, tuple(parts.geometry), *_stamp(parts[5:7]), count
     if prepared is not None and prepared.stamp == stamp and (call := prepared.calls.get(key)):
         return call
     with lock, torch.no_grad(), torch.device("cpu"):

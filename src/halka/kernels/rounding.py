@@ -39,7 +39,7 @@ def rounder(
 ) -> Callable[[int, int, int, int], int]:
     """A function of the addresses of x, the gain, the result and the scales, which says if it met a NaN.
 
-    `zero_point` is None for dynamic ranges. With a `pitch` the result is bytes, of which `zero` stands for zero.
+    `zero_point` is None for dynamic ranges. With a `pitch` the result is bytes, and `zero` is zero's.
     """
     low, high = (end - (zero_point or 0) for end in format.code_range)
     compiled = kernel("rows.round_rows", isa, zero_point is None, gained, pitch > 0)
@@ -62,7 +62,10 @@ def fake_quantize(
     """`x` is float32. None if this takes the reference."""
     if not has_kernel(format, scale, zero_point) or not x.ndim or not x.numel():
         return None
-    columns = _ROW if scale is not None else min(format.group_size or x.shape[-1], x.shape[-1])
+    count, columns = (
+        threads(),
+        _ROW if scale is not None else min(format.group_size or x.shape[-1], x.shape[-1]),
+    )
     if scale is None and x.shape[-1] % columns:
         return None
     if scale is None or x.ndim != 4 or not x.is_contiguous(memory_format=torch.channels_last):
@@ -71,7 +74,7 @@ def fake_quantize(
         torch.empty_like(x),
         None if scale is None else 0 if zero_point is None else int(zero_point),
     )
-    run = _cached(isa, format, zero, x.numel(), columns, threads())
+    run = _cached(isa, format, zero, x.numel(), columns, count)
     return (
         None if run(x.data_ptr(), 0, result.data_ptr(), 0 if scale is None else scale.data_ptr()) else result
     )

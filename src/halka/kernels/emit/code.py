@@ -126,7 +126,7 @@ class Variable:
 
 
 class Code:
-    """A function `kernel(begin, end, arguments)`, which does those tasks. Its arguments are 64-bit integers."""
+    """A function `kernel(begin, end, arguments)`, which does those tasks. Arguments are 64-bit integers."""
 
     def __init__(self, isa: Any, names: Sequence[str]) -> None:
         self.isa, self.lanes, self.module = isa, isa.lanes, ir.Module()

@@ -1,6 +1,6 @@
 """Products in which a vector spans outputs, and each input is spread over it.
 
-A task is one tile of outputs for a `block` of tokens, of which `height` at a time keep their sums in registers.
+A task is one tile of outputs for a `block` of tokens, of which `height` at a time sum in registers.
 """
 
 from collections.abc import Callable, Sequence

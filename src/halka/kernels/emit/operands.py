@@ -1,8 +1,8 @@
 """What both products share: finding a token's inputs, and finishing its outputs.
 
-A token is a row of a linear layer's input, or an output pixel of a convolution. Its inputs are `taps` rows of
-`x`, each of `words` 32-bit words: floats, or four codes. For a convolution, `table` [pixels, taps] has the rows'
-numbers within an image of `sources` rows, and -1 where the row is `padding`.
+A token is a row of a linear layer's input, or an output pixel of a convolution. Its inputs are `taps` rows
+of `x`, each of `words` 32-bit words: floats, or four codes. For a convolution, `table` [pixels, taps] has the
+rows' numbers within an image of `sources` rows, and -1 where the row is `padding`.
 """
 
 from halka.kernels.emit.code import F32, I32, I64, Code, Value

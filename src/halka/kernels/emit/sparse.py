@@ -1,7 +1,7 @@
 """The sparse product. A vector spans tokens, and each stored word of weights is spread over it.
 
-A word is one float, or four codes. A task is a panel of tokens for `span` bands of outputs. It takes the inputs
-a slab at a time, turned so that tokens lie side by side, and small enough to stay in the first cache.
+A word is one float, or four codes. A task is a panel of tokens for `span` bands of outputs. It takes the
+inputs a slab at a time, turned so that tokens lie side by side, and small enough to stay in the first cache.
 """
 
 from halka.kernels.emit import operands
