@@ -222,6 +222,7 @@ def test_each_instruction_set_compiles_to_its_instructions(isa):
         ("sparse.sparse_product", (None, 2, True, True), fma),
         ("dense.direct_product", (Encoding("lookup", True, "zero", True), 1), fma),
         ("dense.float_product", (Encoding("masked"), 2, False), expand),
+        ("turning.turn", (), r"vmovup|ldr|ldp"),
         ("rows.round_rows", (True, False, True), r"vroundps|vrndscaleps|frintn"),
     ]
     for writer, variant, wanted in kernels:

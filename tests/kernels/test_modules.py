@@ -145,7 +145,8 @@ def test_convolutions_keep_their_padding_and_memory_format(rank):
     assert model[0](x).is_contiguous()
     if rank == 2:
         last = model[0](x.contiguous(memory_format=torch.channels_last))
-        assert last.is_contiguous(memory_format=torch.channels_last) and torch.equal(last, model[0](x))
+        assert last.relu_() is last  # as a ResNet does
+        assert last.is_contiguous(memory_format=torch.channels_last) and torch.equal(last, model[0](x).relu())
 
 
 @pytest.mark.parametrize("name", ["blocks", "sparse"])

@@ -165,12 +165,13 @@ class Matrix:
 
     def _encoding(self, matrix: CompressedTensor | Blocks, found: _Levels | None) -> Encoding | None:
         """A group must be whole runs, and the kernels take a convolution's columns in another order."""
-        if found is None or (found.group and (found.group % RUN or self.taps > 1)):
-            return (
-                Encoding("masked")
-                if isinstance(matrix, CompressedTensor) and matrix.mask is not None
-                else None
-            )
+        pruned = isinstance(matrix, CompressedTensor) and matrix.mask is not None
+        if (
+            found is None
+            or (pruned and found.scale is None)
+            or (found.group and (found.group % RUN or self.taps > 1))
+        ):
+            return Encoding("masked") if pruned else None
         if found.scale is None:
             return Encoding("fp16" if found.levels.dtype == torch.float16 else "bf16")
         given = [x.float() for x in (found.scale, found.zero, found.offset) if x is not None]

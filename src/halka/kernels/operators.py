@@ -31,7 +31,11 @@ _telling = ContextVar("telling", default=True)
 class _Prepared:
     """What is kept of a weight for as long as its codes' memory lives, unless one of its tensors changes."""
 
-    def __init__(self, stamp: object, matrix: Matrix) -> None:
+    def __init__(self, stamp: object, parts: Parts, found: isa.Isa) -> None:
+        self._stamped, matrix = (
+            parts[1:5],
+            Matrix(parts, found),
+        )  # kept, so that no other gets their addresses
         self.stamp, self.matrix, self.calls = stamp, matrix, dict[object, Call | None]()
 
 
@@ -70,11 +74,12 @@ def is_watched(x: Tensor) -> bool:
 
 def product(x: Tensor, bias: Tensor | None, gain: Tensor | None, parts: Parts) -> Tensor:
     """(x × gain, rounded) times the weight, plus the bias."""
-    if torch.compiler.is_compiling() or (
-        torch.is_grad_enabled() and (x.requires_grad or (bias is not None and bias.requires_grad))
-    ):
+    if torch.compiler.is_compiling():
         return torch.ops.halka.product(x, bias, gain, *parts)
-    return _run(x, bias, gain, parts)  # the dispatcher would take longer than a small layer does
+    # Outside a graph the dispatcher is passed by, since it takes several times as long as a small layer.
+    if torch.is_grad_enabled() and (x.requires_grad or (bias is not None and bias.requires_grad)):
+        return _Differentiable.apply(x, bias, gain, *parts)
+    return _run(x, bias, gain, parts)
 
 
 def fake_quantize(
@@ -139,7 +144,7 @@ def _call_for(shape: torch.Size, gained: bool, parts: Parts, found: isa.Isa, cou
         if not _fits(shape, parts):
             return None
         if prepared is None or prepared.stamp != stamp:
-            prepared = _Prepared(stamp, Matrix(parts, found))
+            prepared = _Prepared(stamp, parts, found)
             _prepared.setdefault(storage, {})[parts.data.data_ptr()] = prepared
         if len(prepared.calls) >= _MOST_CALLS:
             prepared.calls.clear()
@@ -202,6 +207,15 @@ def _backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
 
 
 torch.library.register_autograd("halka::product", _backward, setup_context=_remember)
+
+
+class _Differentiable(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, *inputs: Any) -> Tensor:
+        _remember(ctx, inputs, output := _run(inputs[0], inputs[1], inputs[2], Parts(*inputs[3:])))
+        return output.detach()  # a view, as it may be, could not be written to afterwards
+
+    backward = staticmethod(_backward)
 
 
 @torch.library.impl("halka::weight", "default")

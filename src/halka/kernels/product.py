@@ -1,7 +1,7 @@
 """Running a linear layer or a convolution on the kernels."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import lru_cache
 
 import torch
@@ -10,6 +10,7 @@ from torch import Tensor
 
 from halka.kernels import rounding
 from halka.kernels.compiler import kernel, threads
+from halka.kernels.isa import Isa
 from halka.kernels.layouts import RUN
 from halka.kernels.matrix import Matrix
 from halka.kernels.parts import Parts, format_of
@@ -24,7 +25,8 @@ class Call:
         self.matrix, self.rows = matrix, math.prod(shape) // matrix.inputs
         self.shape = output_shape(parts, shape)
         self.padding = -matrix.inputs % RUN if path.writer == "dense.direct_product" else 0
-        pitch, zero, self.held = 4 * (matrix.inputs + self.padding), 0, []
+        pitch, zero = 4 * (matrix.inputs + self.padding), 0
+        self.held = [x for x in (parts.input_zero_point,) if x is not None]  # whose addresses are relied on
         if self.integer:
             format, static = format_of(parts.inputs), parts.input_scale is not None
             given = 0 if parts.input_zero_point is None else int(parts.input_zero_point)
@@ -45,9 +47,13 @@ class Call:
             table = _sources(
                 tuple(shape[2:]), tuple(parts.output_sides(shape[2:])), tuple(parts.shape[2:]), *parts.axes()
             )
-            self.held = [table, torch.full((pitch,), zero & 255, dtype=torch.uint8)]
+            self.held += [table, torch.full((pitch,), zero & 255, dtype=torch.uint8)]
             arguments |= {"table": table.data_ptr(), "pixels": len(table), "sources": math.prod(shape[2:])}
-            arguments["padding"] = self.held[1].data_ptr()
+            self.turns = (
+                _turner(isa, shape[0], matrix.inputs, math.prod(shape[2:])),
+                _turner(isa, shape[0], len(table), matrix.rows),
+            )
+            arguments["padding"] = self.held[-1].data_ptr()
         packed = (matrix.sparse if path.sparse else matrix.dense)(parts, self.integer)
         split = path.tasks, threads_for(path.cycles, threads())
         self.multiply = kernel(path.writer, isa, *path.variant).bind(
@@ -62,9 +68,13 @@ class Call:
                 format, isa = format_of(parts.inputs), self.matrix.isa
                 rounded = rounding.fake_quantize(x, format, parts.input_scale, parts.input_zero_point, isa)
                 x = parts.rounded(x) if rounded is None else rounded
-        x = (
-            x.movedim(1, -1) if self.tabled else F.pad(x, (0, self.padding)) if self.padding else x
-        ).contiguous()
+        channels_first = self.tabled and x.is_contiguous()
+        if channels_first and self.turns[0]:
+            x = _turned(x, self.turns[0], x.shape)
+        else:
+            x = (
+                x.movedim(1, -1) if self.tabled else F.pad(x, (0, self.padding)) if self.padding else x
+            ).contiguous()
         inputs, scales = x.data_ptr(), 0
         if self.integer:
             codes = x.new_empty(self.code_bytes // 4 + self.rows)
@@ -76,7 +86,22 @@ class Call:
         self.multiply(
             inputs, out.data_ptr(), (self.matrix.zeros if bias is None else bias).data_ptr(), scales
         )
-        return out.movedim(-1, 1) if self.tabled else out
+        result = out.movedim(-1, 1) if self.tabled else out
+        return _turned(out, self.turns[1], result.shape) if channels_first and self.turns[1] else result
+
+
+def _turner(isa: Isa, images: int, rows: int, columns: int) -> Callable[..., int] | None:
+    """PyTorch takes several times as long to change an image's memory format."""
+    if min(rows, columns) < isa.lanes:
+        return None
+    split = images * -(-rows // isa.lanes), threads_for(images * rows * columns, threads())
+    return kernel("turning.turn", isa).bind(*split, "x", "out", rows=rows, columns=columns)
+
+
+def _turned(x: Tensor, turn: Callable[..., int], shape: Sequence[int]) -> Tensor:
+    result = x.new_empty(shape)
+    turn(x.data_ptr(), result.data_ptr())
+    return result
 
 
 def in_integers(matrix: Matrix, parts: Parts) -> bool:

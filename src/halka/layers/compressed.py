@@ -91,14 +91,14 @@ class CompressedConv(CompressedLayer):
     _reversed_padding_repeated_twice: list[int]
 
     def forward(self, input: Tensor) -> Tensor:
-        if self.groups == 1 and input.ndim == len(self.store.shape):
+        if self.groups == 1 and isinstance(input, Tensor) and input.ndim == len(self.store.shape):
             x, sides = input, self._reversed_padding_repeated_twice[::-1]
             if self.padding_mode != "zeros":
                 x, sides = F.pad(x, sides[::-1], self.padding_mode), [0] * len(sides)
             result = self.on_kernels(x, (*self.stride, *sides[1::2], *sides[::2], *self.dilation))
             if result is not None:
                 return _through(self.output_quantizer, result)
-        elif self.store.shape[1] > 1 and not torch.compiler.is_compiling():
+        elif self.groups > 1 and self.store.shape[1] > 1 and not torch.compiler.is_compiling():
             kernels.tell_slow("grouped convolutions have no kernel")
         return self.convolve(input, self.store(), self.bias)
 
