@@ -1,6 +1,5 @@
 """Cutting a model to widths that are given, and measuring what each width would cost it."""
 
-import difflib
 from collections.abc import Callable, Collection, Iterator
 from functools import cached_property
 
@@ -14,7 +13,7 @@ from halka.layers import Edit, Ledger
 from halka.progress import track
 from halka.pruning.depth import bypass_damage, removable, removal_edit
 from halka.pruning.ranking import Curve, Ranking, rank, rank_without_data, readers_of
-from halka.pruning.state import Run
+from halka.pruning.state import Run, known
 from halka.pruning.study import Study
 from halka.pruning.trial import edit_for
 from halka.pruning.widths import TRIALS_PER_GROUP, cuttable, wanted_groups
@@ -120,11 +119,4 @@ class Atlas:
         return {group: count for group, count in counts.items() if count}
 
     def _known(self, name: str, names: Collection[str], key: str) -> str:
-        if name not in names:
-            close = difflib.get_close_matches(name, list(names))
-            hint = f"Did you mean {' or '.join(map(repr, close))}?" if close else "halka inspect lists them."
-            why = self.ledger.frozen.get(name)
-            raise RecipeError(
-                f"'{name}' in {key} " + (f"cannot be cut: {why}." if why else f"names nothing to cut. {hint}")
-            )
-        return name
+        return known(name, names, key, self.ledger)

@@ -31,7 +31,7 @@ from halka.numerics import Format
 from halka.pruning.explicit import Atlas
 from halka.pruning.shapes import cut_shapes
 from halka.pruning.sparsify import add_zeros
-from halka.pruning.state import Run
+from halka.pruning.state import NotCaptured, Run
 from halka.pruning.trial import try_groups
 from halka.spec import PruneStep, Target
 
@@ -53,10 +53,13 @@ def prune_model(
     """
     run = start_run(model, batches, example, step, target, device)
     ledger = run.ledger
-    if step.explicit:
-        (atlas or Atlas(run)).cut(run)
-    elif step.shapes:
-        cut_shapes(run)
+    try:
+        if step.explicit:
+            (atlas or Atlas(run)).cut(run)
+        elif step.shapes:
+            cut_shapes(run)
+    except NotCaptured as error:
+        raise ModelError(f"{error} structure='weights' needs none.") from error
     for pattern in step.patterns:
         add_zeros(run, pattern, grids or {})
     work = pack_sparse(run.model, run.names(run.sparse))

@@ -1,7 +1,9 @@
 """Unstructured pruning: give each layer its zeros, and repair the rest."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 
+import numpy as np
 from torch import Tensor, nn
 
 from halka.calibration import Regression
@@ -18,17 +20,20 @@ from halka.layers import (
 )
 from halka.numerics import CompressedTensor, Format, Pattern, fit_grid
 from halka.pruning.repair import Repair
-from halka.pruning.state import Run
+from halka.pruning.state import Run, known
 from halka.pruning.study import NOT_STUDIED, Study
-from halka.pruning.zeros import Sparsity, by_global_magnitude, by_measured_effect
+from halka.pruning.zeros import Sparsity, by_global_magnitude, by_measured_effect, damage_curves
 from halka.solvers import IllConditioned, round_to_grid
 
 
 def add_zeros(run: Run, pattern: Pattern, grids: Mapping[str, Format]) -> None:
     step, layers = run.step, _candidates(run)
+    if step.zeros:
+        named = {known(name, layers, "zeros", run.ledger) for name in step.zeros}
+        layers = {name: layer for name, layer in layers.items() if name in named}
     study = student = None
     method = step.method or ("second-order" if run.batches else "magnitude")
-    spread = step.spread or ("measured" if run.batches else "even")
+    spread = step.spread or ("measured" if run.batches and not step.zeros else "even")
     if run.batches and (step.repair or step.needs_data or spread == "measured"):
         original, student = run.snapshot(), run.model
         try:
@@ -42,7 +47,7 @@ def add_zeros(run: Run, pattern: Pattern, grids: Mapping[str, Format]) -> None:
                 )
         study = Study(original, run.batches, 2 * len(layers), run.generator)
     studied = [name for name in layers if study is not None and name in study.layers]
-    amounts = dict.fromkeys(layers, step.amount or 0.0)
+    amounts = dict.fromkeys(layers, step.amount or 0.0) | step.zeros
     if pattern.keep is None and spread == "global":
         amounts = by_global_magnitude(layers, pattern, step.amount or 0.0)
     elif pattern.keep is None and spread == "measured" and study is not None and len(studied) > 1:
@@ -69,6 +74,26 @@ def add_zeros(run: Run, pattern: Pattern, grids: Mapping[str, Format]) -> None:
         )
         _solve_zeros(run, study, student, {name: plans[name] for name in studied}, grids)
     run.sparse |= set(layers.values())
+
+
+def damage_of_zeros(
+    run: Run, structures: Mapping[str, Sequence[str]], amounts: Sequence[float]
+) -> Iterator[tuple[str, dict[str, list[float]]]]:
+    """For each layer, the damage of each of `amounts` in each of the `structures` that its role has."""
+    assert run.batches is not None
+    roles = {name: role_of(layer) for name, layer in _candidates(run).items()}
+    wanted = {name: structures[role] for name, role in roles.items() if role in structures}
+    model = run.model
+    if any(isinstance(module, nn.modules.batchnorm._BatchNorm) for module in model.modules()):
+        with suppress(ModelError):  # the graph shows which layers have a norm to restore their mean
+            model = run.capture(model).lift(fold=False)
+    trials = [1, len(amounts) - 2]
+    count = len(trials) * sum(map(len, wanted.values()))
+    study = Study(model, run.batches, count, run.generator, thorough=True)
+    patterns = {name: list(map(Pattern.parse, wanted[name])) for name in study.layers if name in wanted}
+    for name, curves in damage_curves(study, patterns, np.array(amounts), trials):
+        finite = (np.nan_to_num(curve, nan=1e6, posinf=1e6).tolist() for curve in curves)
+        yield name, dict(zip(wanted[name], finite, strict=True))
 
 
 def _candidates(run: Run) -> dict[str, nn.Module]:

@@ -1,5 +1,7 @@
 """The state of a prune step."""
 
+import difflib
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from itertools import dropwhile
 
@@ -7,7 +9,7 @@ import torch
 from torch import nn
 
 from halka.calibration import Batch, Spool, run_checked
-from halka.errors import ModelError
+from halka.errors import ModelError, RecipeError
 from halka.graph import (
     StaticModel,
     call,
@@ -29,6 +31,10 @@ from halka.pruning.norms import reestimate_norms
 from halka.pruning.repair import Repair
 from halka.pruning.study import NOT_STUDIED, Study
 from halka.spec import PruneStep, Target
+
+
+class NotCaptured(ModelError):
+    """There is no graph to cut shapes by."""
 
 
 @dataclass
@@ -82,9 +88,8 @@ class Run:
         try:
             return self.capture(model)
         except ModelError as error:
-            raise ModelError(
-                f"Changing shapes needs the model's graph, which was not captured: {error}. "
-                "structure='weights' needs none."
+            raise NotCaptured(
+                f"Changing shapes needs the model's graph, which was not captured: {error}."
             ) from error
 
     def apply(self, edits: list[Edit], study: Study | None) -> None:
@@ -132,3 +137,15 @@ class Run:
         skipped = self.names(self.skipped)
         if reestimate_norms(self.model, study.batches, study.probe, skipped):
             self.ledger.note("BatchNorm's statistics were estimated again, which brought the outputs nearer.")
+
+
+def known(name: str, names: Collection[str], key: str, ledger: Ledger) -> str:
+    """Refuse a name under a step's `key` that is not among `names`."""
+    if name not in names:
+        close = difflib.get_close_matches(name, list(names))
+        hint = f"Did you mean {' or '.join(map(repr, close))}?" if close else "halka inspect lists them."
+        why = ledger.frozen.get(name)
+        raise RecipeError(
+            f"'{name}' in {key} " + (f"cannot be cut: {why}." if why else f"names nothing to cut. {hint}")
+        )
+    return name

@@ -1,6 +1,6 @@
 """Unstructured pruning: how many zeros each layer gets, and which."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -76,14 +76,16 @@ def by_global_magnitude(layers: Mapping[str, nn.Module], pattern: Pattern, amoun
     return dict(zip(layers, pattern.shares(scores, amount), strict=True))
 
 
-def by_measured_effect(study: Study, names: list[str], pattern: Pattern, amount: float) -> dict[str, float]:
-    """Shares that come to `amount` of these layers' weights, and move the model's output least."""
-    levels = np.unique([*_LEVELS, amount])
-    trials = sorted({int(np.abs(levels - share).argmin()) or 1 for share in (amount**2, amount ** (1 / 3))})
-    curves = {}
-    for chunk in in_chunks(names, study.hessian_bytes):
+def damage_curves(
+    study: Study, patterns: Mapping[str, Sequence[Pattern]], levels: np.ndarray, trials: list[int]
+) -> Iterator[tuple[str, list[np.ndarray]]]:
+    """For each layer and each of its patterns, the squared error of the model's output at `levels` of zeros.
+
+    It is measured at the positions `trials`. Between them, it follows the cost of the weights that go.
+    """
+    for chunk in in_chunks(list(patterns), study.hessian_bytes):
         seen = study.gather(chunk, hold_out=True)
-        for name in track(chunk, "Measuring each layer's effect"):
+        for name in track([name for name in chunk if name in seen], "Measuring each layer's effect"):
             weight, statistics = weight_matrix(study.layers[name]), seen.pop(name)
             hessian, importance = statistics.hessian(study.has_intercept(name)), study.importance(name)
             energy = hessian.diagonal(dim1=1, dim2=2).clamp(min=0)
@@ -92,24 +94,30 @@ def by_measured_effect(study: Study, names: list[str], pattern: Pattern, amount:
                 * importance[:, None]
                 * energy.repeat_interleave(len(weight) // len(energy), 0)
             )
-            blocks = pattern.block_scores(costs).flatten()
-            running = (
-                blocks[:: 1 + 2 * (len(blocks) // 200_000)].double().sort().values.cumsum(0).cpu().numpy()
-            )
-            estimate = np.interp(levels, np.linspace(0, 1, len(running) + 1), [0, *running])
-            steady = damped(hessian, ridge(hessian, statistics.rows, REFIT_DAMPING))
-            measured = [
-                study.damage(
-                    {name: refit_masked(weight, steady, pattern.mask(costs, levels[index]), weight)},
-                    {name: statistics},
-                )
-                for index in trials
-            ]
-            curves[name] = through_measurements(estimate, trials, measured)
+            steady, curves = damped(hessian, ridge(hessian, statistics.rows, REFIT_DAMPING)), []
+            for pattern in patterns[name]:
+                masks = (pattern.mask(costs, levels[index]) for index in trials)
+                refits = (refit_masked(weight, steady, mask, weight) for mask in masks)
+                measured = [study.damage({name: refit}, {name: statistics}) for refit in refits]
+                curves.append(through_measurements(_estimate(pattern, costs, levels), trials, measured))
+            yield name, curves
+
+
+def _estimate(pattern: Pattern, costs: Tensor, levels: np.ndarray) -> np.ndarray:
+    blocks = pattern.block_scores(costs).flatten()
+    running = blocks[:: 1 + 2 * (len(blocks) // 200_000)].double().sort().values.cumsum(0).cpu().numpy()
+    return np.interp(levels, np.linspace(0, 1, len(running) + 1), [0, *running])
+
+
+def by_measured_effect(study: Study, names: list[str], pattern: Pattern, amount: float) -> dict[str, float]:
+    """Shares that come to `amount` of these layers' weights, and move the model's output least."""
+    levels = np.unique([*_LEVELS, amount])
+    trials = sorted({int(np.abs(levels - share).argmin()) or 1 for share in (amount**2, amount ** (1 / 3))})
+    curves = dict(damage_curves(study, dict.fromkeys(names, (pattern,)), levels, trials))
     sizes = np.array([study.layers[name].get_parameter("weight").numel() for name in names], dtype=float)
     shares = allocate(
         [levels] * len(names),
-        [curves[name] for name in names],
+        [curves[name][0] for name in names],
         lambda s: float(sizes @ (1 - s)),
         (1 - amount) * sizes.sum() + 1e-6,
     )

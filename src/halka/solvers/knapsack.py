@@ -15,7 +15,8 @@ _MOST_SECONDS = 20  # after which the best found so far is taken
 class Knapsack:
     """Each item takes one of its options, and the totals are sums of tables.
 
-    A table is [options of its first item, options of its second, ..., resources], and nowhere negative.
+    A table is [options of its first item, options of its second, ..., resources], and nowhere negative. An
+    infinite entry rules its combination out.
     """
 
     sizes: list[int] = field(default_factory=list)  # each item's number of options
@@ -54,7 +55,7 @@ class Knapsack:
             return None
         for key, table in self.tables.items():
             extra = table - table.reshape(-1, len(prices)).min(0)
-            possible = (extra <= room).all(-1)
+            possible = ((extra <= room) & np.isfinite(extra)).all(-1)
             entries = np.argwhere(possible)
             for axis, item in enumerate(key):
                 options = np.arange(self.sizes[item])

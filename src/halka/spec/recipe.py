@@ -144,6 +144,7 @@ class PruneStep(Strict):
     spread: Literal["measured", "even", "global"] | None = None
     widths: dict[str, Count] = {}
     drop: Selectors = []
+    zeros: dict[str, Annotated[float, Field(gt=0, lt=1)]] = {}
     samples: Count | None = None
     repair: bool = True
     layers: Selectors | None = None
@@ -151,7 +152,7 @@ class PruneStep(Strict):
 
     @property
     def explicit(self) -> bool:
-        """Whether it names what to cut, and not how much."""
+        """Whether it names the shapes to cut, and not how much."""
         return bool(self.widths or self.drop)
 
     @property
@@ -171,6 +172,8 @@ class PruneStep(Strict):
     @model_validator(mode="after")
     def _consistent(self) -> "PruneStep":
         if self.explicit:
+            if self.zeros:
+                raise ValueError("give zeros a step of their own, after that of widths and drop")
             if others := self.model_fields_set & {"structure", "amount", "keep_flops", "method", "spread"}:
                 raise ValueError(f"widths and drop say what to cut, so leave out {', '.join(sorted(others))}")
             return self
@@ -182,8 +185,11 @@ class PruneStep(Strict):
         fixed = {1 - pattern.keep / pattern.columns for pattern in self.patterns if pattern.keep}
         graded, method = bool(self.shapes or free), self.method
         problems = {
+            "zeros needs one structure, such as 'weights' or '1x4'": self.zeros and (self.shapes or not free),
+            "zeros says how much, so leave out amount, keep_flops and spread": self.zeros
+            and (sized or self.spread),
             "give amount or keep_flops, not both": self.amount and self.keep_flops,
-            "say how much to remove, with amount or keep_flops": graded and not sized,
+            "say how much to remove, with amount or keep_flops": graded and not (sized or self.zeros),
             "zeros remove no FLOPs, so they take amount": self.keep_flops and (free or not self.shapes),
             "N:M fixes the amount, so leave it out": not graded and self.amount not in (None, *fixed),
             "give one pattern of zeros at a time": len(self.patterns) > 1,
@@ -238,7 +244,8 @@ class FinetuneStep(Strict):
         problems = {
             "pace counts the steps, so leave out steps, time_limit and prune": self.pace
             and (self.steps or self.time_limit or self.prune),
-            "widths and drop belong in a prune step of their own": self.prune and self.prune.explicit,
+            "widths, drop and zeros belong in a prune step of their own": self.prune
+            and (self.prune.explicit or self.prune.zeros),
             "with distill 0 there is nothing to learn from; give a loss": not self.distill and not self.loss,
             "hidden states need a teacher to distill from": self.hidden and not self.distill,
             "while training, prune either shapes or zeros": zeros and zeros.shapes,

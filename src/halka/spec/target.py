@@ -1,10 +1,11 @@
 """What each runtime supports: its best grid for a format's name, and the grids that it cannot hold."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 
 from halka.errors import RecipeError
 from halka.numerics import Format
+from halka.spec.recipe import PruneStep
 
 # Without VNNI, x86 adds pairs of uint8 × int8 products in 16 bits: 2 × 255 × 64 is the most that fits.
 SAFE_INT8_LIMIT = 64
@@ -30,6 +31,12 @@ class Target:
     width_multiple: Callable[[int], int]
     zeros_notice: str
     uniform: bool = False  # whether all blocks of a model must be whole, and of one shape
+    skips_zeros: bool = False  # whether zeros save it time, so that a search may choose them
+
+    def notices(self, cuts: Iterable[PruneStep | None]) -> list[str]:
+        """What to say of these steps. Where zeros pay, one that names each layer's share needs no advice."""
+        told = any(cut and cut.patterns and not (cut.zeros and self.skips_zeros) for cut in cuts)
+        return [self.zeros_notice] * told
 
     def weight_format(self, given: str | Format, role: str, activations: str | None) -> Format:
         return self.best_weights(given, role, activations) if isinstance(given, str) else given
@@ -110,9 +117,9 @@ _ONNX = Target(
     # Its kernels work on 16 or 8 channels at a time. A narrow layer would be left no choice by those.
     width_multiple=lambda width: 16 if width >= 128 else 8 if width >= 32 else 4 if width >= 8 else 1,
     zeros_notice=(
-        "Zeros make the file smaller, but no faster: ONNX Runtime multiplies them like any other weight, and "
-        "in PyTorch a sparse layer is slower, since it unpacks on each call. For "
-        "speed, prune the structure 'channels', 'neurons', 'heads' or 'layers'."
+        "Zeros make an ONNX file smaller, but no faster: ONNX Runtime multiplies them like any other weight. "
+        "For speed there, prune the structure 'channels', 'neurons', 'heads' or 'layers'. In PyTorch (the "
+        "target 'torch'), zeros do save time."
     ),
 )
 
@@ -128,7 +135,42 @@ _GGUF = replace(
     uniform=True,
 )
 
-TARGETS = {target.name: target for target in (_ONNX, _GGUF)}
+
+def _torch_weights(name: str, role: str, activations: str | None) -> Format:
+    """The integer kernels take one scale for each row."""
+    plain = Format(name)
+    narrow = plain.kind == "int" and plain.bits < 8
+    return plain if activations and narrow else _onnx_weights(name, role, activations)
+
+
+def _torch_activations(name: str, activations: str, weights: Format) -> Format:
+    if activations == "static":
+        return _onnx_activations(name, activations, weights)
+    return Format(name, granularity="token")
+
+
+_TORCH = replace(
+    _ONNX,
+    name="torch",
+    suffix=".safetensors",
+    # Convolutions compute in integers only with static ranges, and the guard backs off where those hurt.
+    default_recipe="int8",
+    best_weights=_torch_weights,
+    best_activations=_torch_activations,
+    refusal=lambda grid, activations, weights: None,  # a checkpoint holds any grid
+    float_roles={
+        ("conv", "dynamic"): "convolutions compute in integers only with static activations",
+        **{("depthwise", mode): "depthwise convolutions have no kernel" for mode in ("static", "dynamic")},
+    },
+    zeros_notice=(
+        "On halka's kernels, zeros save time as well as bytes: in layers that compute in float, once about "
+        "half of the weights are zero; in int8 linear layers, if they come in '1x4' blocks. Grouped "
+        "convolutions and recurrent layers get slower."
+    ),
+    skips_zeros=True,
+)
+
+TARGETS = {target.name: target for target in (_ONNX, _GGUF, _TORCH)}
 
 
 def get_target(name: str) -> Target:
