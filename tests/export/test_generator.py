@@ -258,7 +258,7 @@ def test_a_cached_file_is_run_and_profiled_like_any_other(path, monkeypatch):
     with pytest.raises(ExportError, match="no 'input_ids'"):
         runner({"attention_mask": mask})
 
-    runs = profile_layers(path, runner.feed(inputs), 1, ["transformer.h.1.mlp.c_fc", "lm_head"])
+    runs = profile_layers(path, inputs, 1, ["transformer.h.1.mlp.c_fc", "lm_head"])
     assert runs["transformer.h.1.mlp.c_fc"].outputs == 3 * 9 * 256
     assert runs["lm_head"].outputs == 3 * 9 * VOCABULARY
 

@@ -4,7 +4,8 @@ from support import SmallResNet, batches, tiny_bert, tokens
 from torch import nn
 
 import halka
-from halka.targets.onnx import OTHER, Runner, profile_layers
+from halka.targets.onnx import profile_layers
+from halka.targets.runtime import OTHER
 
 
 def output_sizes(model, batch):
@@ -21,7 +22,7 @@ def output_sizes(model, batch):
 
 def profiled(model, batch, layers, folder):
     halka.export(model, folder / "model.onnx", batch)
-    return profile_layers(folder / "model.onnx", Runner(folder / "model.onnx").feed(batch), 1, layers)
+    return profile_layers(folder / "model.onnx", batch, 1, layers)
 
 
 @pytest.mark.parametrize("activations", ["float", None, "static"])

@@ -16,17 +16,17 @@ from halka.calibration import to_batch
 from halka.layers import ledger_of
 from halka.pipeline import run_recipe
 from halka.quantization import run
-from halka.report import details as module
 from halka.report.changes import Changes
 from halka.report.details import gather_details
 from halka.spec import Recipe
+from halka.targets.onnx.runtime import OnnxRunner
 from halka.tasks import load_task, task_for
 
 
 def gathered(task, small, data, folder):
     calls = [to_batch(task.model, each) for each in data]
     halka.export(small, folder / "model.onnx", calls[0])
-    return gather_details(task, small, folder / "model.onnx", calls, calls[0], 1, [])
+    return gather_details(task, small, OnnxRunner(folder / "model.onnx", 1), calls, calls[0])
 
 
 def test_a_layers_own_error_is_that_of_its_output_on_float_inputs():
@@ -131,7 +131,7 @@ def test_layers_are_followed_past_a_removed_block(tmp_path):
 
 
 def test_what_fails_becomes_a_note(tmp_path, monkeypatch):
-    monkeypatch.setattr(module, "profile_layers", lambda *args: 1 / 0)
+    monkeypatch.setattr(OnnxRunner, "profile", lambda *args: 1 / 0)
     model = mlp()
     details = gathered(task_for(model), halka.quantize(model), batches(8, 64), tmp_path)
     assert len(details.notes) == 1 and "times are missing" in details.notes[0]

@@ -7,8 +7,10 @@ import pytest
 import torch
 from onnx import TensorProto, helper, numpy_helper
 
+from halka.calibration import Batch
 from halka.report import latency, sizes
-from halka.report.measure import peak_memory, resize_inputs
+from halka.report.measure import resize_inputs
+from halka.targets.onnx.runtime import OnnxRunner
 
 
 def matmul_file(path, width, **options):
@@ -24,7 +26,7 @@ def matmul_file(path, width, **options):
 def test_size_counts_external_data_and_no_stray_file(tmp_path):
     path = matmul_file(tmp_path / "model.onnx", 64, save_as_external_data=True, location="weights.bin")
     (tmp_path / "model.onnx.data").write_bytes(bytes(100_000))
-    assert sizes.disk_bytes(sizes.model_files(path)) == path.stat().st_size + 64 * 64 * 4
+    assert sizes.disk_bytes(OnnxRunner(path, 1).files) == path.stat().st_size + 64 * 64 * 4
 
 
 def test_gzipped_size_in_pieces_is_gzips(tmp_path):
@@ -38,7 +40,7 @@ def test_gzipped_size_in_pieces_is_gzips(tmp_path):
 def test_peak_memory_is_the_files_and_not_this_processs(tmp_path):
     ballast = np.ones(300_000_000, np.uint8)
     small, large = (
-        peak_memory(matmul_file(tmp_path / "m.onnx", width), {"x": np.ones((1, width), np.float32)}, 1)
+        OnnxRunner(matmul_file(tmp_path / "m.onnx", width), 1).peak_memory(Batch({"x": torch.ones(1, width)}))
         for width in (8, 3000)
     )
     assert small < ballast.nbytes / 2

@@ -22,9 +22,11 @@ from halka.layers import (
     apply_edit,
     attach_ledger,
     compress_layer,
+    ledger_of,
     make_plain,
     name_some,
     replace_modules,
+    unpack_sparse,
     weight_names,
     working_copy,
 )
@@ -59,11 +61,11 @@ def read_plan(path: str | os.PathLike[str]) -> dict[str, Any]:
 
 
 def load_checkpoint(path: str | os.PathLike[str], architecture: nn.Module) -> nn.Module:
-    """The saved model, built on a copy of `architecture`, on the CPU."""
+    """The saved model, built on a copy of `architecture`, on the CPU. That may be pruned part of the way."""
     plan = read_plan(path)
     # Copies, so that the model does not depend on a mapped file that may later be rewritten.
     tensors = {name: tensor.clone() for name, tensor in load_file(path).items()}
-    model = working_copy(architecture).cpu()
+    model = unpack_sparse(working_copy(architecture).cpu())[0]
     try:
         tensors |= {name: tensors[first] for name, first in plan["ties"].items()}
         ledger = Ledger(**plan["ledger"])
@@ -85,7 +87,8 @@ def load_checkpoint(path: str | os.PathLike[str], architecture: nn.Module) -> nn
 
 def _edited(model: nn.Module, ledger: Ledger) -> nn.Module:
     """Each edit was made after the rewrites that it names, and may change the paths of later ones."""
-    for edit in ledger.edits:
+    done = json.loads(json.dumps(ledger_of(model).edits))
+    for edit in ledger.edits[len(done) if ledger.edits[: len(done)] == done else 0 :]:
         model = make_plain(model, edit["made_plain"])
         try:
             apply_edit(model, edit)

@@ -7,17 +7,18 @@ import torch
 from rich.console import Group
 from torch import Tensor
 
-from halka.api.models import export
-from halka.calibration import to_batch
+from halka.calibration import Batch, to_batch
 from halka.cli import language
 from halka.cli.screen import Answer
 from halka.cli.subjects import ExportedModel, gguf_file, open_subject
-from halka.errors import DataError
+from halka.errors import DataError, warn
 from halka.progress import stage
 from halka.report import Report
 from halka.report.machine import this_machine
 from halka.report.measure import measure, resize_inputs, timing_of
 from halka.report.terminal import render_bench, render_throughput
+from halka.targets.onnx.runtime import OnnxRunner
+from halka.targets.runtimes import RUNTIMES
 from halka.tasks import Task
 
 
@@ -29,6 +30,8 @@ def run(models: list[str], batch_size: int, seq_len: int | None, threads: int | 
         return language.bench(models, seq_len, threads, trust)
     tasks = [open_subject(subject, trust, threads) for subject in models]
     examples = [_example(task, batch_size, seq_len) for task in tasks]
+    runtimes = [task.model.runtime if isinstance(task.model, ExportedModel) else None for task in tasks]
+    usual = next(filter(None, runtimes), RUNTIMES["onnx"])  # for the float models
     files, modules = [], {}
     with tempfile.TemporaryDirectory(prefix="halka-") as scratch:
         for index, task in enumerate(tasks):
@@ -39,18 +42,21 @@ def run(models: list[str], batch_size: int, seq_len: int | None, threads: int | 
                     "bench it beside that output folder."
                 )
             if isinstance(task.model, ExportedModel):
-                files.append((task.model.path, inputs))
-                del task.model.runner  # timing opens its own
+                files.append((task.model.runner, Batch(inputs)))
                 continue
-            batch, file = to_batch(task.model, inputs), Path(scratch, f"{index}.onnx")
+            batch, file = to_batch(task.model, inputs), Path(scratch, f"{index}{usual.target.suffix}")
             with stage(f"Exporting {models[index]}"):
-                export(task.model, file, batch)
-            files.append((file, batch.tensors))
-            modules[index] = task.model, batch
+                for note in usual.export(task.model, file, batch, task.model).notes:
+                    warn(note)
+            files.append((usual.open(file, threads, task.model), batch))
+            if not usual.eager:
+                modules[index] = task.model, batch
         measurements, latencies = measure(files, list(modules.values()), threads)
 
     pytorch = dict(zip(modules, latencies, strict=True))
-    timings = [timing_of(inputs, threads) for _, inputs in files]
+    timings = [
+        timing_of(batch, threads, each or usual) for (_, batch), each in zip(files, runtimes, strict=True)
+    ]
     machine = this_machine()
     rows = [
         {
@@ -68,10 +74,11 @@ def run(models: list[str], batch_size: int, seq_len: int | None, threads: int | 
 
 
 def _example(task: Task, batch_size: int, seq_len: int | None) -> dict[str, Tensor] | None:
-    """The task's standard input; for a file that takes plain arrays, the shapes it was first timed on."""
-    if task.modality != "array" or not isinstance(task.model, ExportedModel):
+    """The task's standard input; for an ONNX file of plain arrays, the shapes it was first timed on."""
+    file = task.model.runner if isinstance(task.model, ExportedModel) else None
+    if task.modality != "array" or not isinstance(file, OnnxRunner):
         return task.example(batch_size, seq_len)
-    runner, shapes = task.model.runner, Report.load(task.model.path.parent).timing.inputs
+    runner, shapes = file.opened, Report.load(file.path.parent).timing.inputs
     generator = torch.Generator().manual_seed(0)
     inputs = {
         arg.name: torch.rand(shapes[arg.name], generator=generator)

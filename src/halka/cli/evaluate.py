@@ -15,9 +15,9 @@ from halka.cli.subjects import gguf_file, open_subject
 from halka.errors import DataError, ModelError
 from halka.pipeline.data import read_evaluation
 from halka.progress import track
-from halka.report.measure import torch_threads
 from halka.report.quality import module_predictor
 from halka.report.terminal import bullets, quality_rows, quality_text, table
+from halka.targets.pytorch.eager import torch_threads
 from halka.tasks import ReadOptions
 from halka.tasks.decoders import with_literal_tokenizer
 from halka.tasks.loading import locate

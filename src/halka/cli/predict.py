@@ -13,9 +13,10 @@ from halka.calibration import to_batch
 from halka.cli.language import runtime_for
 from halka.cli.screen import Answer
 from halka.cli.subjects import ExportedModel, open_subject
-from halka.report.measure import torch_threads
 from halka.report.quality import module_predictor
 from halka.targets.onnx import greedy
+from halka.targets.onnx.runtime import OnnxRunner
+from halka.targets.pytorch.eager import torch_threads
 from halka.tasks import Task
 from halka.tasks.processors import TOKENS, Tokenizer
 
@@ -83,9 +84,10 @@ def _continuation(task: Task, inputs: dict[str, Tensor]) -> Iterator[Prediction]
     longest, end = task.processor.length(None), task.processor.tokenizer.eos_token_id
     prompt = inputs[TOKENS][0].tolist()
     tokens = list(prompt)
-    cached = isinstance(task.model, ExportedModel) and task.model.runner.caches
-    if isinstance(task.model, ExportedModel) and cached:
-        tokens += greedy(task.model.runner, prompt, min(_NEW_TOKENS, longest + 1 - len(prompt)), [end])
+    runner = task.model.runner if isinstance(task.model, ExportedModel) else None
+    cached = runner.opened if isinstance(runner, OnnxRunner) and runner.opened.caches else None
+    if cached:
+        tokens += greedy(cached, prompt, min(_NEW_TOKENS, longest + 1 - len(prompt)), [end])
     for _ in range(0 if cached else _NEW_TOKENS):
         window = task.complete(task.processor.pad([{TOKENS: tokens[-longest:]}]))
         token = int(_first_output(task, window)[0, -1].argmax())

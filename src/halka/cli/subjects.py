@@ -1,36 +1,49 @@
 """MODEL_OR_DIR: a float model, run by PyTorch; or an output folder, whose exported file is run."""
 
+from contextlib import suppress
 from functools import cache, partial
 from pathlib import Path
 
 from torch import Tensor, nn
 
 from halka.api.models import load
-from halka.errors import ModelError
+from halka.calibration import Batch
+from halka.checkpoint import read_plan
+from halka.errors import HalkaError, ModelError
 from halka.progress import stage
-from halka.report.folder import GGUF_FILE, ONNX_FILE
-from halka.targets.onnx import Runner
-from halka.tasks import Task, is_output_folder, load_assets, load_task
+from halka.report import Report
+from halka.report.folder import CHECKPOINT, GGUF_FILE
+from halka.targets.runtime import Runner, Runtime
+from halka.targets.runtimes import RUNTIMES
+from halka.tasks import Task, is_output_folder, load_assets, load_task, rebuild
 from halka.tasks.decoders import with_literal_tokenizer
+from halka.tasks.models.hub import needs_trust
+from halka.tasks.models.own import FUNCTION
 
 
 class ExportedModel(nn.Module):
     """An exported file behind a module's interface."""
 
-    def __init__(self, path: Path, threads: int | None) -> None:
+    def __init__(self, runtime: Runtime, runner: Runner) -> None:
         super().__init__()
-        self.path = path
-        self.runner = Runner(path, threads)
+        self.runtime, self.runner = runtime, runner
 
     def forward(self, **inputs: Tensor) -> dict[str, Tensor]:
-        return self.runner(inputs)
+        return self.runner(Batch(inputs))
 
 
 def output_folder(subject: str) -> Path | None:
     """The output folder that `subject` is, or whose exported file it is."""
     path = Path(subject).expanduser()
-    folder = path.parent if path.name in (ONNX_FILE, GGUF_FILE) else path
+    folder = path.parent if path.name in (_runtime_of(path.parent).file_name, GGUF_FILE) else path
     return folder if subject and is_output_folder(folder) else None
+
+
+def _runtime_of(folder: Path) -> Runtime:
+    """Every output has a checkpoint, so only the report tells whether that is the file to run."""
+    with suppress(HalkaError, KeyError):
+        return RUNTIMES[Report.load(folder).target]
+    return RUNTIMES["onnx"]
 
 
 def gguf_file(subject: str) -> Path | None:
@@ -62,6 +75,23 @@ def open_subject(subject: str, trust: bool, threads: int | None = None) -> Task:
             return load_task(subject, trust=trust)
         if gguf_file(subject):
             return with_literal_tokenizer(load_assets(folder, Checkpointed(folder), trust=trust), folder)
-        if not (folder / ONNX_FILE).is_file():
-            raise ModelError(f"{folder} has no {ONNX_FILE} or {GGUF_FILE}. Run halka compress again.")
-        return load_assets(folder, ExportedModel(folder / ONNX_FILE, threads), trust=trust)
+        runtime = _runtime_of(folder)
+        if not (file := folder / runtime.file_name).is_file():
+            raise ModelError(f"{folder} has no {file.name} or {GGUF_FILE}. Run halka compress again.")
+        runner = runtime.open(file, threads, _architecture(folder, trust) if runtime.eager else None)
+        return load_assets(folder, ExportedModel(runtime, runner), trust=trust)
+
+
+def _architecture(folder: Path, trust: bool) -> nn.Module:
+    """The code that a folder's checkpoint runs on."""
+    plan, source = read_plan(folder / CHECKPOINT), Report.load(folder).model
+    if (origin := plan.get("ledger", {}).get("origin")) is not None:
+        return rebuild(origin, trust=trust)
+    if not FUNCTION.fullmatch(source):
+        raise ModelError(
+            f"{folder} holds the weights of a {plan.get('architecture')}, but not its code. Open it in "
+            "Python with halka.load(folder, model), or compress the model as package.module:function."
+        )
+    if not trust:
+        raise needs_trust(f"Opening {folder} imports and runs {source}")
+    return load_task(source).model

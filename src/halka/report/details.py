@@ -2,10 +2,8 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Any, Literal
 
-import numpy as np
 import torch
 from pydantic import BaseModel
 from torch import nn
@@ -19,7 +17,7 @@ from halka.quantization.diagnosis import WORST, few_samples
 from halka.report.changes import ChangedSample
 from halka.report.drift import Origin, follow, measure_drift
 from halka.report.usage import usage_lines
-from halka.targets.onnx import OTHER, Runner, profile_layers
+from halka.targets.runtime import OTHER, Runner
 from halka.tasks import Task
 
 _WIDTHS = (
@@ -69,12 +67,11 @@ class Details(BaseModel):
 def gather_details(
     task: Task,
     small: nn.Module,
-    file: Path,
+    file: Runner,
     batches: Iterable[Batch] | None,
     timed: Batch,
-    threads: int,
     changed: Sequence[ChangedSample] = (),
-    original_file: Path | None = None,
+    original_file: Runner | None = None,
 ) -> Details:
     """`small` was made from `task.model` and exported as `file`. A part that fails becomes a note."""
     details = Details(changed=list(changed))
@@ -95,18 +92,12 @@ def gather_details(
                 layer.original_name = None if was == name else was
             if batches is not None:
                 _add_drift(details, original, make_plain(working_copy(small)), origins, batches)
-        feed = None
         with _noting(details, "The lines that load the file"):
-            runner = Runner(file, threads)
-            feed, own_feed = runner.feed(timed.tensors), bool(runner.io_grids) or runner.caches
-            details.usage = usage_lines(task, runner, file.name, feed)
-            del runner
-        if feed is not None:
-            with _noting(details, "The layers' times"):
-                _add_times(details, file, feed, threads)
-                if original_file is not None:
-                    feed = Runner(original_file, threads).feed(timed.tensors) if own_feed else feed
-                    _add_original_times(details, original_file, feed, threads)
+            details.usage = usage_lines(task, file, timed)
+        with _noting(details, "The layers' times"):
+            _add_times(details, file, timed)
+            if original_file is not None:
+                _add_original_times(details, original_file, timed)
     return details
 
 
@@ -155,17 +146,17 @@ def _add_drift(
             details.layers[name].drift = drift
 
 
-def _add_times(details: Details, file: Path, feed: dict[str, np.ndarray], threads: int) -> None:
-    runs = profile_layers(file, feed, threads, details.layers)
+def _add_times(details: Details, file: Runner, batch: Batch) -> None:
+    runs = file.profile(batch, details.layers)
     details.other_ms = runs.pop(OTHER).ms
     for name, run in runs.items():
         details.layers[name].ms = run.ms
 
 
-def _add_original_times(details: Details, file: Path, feed: dict[str, np.ndarray], threads: int) -> None:
+def _add_original_times(details: Details, file: Runner, batch: Batch) -> None:
     layers = {
         each.original_name or name: each for name, each in details.layers.items() if each.original_width
     }
-    for name, run in profile_layers(file, feed, threads, layers).items():
+    for name, run in file.profile(batch, layers).items():
         if name != OTHER:
             layers[name].original_ms = run.ms

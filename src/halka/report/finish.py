@@ -5,25 +5,24 @@ from pathlib import Path
 from halka import processes
 from halka.layers import TrainingSummary, ledger_of
 from halka.report.details import gather_details
-from halka.report.folder import MODEL_STEM, write_report, write_sources
+from halka.report.folder import write_report, write_sources
 from halka.report.machine import this_machine
 from halka.report.measure import measure, timing_of
 from halka.report.schema import Report, Totals
 from halka.report.setting import HELD_OUT, Candidate, Setting
 from halka.report.survey import summarize_groups, survey_layers
-from halka.spec import Recipe, Target
-from halka.targets.onnx import Runner
+from halka.spec import Recipe
 
 
-def finish(setting: Setting, candidate: Candidate, target: Target, folder: Path) -> Report:
+def finish(setting: Setting, candidate: Candidate, folder: Path) -> Report:
     """`folder` holds the candidate's exported file."""
     task, small, threads, search = setting.task, candidate.model, setting.threads, candidate.search
-    file, ledger = folder / f"{MODEL_STEM}{target.suffix}", ledger_of(small)
-    shapes = Runner(file, 1).shapes
-    timed, traced = (setting.batch_for(shapes, size) for size in (setting.batch_size, 2))
-    files = [(setting.original_file, timed.tensors), (file, timed.tensors)]
+    runtime, ledger = setting.runtime, ledger_of(small)
+    before, after = setting.open(setting.original_file), setting.open(folder / runtime.file_name)
+    timed, traced = (setting.batch_for(after, size) for size in (setting.batch_size, 2))
+    modules = [] if runtime.eager else [(task.model, timed)]
     with processes.in_turn():
-        (original, compressed), (pytorch,) = measure(files, [(task.model, timed)], threads)
+        (original, compressed), pytorch = measure([(before, timed), (after, timed)], modules, threads)
     if search and search.budget.speedup:  # the verdict and the table must rest on one measurement
         rung = search.rungs[search.chosen]
         original.latency, compressed.latency = rung.original_latency, rung.latency
@@ -31,24 +30,25 @@ def finish(setting: Setting, candidate: Candidate, target: Target, folder: Path)
     recipe = Recipe.load(ledger.recipe or {})
     write_sources(task, small, folder)
     notes = [*setting.data.notes, *ledger.notes, *candidate.notes, *[HELD_OUT] * setting.held_out]
+    notes += filter(None, [runtime.handicap])
     original_totals = groups = None
     earlier = ledger_of(task.model)  # its own steps and edits are in its shapes already
     steps = recipe.steps[len(earlier.recipe["steps"]) if earlier.recipe else 0 :]
     if pruning := [step.cut for step in steps if step.cut]:
         original_totals = Totals.of(survey_layers(task.model, timed))
         groups, why_not = summarize_groups(task.model, traced, ledger.edits[len(earlier.edits) :])
-        notes += why_not + [target.zeros_notice for step in pruning if step.patterns]
+        notes += why_not + runtime.target.notices(pruning)
     report = Report(
         model=task.name,
         task=task.kind,
-        target=target.name,
+        target=runtime.target.name,
         recipe=ledger.recipe or {},
         compress_seconds=candidate.seconds,
         calibration_samples=ledger.samples,
         original=original,
         compressed=compressed,
-        pytorch_latency=pytorch,
-        timing=timing_of(timed.tensors, threads),
+        pytorch_latency=pytorch[0] if pytorch else None,
+        timing=timing_of(timed, threads, runtime),
         quality=candidate.quality,
         held_out=setting.held_out,
         export_error=candidate.export_error,
@@ -61,14 +61,7 @@ def finish(setting: Setting, candidate: Candidate, target: Target, folder: Path)
         left_in_float=ledger.left_in_float,
         search=search,
         details=gather_details(
-            task,
-            small,
-            file,
-            setting.data.calibration,
-            timed,
-            threads,
-            candidate.changed,
-            setting.original_file,
+            task, small, after, setting.data.calibration, timed, candidate.changed, before
         ),
         notes=list(dict.fromkeys(notes)),
         files=[],

@@ -14,16 +14,22 @@ from halka.layers import ledger_of
 from halka.report.html import write_html
 from halka.report.schema import FILE_NAME, Report
 from halka.spec import Recipe
+from halka.spec.target import TARGETS
+from halka.targets.runtime import MODEL_STEM
 from halka.tasks import Task, describe, is_output_folder
 
-MODEL_STEM = "model"
-ONNX_FILE = f"{MODEL_STEM}.onnx"
 GGUF_FILE = f"{MODEL_STEM}.gguf"
-CHECKPOINT = "model.safetensors"
+CHECKPOINT = f"{MODEL_STEM}.safetensors"
 RECIPE = "recipe.yaml"
 HTML_FILE = "report.html"
 # The files to expect in an output before it has been made.
-_USUAL = (ONNX_FILE, GGUF_FILE, CHECKPOINT, RECIPE, FILE_NAME, HTML_FILE, "config.json")
+_USUAL = (
+    *(MODEL_STEM + each.suffix for each in TARGETS.values()),
+    RECIPE,
+    FILE_NAME,
+    HTML_FILE,
+    "config.json",
+)
 
 
 def check_destination(folder: str | os.PathLike[str], names: Iterable[str] = _USUAL) -> None:
@@ -43,7 +49,8 @@ def check_destination(folder: str | os.PathLike[str], names: Iterable[str] = _US
 def write_sources(task: Task, model: nn.Module, folder: Path) -> None:
     """What goes with an exported file: the preprocessing, the checkpoint and the recipe."""
     task.save_assets(folder)
-    save_checkpoint(model, folder / CHECKPOINT, describe(model))
+    if not (folder / CHECKPOINT).exists():  # a search has written it, or it is the exported file
+        save_checkpoint(model, folder / CHECKPOINT, describe(model))
     (folder / RECIPE).write_text(Recipe.load(ledger_of(model).recipe or {}).to_yaml(), encoding="utf-8")
 
 

@@ -17,15 +17,10 @@ from halka.report.frontier import frontier_plots
 from halka.report.schema import Estimate, Report
 from halka.report.terminal import AGREEMENTS, SCORES, change_text, latency_text, quality_rows, size_text
 from halka.spec import Budget
+from halka.targets.runtimes import RUNTIMES
 
 _TONES = {"green": "good", "red": "bad"}
 _DROP_UNITS = {"perplexity": "%", "metric": ""}  # the others are in points
-_ANY_FILE = """import onnxruntime
-
-session = onnxruntime.InferenceSession('model.onnx')
-print([(each.name, each.type, each.shape) for each in session.get_inputs()])
-# outputs = session.run(None, {name: array, ...})
-"""
 
 
 def write_html(report: Report, path: str | os.PathLike[str]) -> None:
@@ -74,7 +69,7 @@ def render_html(report: Report) -> str:
         norms=[pair for pair in layers if _is_norm(pair[0])],
         worst=sorted(worst, key=lambda pair: -(pair[1].error or 0)),
         skipped={"Not pruned": _by_reason(report.frozen), "Left in float": _by_reason(report.left_in_float)},
-        usage=details.usage or _ANY_FILE,
+        usage=details.usage or (RUNTIMES[report.target].usage if report.target in RUNTIMES else ""),
         recipe=yaml.safe_dump(report.recipe, sort_keys=False, default_flow_style=None, allow_unicode=True),
     )
 

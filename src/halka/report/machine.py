@@ -5,15 +5,12 @@ import platform
 from importlib.metadata import version
 from pathlib import Path
 
-import onnx
-import onnxruntime
-import torch
-
 from halka.report.schema import Machine
+from halka.targets.runtimes import RUNTIMES
 
 
 def this_machine() -> Machine:
-    libraries = {module.__name__: str(module.__version__) for module in (torch, onnx, onnxruntime)}
+    libraries = {name: number for each in RUNTIMES.values() for name, number in each.versions.items()}
     return Machine(
         cpu=_cpu_name(),
         cores=len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1,

@@ -1,12 +1,10 @@
 """Running a model and its reference over evaluation data."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-import torch
 from torch import nn
 from torch.utils.data import DataLoader
 
@@ -14,13 +12,13 @@ from halka.calibration import Batch, Forward
 from halka.calibration.shards import bytes_of, digest
 from halka.calibration.shelf import Shelf
 from halka.deadline import check_deadline
-from halka.errors import DataError, HalkaError, brief
-from halka.graph import named_outputs, tensors_of, without_cache
+from halka.errors import DataError
+from halka.graph import named_outputs, tensors_of
 from halka.pipeline.data import EvalData
 from halka.progress import stage, track
 from halka.report.changes import ChangedSample, Changes
 from halka.report.schema import Estimate
-from halka.targets.onnx import Runner
+from halka.targets.pytorch.eager import run_module
 from halka.tasks import Dataset, Task
 from halka.tasks.intervals import Interval, jackknife
 from halka.tasks.metrics import Metric, Outputs, Predictor, Quality, Tally, class_ids, label_of, user_score
@@ -28,41 +26,8 @@ from halka.tasks.metrics import Metric, Outputs, Predictor, Quality, Tally, clas
 _METRIC_GROUPS = 10
 
 
-@contextmanager
-def inferring(model: nn.Module) -> Iterator[None]:
-    """Eval mode without gradients; each module's own mode comes back afterwards."""
-    modes = [(module, module.training) for module in model.modules()]
-    try:
-        model.eval()
-        with torch.no_grad():
-            yield
-    finally:
-        for module, training in modes:
-            module.training = training
-
-
-def as_exported(model: nn.Module, batch: Batch) -> Batch:
-    """The call that a file stands for: the model's own, with no key-value cache."""
-    return Batch(without_cache(model, batch.inputs), batch.label) if batch.inputs else batch
-
-
-def run_module(model: nn.Module, batch: Batch) -> Any:
-    try:
-        with inferring(model):
-            return as_exported(model, batch).run(model)
-    except HalkaError:
-        raise
-    except Exception as error:
-        shapes = ", ".join(f"{name} {list(tensor.shape)}" for name, tensor in batch.tensors.items())
-        raise DataError(f"The model fails on the input {shapes}: {brief(error)}") from error
-
-
 def module_predictor(model: nn.Module) -> Predictor:
     return lambda batch: named_outputs(run_module(model, batch))
-
-
-def file_predictor(runner: Runner) -> Predictor:
-    return lambda batch: runner(batch.tensors)
 
 
 def _checksum(batch: Batch) -> int:

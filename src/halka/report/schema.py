@@ -55,6 +55,7 @@ class Timing(BaseModel):
 
     inputs: dict[str, list[int]]
     threads: int
+    runtime: str | None = None  # its name and version
 
 
 class Machine(BaseModel):

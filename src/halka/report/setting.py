@@ -17,7 +17,8 @@ from halka.report.changes import ChangedSample
 from halka.report.measure import resize_inputs
 from halka.report.quality import Evaluation
 from halka.report.schema import SearchSummary
-from halka.targets.onnx import Runner, export_onnx
+from halka.targets.info import ExportInfo
+from halka.targets.runtime import Runner, Runtime
 from halka.tasks import Task
 from halka.tasks.metrics import Metric, Quality
 
@@ -47,6 +48,7 @@ class Setting:
 
     task: Task
     data: Data
+    runtime: Runtime
     original_file: Path
     metric: Metric | None
     forward: Forward | None
@@ -64,25 +66,32 @@ class Setting:
         if self.held_out:
             warn(HELD_OUT)
 
+    def export(self, model: nn.Module, file: Path) -> ExportInfo:
+        return self.runtime.export(model, file, self.example, self.task.model)
+
+    def open(self, file: Path) -> Runner:
+        return self.runtime.open(file, self.threads, self.task.model)
+
     def export_original(self) -> None:
         started = time.perf_counter()
         with stage("Exporting the original"):
-            for note in export_onnx(self.task.model, self.original_file, self.example).notes:
+            for note in self.export(self.task.model, self.original_file).notes:
                 warn(note)
         self.export_seconds = time.perf_counter() - started
 
     @cached_property
     def timed(self) -> Batch:
-        return self.batch_for(Runner(self.original_file, 1).shapes, self.batch_size)
+        return self.batch_for(self.open(self.original_file), self.batch_size)
 
-    def batch_for(self, shapes: dict[str, list[int | str]], batch_size: int) -> Batch:
-        """An input to time a file with, whose inputs have these `shapes`."""
+    def batch_for(self, runner: Runner, batch_size: int) -> Batch:
+        """An input to time a file with."""
         task, example = self.task, self.example
         if task.modality != "array" and (self.standard or self.seq_len):
             inputs = task.example(batch_size, self.seq_len)
             if inputs is not None and inputs.keys() == example.inputs.keys():
                 return to_batch(task.model, inputs)
-        return Batch(with_tensors(example.inputs, resize_inputs(example.tensors, shapes, batch_size)))
+        resized = resize_inputs(example.tensors, runner.shapes(example), batch_size)
+        return Batch(with_tensors(example.inputs, resized))
 
     def _example(self) -> Batch:
         """A batch to export with: a real one where there is data."""

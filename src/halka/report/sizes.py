@@ -5,18 +5,8 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-import onnx
-from onnx.external_data_helper import ExternalDataInfo, uses_external_data
-
 # Pieces are compressed apart, so that threads share the work. Joined, they are a valid gzip file.
 _PIECE = 8 << 20
-
-
-def model_files(path: Path) -> list[Path]:
-    """An ONNX file and the external data files that it names."""
-    graph = onnx.load(path, load_external_data=False).graph
-    names = {ExternalDataInfo(tensor).location for tensor in graph.initializer if uses_external_data(tensor)}
-    return [path, *(path.parent / name for name in sorted(names))]
 
 
 def disk_bytes(files: Sequence[Path]) -> int:

@@ -12,8 +12,8 @@ from halka.graph import ChannelGroup
 from halka.layers import Edit, LayerSummary, make_plain, summarize, working_copy
 from halka.progress import stage
 from halka.pruning import survey_groups
-from halka.report.quality import as_exported, inferring
 from halka.report.schema import GroupSummary
+from halka.targets.pytorch.eager import as_exported, inferring
 
 
 def survey_layers(model: nn.Module, batch: Batch) -> list[LayerSummary]:

@@ -74,9 +74,10 @@ def shapes_text(shapes: Mapping[str, list[int]]) -> str:
     return ", ".join(dict.fromkeys("×".join(map(str, shape)) or "1" for shape in shapes.values()))
 
 
-def machine_text(machine: Machine, threads: int) -> str:
-    name, key = ("llama.cpp",) * 2 if "llama.cpp" in machine.versions else ("ONNX Runtime", "onnxruntime")
-    runtime = f"{name} {machine.versions[key]}"
+def machine_text(machine: Machine, threads: int, runtime: str | None = None) -> str:
+    if runtime is None:  # GGUF's reports name none, nor do older ones
+        name, key = ("llama.cpp",) * 2 if "llama.cpp" in machine.versions else ("ONNX Runtime", "onnxruntime")
+        runtime = f"{name} {machine.versions[key]}"
     return f"{runtime} with {count_text(threads, 'thread')}, on {machine.cpu}"
 
 
@@ -173,8 +174,9 @@ def file_rows(old: Measurement, new: Measurement, pytorch: Latency | None) -> li
     rows = [size_row("Size on disk", old.bytes, new.bytes)]
     if new.gzip_bytes:
         rows.append(size_row("Gzipped", old.gzip_bytes, new.gzip_bytes))
-    if pytorch:
+    if new.latency and (pytorch or not new.tokens_per_second):  # a GGUF file's is in its rates
         rows.append(["Latency", latency_text(old.latency), latency_text(new.latency), speed(old.ms)])
+    if pytorch:
         rows.append(["  original in PyTorch", latency_text(pytorch), "", speed(pytorch.median_ms)])
     for part in ("prompt", "generation") if new.tokens_per_second else ():
         before, after = (getattr(each.tokens_per_second, part, None) for each in (old, new))
@@ -217,7 +219,8 @@ def timing_text(report: Report) -> str:
     if report.compressed.latency is None:
         return "Speed was not measured."
     timing = report.timing
-    return f"Timed at {shapes_text(timing.inputs)} in {machine_text(report.machine, timing.threads)}."
+    where = machine_text(report.machine, timing.threads, timing.runtime)
+    return f"Timed at {shapes_text(timing.inputs)} in {where}."
 
 
 def pruning_rows(old: Totals | None, new: Totals) -> list[list[str | Text]]:
@@ -327,10 +330,12 @@ def render_bench(
             speed = measurements[0].ms / (latency.median_ms if latency else math.nan)
             rows.append([label, *sizes, latency_text(latency), f"{speed:.2f}×"])
     shapes = list(dict.fromkeys(shapes_text(timing.inputs) for timing in timings))
+    runtimes = " and ".join(dict.fromkeys(filter(None, (timing.runtime for timing in timings))))
+    where = machine_text(machine, timings[0].threads, runtimes or None)
     return Group(
         table(["Model", "Size", "Gzipped", "Memory", "Latency", "Speed"], rows),
         "",
-        Text(f"Timed at {' and at '.join(shapes)} in {machine_text(machine, timings[0].threads)}."),
+        Text(f"Timed at {' and at '.join(shapes)} in {where}."),
     )
 
 

@@ -3,13 +3,11 @@
 from halka.targets.onnx.decoding import greedy
 from halka.targets.onnx.export import ExportInfo, export_onnx
 from halka.targets.onnx.generator import export_generator
-from halka.targets.onnx.profile import OTHER, LayerRun, profile_layers
+from halka.targets.onnx.profile import profile_layers
 from halka.targets.onnx.runner import Runner
 
 __all__ = [
-    "OTHER",
     "ExportInfo",
-    "LayerRun",
     "Runner",
     "export_generator",
     "export_onnx",

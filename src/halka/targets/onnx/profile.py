@@ -5,19 +5,19 @@ import math
 import re
 import tempfile
 from collections import defaultdict
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from statistics import median
-from typing import Any, NamedTuple
+from typing import Any
 
-import numpy as np
 import onnx
 import onnxruntime
+from torch import Tensor
 
 from halka.targets.onnx.naming import MARK
 from halka.targets.onnx.runner import Runner
+from halka.targets.runtime import OTHER, LayerRun
 
-OTHER = "(other)"  # the key of the time that belongs to no layer
 _WARM_UP, _RUNS = 1, 5
 _PRODUCT = re.compile("Conv|MatMul|Gemm|LSTM|GRU")
 _NUMBER = re.compile(rf".*{MARK}(\d+)", re.DOTALL)
@@ -30,20 +30,15 @@ _FUSED = {"BatchNormalization", "Add", "Mul", *_ACTIVATIONS}
 _Event = dict[str, Any]
 
 
-class LayerRun(NamedTuple):
-    ms: float
-    outputs: int  # elements given by its products or convolutions; if it has none, by its last node
-
-
 def profile_layers(
-    path: Path, feed: dict[str, np.ndarray], threads: int, layers: Collection[str]
+    path: Path, inputs: Mapping[str, Tensor], threads: int | None, layers: Collection[str]
 ) -> dict[str, LayerRun]:
     """The median time of each of `layers` in one call of a file that halka wrote, and the rest as `OTHER`.
 
     A layer's time includes what the runtime fused into it. One that has no node left is absent.
     """
     nodes, wanted = _Nodes(path), set(layers)
-    runs = _kernel_events(path, feed, threads)
+    runs = _kernel_events(path, inputs, threads)
     times: dict[str, list[float]] = defaultdict(lambda: [0.0] * len(runs), {OTHER: [0.0] * len(runs)})
     products: dict[str, int] = defaultdict(int)
     last = {OTHER: 0}
@@ -58,13 +53,15 @@ def profile_layers(
     return {layer: LayerRun(median(ms), products[layer] or last.get(layer, 0)) for layer, ms in times.items()}
 
 
-def _kernel_events(path: Path, feed: dict[str, np.ndarray], threads: int) -> list[list[_Event]]:
+def _kernel_events(path: Path, inputs: Mapping[str, Tensor], threads: int | None) -> list[list[_Event]]:
     """For each run, an event for each node."""
     with tempfile.TemporaryDirectory(prefix="halka-") as folder:
         options = onnxruntime.SessionOptions()
         options.enable_profiling, options.profile_file_prefix = True, str(Path(folder, "profile"))
-        session = Runner(path, threads, options=options).session
+        runner = Runner(path, threads, options=options)
+        session = runner.session
         try:
+            feed = runner.feed(inputs)
             for _ in range(_WARM_UP + _RUNS):
                 session.run(None, feed)
         finally:

@@ -1,12 +1,8 @@
-"""Timing tables: how long ONNX Runtime takes for one layer on this machine. They are cached on disk."""
+"""One layer's time in ONNX Runtime, for the timing tables."""
 
-import hashlib
-import json
 import math
-import time
-from contextlib import suppress
-from statistics import median
-from typing import Any, NamedTuple
+from functools import partial
+from typing import Any
 
 import numpy as np
 import onnx_ir as ir
@@ -14,59 +10,28 @@ import onnxruntime
 import torch
 from torch import nn
 
-from halka.deadline import check_deadline
-from halka.errors import HalkaError
-from halka.files import cache_folder, staged_file
 from halka.layers import WeightStore
 from halka.numerics import quantize_tensor
 from halka.spec import get_target
 from halka.targets.onnx.builder import MICROSOFT, Builder
 from halka.targets.onnx.weights import Weight
+from halka.targets.timing import EMPTY_CALL, Product, Timings, median_ms
 
 _VERSION = 2  # of the graphs below; tables of another are not read
-_SECONDS, _FEWEST_CALLS, _MOST_CALLS = 0.02, 5, 200
 _GROUP = 32
 
 
-class Product(NamedTuple):
-    """A linear layer, or with a `kernel` a convolution, as it is called."""
-
-    compute: str  # "static" or "dynamic" int8, "blocked" int4, "float", or an embedding's "gather"
-    inputs: int
-    outputs: int
-    positions: tuple[int, ...]  # the rows; or the batch and the input's sides
-    kernel: tuple[int, ...] = ()
-    stride: tuple[int, ...] = ()
-    dilation: tuple[int, ...] = ()
-    groups: int = 1
-    weights: str = ""  # an embedding's format
+def timings(machine: str, threads: int) -> Timings:
+    identity = _VERSION, machine, onnxruntime.__version__, threads
+    return Timings(identity, _as_run, partial(_measure, threads=threads))
 
 
-EMPTY_CALL = Product("nothing", 1, 1, ())
-
-
-class Timings:
-    """`machine` is whatever tells this computer from another that shares the cache."""
-
-    def __init__(self, machine: str, threads: int) -> None:
-        key = hashlib.sha256(repr((_VERSION, machine, onnxruntime.__version__, threads)).encode())
-        self._path, self._threads = cache_folder() / f"timings-{key.hexdigest()[:16]}.json", threads
-        self._known: dict[str, float] = {}
-        with suppress(OSError, ValueError, AttributeError, TypeError):
-            self._known = {k: float(ms) for k, ms in json.loads(self._path.read_bytes()).items() if ms > 0}
-
-    def ms(self, product: Product) -> float:
-        if (key := json.dumps(product)) not in self._known:
-            check_deadline()
-            self._known[key] = _measure(product, self._threads)
-        return self._known[key]
-
-    def save(self) -> None:
-        with (
-            suppress(HalkaError),
-            staged_file(self._path) as scratch,
-        ):  # a cache that can't be written is none
-            scratch.write_text(json.dumps(self._known))
+def _as_run(product: Product) -> Product:
+    """Weights are widened when the file is opened, but for tables and for int4 with dynamic activations."""
+    if product.compute == "gather":
+        return product
+    blocked = (product.compute, product.weights) == ("dynamic", "int4")
+    return product._replace(compute="blocked" if blocked else product.compute, weights="")
 
 
 def _measure(product: Product, threads: int) -> float:
@@ -87,12 +52,7 @@ def _time(build: Any, product: Product, x: np.ndarray, threads: int) -> float:
     options.intra_op_num_threads, options.log_severity_level = threads, 4
     serialized = ir.to_proto(ir.Model(graph, ir_version=10)).SerializeToString()
     session = onnxruntime.InferenceSession(serialized, options, ["CPUExecutionProvider"])
-    times: list[float] = []
-    while len(times) < _FEWEST_CALLS or (sum(times[2:]) < _SECONDS and len(times) < _MOST_CALLS):
-        start = time.perf_counter()
-        session.run(None, {"x": x})
-        times.append(time.perf_counter() - start)
-    return 1000 * median(times[2:])
+    return median_ms(partial(session.run, None, {"x": x}))
 
 
 def _idle(b: Builder, x: ir.Value, product: Product) -> ir.Value:
@@ -142,14 +102,13 @@ def _conv(b: Builder, x: ir.Value, product: Product) -> ir.Value:
         weight = b.op("DequantizeLinear", np.ones(shape, np.int8), scales, zeros, axis=0)
     else:
         x, weight = b.op("Sum", x), b.constant(np.ones(shape, np.float32))
-    pads = [(size - 1) * gap // 2 for size, gap in zip(product.kernel, product.dilation, strict=True)]
     y = b.op(
         "Conv",
         x,
         weight,
         strides=list(product.stride),
         dilations=list(product.dilation),
-        pads=2 * pads,
+        pads=2 * product.padding,
         group=product.groups,
     )
     return b.op("Transpose", b.op("QuantizeLinear", y, 1.0, zero), perm=[0, *range(2, rank + 2), 1])

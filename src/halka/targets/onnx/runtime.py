@@ -1,0 +1,123 @@
+"""ONNX Runtime, as the report and the search see it."""
+
+import tempfile
+from collections.abc import Callable, Collection
+from functools import cached_property, partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+import onnxruntime
+from onnx.external_data_helper import ExternalDataInfo, uses_external_data
+from torch import Tensor, nn
+
+from halka.calibration import Batch, Forward
+from halka.errors import ExportError
+from halka.layers import BlockStore
+from halka.numerics import Format
+from halka.spec import get_target
+from halka.spec.target import fits_blocked_kernel, gathers_packed
+from halka.targets import runtime
+from halka.targets.info import ExportInfo
+from halka.targets.memory import peak_of
+from halka.targets.onnx.export import export_onnx
+from halka.targets.onnx.generator import export_generator
+from halka.targets.onnx.profile import profile_layers
+from halka.targets.onnx.runner import PAST, Runner
+from halka.targets.onnx.timing import timings
+from halka.targets.onnx.usage import ANY_FILE, usage_lines
+from halka.targets.runtime import InputShapes, LayerRun, Preparation, Storage
+from halka.targets.timing import Timings
+
+# Bytes beside the codes: for each output, a scale and a bias; for packed codes, the nodes that unpack them.
+_FOR_AN_OUTPUT = {"linear": 8, "conv": 13, "depthwise": 13, "embedding": 4, "other": 8}
+_FOR_UNPACKING = 1200
+
+
+def export_file(
+    model: nn.Module, path: Path, example: Any, forward: Forward | None = None, cache: bool | None = None
+) -> ExportInfo:
+    """By default, the file has a key-value cache if the model's weights are in GGUF's types."""
+    if any(isinstance(module, BlockStore) for module in model.modules()) if cache is None else cache:
+        return export_generator(model, path)
+    if example is None:
+        raise ExportError(
+            "An ONNX file is traced on an example. Pass one batch: halka.export(model, path, batch)."
+        )
+    return export_onnx(model, path, example, forward)
+
+
+def model_files(path: Path) -> list[Path]:
+    """An ONNX file and the external data files that it names."""
+    graph = onnx.load(path, load_external_data=False).graph
+    names = {ExternalDataInfo(tensor).location for tensor in graph.initializer if uses_external_data(tensor)}
+    return [path, *(path.parent / name for name in sorted(names))]
+
+
+class OnnxRunner(runtime.Runner):
+    @cached_property
+    def opened(self) -> Runner:
+        return Runner(self.path, self.threads)
+
+    @property
+    def files(self) -> list[Path]:
+        return model_files(self.path)
+
+    def shapes(self, example: Batch) -> InputShapes:
+        return self.opened.shapes
+
+    def __call__(self, batch: Batch) -> dict[str, Tensor]:
+        return self.opened(batch.tensors)
+
+    def timed(self, batch: Batch) -> Callable[[], object]:
+        return partial(self.opened.session.run, None, self.opened.feed(batch.tensors))
+
+    def timed_step(self, batch: Batch) -> Callable[[], object] | None:
+        if not self.opened.caches:
+            return None
+        session, feed = self.opened.session, self.opened.feed(batch.tensors)
+        _, *present = session.run(None, feed)
+        pasts = [name for name in feed if name.startswith(PAST)]
+        step = {name: feed[name][:, -1:] for name in ("input_ids", "position_ids")}
+        step |= {name: cache[:, :, :-1].copy() for name, cache in zip(pasts, present, strict=True)}
+        return partial(session.run, None, feed | step)
+
+    def peak_memory(self, batch: Batch) -> int | None:
+        with tempfile.TemporaryDirectory(prefix="halka-") as scratch:
+            arrays = Path(scratch, "feed.npz")
+            np.savez(arrays, *self.opened.feed(batch.tensors).values())
+            return peak_of(Path(__file__).with_name("probe.py"), self.path, arrays, self.threads or 0)
+
+    def profile(self, batch: Batch, layers: Collection[str]) -> dict[str, LayerRun]:
+        return profile_layers(self.path, batch.tensors, self.threads, layers)
+
+    def usage(self, batch: Batch, prepared: Preparation | None, ending: list[str]) -> str:
+        return usage_lines(self.opened, self.path.name, batch, prepared, ending)
+
+
+class OnnxRuntime(runtime.Runtime):
+    target, usage = get_target("onnx"), ANY_FILE
+
+    @property
+    def label(self) -> str:
+        return f"ONNX Runtime {onnxruntime.__version__}"
+
+    @property
+    def versions(self) -> dict[str, str]:
+        return {module.__name__: module.__version__ for module in (onnx, onnxruntime)}
+
+    def export(self, model: nn.Module, path: Path, example: Batch, architecture: nn.Module) -> ExportInfo:
+        return export_file(model, path, example)
+
+    def open(self, path: Path, threads: int | None, architecture: nn.Module | None = None) -> OnnxRunner:
+        return OnnxRunner(path, threads)
+
+    def timings(self, machine: str, threads: int) -> Timings:
+        return timings(machine, threads)
+
+    def storage(self, grid: Format, role: str, activations: str | None, columns: int) -> Storage:
+        blocked = activations == "dynamic" and fits_blocked_kernel(grid)
+        packed = blocked or (role == "embedding" and gathers_packed(grid, columns))
+        each = grid.bits / 8 + ((2.5 if packed else 3) / grid.group_size if grid.group_size else 0)
+        return Storage(each, _FOR_AN_OUTPUT[role], _FOR_UNPACKING * (grid.bits < 8))

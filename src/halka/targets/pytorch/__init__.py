@@ -1,0 +1,1 @@
+"""Checkpoints, for PyTorch with halka's kernels."""

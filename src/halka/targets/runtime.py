@@ -1,0 +1,135 @@
+"""What the report and the search ask of a runtime. GGUF has a path of its own."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+from torch import Tensor, nn
+
+from halka.calibration import Batch
+from halka.numerics import Format
+from halka.spec import Target
+from halka.targets.info import ExportInfo
+from halka.targets.timing import Timings
+
+MODEL_STEM = "model"
+OTHER = "(other)"  # in a profile, the key of the time that belongs to no layer
+
+InputShapes = dict[str, list[int | str]]
+
+
+class LayerRun(NamedTuple):
+    ms: float
+    outputs: int  # elements given by its products or convolutions; if it has none, by its last node
+
+
+class Storage(NamedTuple):
+    """A layer's bytes in a file."""
+
+    for_a_weight: float
+    for_an_output: float
+    fixed: float = 0
+
+
+class Preparation(NamedTuple):
+    """Python that makes a model's inputs, as NumPy arrays."""
+
+    imports: list[str]
+    lines: list[str]
+    inputs: dict[str, str]  # an expression for each
+    tokens: bool = False  # whether all are int64
+
+
+OWN_INPUTS = "# Put your own inputs here, preprocessed as for the original model."
+
+
+@dataclass(eq=False)
+class Runner(ABC):
+    """An exported file. It is read when it is first needed, and stays in memory as long as this does."""
+
+    path: Path
+    threads: int | None
+
+    @property
+    def files(self) -> list[Path]:
+        """All that count toward its size."""
+        return [self.path]
+
+    @abstractmethod
+    def shapes(self, example: Batch) -> InputShapes:
+        """Of the inputs. An axis that may change has a name, and that of the samples is "batch"."""
+
+    @abstractmethod
+    def __call__(self, batch: Batch) -> dict[str, Tensor]:
+        """The outputs by name."""
+
+    @abstractmethod
+    def timed(self, batch: Batch) -> Callable[[], object]:
+        """One call, with nothing left to convert."""
+
+    def timed_step(self, batch: Batch) -> Callable[[], object] | None:
+        """For a file with a key-value cache: the batch's last token alone, after those before it."""
+        return None
+
+    @abstractmethod
+    def peak_memory(self, batch: Batch) -> int | None:
+        """Peak resident bytes of a new process that opens the file and runs it; None if that is not known."""
+
+    @abstractmethod
+    def profile(self, batch: Batch, layers: Collection[str]) -> dict[str, LayerRun]:
+        """The time of each of `layers` that runs in one call, and the rest as `OTHER`."""
+
+    @abstractmethod
+    def usage(self, batch: Batch, prepared: Preparation | None, ending: list[str]) -> str:
+        """Python that runs the file from its folder, on `prepared` inputs if it takes them or else on some
+        like `batch`. The lines of `ending` find the first output as `output`.
+        """
+
+
+class Runtime(ABC):
+    """`architecture` is always the model that was compressed, for files that hold no code of their own."""
+
+    target: Target
+    usage: str  # Python that opens any of its files
+    eager = False  # whether it is PyTorch itself
+    process_seconds = 0.0  # that measuring a file's memory takes, whatever its size
+
+    @property
+    def file_name(self) -> str:
+        return MODEL_STEM + self.target.suffix
+
+    @property
+    @abstractmethod
+    def label(self) -> str:
+        """Its name and version."""
+
+    @property
+    @abstractmethod
+    def versions(self) -> dict[str, str]:
+        """Of its libraries."""
+
+    @property
+    def handicap(self) -> str | None:
+        """Why times taken here would say nothing about the files, if so."""
+        return None
+
+    @abstractmethod
+    def export(self, model: nn.Module, path: Path, example: Batch, architecture: nn.Module) -> ExportInfo:
+        """Write the file, once it has been run and has answered like `model`. Raises ExportError."""
+
+    @abstractmethod
+    def open(self, path: Path, threads: int | None, architecture: nn.Module | None = None) -> Runner: ...
+
+    @abstractmethod
+    def timings(self, machine: str, threads: int) -> Timings:
+        """`machine` is whatever tells this computer from another that shares the cache."""
+
+    @abstractmethod
+    def storage(self, grid: Format, role: str, activations: str | None, columns: int) -> Storage: ...
+
+
+def script(imports: list[str], body: list[str]) -> str:
+    numpy = ["import numpy as np"] * any("np." in line for line in body)
+    return "\n".join([*numpy, *imports, "", *body]) + "\n"
