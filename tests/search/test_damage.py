@@ -13,6 +13,7 @@ from halka.search.formats import OPTIONS
 from halka.search.noise import measure_noise
 from halka.spec import PruneStep, get_target
 from halka.targets.onnx import timing
+from halka.targets.timing import Product
 
 ONNX = get_target("onnx")
 
@@ -103,12 +104,12 @@ def test_a_cut_that_cannot_be_made_is_refused(step, message):
 
 def test_timing_tables_are_measured_once_for_each_machine_and_threads(tmp_path, monkeypatch):
     monkeypatch.setenv("HALKA_CACHE", str(tmp_path))
-    product, tables = timing.Product("static", 64, 64, (8,)), timing.Timings("a", 1)
+    product, tables = Product("static", 64, 64, (8,)), timing.timings("a", 1)
     measured = tables.ms(product)
     tables.save()
-    monkeypatch.setattr(timing, "_measure", lambda *_: -1)
-    assert timing.Timings("a", 1).ms(product) == measured > 0
-    assert timing.Timings("b", 1).ms(product) == timing.Timings("a", 2).ms(product) == -1
+    monkeypatch.setattr(timing, "_measure", lambda *_, **__: -1)
+    assert timing.timings("a", 1).ms(product) == measured > 0
+    assert timing.timings("b", 1).ms(product) == timing.timings("a", 2).ms(product) == -1
     (file,) = tmp_path.iterdir()
     file.write_text("[1,")
-    assert timing.Timings("a", 1).ms(product) == -1
+    assert timing.timings("a", 1).ms(product) == -1

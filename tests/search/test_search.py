@@ -14,7 +14,7 @@ import halka
 from halka import deadline
 from halka.cli import app
 from halka.errors import DataError, RecipeError
-from halka.search import build, trials
+from halka.search import build, distill
 from halka.spec import Budget
 
 
@@ -60,7 +60,7 @@ def file_of(result, folder):
 
 @pytest.fixture
 def short_lessons(monkeypatch):
-    monkeypatch.setattr(trials, "_SHORTEST_LESSON", 3)
+    monkeypatch.setattr(distill, "_SHORTEST_LESSON", 3)
 
 
 def test_the_smallest_model_within_a_drop_and_its_recipe(tmp_path):
@@ -257,7 +257,7 @@ def test_a_time_that_is_too_short_for_any_file_is_called_so(command, tmp_path):
     ],
 )
 def test_a_bad_budget_is_refused_before_any_work(monkeypatch, budget, error, message):
-    monkeypatch.setattr("halka.report.setting.export_onnx", lambda *_: pytest.fail("work began"))
+    monkeypatch.setattr("halka.report.setting.Setting.export", lambda *_: pytest.fail("work began"))
     with pytest.raises(error, match=message):
         search(**budget)
 

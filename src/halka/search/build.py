@@ -15,10 +15,11 @@ from halka.errors import CheckpointError
 from halka.layers import ledger_of, make_plain, renamed, unpack_sparse, weight_names, working_copy
 from halka.pipeline import run_recipe
 from halka.pruning import Atlas, start_run
+from halka.pruning.state import Run
 from halka.report.setting import Setting
 from halka.search.formats import Option
 from halka.search.menu import Plan
-from halka.spec import Draw, PruneStep, Recipe, Target
+from halka.spec import Draw, PruneStep, Recipe
 from halka.training import Lessons
 
 _IN_FLOAT = "computes in float, with compressed weights: the search found integers here not worth their cost"
@@ -27,7 +28,6 @@ _IN_FLOAT = "computes in float, with compressed weights: the search found intege
 @dataclass
 class Builder:
     setting: Setting
-    target: Target
     batches: Spool
     training: Any
     draw: Draw
@@ -37,19 +37,23 @@ class Builder:
     prune_samples: int = 0
     quantize_samples: int = 0
     _atlas: Atlas | None = None
-    _pruned: dict[str, nn.Module] = field(default_factory=dict)  # the last one, by its step
+    _pruned: dict[str, nn.Module] = field(default_factory=dict)  # the last one, by what was cut
 
     def __post_init__(self) -> None:
-        self.original = self.setting.task.model
+        self.original, self.target = self.setting.task.model, self.setting.runtime.target
         self.plain = make_plain(unpack_sparse(working_copy(self.original))[0])
+
+    def start_pruning(self) -> Run:
+        """A copy of the original to try cuts on."""
+        step = PruneStep(amount=0.5, **self.selection)  # type: ignore[arg-type]
+        batches = self.batches.head(self.prune_samples)
+        torch.manual_seed(self.seed)
+        return start_run(self.original, batches, None, step, self.target, self.device)
 
     @property
     def atlas(self) -> Atlas:
         if self._atlas is None:
-            step = PruneStep(amount=0.5, **self.selection)  # type: ignore[arg-type]
-            batches = self.batches.head(self.prune_samples)
-            torch.manual_seed(self.seed)
-            self._atlas = Atlas(start_run(self.original, batches, None, step, self.target, self.device))
+            self._atlas = Atlas(self.start_pruning())
         return self._atlas
 
     def int8(self) -> nn.Module:
@@ -59,18 +63,31 @@ class Builder:
     def prune(self, plan: Plan, samples: int) -> nn.Module:
         if not plan.prunes:
             return self.original
-        cuts = {"widths": plan.widths, "drop": plan.drop}
-        step = {k: v for k, v in cuts.items() if v} | {"samples": samples, **self.selection}
-        if repr(step) not in self._pruned:
+        if (key := repr((plan.widths, plan.drop, plan.zeros, samples))) not in self._pruned:
             self._pruned.clear()
-            atlas = self.atlas if samples == self.prune_samples else None
-            self._pruned[repr(step)] = self._run(self.original, "prune", step, atlas=atlas)
-        return self._pruned[repr(step)]
+            self._pruned[key] = self._with_zeros(self._cut(plan, samples), plan, samples)
+        return self._pruned[key]
+
+    def _cut(self, plan: Plan, samples: int) -> nn.Module:
+        cuts = {"widths": plan.widths, "drop": plan.drop}
+        if not any(cuts.values()):
+            return self.original
+        step = {k: v for k, v in cuts.items() if v} | {"samples": samples, **self.selection}
+        atlas = self.atlas if samples == self.prune_samples else None
+        return self._run(self.original, "prune", step, atlas=atlas)
+
+    def _with_zeros(self, model: nn.Module, plan: Plan, samples: int) -> nn.Module:
+        names, spared = self._names(model), self._spared(model, plan)
+        for structure, amounts in plan.zeros.items():
+            zeros = {names[name]: amount for name, amount in amounts.items()}
+            step = {"structure": structure, "zeros": zeros, "samples": samples, **spared}
+            model = self._run(model, "prune", step)
+        return model
 
     def quantize(self, model: nn.Module, plan: Plan) -> nn.Module:
         names, by_option = self._names(model), defaultdict(list)
         for name, option in plan.formats.items():
-            by_option[option].append(_selector(names[name]))
+            by_option[option.dense].append(_selector(names[name]))
         usual, *others = sorted(by_option, key=lambda option: -len(by_option[option]))
         step = _settings(usual) | self._quantize_step() | self._spared(model, plan)
         if others:

@@ -8,6 +8,10 @@ from contextlib import contextmanager
 
 from halka.deadline import within
 
+# The phases of a rung, in order.
+MEASURING = ("exporting", "timing", "evaluating")
+BUILDING = ("pruning", "quantizing", *MEASURING)
+
 
 class Clock:
     """Attributes:

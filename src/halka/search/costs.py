@@ -12,19 +12,13 @@ from torch import Tensor, nn
 from halka.calibration import run_checked
 from halka.layers import role_of, weight_names
 from halka.report.machine import this_machine
-from halka.report.quality import as_exported
 from halka.report.setting import Setting
 from halka.search.formats import OPTIONS, Option
-from halka.spec import Target
-from halka.spec.target import gathers_packed
-from halka.targets.onnx import Runner
-from halka.targets.onnx.profile import OTHER, LayerRun, profile_layers
-from halka.targets.onnx.timing import EMPTY_CALL, Product, Timings
+from halka.targets.pytorch.eager import as_exported
+from halka.targets.runtime import OTHER, LayerRun
+from halka.targets.timing import EMPTY_CALL, Product
 
 _SHARES = (1 / 8, 1 / 2, 1)  # of a width, at which it is timed; the rest are interpolated
-# Bytes beside the codes: for each output, a scale and a bias; for packed codes, the nodes that unpack them.
-_FOR_AN_OUTPUT = {"linear": 8, "conv": 13, "depthwise": 13, "embedding": 4, "other": 8}
-_FOR_UNPACKING = 1200
 # Narrow weights take memory and time to open. Counted as this much slower, they are used only where needed.
 _WIDENING = 0.015
 
@@ -43,11 +37,11 @@ class _Layer:
 class Costs:
     """`model` is the original, made plain. Tables are [input widths, output widths, options]."""
 
-    def __init__(self, model: nn.Module, setting: Setting, target: Target) -> None:
-        self._target, self._timings = target, Timings(repr(this_machine().cpu), setting.threads)
+    def __init__(self, model: nn.Module, setting: Setting) -> None:
+        self._runtime = setting.runtime
+        self._timings = self._runtime.timings(repr(this_machine().cpu), setting.threads)
         modules = {name: module for name, module in model.named_modules() if weight_names(module)}
-        feed = Runner(setting.original_file, 1).feed(setting.timed.tensors)
-        profile = profile_layers(setting.original_file, feed, setting.threads, modules)
+        profile = setting.open(setting.original_file).profile(setting.timed, modules)
         shapes, seen = _input_shapes(model, modules, setting), set[int]()
         self.layers: dict[str, _Layer] = {}
         for name, module in modules.items():
@@ -101,13 +95,11 @@ class Costs:
         if layer.role == "embedding":  # its outputs are its columns
             inputs, outputs = outputs, inputs
         for option in options:
-            grid = option.grid(self._target, layer.role)
-            packed = option.compute == "blocked" or (
-                layer.role == "embedding" and gathers_packed(grid, layer.columns)
-            )
-            each = grid.bits / 8 + ((2.5 if packed else 3) / grid.group_size if grid.group_size else 0)
-            table = layer.weights * each * np.outer(inputs, outputs) + _FOR_UNPACKING * (grid.bits < 8)
-            table += _FOR_AN_OUTPUT[layer.role] * layer.outputs * outputs * (layer.weights > 0)
+            grid = option.grid(self._runtime.target, layer.role)
+            storage = self._runtime.storage(grid, layer.role, option.activations, layer.columns)
+            each = storage.for_a_weight * (1 - option.zeros) + (1 / 8 if option.zeros else 0)  # and the mask
+            table = layer.weights * each * np.outer(inputs, outputs) + storage.fixed
+            table += storage.for_an_output * layer.outputs * outputs * (layer.weights > 0)
             if layer.role == "linear" and option.activations:
                 table += 4 * layer.columns * inputs[:, None]
             tables.append(table.T if layer.role == "embedding" else table)
@@ -119,9 +111,10 @@ def _interpolated(shares: np.ndarray, knots: tuple[float, ...], times: np.ndarra
 
 
 def _computed(product: Product, role: str, option: Option) -> Product:
-    if role == "embedding":
-        return product._replace(weights=option.weights)
-    return product._replace(compute=option.compute)
+    compute = product.compute if role == "embedding" else option.activations or "float"
+    return product._replace(
+        compute=compute, weights=option.weights, structure=option.structure, zeros=option.zeros
+    )
 
 
 def _input_shapes(model: nn.Module, layers: dict[str, nn.Module], setting: Setting) -> dict[str, list[Any]]:

@@ -1,4 +1,4 @@
-"""What each width, and each dropped block, would do to a model's outputs."""
+"""What each width, each dropped block and each share of zeros would do to a model's outputs."""
 
 from contextlib import suppress
 
@@ -6,8 +6,11 @@ import numpy as np
 from pydantic import BaseModel
 
 from halka.deadline import OutOfTime
+from halka.errors import ModelError
 from halka.graph import ChannelGroup
-from halka.pruning import Atlas
+from halka.pruning import Atlas, damage_of_zeros
+from halka.pruning.state import Run
+from halka.search.formats import AMOUNTS, SPARSE
 
 # Shares of a group to keep. They are close where a model with little slack will end, and where one with much.
 _SHARES = (*np.linspace(1, 0.25, 13), 0.2, 0.16, 0.125, 0.09, 0.06, 0.03, 0)
@@ -35,6 +38,7 @@ class Block(BaseModel):
 class Cuts(BaseModel):
     groups: list[Widths] = []
     blocks: list[Block] = []
+    zeros: dict[str, dict[str, list[float]]] = {}  # by layer and structure, the damage of each of `AMOUNTS`
     frozen: dict[str, str] = {}  # why a group or block is no choice
     complete: bool = True  # whether there was time for everything
 
@@ -56,6 +60,17 @@ def measure_cuts(atlas: Atlas, interest: float) -> Cuts:
     late = [group.name for group in atlas.levels if group.name not in measured]
     cuts.frozen = dict.fromkeys(late, "there was no time to measure it") | atlas.ledger.frozen
     return cuts
+
+
+def measure_zeros(cuts: Cuts, run: Run) -> None:
+    """Add as many layers to `cuts` as there is time for."""
+    try:
+        for name, curves in damage_of_zeros(run, {role: list(x) for role, x in SPARSE.items()}, AMOUNTS):
+            cuts.zeros[name] = curves
+    except ModelError as error:
+        cuts.frozen.setdefault("", str(error).rstrip("."))
+    except OutOfTime:
+        cuts.complete = False
 
 
 def _widths(group: ChannelGroup, levels: np.ndarray, damage: np.ndarray) -> Widths:

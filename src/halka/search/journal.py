@@ -14,13 +14,13 @@ from pydantic import BaseModel, ConfigDict
 
 from halka.files import staged_file
 from halka.report.changes import ChangedSample
-from halka.report.folder import CHECKPOINT, ONNX_FILE
+from halka.report.folder import CHECKPOINT
 from halka.report.schema import Rung
 from halka.search.cuts import Cuts
 from halka.search.menu import Plan
 from halka.search.noise import Noise
 
-_VERSION = 1
+_VERSION = 2
 _FILE = "journal.json"
 
 
@@ -62,12 +62,13 @@ class Findings(BaseModel):
 
 
 class Journal:
-    def __init__(self, parent: Path, identity: object) -> None:
+    def __init__(self, parent: Path, identity: object, file_name: str) -> None:
+        """`file_name` is that of each rung's exported file."""
         key = hashlib.sha256(repr((_VERSION, version("halka"), identity)).encode()).hexdigest()[:16]
         self.folder, self.found = parent / f"search-{key}", Findings()
         with suppress(OSError, ValueError):
             found = Findings.model_validate_json((self.folder / _FILE).read_bytes())
-            files = (self.place(n) / x for n in range(len(found.attempts)) for x in (ONNX_FILE, CHECKPOINT))
+            files = (self.place(n) / x for n in range(len(found.attempts)) for x in (file_name, CHECKPOINT))
             if found.cuts and not found.cuts.complete:  # what followed rested on too little
                 found = Findings(samples=found.samples, noise=found.noise, attempts=found.attempts[:1])
             if all(file.is_file() for file in files):

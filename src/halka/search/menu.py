@@ -1,6 +1,7 @@
 """All of a model's choices as one knapsack, whose resources are damage, milliseconds and bytes."""
 
 from functools import reduce
+from itertools import product
 
 import numpy as np
 from pydantic import BaseModel
@@ -9,13 +10,14 @@ from halka.numerics import Format
 from halka.report.terminal import count_text
 from halka.search.costs import Costs
 from halka.search.cuts import Cuts
-from halka.search.formats import OPTIONS, Option
+from halka.search.formats import AMOUNTS, OPTIONS, SPARSE, Option
 from halka.search.noise import Family, Noise, Site
 from halka.solvers.knapsack import Knapsack
 
 DAMAGE, MS, BYTES = range(3)
 _NEGLIGIBLE = 0.003  # of the damage allowed: less is not worth a choice
 _MOST_ENTRIES = 4000  # of a table over several layers' formats
+_FASTER = 0.9  # of another option's time: more is not worth a choice
 _UNTOUCHED = Option("fp32")
 
 
@@ -29,7 +31,16 @@ class Plan(BaseModel):
 
     @property
     def prunes(self) -> bool:
-        return bool(self.widths or self.drop)
+        return bool(self.widths or self.drop or self.zeros)
+
+    @property
+    def zeros(self) -> dict[str, dict[str, float]]:
+        """By structure and layer."""
+        found: dict[str, dict[str, float]] = {}
+        for name, option in self.formats.items():
+            if option.zeros:
+                found.setdefault(option.structure, {})[name] = option.zeros
+        return found
 
     def same_as(self, other: "Plan") -> bool:
         return (self.widths, self.drop, self.formats) == (other.widths, other.drop, other.formats)
@@ -37,7 +48,11 @@ class Plan(BaseModel):
     def __str__(self) -> str:
         bits = sorted({Format(option.weights).bits for option in self.formats.values()})
         parts = [f"{bits[0]}–{bits[-1]} bits" if len(bits) > 1 else f"{bits[0]} bits"]
-        for count, noun, what in ((len(self.widths), "group", "cut"), (len(self.drop), "block", "dropped")):
+        for count, noun, what in (
+            (len(self.widths), "group", "cut"),
+            (len(self.drop), "block", "dropped"),
+            (sum(map(len, self.zeros.values())), "layer", "sparse"),
+        ):
             parts += [f"{count_text(count, noun)} {what}"] * (count > 0)
         return ", ".join(parts)
 
@@ -63,9 +78,11 @@ class Menu:
         for family in noise.families:
             sites = [site for site in noise.sites if set(site.layers) & set(family.layers)]
             worth = self._worth_having(family, sites, small, most, size_matters)
-            item, options = sack.item(len(worth)), [OPTIONS[family.role][index] for index in worth]
-            self._formats |= dict.fromkeys(family.layers, (item, options))
-            self._add([item], _damage([family.weights[index] for index in worth]), family.layers)
+            damage = {OPTIONS[family.role][index]: family.weights[index] for index in worth}
+            damage |= self._sparse(family, cuts, list(damage), most, size_matters)
+            item = sack.item(len(damage))
+            self._formats |= dict.fromkeys(family.layers, (item, list(damage)))
+            self._add([item], _damage(list(damage.values())), family.layers)
         for site in noise.sites:
             self._add_site(site)
         fixed = sack.item(1), [_UNTOUCHED]
@@ -103,8 +120,8 @@ class Menu:
         self, family: Family, sites: list[Site], small: float, most: float, size_matters: bool
     ) -> list[int]:
         """Positions among the role's options: the first, and those that could beat it in some way."""
-        options, whole = OPTIONS[family.role], np.ones(1)
-        ms = np.sum([self._costs.ms(name, whole, whole, options)[0, 0] for name in family.layers], axis=0)
+        options = OPTIONS[family.role]
+        ms = self._ms(family, options)
         rounding = sum(site.static for site in sites)
 
         def worth(option: Option, damage: float, time: float) -> bool:
@@ -112,10 +129,33 @@ class Menu:
             if option.activations == options[0].activations and narrow:
                 return size_matters or family.role == "embedding"
             exacter = rounding + family.weights[0] - damage > small
-            return time < 0.9 * ms[0] or (exacter and (size_matters or not narrow))
+            return time < _FASTER * ms[0] or (exacter and (size_matters or not narrow))
 
         facts = enumerate(zip(options, family.weights, ms, strict=True))
         return [index for index, each in facts if not index or (each[1] <= most and worth(*each))]
+
+    def _sparse(
+        self, family: Family, cuts: Cuts, dense: list[Option], most: float, size_matters: bool
+    ) -> dict[Option, float]:
+        """The options with zeros that could beat the `dense` ones, and their damage."""
+        found, rounding = {}, dict(zip(OPTIONS[family.role], family.weights, strict=True))
+        measured = all(name in cuts.zeros for name in family.layers)
+        for structure, formats in SPARSE[family.role].items() if measured else ():
+            curve = np.sum([cuts.zeros[name][structure] for name in family.layers], axis=0)
+            for base, (amount, damage) in product(formats, zip(AMOUNTS, curve.tolist(), strict=True)):
+                option, rival = (
+                    base._replace(structure=structure, zeros=amount),
+                    base if base in dense else dense[0],
+                )
+                if damage + rounding[base] <= most:
+                    ours, theirs = self._ms(family, [option, rival])
+                    if size_matters or ours < _FASTER * theirs:
+                        found[option] = damage + rounding[base]
+        return found
+
+    def _ms(self, family: Family, options: list[Option]) -> np.ndarray:
+        whole = np.ones(1)
+        return np.sum([self._costs.ms(name, whole, whole, options)[0, 0] for name in family.layers], axis=0)
 
     def _add(self, items: list[int], table: np.ndarray, layers: list[str]) -> None:
         """A cost that goes away with a block that holds all of `layers`."""
@@ -152,7 +192,12 @@ class Menu:
                 items.append(self._knapsack.item(1))
                 widths.append(np.ones(1))
         ms, size = (cost(name, widths[0], widths[1], options) for cost in (self._costs.ms, self._costs.bytes))
-        self._add([*items, item], np.stack([np.zeros_like(ms), ms, size], -1), [name])
+        table = np.stack([np.zeros_like(ms), ms, size], -1)
+        # Zeros and a cut would take the same slack twice, and were measured apart. Without such entries, the
+        # program also grows by just one for each option with zeros.
+        sparse = [option.zeros > 0 for option in options]
+        table[1:, :, sparse] = table[:, 1:, sparse] = np.inf
+        self._add([*items, item], table, [name])
 
 
 def _damage(values: "list[float] | np.ndarray") -> np.ndarray:

@@ -18,31 +18,32 @@ from halka.calibration.shards import digest
 from halka.calibration.shelf import Recording, Shelf
 from halka.deadline import OutOfTime
 from halka.errors import BudgetError, DataError, HalkaError, ModelError
+from halka.kernels import unannounced
 from halka.layers import ledger_of, stores_of
 from halka.pipeline.data import default_samples
 from halka.progress import say
-from halka.report.folder import CHECKPOINT
-from halka.report.quality import run_module
 from halka.report.schema import SearchSummary
 from halka.report.setting import Candidate, Setting
 from halka.search.build import Builder
-from halka.search.clock import Clock
+from halka.search.clock import MEASURING, Clock
 from halka.search.costs import Costs
-from halka.search.cuts import Cuts, measure_cuts
+from halka.search.cuts import Cuts, measure_cuts, measure_zeros
 from halka.search.journal import Journal
 from halka.search.ladder import Ladder, expected_damage
 from halka.search.menu import Menu
 from halka.search.noise import measure_noise
-from halka.search.trials import MEASURING, Trials
+from halka.search.trials import Trials
 from halka.search.verdict import check_provable, statements
 from halka.search.walk import walk
-from halka.spec import Budget, Draw, Target
+from halka.spec import Budget, Draw
+from halka.targets.pytorch.eager import run_module
 from halka.tasks import Task
 
 _USUAL_SECONDS = 1800  # what samples are counted for, where there is no limit
 _PASSES = 100  # of the original over the samples to prune on would fill the time
 _FEWEST_SAMPLES, _NOISE_SAMPLES, _TRAINING_SAMPLES = 32, 64, 24_000
-_SHARE_FOR_CUTS = 0.5  # of the time that is left
+# Of the time that is left: for measuring cuts alone, and for cuts and then zeros.
+_SHARE_FOR_CUTS, _SHARE_FOR_EACH = 0.5, 0.3
 
 
 def draw_for(task: Task, samples: int | None) -> Draw:
@@ -53,7 +54,6 @@ def draw_for(task: Task, samples: int | None) -> Draw:
 def search(
     setting: Setting,
     budget: Budget,
-    target: Target,
     folder: Path,
     state: Path,
     started: float,
@@ -72,6 +72,7 @@ def search(
         stack.enter_context(torch.random.fork_rng(devices=[]))
         stack.enter_context(torch.inference_mode(False))
         stack.enter_context(torch.no_grad())
+        stack.enter_context(unannounced())
         if setting.evaluation:
             setting.evaluation.remember(stack.enter_context(Shelf()))
         expected = check_budget(setting, budget)
@@ -81,16 +82,15 @@ def search(
             rest = iter_batches(setting.task.model, training, setting.forward)
             training = Recording(batches, rest, stack.enter_context(Shelf()))
         draw = draw_for(setting.task, samples)
-        builder = Builder(setting, target, batches, training, draw, selection, device, seed)
+        builder = Builder(setting, batches, training, draw, selection, device, seed)
         limits = budget.model_dump(exclude={"time_limit"})
-        journal = Journal(state, (_fingerprint(setting), limits, target.name, selection, samples, seed))
+        identity = _fingerprint(setting), limits, setting.runtime.label, selection, samples, seed
+        journal = Journal(state, identity, setting.runtime.file_name)
         run = _Search(builder, budget, journal, clock, samples, expected)
         trials, ended = run.go()
         position = trials.best
         model, attempt = trials.model(position), journal.found.attempts[position]
-    shutil.copytree(
-        journal.place(position), folder, dirs_exist_ok=True, ignore=shutil.ignore_patterns(CHECKPOINT)
-    )
+    shutil.copytree(journal.place(position), folder, dirs_exist_ok=True)
     if ended == "finished" and not attempt.passed:  # more time, or a quieter machine, deserves a fresh start
         shutil.rmtree(journal.folder)
     ledger, rungs = ledger_of(model), [each.rung for each in journal.found.attempts]
@@ -210,7 +210,7 @@ class _Search:
             self._journal.save()
         noise, size_matters = found.noise, bool(self._budget.max_size) or self._budget.prefer == "size"
         with clock.phase("timing layers", math.inf if found.attempts else clock.left()):
-            costs = Costs(builder.plain, builder.setting, builder.target)
+            costs = Costs(builder.plain, builder.setting)
 
             def menu(cuts: Cuts, allowed: float, most: float) -> Menu:
                 with clock.phase("timing layers", math.inf):
@@ -219,15 +219,20 @@ class _Search:
             return Ladder(self._budget, self._expected, menu, self._cuts)
 
     def _cuts(self) -> Cuts:
-        found, clock = self._journal.found, self._clock
+        builder, found, clock = self._builder, self._journal.found, self._clock
         if found.cuts is None:
-            with clock.phase("measuring damage", _SHARE_FOR_CUTS * clock.left()):
+            share = _SHARE_FOR_EACH if builder.target.skips_zeros else _SHARE_FOR_CUTS
+            with clock.phase("measuring damage", share * clock.left()):
                 try:
-                    found.cuts = measure_cuts(self._builder.atlas, self._expected)
+                    cuts = measure_cuts(builder.atlas, self._expected)
                 except ModelError as error:
-                    found.cuts = Cuts(frozen={"": str(error).partition(" structure=")[0].rstrip(".")})
+                    cuts = Cuts(frozen={"": str(error).rstrip(".")})
                 except OutOfTime:
-                    found.cuts = Cuts(frozen={"": "there was no time to measure it"}, complete=False)
+                    cuts = Cuts(frozen={"": "there was no time to measure it"}, complete=False)
+            if builder.target.skips_zeros:
+                with clock.phase("measuring damage", share * clock.left()):
+                    measure_zeros(cuts, builder.start_pruning())
+            found.cuts = cuts
             self._journal.save()
         return found.cuts
 
@@ -246,7 +251,8 @@ def _report_seconds(setting: Setting) -> float:
     timed, started = setting.timed, time.perf_counter()
     run_module(setting.task.model, timed)
     call = time.perf_counter() - started
-    return 8 + 0.7 * setting.export_seconds + 80 * call + setting.original_file.stat().st_size / 15e6
+    fixed = 8 + 2 * setting.runtime.process_seconds
+    return fixed + 0.7 * setting.export_seconds + 80 * call + setting.original_file.stat().st_size / 15e6
 
 
 def _fingerprint(setting: Setting) -> tuple[object, ...]:

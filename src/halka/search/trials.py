@@ -7,32 +7,24 @@ from functools import partial
 from torch import nn
 
 from halka.checkpoint import load_checkpoint, save_checkpoint
-from halka.errors import ExportError, HalkaError, ModelError
+from halka.errors import ExportError, ModelError
 from halka.layers import ledger_of
 from halka.progress import say, stage
-from halka.report.folder import CHECKPOINT, ONNX_FILE
-from halka.report.latency import time_calls
-from halka.report.quality import file_predictor
+from halka.report.folder import CHECKPOINT
+from halka.report.measure import time_runners
 from halka.report.schema import Rung
 from halka.report.terminal import rung_text
 from halka.search.build import Builder
-from halka.search.clock import Clock
-from halka.search.journal import Attempt, Journal, Lesson
+from halka.search.clock import BUILDING, MEASURING, Clock
+from halka.search.distill import Distiller
+from halka.search.journal import Attempt, Journal
 from halka.search.ladder import Ladder
 from halka.search.menu import DAMAGE, Plan
 from halka.search.verdict import is_better, overshoot, quality_misses, size_and_speed_misses
 from halka.spec import Budget
-from halka.targets.onnx import Runner, export_onnx
 
-MEASURING = ("exporting", "timing", "evaluating")
-_BUILDING = ("pruning", "quantizing", *MEASURING)
 _BEYOND_MENDING = 1.3  # times the limit
 _MOST_MISSES = 3  # of the limits on size and speed, before they are given up
-_FEWEST_SAMPLES, _ENOUGH_SAMPLES, _ENOUGH_PASSES = 2000, 60_000, 30  # to distill on
-_SHORTEST_LESSON = 10  # seconds
-# A sample costs training, and pruning afresh, about as much as so many runs of the original.
-_PASSES_IN_A_STEP, _PASSES_IN_A_REFIT = 3, 8
-_SHARE_FOR_REFIT = 0.8  # of the time that is left
 
 
 class Trials:
@@ -47,10 +39,11 @@ class Trials:
     ) -> None:
         """`pace` is the seconds that the original takes for a sample."""
         self._budget, self._builder, self._ladder, self._journal = budget, builder, ladder, journal
-        self._clock, self._pace, self._setting = clock, pace, builder.setting
+        self._clock, self._setting = clock, builder.setting
         self._attempts, self._replayed = journal.found.attempts, 0
         self._models: dict[int, nn.Module] = {}
         self.cut_short, self.notes = False, list[str]()
+        self._distiller = Distiller(builder, journal, clock, pace, self.notes)
 
     def plain(self, model: Callable[[], nn.Module], confidence: float) -> None:
         """The int8 recipe comes first, so that there is soon something to show."""
@@ -74,7 +67,7 @@ class Trials:
         if not self._budget.limits_quality:
             return None
         # A few long steps get further than many short ones that there is no time for.
-        rungs_left = self._clock.left() / self._clock.forecast(*_BUILDING)
+        rungs_left = self._clock.left() / self._clock.forecast(*BUILDING)
         self._ladder.strides = 1.6 if rungs_left < 4 else 1
         for _ in range(_MOST_MISSES):
             found = self._try("above", partial(self._ladder.above, rung.plan), confidence, distill)
@@ -132,7 +125,7 @@ class Trials:
         clock, lesson = self._clock, self._journal.found.lesson
         if (distill and self._budget.time_limit is None) or (lesson and not distill):
             return None
-        if clock.left(*_BUILDING[distill:]) < 0:
+        if clock.left(*BUILDING[distill:]) < 0:
             self.cut_short |= not distill
             return None
         with clock.phase("planning", clock.left(*MEASURING)):
@@ -140,7 +133,7 @@ class Trials:
         if plan is None:
             return None
         new = not any(plan.same_as(each.plan) for each in self._attempts)
-        if not (new or distill) or (new and clock.left(*_BUILDING) < 0):
+        if not (new or distill) or (new and clock.left(*BUILDING) < 0):
             return None
         try:
             model = self._build(plan, new, distill)
@@ -148,11 +141,8 @@ class Trials:
         except (ModelError, ExportError) as error:
             self.notes.append(f"The search gave up a candidate ({plan}). {error}")
             found = None
-        self._end_lesson()
+        self._distiller.end()
         return found
-
-    def _seconds_for(self, samples: float) -> float:
-        return _PASSES_IN_A_STEP * self._pace * samples
 
     def _build(self, plan: Plan, new: bool, distill: bool) -> nn.Module | None:
         """A pruned model is distilled in float, which is quicker; another has only its rounding to mend.
@@ -160,86 +150,42 @@ class Trials:
         None if that would be a model which has been tried.
         """
         builder, clock, trained = self._builder, self._clock, None
-        samples = self._lesson(plan).samples if distill else builder.prune_samples
+        samples = self._distiller.lesson(plan).samples if distill else builder.prune_samples
         more = samples > builder.prune_samples
         phase = "distilling" if more else "pruning" if new and plan.prunes else "planning"
-        with clock.phase(phase, clock.left(*_BUILDING[1:])):
+        with clock.phase(phase, clock.left(*BUILDING[1:])):
             model = builder.prune(plan, samples)
         if distill and plan.prunes:
-            trained = self._train(model, plan, clock.left(*_BUILDING[1:]))
+            trained = self._distiller.train(model, plan, clock.left(*BUILDING[1:]))
             if trained is None and not (new or more):
                 return None
         with clock.phase("quantizing", clock.left(*MEASURING)):
             model = builder.quantize(model if trained is None else trained, plan)
         if distill and not plan.prunes:
-            trained = self._train(model, plan, clock.left(*MEASURING))
+            trained = self._distiller.train(model, plan, clock.left(*MEASURING))
             return model if trained is None and new else trained
         return model
 
-    def _lesson(self, plan: Plan) -> Lesson:
-        """A refit on more samples wins more in a minute than gradient steps do, so it comes first."""
-        builder, found = self._builder, self._journal.found
-        if found.lesson is None:
-            seconds = _SHARE_FOR_REFIT * self._clock.left(*_BUILDING)
-            samples = builder.batches.head(max(1, int(seconds / _PASSES_IN_A_REFIT / self._pace))).samples
-            worth = plan.prunes and samples > 1.5 * builder.prune_samples
-            found.lesson = Lesson(plan=plan, samples=samples if worth else builder.prune_samples)
-            self._journal.save()
-        return found.lesson
-
-    def _train(self, model: nn.Module, plan: Plan, left: float) -> nn.Module | None:
-        lesson, clock = self._lesson(plan), self._clock
-        if lesson.seconds is None:
-            if left < max(self._seconds_for(_FEWEST_SAMPLES), _SHORTEST_LESSON):
-                return None
-            known = getattr(self._builder.training, "samples", None) or self._builder.batches.samples
-            enough = max(self._seconds_for(min(_ENOUGH_SAMPLES, _ENOUGH_PASSES * known)), _SHORTEST_LESSON)
-            room_for_another = left > 2 * enough + clock.forecast(*_BUILDING)
-            lesson.seconds = enough if room_for_another else min(0.97 * left, 2 * enough)
-            self._journal.save()
-        try:
-            with clock.phase("distilling", left):
-                trained = self._builder.distill(
-                    model, plan, lesson.seconds, self._journal.folder / "training"
-                )
-        except HalkaError as error:
-            self.notes.append(f"The model could not be trained. {error}")
-            return None
-        if trained is None:
-            self.notes.append("Training did not bring the model's outputs nearer to the original's.")
-        return trained
-
-    def _was_distilled(self, model: nn.Module) -> bool:
-        now, before = ledger_of(model), ledger_of(self._builder.original)
-        return len(now.training) > len(before.training) or now.samples > max(
-            before.samples, self._builder.prune_samples
-        )
-
-    def _end_lesson(self) -> None:
-        self._journal.found.lesson = None
-        self._journal.save()
-        shutil.rmtree(self._journal.folder / "training", ignore_errors=True)
-
     def _measure(self, move: str, plan: Plan, model: nn.Module, confidence: float) -> Attempt:
         setting, clock, position = self._setting, self._clock, len(self._attempts)
-        file = self._journal.place(position) / ONNX_FILE
+        file = self._journal.place(position) / setting.runtime.file_name
         shutil.rmtree(file.parent, ignore_errors=True)
         with (
             clock.phase("exporting", clock.left("exporting") + 0.3 * clock.last["exporting"]),
             stage("Exporting"),
         ):
-            exported = export_onnx(model, file, setting.example)
-            save_checkpoint(model, file.with_name(CHECKPOINT))
+            exported = setting.export(model, file)
+            if file.name != CHECKPOINT:
+                save_checkpoint(model, file.with_name(CHECKPOINT))
         with clock.phase("timing", clock.left()):
-            runners = [Runner(path, setting.threads) for path in (setting.original_file, file)]
-            feeds = [runner.feed(setting.timed.tensors) for runner in runners]
-            calls = [partial(r.session.run, None, feed) for r, feed in zip(runners, feeds, strict=True)]
-            before, after = time_calls(calls)
+            runner = setting.open(file)
+            files = [(each, setting.timed) for each in (setting.open(setting.original_file), runner)]
+            (before, after), _ = time_runners(files, [], setting.threads)
         size = sum(part.stat().st_size for part in exported.files)
         predicted = self._ladder.predict(plan) if position else (size, before.median_ms / after.median_ms)
         rung = Rung(
             name=str(position + 1),
-            summary=str(plan) + ", distilled" * self._was_distilled(model),
+            summary=str(plan) + ", distilled" * self._distiller.was_distilled(model),
             bytes=size,
             latency=after,
             original_latency=before,
@@ -259,7 +205,7 @@ class Trials:
         )
         if setting.evaluation is not None:
             with clock.phase("evaluating", clock.left()):
-                outcome = setting.evaluation.measure(file_predictor(runners[1]), confidence)
+                outcome = setting.evaluation.measure(runner, confidence)
             rung.quality, rung.drop, rung.agreement = outcome.quality, outcome.drop, outcome.agreement
             attempt.notes, attempt.changed = [*attempt.notes, *outcome.notes], outcome.changed
             displaces = any(each.passed for each in self._attempts)
@@ -267,7 +213,7 @@ class Trials:
         self._models[position] = model
         self._attempts.append(attempt)
         self._replayed += 1
-        self._end_lesson()
+        self._distiller.end()
         self._models = {self.best: self._models[self.best]} if self.best in self._models else {}
         self._ladder.learn(plan, rung)
         say(rung_text(rung))
