@@ -1,10 +1,12 @@
 import json
+from pathlib import Path
 
 import gguf
 import pytest
 import tiny_hub
 import torch
-from tiny_decoders import save_decoder, text
+from safetensors.torch import load_file
+from tiny_decoders import decoder_model, save_decoder, text
 from typer.testing import CliRunner
 
 import halka
@@ -15,6 +17,7 @@ from halka.targets.onnx import Runner, greedy
 
 needs_llama = pytest.mark.skipif(LlamaCpp.find() is None, reason="llama.cpp is not installed")
 LIMIT = 125_000
+FIXTURES = Path(__file__).parents[1] / "fixtures" / "gguf-v1"
 
 
 def command(*arguments, status=0):
@@ -27,6 +30,11 @@ def types_in(file):
     return {
         each.name: each.tensor_type.name for each in gguf.GGUFReader(file).tensors if len(each.shape) == 2
     }
+
+
+@pytest.fixture(autouse=True)
+def few_rows_tried(monkeypatch):
+    monkeypatch.setattr("halka.quantization.decoder.damage._WEIGHTS_TRIED", 2**11)
 
 
 @pytest.fixture(scope="module")
@@ -74,7 +82,7 @@ def test_the_recipe_and_the_checkpoint_give_the_same_weights_again(home, report,
             home / "llama", home / "train.txt", target="gguf", recipe=home / "out/recipe.yaml", **data
         )
     result.save(tmp_path / "again")
-    halka.export(halka.load(home / "out"), tmp_path / "exported.gguf")
+    halka.export(halka.load(home / "out"), tmp_path / "exported.gguf", tokenizer=home / "llama")
     assert (
         tensors(home / "out/model.gguf")
         == tensors(tmp_path / "again/model.gguf")
@@ -177,11 +185,50 @@ def test_the_same_solution_generates_in_onnx_runtime(home, report, tmp_path):
     assert namespace["text"].startswith("Your text here.")
 
 
+@pytest.mark.filterwarnings("ignore::halka.HalkaWarning")
+def test_a_recipe_stops_at_a_time_limit_and_resumes_with_a_loader_that_shuffles(tmp_path, no_llama):
+    folder = save_decoder(tmp_path / "model", num_hidden_layers=1, intermediate_size=32)
+    loader = torch.utils.data.DataLoader(torch.randint(500, (6, 32)), batch_size=2, shuffle=True)
+    options = {"target": "gguf", "recipe": "q8_0", "checkpoint": tmp_path / "state"}
+    with pytest.raises(BudgetError, match="goes on where this one stopped"):
+        halka.compress(folder, loader, time_limit=1e-6, **options)
+    for seed in (1, 2):
+        torch.manual_seed(seed)
+        halka.compress(folder, loader, time_limit="1h", **options)
+    assert len(list((tmp_path / "state").glob("solve-*"))) == 1
+
+
+def test_version_1_files_still_open():
+    case, model = load_file(FIXTURES / "case.safetensors"), halka.load(FIXTURES)
+    torch.testing.assert_close(model(case["input"]).logits, case["output"], rtol=0, atol=1e-4)
+    assert model.lm_head.store is model.model.embed_tokens.store
+    recipe = halka.Recipe.load(FIXTURES / "recipe.yaml")
+    assert {each.weights for each in recipe.steps[0].quantize.variants} == {
+        "q4_0",
+        "q4_k",
+        "q5_1",
+        "iq4_nl",
+        "q8_0",
+    }
+    report = halka.Report.load(FIXTURES)
+    assert report.gguf.verified and report.compressed.bytes <= report.gguf.max_size
+    assert "The trade" in str(report)
+
+
 def test_refusals_come_before_any_calibration(home, tmp_path, monkeypatch):
     monkeypatch.setattr("halka.quantization.decoder.run.study", None)
     data = home / "train.txt"
     with pytest.raises(HalkaError, match=r"BertForSequenceClassification.*target 'onnx'"):
         halka.compress(tiny_hub.bert(tmp_path / "bert"), data, target="gguf")
+    with pytest.raises(HalkaError, match="names none"):
+        halka.compress(decoder_model(), [torch.ones(4, 32).long()], target="gguf")
+    for settings, message in [
+        ({"model_type": "llama"}, "names no class"),
+        ({"architectures": ["LlamaForCausalLM"], "rope_scaling": {"type": "dynamic"}}, "rope_type='dynamic'"),
+    ]:
+        (tmp_path / "config.json").write_text(json.dumps(settings))  # with no weights to fetch
+        with pytest.raises(HalkaError, match=message):
+            halka.compress(tmp_path, target="gguf")
     with pytest.raises(BudgetError, match=r"smallest GGUF file of this model has [\d,]+ bytes"):
         halka.compress(home / "llama", data, target="gguf", max_size="20kB")
     for options, message in [
@@ -189,6 +236,13 @@ def test_refusals_come_before_any_calibration(home, tmp_path, monkeypatch):
         ({"recipe": "int8"}, "q8_0"),
         ({"recipe": "q4_0", "max_size": "1MB"}, "may only prune"),
         ({"recipe": {"steps": [{"prune": {"structure": "heads", "amount": 0.5}}]}}, "'neurons' or 'layers'"),
+        (
+            {
+                "recipe": {"steps": [{"prune": {"structure": "layers", "amount": 0.5}}]},
+                "skip": "model.layers.1",
+            },
+            "renumbers",
+        ),
         ({"recipe": "q4_k", "target": "onnx"}, "cannot hold q4_k"),
     ]:
         with pytest.raises(HalkaError, match=message):

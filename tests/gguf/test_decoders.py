@@ -22,6 +22,11 @@ from halka.tasks.decoders import open_decoder
 EACH_FAMILY = pytest.mark.parametrize("family", FAMILIES)
 
 
+@pytest.fixture(autouse=True)
+def few_rows_tried(monkeypatch):
+    monkeypatch.setattr("halka.quantization.decoder.damage._WEIGHTS_TRIED", 2**11)
+
+
 def windows(model, count=8, length=64):
     return torch.randint(model.config.vocab_size, (count, length))
 
@@ -108,7 +113,7 @@ def test_a_sink_token_a_thousand_times_louder_does_no_harm():
 
 @pytest.mark.parametrize(("module", "name"), [(studying, "_study_block"), (solving._Block, "stored")])
 def test_a_killed_run_resumes_at_its_last_block(module, name, tmp_path, monkeypatch):
-    model = decoder_model(num_hidden_layers=3)
+    model = decoder_model(num_hidden_layers=3, hidden_size=32, intermediate_size=32)
     data, calls, work = windows(model, 2), [], getattr(module, name)
 
     def counted(*arguments):
@@ -134,7 +139,7 @@ def test_a_killed_run_resumes_at_its_last_block(module, name, tmp_path, monkeypa
 
 
 def test_padding_is_left_out():
-    model = decoder_model(num_hidden_layers=1)
+    model = decoder_model(num_hidden_layers=1, intermediate_size=32)
     data = windows(model, 2, 40)
     padded = {"input_ids": F.pad(data, (9, 0)), "attention_mask": F.pad(torch.ones_like(data), (9, 0))}
     plain, masked = (halka.quantize(model, [x], weights="q4_0", target="gguf") for x in (data, padded))

@@ -13,7 +13,7 @@ from typing import Any, Literal
 import torch
 from torch import nn
 
-from halka.api.gguf import compress_to_gguf, gguf_plan
+from halka.api.gguf import GgufBudget, compress_to_gguf, gguf_plan
 from halka.api.models import export
 from halka.api.training import checkpoint_folder
 from halka.calibration import Forward
@@ -122,6 +122,7 @@ def compress(
         prefer: "size" for the smallest model within the budget.
         confidence: Such as 0.95: the interval's bound must fit the budget, and not just the measured figure.
         time_limit: Seconds, or a time such as "30m". What the search leaves of it goes to distillation.
+            A GGUF run stops at it, and can resume from `checkpoint`.
         layers, skip: The layers to compress, and to leave alone: names, globs, types or modules.
         forward: `forward(model, batch)` runs a batch that halka cannot match to the model's arguments.
         samples, eval_samples: How many samples to calibrate on, and to evaluate on.
@@ -135,6 +136,7 @@ def compress(
     started, runtime = start_time(), get_target(target)
     gguf = runtime.name == "gguf"
     budget = _budget(
+        GgufBudget if gguf else Budget,
         None if gguf else recipe,
         max_drop=max_drop,
         min_agreement=min_agreement,
@@ -151,7 +153,7 @@ def compress(
     _check_counts(
         samples=samples, eval_samples=eval_samples, batch_size=batch_size, seq_len=seq_len, threads=threads
     )
-    if budget and data is None:
+    if budget and data is None and (budget.max_size or not gguf):
         raise DataError("A search measures the model on data: give some with --data (data= in Python).")
     _check_data(plan, data, eval_data, metric)
     resumed, place = checkpoint_folder(checkpoint), checked_device(device)
@@ -277,13 +279,13 @@ def _follow(recipe: Recipe, setting: Setting, file: Path, seconds: float, **how:
     return candidate
 
 
-def _budget(recipe: Any, **limits: Any) -> Budget | None:
+def _budget(kind: type[Budget], recipe: Any, **limits: Any) -> Budget | None:
     given = {name: value for name, value in limits.items() if value is not None}
     if given and recipe is not None:
         raise RecipeError(
             f"Give a recipe or a budget ({', '.join(given)}), not both: a budget searches for its own recipe."
         )
-    return validated(Budget, given) if given else None
+    return validated(kind, given) if given else None
 
 
 def _check_counts(**counts: Any) -> None:

@@ -8,18 +8,18 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from pydantic import model_validator
 from torch import nn
 
 from halka.calibration import Forward
 from halka.deadline import OutOfTime, start_time, within
 from halka.decoders import Decoder
-from halka.errors import BudgetError, RecipeError, warn
-from halka.graph import selector_strings
+from halka.errors import BudgetError, ModelError, RecipeError, warn
 from halka.layers import ledger_of
 from halka.pipeline import run_recipe
 from halka.pipeline.data import default_samples, prepare_data
 from halka.pipeline.language import types_within
-from halka.pipeline.run import record_recipe
+from halka.pipeline.run import record_recipe, restricted
 from halka.progress import announce, stage
 from halka.quantization.decoder.choose import as_step
 from halka.quantization.decoder.run import Solver, windows_of
@@ -36,16 +36,24 @@ from halka.tasks.reading import WINDOW
 from halka.training import Lessons
 
 
+class GgufBudget(Budget):
+    """No search runs, so a time limit may stand alone."""
+
+    @model_validator(mode="after")
+    def _consistent(self) -> "GgufBudget":
+        if others := self.model_fields_set - {"max_size", "time_limit"}:
+            raise ValueError(f"For GGUF the budget is max_size, and not {', '.join(sorted(others))}")
+        return self
+
+
 def gguf_plan(recipe: Recipe | None, budget: Budget | None, metric: object) -> Recipe:
     """The recipe, ending in a quantize step. With a size, that step's types are chosen later."""
     if metric is not None:
         raise RecipeError("A metric cannot run in llama.cpp. The report has perplexity and KL divergence.")
-    if budget and (others := budget.model_fields_set - {"max_size", "time_limit"}):
-        raise RecipeError(f"For GGUF the budget is max_size, and not {', '.join(sorted(others))}.")
     fields = recipe.to_dict() if recipe else {"steps": []}
     if not recipe or not recipe.steps[-1].quantize:
         fields["steps"].append({"quantize": {"weights": "q8_0"}})
-    elif budget:
+    elif budget and budget.max_size:
         raise RecipeError("max_size chooses the types, so a recipe beside it may only prune and train.")
     return Recipe.load(fields)
 
@@ -73,10 +81,15 @@ def compress_to_gguf(
     with stage("Opening the model"):
         task, original = open_decoder(source, trust, device, whole=len(plan.steps) > 1 or forward is not None)
     check_decoder(original)
+    if isinstance(source, nn.Module) and not original.config.name_or_path:
+        raise ModelError(
+            "A GGUF file holds its tokenizer, and this model names none. Save both to a folder and pass "
+            "that, or use halka.quantize and then halka.export with tokenizer=."
+        )
     assert isinstance(task.processor, Tokenizer)
     tokenizer = task.processor.tokenizer
     vocabulary = vocabulary_of(tokenizer, original)
-    plan = plan.restricted(selector_strings(task.model, layers), selector_strings(task.model, skip))
+    plan = restricted(plan, task.model, layers, skip)
     if LlamaCpp.find() is None:
         announce(f"llama.cpp was not found, so the file will not be verified or timed. {HOW_TO_INSTALL}")
 
@@ -84,6 +97,9 @@ def compress_to_gguf(
         scratch = Path(
             stack.enter_context(tempfile.TemporaryDirectory(prefix="halka-", ignore_cleanup_errors=True))
         )
+        # A loader that shuffles must give a rerun the same batches, or nothing would resume.
+        stack.enter_context(torch.random.fork_rng(devices=[]))
+        torch.manual_seed(options.seed)
         prepared = prepare_data(
             task,
             data,

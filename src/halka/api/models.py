@@ -87,7 +87,7 @@ def export(
         example: a GGUF file, or one with a cache, needs none.
         cache: give a language model's ONNX file a key-value cache. By default it has one if the model's
             weights are in GGUF's types.
-        tokenizer: for a GGUF file. By default, that of the name or folder which the model was loaded from.
+        tokenizer: for a GGUF file: one, or its name or folder. By default, where the model was loaded from.
     """
     check_module(model)
     model, path = frozen(model), Path(path)
@@ -96,9 +96,9 @@ def export(
         windows = [] if example is None else windows_of([to_batch(model, example, forward)], decoder)
         if tokenizer is None and not decoder.config.name_or_path:
             raise ExportError("A GGUF file holds its tokenizer, and this model names none. Pass tokenizer=.")
-        tokenizer = (
-            load_tokenizer(decoder.config.name_or_path, literal=True) if tokenizer is None else tokenizer
-        )
+        tokenizer = decoder.config.name_or_path if tokenizer is None else tokenizer
+        if isinstance(tokenizer, str | os.PathLike):
+            tokenizer = load_tokenizer(os.path.expanduser(tokenizer), literal=True)
         info = export_gguf(decoder, path, tokenizer, windows, task_for(model).name)
     elif path.suffix.lower() != ".onnx":
         raise ExportError(f"Cannot tell the runtime from '{path.name}'. End the name with .onnx or .gguf.")

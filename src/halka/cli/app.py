@@ -106,7 +106,10 @@ def compress(
     ] = None,
     time_limit: Annotated[
         str | None,
-        Option(metavar="TIME", help="For a search, such as 30m. What is left goes to distillation."),
+        Option(
+            metavar="TIME",
+            help="Such as 30m. A search distills in what is left; a GGUF run stops, and can resume.",
+        ),
     ] = None,
     target: Annotated[
         str, Option(metavar="onnx|gguf", help="The file to write: for ONNX Runtime, or llama.cpp.")

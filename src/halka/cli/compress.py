@@ -20,6 +20,7 @@ from halka.spec import get_target
 from halka.tasks import is_output_folder
 
 _STATE, _NEAREST = ".search", "nearest"  # in the output folder
+_WORK = "*/rung-*", "study-*/*.safetensors", "solve-*/*.safetensors"  # in the state
 _BUDGETS = ("max_drop", "min_agreement", "max_size", "speedup")
 
 
@@ -67,7 +68,7 @@ def _compressed(model: Any, options: dict[str, Any]) -> Result:
 
 def _remove_if_empty(state: Path | None) -> None:
     """A refusal leaves no folder behind, unless there is work in it to go on from."""
-    if state is not None and not any((*state.glob("*/rung-*"), *state.glob("study-*/*.safetensors"))):
+    if state is not None and not any(found for pattern in _WORK for found in state.glob(pattern)):
         shutil.rmtree(state, ignore_errors=True)
         with suppress(OSError):
             state.parent.rmdir()

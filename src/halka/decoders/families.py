@@ -100,10 +100,11 @@ def check_family(name: str, settings: Mapping[str, Any]) -> Family:
             f"Mistral), Qwen2, Qwen3 and GPT-2 language models. {_ELSEWHERE}"
         )
     family = FAMILIES[name]
-    rope = settings.get("rope_parameters") or {}
+    rope = settings.get("rope_parameters") or settings.get("rope_scaling") or {}  # as older files name it
+    rope = {"rope_type": rope.get("type", "default")} | rope
     checks = {**family.allowed, "rope_type": _ROPES, "partial_rotary_factor": (1,)}
     for setting, allowed in checks.items():
-        if (value := rope.get(setting, settings.get(setting, allowed[0]))) not in allowed:
+        if (value := rope.get(setting, settings.get(setting))) not in (None, *allowed):
             raise ModelError(
                 f"This {name} has {setting}={value!r}, and llama.cpp would compute it as "
                 f"{' or '.join(map(repr, allowed))}. {_ELSEWHERE}"

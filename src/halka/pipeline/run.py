@@ -61,14 +61,7 @@ def run_recipe(
         )
     model, runtime, place = frozen(model), get_target(target), checked_device(device)
     lessons = lessons or Lessons()
-    layers, skip = selector_strings(model, layers), selector_strings(model, skip)
-    recipe = Recipe.load(recipe).restricted(layers, skip)
-    renumbers = any(step.cut and "layers" in step.cut.shapes for step in recipe.steps[:-1])
-    if renumbers and (numbered := next(filter(is_numbered, [*(layers or ()), *(skip or ())]), None)):
-        raise RecipeError(
-            f"This recipe removes layers and renumbers the rest, so '{numbered}' may mean another layer in "
-            "its later steps. Put the selectors into the recipe's steps."
-        )
+    recipe = restricted(Recipe.load(recipe), model, layers, skip)
     if exportable:
         check_recipe(recipe, runtime)
     check_block_recipe(recipe, runtime, exportable)
@@ -101,6 +94,18 @@ def run_recipe(
         model = _run_steps(model, batches, recipe, runtime, place, example, train, atlas)
     record_recipe(model, recipe, earlier, origin)
     return model
+
+
+def restricted(recipe: Recipe, model: nn.Module, layers: Selectors, skip: Selectors) -> Recipe:
+    """`recipe`, with a call's selectors in each of its steps."""
+    chosen, skipped = selector_strings(model, layers), selector_strings(model, skip)
+    renumbers = any(step.cut and "layers" in step.cut.shapes for step in recipe.steps[:-1])
+    if renumbers and (numbered := next(filter(is_numbered, [*(chosen or ()), *(skipped or ())]), None)):
+        raise RecipeError(
+            f"This recipe removes layers and renumbers the rest, so '{numbered}' may mean another layer in "
+            "its later steps. Put the selectors into the recipe's steps."
+        )
+    return recipe.restricted(chosen, skipped)
 
 
 def record_recipe(model: nn.Module, recipe: Recipe, earlier: Ledger, origin: dict[str, Any] | None) -> None:

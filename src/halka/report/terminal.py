@@ -205,9 +205,10 @@ def gguf_facts(report: Report) -> list[str]:
     ours, plain = report.compressed.tokens_per_second, summary.plain
     if ours and plain and (theirs := plain.tokens_per_second):
         damage = (summary.plain_estimated_kl or 0) / (summary.estimated_kl or math.inf)
+        what = "the KL divergence that rounding adds" if report.original_totals else "this KL divergence"
         facts.append(
             f"The trade: --recipe q4_0 would have {size_text(plain.bytes)} and, by estimate, {damage:.2g}× "
-            f"this KL divergence. It would generate {theirs.generation / ours.generation:.2f}× as fast, and "
+            f"{what}. It would generate {theirs.generation / ours.generation:.2f}× as fast, and "
             f"read a prompt {theirs.prompt / ours.prompt:.2f}× as fast."
         )
     return facts

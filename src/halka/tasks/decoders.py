@@ -28,10 +28,15 @@ def open_decoder(
     settings = folder and hub.read_json(folder / "config.json")
     if folder and isinstance(settings, dict) and not is_output_folder(folder):
         hf.check_settings(settings, name, trust)
-        check_family(str((settings.get("architectures") or [settings.get("architecture", "model")])[0]), {})
+        architecture = (settings.get("architectures") or [settings.get("architecture")])[0]
+        if not architecture:
+            raise ModelError(
+                f'The config.json of {name} names no class. Add one: "architectures": ["LlamaForCausalLM"].'
+            )
+        check_family(str(architecture), settings)
         folder = locate(name, trust) or folder
         if not whole and (files := _shards(folder)):
-            model = _hollow(folder, name, settings["architectures"][0])
+            model = _hollow(folder, name, architecture)
             task = hf_task(model, model, folder, trust)
             task.name = folder.resolve().name if os.path.isdir(os.path.expanduser(name)) else name
             return with_literal_tokenizer(task, folder), Decoder(model, files, device)

@@ -27,6 +27,7 @@ def assemble(decoder: Decoder, tensors: Mapping[str, Tensor], types: Mapping[str
             replacements[layer] = compress_layer(layer, {"weight": weight})
         else:
             layer.weight = weight
+    model.config.dtype = torch.float32  # type: ignore[union-attr]
     body = model.get_submodule(decoder.family.blocks.partition(".")[0])
     if rotary := getattr(body, "rotary_emb", None):
         body.rotary_emb = type(rotary)(model.config)
