@@ -22,7 +22,7 @@ from halka.targets.gguf import LlamaCpp, vocabulary_of, write_gguf
 from halka.tasks import ReadOptions
 from halka.tasks.decoders import open_decoder
 
-WINDOWS, CHUNKS, LARGE_WINDOWS = 64, 12, 4
+WINDOWS, CHUNKS, LARGE_WINDOWS = 64, 12, 2
 
 
 @dataclass
@@ -79,7 +79,7 @@ def halka(place, cases):
 def _compress(place, model, out, *options):
     command = [sys.executable, "-m", "halka", "compress", model, "--target", "gguf", "--out", out, *options]
     environment = {key: value for key, value in os.environ.items() if not key.startswith("MALLOC_")}
-    started = time.monotonic()
+    started, resumed = time.monotonic(), (out / ".search").exists()
     child = subprocess.Popen(command, env=environment | {"OMP_NUM_THREADS": str(place.threads)})
     _, status, usage = os.wait4(child.pid, 0)
     if status:
@@ -89,6 +89,7 @@ def _compress(place, model, out, *options):
         "seconds": time.monotonic() - started,
         "solving_seconds": report["compress_seconds"],
         "peak_bytes": 1024 * usage.ru_maxrss,
+        "resumed": resumed,
         "threads": place.threads,
         "windows": report["calibration_samples"],
         "bytes": report["compressed"]["bytes"],
@@ -128,7 +129,7 @@ def speed(place, cases):
     llama = LlamaCpp.find()
     for name, case in cases.items():
         files = place.files(name, case)
-        speeds = llama.speed(list(files.values()), place.threads, 128, 64, rounds=7)
+        speeds = llama.speed(list(files.values()), place.threads, 128, 32, rounds=5)
         rates = [{"prompt": median(each.prompt), "generation": median(each.generation)} for each in speeds]
         yield name, dict(zip(files, rates, strict=True))
     yield "machine", this_machine().model_dump() | {"threads": place.threads, "llama.cpp": llama.version}

@@ -27,6 +27,7 @@ def render(results: dict, perplexity: dict) -> str:
     runs = [
         _run(f"`{' '.join(case.options)}`, {case.model.partition('/')[2]}", results["halka"][name])
         for name, case in CASES.items()
+        if not results["halka"][name]["resumed"]
     ]
     return "\n\n".join(
         [
@@ -38,8 +39,9 @@ def render(results: dict, perplexity: dict) -> str:
                 [*runs, _run("1.1 billion weights, `--recipe q4_0`", results["large"]["tinyllama"])],
             ),
             "## The perplexity code",
-            f"`halka evaluate` gives GPT-2 a perplexity of {perplexity['perplexity']:.2f} on WikiText-2's validation split, with "
-            f"a window and stride of {published['window']:,}. The published figure is {published['perplexity']} ({published['source']}).",
+            f"`halka evaluate` gives GPT-2 a perplexity of {perplexity['perplexity']:.2f} on WikiText-2's "
+            f"validation split, with a window and stride of {published['window']:,}. The published figure is "
+            f"{published['perplexity']} ({published['source']}).",
         ]
     )
 

@@ -29,6 +29,7 @@ from halka.report.gguf import Solution, finish_gguf
 from halka.report.setting import HELD_OUT
 from halka.spec import Budget, QuantizeStep, Recipe
 from halka.targets.gguf import HOW_TO_INSTALL, LlamaCpp, check_decoder, vocabulary_of
+from halka.targets.gguf.divergence import SHORTEST
 from halka.tasks import ReadOptions, describe
 from halka.tasks.decoders import open_decoder
 from halka.tasks.processors import Tokenizer
@@ -113,7 +114,10 @@ def compress_to_gguf(
             draw=plan.draw,
         )
         tests, batches = prepared.evaluation, prepared.calibration
-        windows = of_one_length(windows_of(tests.batches(), original)) if tests else []
+        windows = windows_of(tests.batches(), original) if tests else []
+        if tests and tests.held_out and sum(map(len, windows)) < SHORTEST:  # the end of a short text
+            tests = None
+        windows = of_one_length(windows) if tests else []
         if held_out := bool(tests and tests.held_out):
             warn(HELD_OUT)
         limit, decoder, step = budget and budget.max_size, original, plan.steps[-1].action

@@ -18,7 +18,6 @@ from halka.tasks.metrics import Quality, Tally
 
 PROMPT_TOKENS, NEW_TOKENS = 128, 32
 SECOND_HALVES = "Quality is measured as llama-perplexity does it, on the second half of each window."
-_BATCH = 16  # tokens. With more, a build with BLAS computes in float, unlike when it generates
 
 
 def time_files(
@@ -53,7 +52,7 @@ def of_one_length(windows: Sequence[Tensor]) -> list[Tensor]:
 def quality_in_llama(
     llama: LlamaCpp, file: Path, windows: Sequence[Tensor], reference: Logits | None, threads: int
 ) -> Quality:
-    found = llama.compare(file, windows, reference, threads, _BATCH)
+    found = llama.compare(file, windows, reference, threads)
     quality = Quality(len(windows), {"perplexity": found.perplexity})
     if found.reference_perplexity is not None and found.kl is not None and found.top_token is not None:
         quality.reference_scores["perplexity"] = found.reference_perplexity

@@ -14,6 +14,7 @@ from halka.solvers.damping import ridge
 from halka.solvers.sweep import fix_columns, fix_spans, inverse_factor
 
 _TRIES = 32
+_FEW = 8  # columns of a group, after which one matrix product moves the rest: it beats one for each column
 _BANDS, _FEWEST_ROWS = 8, 16  # errors pass from one band of rows to the next, not within it
 _INPUT_DAMPING, _OUTPUT_DAMPING = 0.6, 1.0  # less fits the calibration text better, and other text worse
 _MOST_ROWS = 1024  # so that all tries of a group stay in cache
@@ -98,11 +99,19 @@ def _sweep(weight: Tensor, kind: BlockType, inputs: Metric) -> Blocks:
         shared = None if units is None else units[:, None, :, first // kind.block]
         scales = _stored(candidates(part[0], kind, tries), shared, kind).flatten(1)
         trials, grid = part.repeat(1, 1, tries), _Grid(kind, scales)
-        errors = fix_columns(trials, corner, lambda _, values: grid.nearest(values))
-        best = errors[0].square().sum(0).view(tries, rows).min(0).indices * rows + each_row
+        losses = trials.new_zeros(tries * rows)
+
+        def fix_few(_: int, few: Tensor, factor: Tensor) -> Tensor:
+            errors = fix_columns(few, factor, lambda _, values: grid.nearest(values))
+            losses.add_(errors[0].square().sum(0))
+            return errors
+
+        fix_spans(trials, corner, _FEW, fix_few)
+        best = losses.view(tries, rows).min(0).indices * rows + each_row
         chosen[..., first // size] = scales[:, best]
+        errors = torch.linalg.solve_triangular(corner.mT, part - trials[..., best], upper=False)
         part.copy_(trials[..., best])
-        return errors[..., best]
+        return errors
 
     fix_spans(work, inputs.factor, size, settle)
     return _encoded(work[0, inputs.order.argsort()].T, chosen, units, kind)

@@ -22,6 +22,7 @@ from halka.progress import track
 from halka.quantization.decoder.assemble import assemble
 from halka.quantization.decoder.choose import Damages, Types, by_recipe, settings_of
 from halka.quantization.decoder.journal import Journal
+from halka.quantization.decoder.memory import release_memory
 from halka.quantization.decoder.solve import Choice, solve
 from halka.quantization.decoder.study import TABLES, study
 from halka.spec import QuantizeStep
@@ -110,6 +111,7 @@ class Solver:
         journal = self._journal("solve", self.windows, self.findings and self.findings.folder.name, choices)
         with torch.no_grad():
             solve(decoder, journal, self.findings, choices)
+        release_memory()
         entries = TABLES, *map(str, range(decoder.depth))
         model = assemble(decoder, {key: x for entry in entries for key, x in journal[entry].items()}, types)
         ledger.made_plain += hiding(decoder.model, decoder.paths.values())

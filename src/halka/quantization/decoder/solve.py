@@ -16,6 +16,7 @@ from halka.numerics.blocks import BlockType
 from halka.progress import say, track
 from halka.quantization.decoder.evidence import Evidence, excess_loudness, find_sinks
 from halka.quantization.decoder.journal import Journal
+from halka.quantization.decoder.memory import release_memory
 from halka.quantization.decoder.stretch import stretched
 from halka.quantization.decoder.study import TABLES
 from halka.solvers.block_sweep import Metric, input_metric, output_metric, solve_blocks
@@ -75,6 +76,7 @@ def _solve_tables(
             tape[number] = forward.embed(window, stored | {f"{EMBEDDING}.weight": table})
 
     for name in track([name for name in (EMBEDDING, HEAD) if name in decoder.paths], "Solving the embedding"):
+        release_memory()
         table = decoder.read(f"{name}.weight")
         embed(tapes[0], table)
         if choice := choices.get(name):
@@ -134,7 +136,8 @@ class _Block:
 
     def _solve(self, name: str, evidence: Evidence, through_weight: bool) -> None:
         """`through_weight` says that the evidence's misses are the inputs', and not the outputs'."""
-        weight = self.exact[f"{name}.weight"]
+        release_memory()
+        weight = self.exact.pop(f"{name}.weight")  # the exact stream is past it
         if name not in self.choices:
             return
         if not self.choices[name].swept:
@@ -148,5 +151,6 @@ class _Block:
         if len(halves) == 2:
             weight = weight + inputs.unwhiten(agreed(*halves))
         del halves
+        release_memory()
         outputs = None if coupling is None else output_metric(coupling.float(), int(self.found["rows"]))
         self.round(name, weight, inputs, outputs)

@@ -21,6 +21,7 @@ from halka.progress import track
 from halka.quantization.decoder.damage import damages, typical_rows
 from halka.quantization.decoder.evidence import Evidence, excess_loudness, find_sinks
 from halka.quantization.decoder.journal import Journal
+from halka.quantization.decoder.memory import release_memory
 from halka.quantization.decoder.stretch import row_factors, sources_of, stretch_readers, stretch_writer
 from halka.solvers.block_sweep import input_metric, output_metric
 from halka.solvers.equalize import group_stretch
@@ -47,6 +48,7 @@ def study(decoder: Decoder, journal: Journal, equalized: Collection[str], seed: 
             "head", _study_head(forward, journal.tape(f"input-{decoder.depth}"), gradients, seed), gradients
         )
     for index in track(left[::-1], "Weighing each layer"):
+        release_memory()
         names = f"input-{index}", f"gradient-{index + 1}", f"gradient-{index}"
         streams, incoming, outgoing = map(journal.tape, names)
         findings = _study_block(forward, index, streams, incoming, outgoing, equalized)
@@ -89,6 +91,7 @@ def _study_head(forward: Forward, streams: Tape, gradients: Tape, seed: int) -> 
 
 def _study_tables(decoder: Decoder, journal: Journal) -> Weights:
     """A row is read about as often as it is predicted, so a tied table's two Hessians simply add up."""
+    release_memory()
     head, rows = journal.read("head", decoder.device), sum(map(len, journal.windows))
     lookups = torch.zeros_like(head["hessian"])
     for gradient in journal.tape("gradient-0"):
@@ -163,6 +166,7 @@ def _study_block(
         )
         for (name, x, _, sinks, factor), gradient in zip(taps, gradients, strict=True):
             outputs[name].add(x.detach(), gradient * factor, sinks)
+    del taps, gradients, read, inner, stream, before, x  # they hold the last window's graph
     findings = {"rows": torch.tensor(inputs[branches[0].norm].rows)}
     for branch in branches:
         names = *branch.readers, branch.writer
@@ -192,6 +196,7 @@ def _conclude(
             findings[f"{name}.outputs"] = (hessians[name] / hessians[name].max()).nan_to_num(0).bfloat16()
         costs, energy = {}, {}
         for name in names:
+            release_memory()
             hessian = evidence.hessian(float(outputs[name].worth))
             costs[name], energy[name] = input_metric(hessian, evidence.rows).costs, hessian.diagonal().clone()
             del hessian
