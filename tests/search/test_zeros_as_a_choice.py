@@ -138,12 +138,10 @@ def test_three_timings_serve_every_density():
 )
 def test_the_tables_time_layers_of_the_kind_that_is_asked_for(product, monkeypatch):
     timed = []
-    monkeypatch.setattr(
-        timing, "median_ms", lambda call: (call() is not None and timed.append(call.func)) or 1
-    )
+    monkeypatch.setattr(timing, "median_ms", lambda call: timed.append((call.func, call())))
     state = torch.get_rng_state()
     timing._measure(product, 1)
-    (layer,) = timed
+    ((layer, _),) = timed
     assert layer.store.format.name == product.weights
     assert 1 - layer.store.matrix.kept().float().mean() == product.zeros
     integer = product.compute != "gather" and product.groups == 1

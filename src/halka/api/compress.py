@@ -14,13 +14,13 @@ import torch
 from torch import nn
 
 from halka.api.gguf import GgufBudget, compress_to_gguf, gguf_plan
-from halka.api.models import export
 from halka.api.training import checkpoint_folder
 from halka.calibration import Forward
 from halka.deadline import start_time
 from halka.decoders import Decoder
-from halka.errors import BudgetError, DataError, ModelError, RecipeError, warn
+from halka.errors import BudgetError, DataError, HalkaError, ModelError, RecipeError, warn
 from halka.graph import selector_strings
+from halka.kernels import unannounced
 from halka.layers import ledger_of
 from halka.pipeline import check_recipe, run_recipe
 from halka.pipeline.data import is_path, prepare_data, usual_length
@@ -29,13 +29,12 @@ from halka.pipeline.run import checked_device
 from halka.progress import say, stage
 from halka.report import Report
 from halka.report.finish import finish
-from halka.report.folder import MODEL_STEM, publish
-from halka.report.quality import file_predictor
+from halka.report.folder import publish
 from halka.report.setting import Candidate, Setting
 from halka.report.terminal import shortfalls
 from halka.search import draw_for, search
 from halka.spec import Budget, Recipe, get_target, validated
-from halka.targets.onnx import Runner
+from halka.targets.runtimes import RUNTIMES
 from halka.tasks import ReadOptions, Task, load_task, task_for
 from halka.tasks.metrics import Metric
 from halka.training import Lessons, frozen
@@ -113,7 +112,8 @@ def compress(
         eval_data: Data to measure quality on. Without it, part of `data` is held out.
         metric: `metric(predict, eval_data)` returns a score where higher is better. `predict` takes a
             batch, or the model's own arguments, and returns what the model returns.
-        target: "onnx", or "gguf" for a language model that is to run in llama.cpp.
+        target: "onnx"; "torch" for a checkpoint that runs on halka's kernels; or "gguf" for a language
+            model that is to run in llama.cpp.
         recipe: A name, a YAML file or a `Recipe`. By default, the target's safe recipe.
         max_drop: The most points of accuracy, percent of perplexity or units of `metric` to lose.
         min_agreement: The least percentage of answers that equal the original's. It needs no labels.
@@ -133,8 +133,8 @@ def compress(
         trust: Allow remote code, and files that can unpickle.
         text_column, pair_column, image_column, label_column: The columns to read from a table.
     """
-    started, runtime = start_time(), get_target(target)
-    gguf = runtime.name == "gguf"
+    started, rules, runtime = start_time(), get_target(target), RUNTIMES.get(target)
+    gguf = runtime is None
     budget = _budget(
         GgufBudget if gguf else Budget,
         None if gguf else recipe,
@@ -146,10 +146,12 @@ def compress(
         confidence=confidence,
         time_limit=time_limit,
     )
-    plan = Recipe.load(runtime.default_recipe if recipe is None else recipe)
+    plan = Recipe.load(rules.default_recipe if recipe is None else recipe)
     if gguf:
         plan = gguf_plan(None if recipe is None else plan, budget, metric)
-    check_recipe(plan, runtime)
+    check_recipe(plan, rules)
+    if budget and runtime and runtime.handicap:
+        raise HalkaError(f"{runtime.handicap} A search would time the wrong thing; a recipe needs no times.")
     _check_counts(
         samples=samples, eval_samples=eval_samples, batch_size=batch_size, seq_len=seq_len, threads=threads
     )
@@ -173,7 +175,9 @@ def compress(
         finished = _Finished()
         on_failure.callback(finished.remove)
         folder = finished.path
-        if gguf:
+        if not (runtime and runtime.eager):
+            stack.enter_context(unannounced())
+        if runtime is None:
             small, report = compress_to_gguf(
                 _checked(model),
                 data,
@@ -195,7 +199,7 @@ def compress(
             return _result(small, report, finished)
         task = _open(_checked(model), trust)
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="halka-")))
-        original_file, file = (home / f"{MODEL_STEM}{runtime.suffix}" for home in (scratch, folder))
+        original_file, file = (home / runtime.file_name for home in (scratch, folder))
 
         reading, draw = time.perf_counter(), draw_for(task, samples) if budget else plan.draw
         if draw:  # a loader that shuffles must give a rerun, and the recipe, the same batches
@@ -216,14 +220,13 @@ def compress(
         seconds = time.perf_counter() - reading
         shape = batch_size or 1, seq_len or usual_length(task, prepared)
         standard = is_path(data) or data is None
-        setting = Setting(task, prepared, original_file, metric, forward, threads, *shape, standard)
+        setting = Setting(task, prepared, runtime, original_file, metric, forward, threads, *shape, standard)
         if budget:
             chosen = {"layers": layers, "skip": skip}
             selection = {k: selector_strings(task.model, v) or [] for k, v in chosen.items() if v is not None}
             candidate = search(
                 setting,
                 budget,
-                runtime,
                 folder,
                 resumed or scratch,
                 started,
@@ -237,12 +240,12 @@ def compress(
             how = {"target": target, "layers": layers, "skip": skip, "device": place, "seed": seed}
             candidate = _follow(plan, setting, file, seconds, lessons=lessons, **how)
         try:
-            report = finish(setting, candidate, runtime, folder)
+            report = finish(setting, candidate, folder)
         except KeyboardInterrupt:
             if candidate.search is None or candidate.search.ended == "interrupted":
                 raise
             say("The search has ended, and its result is being saved. Ctrl-C again gives that up.")
-            report = finish(setting, candidate, runtime, folder)
+            report = finish(setting, candidate, folder)
         on_failure.pop_all()
     return _result(candidate.model, report, finished)
 
@@ -269,11 +272,13 @@ def _follow(recipe: Recipe, setting: Setting, file: Path, seconds: float, **how:
         setting.task.model, setting.data.calibration, recipe, forward=setting.forward, example=example, **how
     )
     with stage("Exporting"):
-        exported = export(small, file, example)
+        exported = setting.export(small, file)
+    for note in exported.notes:
+        warn(note)
     seconds += time.perf_counter() - started
     candidate = Candidate(small, exported.error, exported.operators, None, [], exported.notes, seconds)
     if setting.evaluation:
-        outcome = setting.evaluation.measure(file_predictor(Runner(file, setting.threads)))
+        outcome = setting.evaluation.measure(setting.open(file))
         candidate.quality, candidate.changed = outcome.quality, outcome.changed
         candidate.notes = [*exported.notes, *outcome.notes]
     return candidate

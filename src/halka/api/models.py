@@ -10,10 +10,11 @@ from halka.calibration import Forward, to_batch
 from halka.checkpoint import load_checkpoint, read_plan, save_checkpoint
 from halka.decoders import Decoder
 from halka.errors import CheckpointError, ExportError, ModelError, warn
-from halka.layers import BlockStore
+from halka.kernels import unannounced
 from halka.quantization.decoder.run import windows_of
 from halka.targets.gguf.export import export_gguf
-from halka.targets.onnx import ExportInfo, export_generator, export_onnx
+from halka.targets.info import ExportInfo
+from halka.targets.onnx.runtime import export_file
 from halka.tasks import describe, rebuild, task_for
 from halka.tasks.processors import load_tokenizer
 from halka.training import frozen
@@ -69,6 +70,7 @@ def load(path: str | os.PathLike[str], model: nn.Module | None = None, *, trust:
     return load_checkpoint(file, model)
 
 
+@unannounced()
 def export(
     model: nn.Module,
     path: str | os.PathLike[str],
@@ -102,14 +104,8 @@ def export(
         info = export_gguf(decoder, path, tokenizer, windows, task_for(model).name)
     elif path.suffix.lower() != ".onnx":
         raise ExportError(f"Cannot tell the runtime from '{path.name}'. End the name with .onnx or .gguf.")
-    elif any(isinstance(module, BlockStore) for module in model.modules()) if cache is None else cache:
-        info = export_generator(model, path)
-    elif example is None:
-        raise ExportError(
-            "An ONNX file is traced on an example. Pass one batch: halka.export(model, path, batch)."
-        )
     else:
-        info = export_onnx(model, path, example, forward)
+        info = export_file(model, path, example, forward, cache)
     for note in info.notes:
         warn(note)
     return info

@@ -123,7 +123,7 @@ def prune(
         data: a few hundred unlabelled samples. With them, what remains is refitted to the original's outputs.
         structure: one of, or a list of: "channels" (of convolutions, and neurons), "neurons", "heads" and
             "layers", which change shapes and gain speed; "weights", N:M such as "2:4" and blocks such as
-            "1x4" (outputs × inputs), which make zeros and gain size.
+            "1x4" (outputs × inputs), which make zeros and gain size, and in PyTorch speed too.
         amount: the share of those units to remove.
         keep_flops: the share of the model's FLOPs to keep, in place of `amount`.
         method: "second-order" (the default with data), "magnitude" (the default without; "l2"), "l1" or

@@ -112,7 +112,8 @@ def compress(
         ),
     ] = None,
     target: Annotated[
-        str, Option(metavar="onnx|gguf", help="The file to write: for ONNX Runtime, or llama.cpp.")
+        str,
+        Option(metavar="onnx|torch|gguf", help="The file to write: for ONNX Runtime, PyTorch or llama.cpp."),
     ] = "onnx",
     samples: Annotated[
         int | None, _count("Samples to calibrate on.  [default: 256 images, 512 texts, 64 windows]")

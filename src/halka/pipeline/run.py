@@ -14,6 +14,7 @@ from halka.calibration import Batch, Forward, Spool, check_same_data, iter_batch
 from halka.calibration.shelf import Recording, Shelf
 from halka.errors import DataError, ModelError, RecipeError, brief
 from halka.graph import Selector, is_numbered, selector_strings
+from halka.kernels import unannounced
 from halka.layers import Ledger, ledger_of
 from halka.numerics import Format
 from halka.pipeline.example import example_for
@@ -72,14 +73,15 @@ def run_recipe(
             "This recipe was trained with a loss function, which a file cannot hold. Pass it to "
             "halka.finetune again, or change 'loss: custom' to 'loss: labels'."
         )
-    if any(step.cut and step.cut.patterns for step in recipe.steps):
-        announce(runtime.zeros_notice)
+    for notice in runtime.notices(step.cut for step in recipe.steps):
+        announce(notice)
     earlier = ledger_of(model)
     origin = earlier.origin or describe(model)
     with ExitStack() as stack:
         stack.enter_context(torch.random.fork_rng(devices=[]))
         stack.enter_context(torch.inference_mode(False))
         stack.enter_context(torch.no_grad())
+        stack.enter_context(unannounced())
         torch.manual_seed(seed)
         calibrates = any(not step.finetune or step.finetune.cuts_shapes for step in recipe.steps)
         batches = data if isinstance(data, Spool) else None
@@ -149,7 +151,9 @@ def _run_steps(
             if data is None and example is None and step.prune.shapes:
                 example = example_for(model)
             rounding = following.quantize if following and "layers" not in step.prune.shapes else None
-            one_sweep = rounding and step.prune.patterns and not takes_blocks(rounding, target)
+            # Zeros that are named come from a search, which ran its steps apart.
+            shared = step.prune.patterns and not step.prune.zeros
+            one_sweep = rounding and shared and not takes_blocks(rounding, target)
             grids = grids_for_one_sweep(model, rounding, target) if rounding and one_sweep else {}
             model = prune_model(model, data, example, step.prune, target, device, grids, atlas)
         elif step.quantize and takes_blocks(step.quantize, target):
