@@ -25,6 +25,8 @@ def test_version_1_reopens_with_nothing_lost(report, tmp_path):
     saved, original = (json.loads(path.read_text()) for path in (tmp_path / "report.json", FIXTURE))
     for old, new in zip(original.pop("layers"), saved["layers"], strict=True):
         assert old.items() <= new.items()
+    for part in ("original", "compressed", "timing"):  # which have gained fields
+        assert original.pop(part).items() <= saved[part].items()
     assert original.items() <= saved.items()
 
 
@@ -41,7 +43,7 @@ def test_a_metric_that_is_not_finite_still_gives_valid_json(report, tmp_path):
         (lambda text: text[:200], "Cannot read the report"),
         (lambda text: "[1]", "not a halka report"),
         (lambda text: text.replace('"version": 1', '"version": 2', 1), "Upgrade halka"),
-        (lambda text: text.replace('"gzip_bytes"', '"other"', 1), "damaged at 'original.gzip_bytes'"),
+        (lambda text: text.replace('"bytes"', '"other"', 1), "damaged at 'original.bytes'"),
     ],
 )
 def test_a_bad_report_is_refused_with_the_cause(tmp_path, change, message):
