@@ -20,7 +20,8 @@ from halka.errors import brief
 from halka.files import staged_file
 from halka.progress import track
 from halka.report.latency import time_calls
-from halka.report.sizes import disk_bytes, model_files
+from halka.report.sizes import disk_bytes
+from halka.targets.onnx.runtime import model_files
 from halka.tasks import load_task
 
 _ROUNDS = 15

@@ -69,12 +69,14 @@ def render(results: dict) -> str:
     versions = ", ".join(f"{name} {machine['versions'][name]}" for name in ("torch", "onnxruntime", "numba"))
     return "\n\n".join(
         [
-            f"On {results['threads']} threads of an {machine['cpu']} whose best instruction set is `{results['isa']}`; {versions}.",
+            f"On {results['threads']} threads of an {machine['cpu']} whose best instruction set is "
+            f"`{results['isa']}`; {versions}.",
             "## Layers",
             "128 tokens, but one for 4096→4096.",
             table(["layer", "ms", "share of peak", "peer", "its ms", "times as fast", "goal"], layers),
-            f"The peaks are {peaks['fp32']:.0f} billion products a second in fp32 and {peaks['int8']:.0f} billion in int8. "
-            f"For one token, the peak is reading the weights, at {reads['4-bit']:.0f} and {reads['8-bit']:.0f} GB/s.",
+            f"The peaks are {peaks['fp32']:.0f} billion products a second in fp32 and "
+            f"{peaks['int8']:.0f} billion in int8. For one token, the peak is reading the weights, at "
+            f"{reads['4-bit']:.0f} and {reads['8-bit']:.0f} GB/s.",
             "## Models",
             table(
                 [

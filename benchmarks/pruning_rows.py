@@ -20,7 +20,8 @@ from halka.calibration import to_batch
 from halka.files import staged_file
 from halka.layers import ledger_of, stores_of
 from halka.report.latency import time_calls
-from halka.report.sizes import disk_bytes, model_files
+from halka.report.sizes import disk_bytes
+from halka.targets.onnx.runtime import model_files
 from halka.tasks import Dataset, ReadOptions, Task, load_task
 
 _FILE, _CHECKPOINT, _OUTPUTS, _FACTS = "model.onnx", "model.safetensors", "outputs.npy", "built.json"
