@@ -160,6 +160,13 @@ def test_weights_alone_in_each_encoding(isa):
         assert check(parts, torch.randn(3, 3, parts.shape[1]), isa) >= {("float_product", False)}
 
 
+def test_groups_of_zeros_add_no_error():
+    weight = 1e-4 * torch.randn(5, 75)
+    weight[:, 16:32] = weight[:, 64:] = 0
+    parts, x = parts_of(weight, FORMATS[4]), 1e4 * torch.randn(1, 75)
+    assert ("direct_product", False) in check(parts, x, NATIVE[0])
+
+
 def test_grouped_weights_with_rounded_inputs():
     parts = parts_of(torch.randn(20, 64), FORMATS[0], Format("int8", group_size=32))
     assert check(parts, torch.randn(9, 64), NATIVE[0], torch.rand(64)) == {("float_product", False)}
@@ -202,6 +209,24 @@ def test_nothing_is_read_or_written_beyond_a_tensor():
     for tokens in (1, 9):
         x = F.pad(torch.randn(13 * tokens), (64, 64), value=torch.nan)[64:-64].view(tokens, 13)
         check(parts, x, NATIVE[0])
+
+
+def test_a_codebook_of_another_dtype_is_not_read_as_float32():
+    parts = parts_of(torch.randn(5, 16), Format("kmeans3"))
+    parts, x = parts._replace(codebook=parts.codebook.half()), torch.randn(1, 16)
+    matrix = Matrix(parts, NATIVE[0])
+    found = Call(matrix, parts, x.shape, False, paths_for(matrix, parts, x.shape)[0])(x, None, None, parts)
+    weight = values_of(parts._replace(codebook=parts.codebook.float()).matrix())
+    torch.testing.assert_close(found, x @ weight.T)
+
+
+def test_arms_dot_product_is_found_on_linux(monkeypatch, tmp_path):
+    monkeypatch.setattr("numba.core.codegen.get_host_cpu_features", lambda: "+crc,+fp-armv8,+lse,+neon")
+    monkeypatch.setattr("platform.system", lambda: "Linux")
+    monkeypatch.setattr("halka.kernels.isa._CPU_INFO", file := tmp_path / "cpuinfo")
+    for features, found in (("fp asimd", []), ("fp asimd asimddp", [ISAS["neon"]])):
+        file.write_text(f"Features\t: {features}\n")
+        assert runnable() == found
 
 
 INSTRUCTIONS = {

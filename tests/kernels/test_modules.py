@@ -107,6 +107,45 @@ def test_gradients_are_the_references(model):
     same(for_bias, direction.sum(0))
 
 
+def test_an_input_may_be_written_to_before_the_backward_pass(model):
+    x = torch.randn(3, 192, requires_grad=True)
+    [exact] = torch.autograd.grad(on_reference(model, 20 * x).sum(), x)
+    y = model(hidden := 20 * x)
+    hidden += 100
+    same(torch.autograd.grad(y.sum(), x)[0], exact)
+
+
+def test_inference_tensors(models):
+    other = halka.quantize(layer(), weights="int4")
+    with torch.inference_mode():
+        model, x = copy.deepcopy(models["int4"]).requires_grad_(False), torch.randn(2, 192)
+        model(x)
+        model.load_state_dict(other.state_dict())
+    assert torch.equal(model(x), other(x))
+    model(x.clone().requires_grad_()).sum().backward()
+
+
+def test_inputs_of_another_dtype_are_refused():
+    model = halka.quantize(nn.Sequential(nn.Linear(16, 8, bias=False)))
+    with pytest.raises(RuntimeError, match="dtype"):
+        model(torch.ones(2, 16, dtype=torch.long))
+
+
+def test_a_scale_that_asks_for_a_gradient_gets_it(models):
+    model = copy.deepcopy(models["int4"])
+    scale = model[0].store.scale.requires_grad_()
+    assert torch.autograd.grad(model(torch.randn(2, 192)).sum(), scale)[0].any()
+
+
+def test_the_tables_of_old_image_sizes_are_dropped(monkeypatch):
+    monkeypatch.setattr(operators, "_MOST_HELD", 1000)
+    model = halka.quantize(nn.Sequential(nn.Conv1d(4, 4, 3)))
+    for length in range(100, 106):
+        model(torch.randn(1, 4, length))
+    [prepared] = operators._prepared[model[0].store.data.untyped_storage()].values()
+    assert len(prepared.calls) <= 2
+
+
 def test_odd_inputs(model):
     assert model(torch.zeros(0, 192)).shape == (0, 130)
     x = torch.randn(3, 192)

@@ -1,6 +1,16 @@
 """CPU kernels for compressed layers, compiled when they are first used. docs/kernels.md describes them."""
 
-from halka.kernels.operators import fake_quantize, is_watched, product, tell_slow, unannounced
+from halka.kernels.operators import chosen, fake_quantize, forget, is_watched, product, tell_slow, unannounced
 from halka.kernels.parts import Parts, describe
 
-__all__ = ["Parts", "describe", "fake_quantize", "is_watched", "product", "tell_slow", "unannounced"]
+__all__ = [
+    "Parts",
+    "chosen",
+    "describe",
+    "fake_quantize",
+    "forget",
+    "is_watched",
+    "product",
+    "tell_slow",
+    "unannounced",
+]

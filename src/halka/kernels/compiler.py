@@ -69,7 +69,7 @@ class Kernel:
         self._address = self._engine.get_function_address("kernel")
         self._function, self._names = _Function(self._address), names
 
-    def bind(self, tasks: int, threads: int, *varying: str, **fixed: int) -> Callable[..., int]:
+    def bind(self, tasks: int, threads: int, /, *varying: str, **fixed: int) -> Callable[..., int]:
         """A function of the `varying` arguments, which does the tasks and returns the first argument's place.
 
         Arguments that are not named are zero. Calls share no memory, and hold no lock.

@@ -2,7 +2,9 @@
 
 import os
 import platform
+from contextlib import suppress
 from dataclasses import dataclass
+from pathlib import Path
 
 from halka.errors import HalkaError
 
@@ -35,6 +37,7 @@ class Isa:
         return "split pairs" if wide and self.dot == "pairs" else self.dot
 
 
+_CPU_INFO = Path("/proc/cpuinfo")
 _AVX2 = "avx2", "fma", "f16c", "bmi2", "popcnt"
 _AVX512 = *_AVX2, "avx512f", "avx512bw", "avx512dq", "avx512vl"
 
@@ -58,6 +61,9 @@ def runnable() -> list[Isa]:
     features = set(get_host_cpu_features().split(","))
     if (platform.system(), platform.machine()) == ("Darwin", "arm64"):  # LLVM lists none there
         features |= {"+neon", "+dotprod"}
+    elif "+neon" in features:  # on Linux, LLVM does not look for the dot product
+        with suppress(OSError):
+            features |= {"+dotprod"} if "asimddp" in _CPU_INFO.read_text().split() else set()
     return [isa for isa in ISAS.values() if all(f"+{name}" in features for name in isa.features)]
 
 

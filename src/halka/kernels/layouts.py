@@ -59,10 +59,20 @@ def integer_tiles(words: Tensor, isa: Isa) -> Packed:
     return Packed(codes=_tiled(words.flatten(1), isa), columns=4 * words[0].numel())
 
 
+def _in_use(levels: Tensor, zeros: Tensor, group: int) -> Tensor:
+    """The groups that are not all zeros. The others have a scale of 1, at which the rounding errors of sums
+    that should cancel would swamp small weights."""
+    group = min(group, levels.shape[1])
+    used = levels != zeros.short().repeat_interleave(group, 1)[:, : levels.shape[1]]
+    return _padded(used, 1, group).unflatten(1, (-1, group)).any(2)
+
+
 def float_tiles(
     levels: Tensor, encoding: Encoding, parameters: list[Tensor], group: int, lookup: Tensor | None, isa: Isa
 ) -> Packed:
     """levels: [rows, columns]. parameters: scales and any shifts, [rows, groups]."""
+    if encoding.shift == "zero":
+        parameters = [parameters[0] * _in_use(levels, parameters[1], group), parameters[1]]
     levels = _padded(levels, 1, RUN)
     group = min(group, levels.shape[1])
     if encoding.shift and group > _LONGEST_SHIFTED:
@@ -86,7 +96,7 @@ def float_tiles(
         )
     if encoding.codes in ("nibbles", "lookup"):
         levels = words_of(levels[:, ::2] & 15 | levels[:, 1::2] << 4)
-    more = {} if lookup is None else {"lookup": F.pad(lookup, (0, 16 - len(lookup)))}
+    more = {} if lookup is None else {"lookup": F.pad(lookup.float(), (0, 16 - len(lookup)))}
     if parameters:
         more["parameters"] = _tiled(
             torch.stack(parameters, 2).to(torch.float16 if encoding.halves else torch.float32), isa

@@ -20,6 +20,7 @@ from halka.kernels.product import Call, output_shape, paths_for
 from halka.numerics import Format
 
 _MOST_CALLS = 512  # shapes that are remembered for a weight
+_MOST_HELD = 1 << 25  # bytes of their convolutions' tables
 _WORTH_A_NOTE = 2**14  # weights
 _FLOATS = torch.float32, torch.float16, torch.bfloat16
 
@@ -36,10 +37,20 @@ class _Prepared:
             parts[1:5],
             Matrix(parts, found),
         )  # kept, so that no other gets their addresses
-        self.stamp, self.matrix, self.calls = stamp, matrix, dict[object, Call | None]()
+        self.stamp, self.matrix, self.calls = stamp, matrix, dict[object, Call]()
+
+    def older_bytes(self) -> int:
+        """What its calls hold, but for the latest, so that two large shapes can take turns."""
+        return sum(x.nbytes for call in [*self.calls.values()][:-1] for x in call.held)
 
 
 _prepared: WeakKeyDictionary[Any, dict[int, _Prepared]] = WeakKeyDictionary()
+
+
+def forget(data: Tensor) -> None:
+    """Drop what was packed from these codes, after a write that no version counter may have seen."""
+    with lock:
+        _prepared.pop(data.untyped_storage(), None)
 
 
 @contextmanager
@@ -60,6 +71,13 @@ def tell_slow(why: str) -> None:
 
 def is_watched(x: Tensor) -> bool:
     """Whether something traces or transforms the call, and has to see ordinary operators."""
+    if torch.compiler.is_compiling():
+        return (
+            torch.onnx.is_in_onnx_export()
+            or x.is_nested
+            or torch._C._are_functorch_transforms_active()
+            or torch.is_autocast_enabled("cpu")
+        )
     return (
         type(x) not in (Tensor, torch.nn.Parameter)
         or x.is_nested
@@ -107,6 +125,8 @@ def _fast(x: Tensor, bias: Tensor | None, gain: Tensor | None, parts: Parts) -> 
     if isinstance(found := chosen(), str):
         tell_slow(found)
         return None
+    if x.dtype not in _FLOATS:
+        return None
     count = threads()
     for tensor, length in ((bias, parts.shape[0]), (gain, parts.shape[1])):
         if tensor is not None and not (
@@ -121,10 +141,11 @@ def _fast(x: Tensor, bias: Tensor | None, gain: Tensor | None, parts: Parts) -> 
         return call(
             x, bias if bias is None else bias.contiguous(), gain if gain is None else gain.contiguous(), parts
         )
-    if x.dtype not in _FLOATS:
-        return None
     result = call(
-        (x if gain is None else x * gain).float(), bias if bias is None else bias.float(), None, parts
+        (x if gain is None else x * gain).float(),
+        bias if bias is None else bias.float().contiguous(),
+        None,
+        parts,
     )
     return result if result is None else result.to(x.dtype)
 
@@ -143,10 +164,10 @@ def _call_for(shape: torch.Size, gained: bool, parts: Parts, found: isa.Isa, cou
     with lock, torch.no_grad(), torch.device("cpu"):
         if not _fits(shape, parts):
             return None
-        if prepared is None or prepared.stamp != stamp:
-            prepared = _Prepared(stamp, parts, found)
-            _prepared.setdefault(storage, {})[parts.data.data_ptr()] = prepared
-        if len(prepared.calls) >= _MOST_CALLS:
+        users = _prepared.setdefault(storage, {})  # again, since another thread may have just packed it
+        if (prepared := users.get(parts.data.data_ptr())) is None or prepared.stamp != stamp:
+            prepared = users[parts.data.data_ptr()] = _Prepared(stamp, parts, found)
+        if len(prepared.calls) >= _MOST_CALLS or (parts.geometry and prepared.older_bytes() > _MOST_HELD):
             prepared.calls.clear()
         if not (paths := paths_for(prepared.matrix, parts, shape)):
             if math.prod(parts.shape) >= _WORTH_A_NOTE:
@@ -186,24 +207,27 @@ def _outline(x: Tensor, bias: Tensor | None, gain: Tensor | None, *given: Any) -
 
 
 def _remember(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    ctx.save_for_backward(*inputs[:10])
-    ctx.rest = inputs[10:]
+    """As with a frozen float layer, the input may be written to later, and inference tensors will do."""
+    x, _, *tensors = inputs[:10]
+    ctx.shape, ctx.rest, ctx.geometry = x.shape, inputs[10:], inputs[-1]
+    if ctx.needs_input_grad[0]:
+        kept = [t.clone() if t is not None and t.is_inference() else t for t in tensors]
+        ctx.save_for_backward(x.clone() if Parts(*inputs[3:]).inputs else None, *kept)
 
 
 def _backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
     """The reference's gradients, which pass straight through the rounding."""
-    x, bias, gain, *tensors = ctx.saved_tensors
-    parts = Parts(*tensors, *ctx.rest)
     for_x = for_bias = None
     if ctx.needs_input_grad[0]:
-        again = torch.is_grad_enabled()
+        x, gain, *tensors = ctx.saved_tensors
+        parts, again = Parts(*tensors, *ctx.rest), torch.is_grad_enabled()
         with torch.enable_grad():
-            x = x.detach().requires_grad_()
+            x = (gradient.new_zeros(ctx.shape) if x is None else x.detach()).requires_grad_()
             y = reference(x, None, gain, parts, torch.ops.halka.weight(*parts))
         [for_x] = torch.autograd.grad(y, x, gradient, create_graph=again)
     if ctx.needs_input_grad[1]:
-        for_bias = (gradient.movedim(1, -1) if parts.geometry else gradient).reshape(-1, len(bias)).sum(0)
-    return for_x, for_bias, *[None] * (1 + len(parts))
+        for_bias = (gradient.movedim(1, -1) if ctx.geometry else gradient[None]).flatten(0, -2).sum(0)
+    return for_x, for_bias, *[None] * (1 + len(Parts._fields))
 
 
 torch.library.register_autograd("halka::product", _backward, setup_context=_remember)

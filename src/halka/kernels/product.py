@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from functools import lru_cache
+from weakref import WeakValueDictionary
 
 import torch
 import torch.nn.functional as F
@@ -16,6 +16,8 @@ from halka.kernels.matrix import Matrix
 from halka.kernels.parts import Parts, format_of
 from halka.kernels.paths import Path, paths, threads_for
 
+_tables: WeakValueDictionary[object, Tensor] = WeakValueDictionary()  # shared by the calls that hold them
+
 
 class Call:
     """All that is settled by the shape of the input: the path, its arguments and its split among threads."""
@@ -26,7 +28,7 @@ class Call:
         self.shape = output_shape(parts, shape)
         self.padding = -matrix.inputs % RUN if path.writer == "dense.direct_product" else 0
         pitch, zero = 4 * (matrix.inputs + self.padding), 0
-        self.held = [x for x in (parts.input_zero_point,) if x is not None]  # whose addresses are relied on
+        self.held = [x for x in parts[5:7] if x is not None]  # whose addresses are relied on
         if self.integer:
             format, static = format_of(parts.inputs), parts.input_scale is not None
             given = 0 if parts.input_zero_point is None else int(parts.input_zero_point)
@@ -126,13 +128,15 @@ def paths_for(matrix: Matrix, parts: Parts, shape: Sequence[int]) -> list[Path]:
     return paths(matrix, tokens, in_integers(matrix, parts), bool(parts.geometry), threads())
 
 
-@lru_cache(64)
 def _sources(*axes: tuple[int, ...]) -> Tensor:
     """int32 [output pixels, taps]: the input pixel under each tap, or -1 in the padding."""
+    if (table := _tables.get(axes)) is not None:
+        return table
     table = torch.zeros(1, 1, dtype=torch.long)
     for side, outputs, taps, stride, before, _, gap in zip(*axes, strict=True):
         places = torch.arange(outputs)[:, None] * stride + torch.arange(taps) * gap - before
         earlier, places = table[:, None, :, None], places[None, :, None, :]
         inside = (earlier >= 0) & (places >= 0) & (places < side)
         table = torch.where(inside, earlier * side + places, -1).flatten(2).flatten(0, 1)
-    return table.int().contiguous()
+    _tables[axes] = table = table.int().contiguous()
+    return table

@@ -68,7 +68,7 @@ def fake_quantize(
     )
     if scale is None and x.shape[-1] % columns:
         return None
-    if scale is None or x.ndim != 4 or not x.is_contiguous(memory_format=torch.channels_last):
+    if scale is None or x.ndim < 4 or not x.movedim(1, -1).is_contiguous():
         x = x.contiguous()
     result, zero = (
         torch.empty_like(x),

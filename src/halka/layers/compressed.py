@@ -60,15 +60,34 @@ class CompressedLayer(nn.Module):
             return None
         if quantizer is not None and (type(quantizer) is not ActivationQuantizer or quantizer.is_hooked):
             return None
-        if torch.onnx.is_in_onnx_export() if torch.compiler.is_compiling() else kernels.is_watched(x):
+        own: dict[str, Any] = store._buffers  # read directly, since a module's attributes are slow
+        if kernels.is_watched(x) or x.dtype != own["like"].dtype:
             return None
-        own, inputs = store._buffers, {} if quantizer is None else quantizer._buffers
+        if not x.is_cpu:
+            if not (x.is_meta or torch.compiler.is_compiling()):
+                kernels.tell_slow("the kernels are for the CPU")
+            return None
+        inputs, gain = {} if quantizer is None else quantizer._buffers, self._buffers["gain"]
+        if inputs.get("codebook") is not None:
+            return None
         parts = kernels.Parts(
-            *(own["data"], own["mask"], own["scale"], own["zero_point"], own["codebook"]),  # type: ignore[arg-type]
-            *(inputs.get("scale"), inputs.get("zero_point")),
-            *(store.description, "" if quantizer is None else quantizer.description, store.shape, geometry),
+            own["data"],
+            own["mask"],
+            own["scale"],
+            own["zero_point"],
+            own["codebook"],
+            inputs.get("scale"),
+            inputs.get("zero_point"),
+            store.description,
+            "" if quantizer is None else quantizer.description,
+            store.shape,
+            geometry,
         )
-        return kernels.product(x, self.bias, self._buffers["gain"], parts)
+        if torch.is_grad_enabled():
+            for tensor in (gain, parts.data, parts.scale, parts.codebook, parts.input_scale):
+                if tensor is not None and tensor.requires_grad:
+                    return None
+        return kernels.product(x, self.bias, gain, parts)
 
     def extra_repr(self) -> str:
         return " × ".join(map(str, self.store.shape))
@@ -91,13 +110,14 @@ class CompressedConv(CompressedLayer):
     _reversed_padding_repeated_twice: list[int]
 
     def forward(self, input: Tensor) -> Tensor:
-        if self.groups == 1 and isinstance(input, Tensor) and input.ndim == len(self.store.shape):
-            x, sides = input, self._reversed_padding_repeated_twice[::-1]
+        if self.groups == 1 and isinstance(input, Tensor) and len(self.store.shape) - input.ndim in (0, 1):
+            batched = input.ndim == len(self.store.shape)
+            x, sides = input if batched else input[None], self._reversed_padding_repeated_twice[::-1]
             if self.padding_mode != "zeros":
                 x, sides = F.pad(x, sides[::-1], self.padding_mode), [0] * len(sides)
             result = self.on_kernels(x, (*self.stride, *sides[1::2], *sides[::2], *self.dilation))
             if result is not None:
-                return _through(self.output_quantizer, result)
+                return _through(self.output_quantizer, result if batched else result[0])
         elif self.groups > 1 and self.store.shape[1] > 1 and not torch.compiler.is_compiling():
             kernels.tell_slow("grouped convolutions have no kernel")
         return self.convolve(input, self.store(), self.bias)

@@ -1,13 +1,13 @@
 """Modules that hold a grid, or packed weights, as buffers."""
 
 from collections.abc import Callable
-from typing import Self
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 
 from halka.errors import HalkaError
-from halka.kernels import describe
+from halka.kernels import describe, forget
 from halka.layers.kinds import swap_channels, transposed_groups
 from halka.numerics import CompressedTensor, Format, Grid
 from halka.numerics.block_bytes import from_bytes
@@ -76,6 +76,11 @@ class WeightStore(GridHolder):
 
     def forward(self) -> Tensor:
         return self.arrange(self.matrix.dequantize())
+
+    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
+        super()._load_from_state_dict(*args, **kwargs)
+        if self.data is not None and self.data.is_inference():  # whose writes are not counted
+            forget(self.data)
 
     def arrange(self, matrix: Tensor) -> Tensor:
         """[outputs, inputs × kernel] -> the layer's own layout and dtype."""

@@ -55,10 +55,10 @@ def sparse_product(
             tokens = [Token(code, first_token + place + n) for n in range(lanes)]
             with code.loop(first, last, lanes) as output:
                 base = sums + (output - first) * line + 4 * place
-                square = transposed([code.load(code.floats, base + n * line) for n in range(lanes)])
+                turned = transposed([code.load(code.floats, base + n * line) for n in range(lanes)])
                 for mask in code.masks(given.outputs - output):
                     outputs = Outputs(code, output, mask, dot is not None)
-                    for token, values in zip(tokens, square, strict=True):
+                    for token, values in zip(tokens, turned, strict=True):
                         outputs.write(token, values)
     return code, ARGUMENTS
 

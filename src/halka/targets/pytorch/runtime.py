@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from halka.calibration import Batch
 from halka.checkpoint import load_checkpoint, read_plan
 from halka.graph import named_outputs, probe_shapes
-from halka.kernels.operators import chosen
+from halka.kernels import chosen
 from halka.numerics import Format
 from halka.spec import get_target
 from halka.targets.info import ExportInfo
