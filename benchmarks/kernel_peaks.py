@@ -3,10 +3,10 @@
 import torch
 from runtimes import THREADS
 
+from halka.kernels import chosen
 from halka.kernels.compiler import compiled
 from halka.kernels.emit.code import Code, Variable
 from halka.kernels.emit.instructions import DOTS
-from halka.kernels.operators import chosen
 
 _NAMES, _CHAINS, _STEPS = ("x", "length"), 10, 200_000
 

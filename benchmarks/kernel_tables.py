@@ -1,4 +1,4 @@
-"""Write the results of kernels.py into docs/kernel-benchmarks.md, and draw its curves."""
+"""Write the results of cpu_kernels.py into docs/kernel-benchmarks.md, and draw its curves."""
 
 import json
 

@@ -1,6 +1,6 @@
 """halka's CPU kernels beside PyTorch's and ONNX Runtime's. docs/kernel-benchmarks.md has the method.
 
-python benchmarks/kernels.py DATA --work DIR [--stages build models layers curves]
+python benchmarks/cpu_kernels.py DATA --work DIR [--stages build models layers curves]
 """
 
 import argparse
@@ -12,7 +12,7 @@ import kernel_models
 import torch
 from runtimes import THREADS, circumstances
 
-from halka.kernels.operators import chosen
+from halka.kernels import chosen
 
 RESULTS = Path(__file__).with_name("results") / "kernels.json"
 
