@@ -9,6 +9,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
 
 from halka.decoders.families import EMBEDDING, HEAD, check_family
+from halka.decoders.memory import release_memory
 from halka.errors import ModelError, brief
 from halka.layers import name_some, stores_of
 
@@ -97,10 +98,12 @@ class Decoder:
 
     def part(self, *layers: str) -> Weights:
         """The tensors of those of `layers` that the model has."""
+        release_memory()
         return {name: self.read(name) for name in self.shapes if name.rpartition(".")[0] in layers}
 
     def block(self, index: int) -> Weights:
         """One block's tensors, without the start of their names."""
+        release_memory()
         start = f"blk.{index}."
         return {name.removeprefix(start): self.read(name) for name in self.shapes if name.startswith(start)}
 

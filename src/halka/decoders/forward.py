@@ -72,9 +72,11 @@ class Forward:
             for number, window in enumerate(windows):
                 tape[number] = self.embed(window, weights)
             for index in track(range(decoder.depth), "Running the model in PyTorch"):
+                del weights  # before the next are read
                 weights = decoder.block(index)
                 for number, stream in enumerate(tape):
                     tape[number] = self.block(stream, weights)
+            del weights
             weights = decoder.part("output_norm", decoder.head)
             for stream in tape:
                 yield self.linear(self.norm(stream[start:], weights, "output_norm"), weights, decoder.head)

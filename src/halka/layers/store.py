@@ -12,6 +12,8 @@ from halka.numerics import CompressedTensor, Format, Grid
 from halka.numerics.block_bytes import from_bytes
 from halka.numerics.blocks import BlockType
 
+_DECODED_AT_ONCE = 2**20  # weights. A whole embedding's temporaries would be several times its size
+
 
 class GridHolder(nn.Module):
     """Holds a grid's tensors. They follow the model to a device, but `.half()` and the like spare them."""
@@ -109,7 +111,11 @@ class BlockStore(WeightStore):
         return self.data.nbytes
 
     def forward(self) -> Tensor:
-        return self.arrange(from_bytes(self.data, self.kind).values())
+        values = self.data.new_empty(self.shape, dtype=torch.float32)
+        rows = max(1, _DECODED_AT_ONCE // self.shape[1])
+        for part, data in zip(values.split(rows), self.data.split(rows), strict=True):
+            part.copy_(from_bytes(data, self.kind).values())
+        return self.arrange(values)
 
     def _rows(self, index: Tensor) -> Tensor:
         return from_bytes(self.data.index_select(0, index), self.kind).values()

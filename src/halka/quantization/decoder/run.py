@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from halka.calibration import Batch
 from halka.calibration.shards import digest
 from halka.decoders import HEAD, Decoder
+from halka.decoders.memory import release_memory
 from halka.errors import DataError, ModelError
 from halka.graph import matching
 from halka.layers import attach_ledger, hiding, ledger_of, stores_of
@@ -22,7 +23,6 @@ from halka.progress import track
 from halka.quantization.decoder.assemble import assemble
 from halka.quantization.decoder.choose import Damages, Types, by_recipe, settings_of
 from halka.quantization.decoder.journal import Journal
-from halka.quantization.decoder.memory import release_memory
 from halka.quantization.decoder.solve import Choice, solve
 from halka.quantization.decoder.study import TABLES, study
 from halka.spec import QuantizeStep

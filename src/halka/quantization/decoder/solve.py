@@ -11,12 +11,12 @@ import torch
 from torch import Tensor
 
 from halka.decoders import EMBEDDING, HEAD, Branch, Decoder, Forward, Tape, Weights
+from halka.decoders.memory import release_memory
 from halka.numerics.block_bytes import to_bytes
 from halka.numerics.blocks import BlockType
 from halka.progress import say, track
 from halka.quantization.decoder.evidence import Evidence, excess_loudness, find_sinks
 from halka.quantization.decoder.journal import Journal
-from halka.quantization.decoder.memory import release_memory
 from halka.quantization.decoder.stretch import stretched
 from halka.quantization.decoder.study import TABLES
 from halka.solvers.block_sweep import Metric, input_metric, output_metric, solve_blocks

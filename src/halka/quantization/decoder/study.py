@@ -17,11 +17,11 @@ from torch import Tensor
 
 from halka.calibration.statistics import Regression
 from halka.decoders import EMBEDDING, HEAD, Branch, Decoder, Forward, Tape, Weights
+from halka.decoders.memory import release_memory
 from halka.progress import track
 from halka.quantization.decoder.damage import damages, typical_rows
 from halka.quantization.decoder.evidence import Evidence, excess_loudness, find_sinks
 from halka.quantization.decoder.journal import Journal
-from halka.quantization.decoder.memory import release_memory
 from halka.quantization.decoder.stretch import row_factors, sources_of, stretch_readers, stretch_writer
 from halka.solvers.block_sweep import input_metric, output_metric
 from halka.solvers.equalize import group_stretch

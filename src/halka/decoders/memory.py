@@ -5,6 +5,6 @@ import sys
 
 
 def release_memory() -> None:
-    """glibc keeps the room of freed tensors under 32 MB, and a Hessian is too large to be put there."""
+    """glibc keeps the room of freed tensors under 32 MB, and larger ones cannot be put there."""
     if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
         trim(0)
