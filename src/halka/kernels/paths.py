@@ -14,7 +14,7 @@ _FMA, _DECODING = (
     {"nibbles": 0.65, "bytes": 0.6, "lookup": 3.5, "fp16": 1.0, "bf16": 1.0, "masked": 1.8},
 )
 _WORTH_A_THREAD = 12_000
-_PANEL, _MOST_BANDS = 64, 8  # tokens, and bands whose sums for those stay in the second cache
+_PANEL, _MOST_BANDS = 64, 12  # tokens, and bands whose sums for those stay in the second cache
 _MOST_DIRECT, _BLOCK_BYTES, _FEWEST_IN_A_BLOCK = 4, 1 << 19, 96
 
 
