@@ -1,11 +1,14 @@
 """Small models and comparisons that many tests share."""
 
+import copy
+
 import onnxruntime
 import torch
 from torch import nn
 
 import halka
 from halka.graph import named_outputs
+from halka.layers import WeightStore
 
 
 def first(output):
@@ -15,6 +18,15 @@ def first(output):
 def run(model, batch):
     with torch.no_grad():
         return first(model(**batch) if isinstance(batch, dict) else model(batch))
+
+
+def on_reference(model, x):
+    """Hooked stores make the layers decode their weights, and call PyTorch."""
+    model = copy.deepcopy(model)
+    for module in model.modules():
+        if isinstance(module, WeightStore):
+            module.register_forward_hook(lambda *_: None)
+    return model(x)
 
 
 def relative_error(found, exact):

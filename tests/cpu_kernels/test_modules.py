@@ -14,6 +14,7 @@ import pytest
 import torch
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
+from support import on_reference
 from torch import nn
 
 import halka
@@ -38,15 +39,6 @@ def chosen_anew(**environment):
             yield patch
         finally:
             operators.chosen.cache_clear()
-
-
-def on_reference(model, x):
-    """Hooked stores make the layers decode their weights, and call PyTorch."""
-    model = copy.deepcopy(model)
-    for module in model.modules():
-        if isinstance(module, WeightStore):
-            module.register_forward_hook(lambda *_: None)
-    return model(x)
 
 
 def same(found, exact, tolerance=1e-5):

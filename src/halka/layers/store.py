@@ -81,8 +81,9 @@ class WeightStore(GridHolder):
 
     def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
         super()._load_from_state_dict(*args, **kwargs)
-        if self.data is not None and self.data.is_inference():  # whose writes are not counted
-            forget(self.data)
+        data = self._buffers.get("data")  # a store that trains has none
+        if data is not None and data.is_inference():  # whose writes are not counted
+            forget(data)
 
     def arrange(self, matrix: Tensor) -> Tensor:
         """[outputs, inputs × kernel] -> the layer's own layout and dtype."""
