@@ -11,6 +11,7 @@ from support import (
     exported,
     first,
     mlp,
+    on_reference,
     relative_error,
     run,
     tiny_bert,
@@ -73,10 +74,11 @@ def test_training_starts_from_the_given_codes_and_freezing_keeps_the_last(weight
     model, data = mlp(), batches(32, 64)
     small = halka.quantize(model, weights=weights)
     trainable = halka.make_trainable(small)
-    assert torch.equal(trainable(data[0]), small(data[0]))
+    assert torch.equal(trainable(data[0]), on_reference(small, data[0]))
     train(trainable, mlp(), data, passes=15)
     frozen = halka.freeze(trainable)
-    assert torch.equal(frozen(data[0]), trainable(data[0]))
+    assert torch.equal(on_reference(frozen, data[0]), trainable(data[0]))
+    torch.testing.assert_close(frozen(data[0]), trainable(data[0]))  # the kernels sum in another order
     assert frozen.state_dict().keys() == small.state_dict().keys()
     for before, after in zip(stores(small), stores(frozen), strict=True):
         assert (after.format, after.matrix.nbytes) == (before.format, before.matrix.nbytes)
@@ -92,7 +94,8 @@ def test_a_trained_static_network_saves_and_exports_what_training_computed(tmp_p
     small = halka.quantize(model, data, weights="int4", activations="static", activation_format="int4")
     trainable = train(halka.make_trainable(small), model, data)
     frozen = halka.freeze(trainable)
-    assert torch.equal(frozen(data[0]), trainable(data[0]))
+    assert torch.equal(on_reference(frozen, data[0]), trainable(data[0]))
+    torch.testing.assert_close(frozen(data[0]), trainable(data[0]))
     for address, quantizer in frozen.edge_quantizers.items():
         assert quantizer.scale != small.edge_quantizers[address].scale
     halka.save(trainable, tmp_path / "m.safetensors")
