@@ -79,7 +79,7 @@ def test_a_call_decodes_nothing_and_keeps_no_float_copy(model, monkeypatch):
     held = [
         x for packed in prepared.matrix._packed.values() for x in packed.parts.values() if torch.is_tensor(x)
     ]
-    assert 0 < sum(x.nbytes for x in held) < 0.3 * 4 * 192 * 130
+    assert 0 < sum(x.nbytes for x in held) < 0.4 * 4 * 192 * 130  # int8, padded to the widest tiles
 
 
 def test_packed_weights_go_with_their_model(models):
