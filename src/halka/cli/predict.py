@@ -83,17 +83,17 @@ def _continuation(task: Task, inputs: dict[str, Tensor]) -> Iterator[Prediction]
     assert isinstance(task.processor, Tokenizer)
     longest, end = task.processor.length(None), task.processor.tokenizer.eos_token_id
     prompt = inputs[TOKENS][0].tolist()
-    tokens = list(prompt)
     runner = task.model.runner if isinstance(task.model, ExportedModel) else None
-    cached = runner.opened if isinstance(runner, OnnxRunner) and runner.opened.caches else None
-    if cached:
-        tokens += greedy(cached, prompt, min(_NEW_TOKENS, longest + 1 - len(prompt)), [end])
-    for _ in range(0 if cached else _NEW_TOKENS):
-        window = task.complete(task.processor.pad([{TOKENS: tokens[-longest:]}]))
-        token = int(_first_output(task, window)[0, -1].argmax())
-        if token == end:
-            break
-        tokens.append(token)
+    tokens = list(prompt)
+    if isinstance(runner, OnnxRunner) and runner.opened.caches:
+        tokens += greedy(runner.opened, prompt, min(_NEW_TOKENS, longest + 1 - len(prompt)), [end])
+    else:
+        for _ in range(_NEW_TOKENS):
+            window = task.complete(task.processor.pad([{TOKENS: tokens[-longest:]}]))
+            token = int(_first_output(task, window)[0, -1].argmax())
+            if token == end:
+                break
+            tokens.append(token)
     yield _continued(task.decode(tokens)[len(task.decode(prompt)) :])
 
 

@@ -48,7 +48,6 @@ def study(decoder: Decoder, journal: Journal, equalized: Collection[str], seed: 
             "head", _study_head(forward, journal.tape(f"input-{decoder.depth}"), gradients, seed), gradients
         )
     for index in track(left[::-1], "Weighing each layer"):
-        release_memory()
         names = f"input-{index}", f"gradient-{index + 1}", f"gradient-{index}"
         streams, incoming, outgoing = map(journal.tape, names)
         findings = _study_block(forward, index, streams, incoming, outgoing, equalized)
