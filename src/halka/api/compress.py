@@ -14,6 +14,7 @@ import torch
 from torch import nn
 
 from halka.api.gguf import GgufBudget, compress_to_gguf, gguf_plan
+from halka.api.models import check_counts
 from halka.api.training import checkpoint_folder
 from halka.calibration import Forward
 from halka.deadline import start_time
@@ -152,7 +153,7 @@ def compress(
     check_recipe(plan, rules)
     if budget and runtime and runtime.handicap:
         raise HalkaError(f"{runtime.handicap} A search would time the wrong thing; a recipe needs no times.")
-    _check_counts(
+    check_counts(
         samples=samples, eval_samples=eval_samples, batch_size=batch_size, seq_len=seq_len, threads=threads
     )
     if budget and data is None and (budget.max_size or not gguf):
@@ -291,12 +292,6 @@ def _budget(kind: type[Budget], recipe: Any, **limits: Any) -> Budget | None:
             f"Give a recipe or a budget ({', '.join(given)}), not both: a budget searches for its own recipe."
         )
     return validated(kind, given) if given else None
-
-
-def _check_counts(**counts: Any) -> None:
-    for name, count in counts.items():
-        if count is not None and not (isinstance(count, int) and count >= 1):
-            raise RecipeError(f"{name} must be a whole number, 1 or more, not {count!r}.")
 
 
 def _check_data(recipe: Recipe, data: Any, eval_data: Any, metric: Metric | None) -> None:

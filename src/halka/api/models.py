@@ -9,12 +9,14 @@ from torch import nn
 from halka.calibration import Forward, to_batch
 from halka.checkpoint import load_checkpoint, read_plan, save_checkpoint
 from halka.decoders import Decoder
-from halka.errors import CheckpointError, ExportError, ModelError, warn
+from halka.errors import CheckpointError, ExportError, ModelError, RecipeError, warn
 from halka.kernels import unannounced
 from halka.quantization.decoder.run import windows_of
+from halka.targets.executorch.export import export_pte
 from halka.targets.gguf.export import export_gguf
 from halka.targets.info import ExportInfo
 from halka.targets.onnx.runtime import export_file
+from halka.targets.runtime import Extent
 from halka.tasks import describe, rebuild, task_for
 from halka.tasks.processors import load_tokenizer
 from halka.training import frozen
@@ -31,6 +33,12 @@ def _checkpoint_path(path: str | os.PathLike[str]) -> Path:
 def check_module(model: object) -> None:
     if not isinstance(model, nn.Module):
         raise ModelError(f"Expected a torch.nn.Module, got {type(model).__name__}.")
+
+
+def check_counts(**counts: Any) -> None:
+    for name, count in counts.items():
+        if count is not None and not (isinstance(count, int) and count >= 1):
+            raise RecipeError(f"{name} must be a whole number, 1 or more, not {count!r}.")
 
 
 def save(model: nn.Module, path: str | os.PathLike[str]) -> None:
@@ -79,8 +87,10 @@ def export(
     forward: Forward | None = None,
     cache: bool | None = None,
     tokenizer: Any = None,
+    max_batch: int | None = None,
+    max_length: int | None = None,
 ) -> ExportInfo:
-    """Write `model` for the runtime that the suffix names (.onnx, .gguf), atomically.
+    """Write `model` for the runtime that the suffix names (.onnx, .gguf, .pte), atomically.
 
     The file is first run in that runtime, on `example` (one batch) and at other sizes, and must answer
     like `model`. Otherwise `ExportError` is raised and nothing is written.
@@ -90,9 +100,14 @@ def export(
         cache: give a language model's ONNX file a key-value cache. By default it has one if the model's
             weights are in GGUF's types.
         tokenizer: for a GGUF file: one, or its name or folder. By default, where the model was loaded from.
+        max_batch, max_length: for a .pte file, which sets memory aside for its largest input: the most rows
+            and the longest sequence. By default 8 and 128, or the example's if those are more.
     """
     check_module(model)
+    check_counts(max_batch=max_batch, max_length=max_length)
     model, path = frozen(model), Path(path)
+    if path.suffix.lower() != ".pte" and (max_batch or max_length):
+        raise ExportError("max_batch and max_length are for .pte files. The others take any size.")
     if path.suffix.lower() == ".gguf":
         decoder = Decoder(model)
         windows = [] if example is None else windows_of([to_batch(model, example, forward)], decoder)
@@ -102,8 +117,12 @@ def export(
         if isinstance(tokenizer, str | os.PathLike):
             tokenizer = load_tokenizer(os.path.expanduser(tokenizer), literal=True)
         info = export_gguf(decoder, path, tokenizer, windows, task_for(model).name)
+    elif path.suffix.lower() == ".pte":
+        if cache:
+            raise ExportError("A .pte file has no key-value cache. For one, export to .gguf or .onnx.")
+        info = export_pte(model, path, example, Extent(max_batch, max_length), forward)
     elif path.suffix.lower() != ".onnx":
-        raise ExportError(f"Cannot tell the runtime from '{path.name}'. End the name with .onnx or .gguf.")
+        raise ExportError(f"Cannot tell the runtime from '{path.name}'. End it with .onnx, .gguf or .pte.")
     else:
         info = export_file(model, path, example, forward, cache)
     for note in info.notes:

@@ -64,14 +64,18 @@ def traceable(
     inputs: Inputs,
     free: Mapping[str, Sequence[int]],
     finish: Callable[[Any], Any] = lambda output: output,
+    most: Mapping[tuple[str, int], int] | None = None,
 ) -> tuple[nn.Module, tuple[Tensor, ...], tuple[Any, ...]]:
     """A module that takes `tensors_of(inputs)` and returns `finish(output)`; its arguments; their shapes.
 
-    `free` names the dimensions to keep symbolic; the tracer may still fix some of them.
+    `free` names the dimensions to keep symbolic; the tracer may still fix some of them. `most` bounds them.
     """
     # Copies, because the tracer takes one tensor passed twice for one input.
     tensors = {name: tensor.detach().clone() for name, tensor in tensors_of(inputs).items()}
-    shapes = tuple(dict.fromkeys(free.get(name, ()), Dim.AUTO) for name in tensors)
+    shapes = tuple(
+        {dim: Dim.AUTO(max=most[name, dim]) if most else Dim.AUTO for dim in free.get(name, ())}
+        for name in tensors
+    )
     return _Flat(model, inputs, finish).eval(), tuple(tensors.values()), (shapes,)
 
 

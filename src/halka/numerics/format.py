@@ -11,7 +11,7 @@ _CHOICES = {
     "symmetric": (True, False),
     "granularity": ("tensor", "channel", "group", "token"),
     "rounding": ("nearest", "truncate", "stochastic"),
-    "scale_dtype": ("fp32", "fp16"),
+    "scale_dtype": ("fp32", "fp16", "bf16"),
 }
 
 
@@ -27,7 +27,7 @@ class Format:
         group_size: columns in a group. Giving it makes the granularity "group".
         rounding: "nearest" (ties to even), "truncate" (toward zero) or "stochastic".
         limit: the largest magnitude of a symmetric integer code, if less than the bits allow.
-        scale_dtype: how scales are stored, "fp32" or "fp16".
+        scale_dtype: how scales are stored, "fp32", "fp16" or "bf16".
     """
 
     name: str = "int8"
@@ -122,7 +122,7 @@ class Format:
             f"groups of {self.group_size}": self.group_size is not None,
             "truncated": self.rounding == "truncate",
             "stochastic rounding": self.rounding == "stochastic",
-            "fp16 scales": self.scaled and self.scale_dtype == "fp16",
+            f"{self.scale_dtype} scales": self.scaled and self.scale_dtype != "fp32",
         }
         return ", ".join([self.name, *(note for note, applies in notes.items() if applies)])
 

@@ -221,8 +221,8 @@ def grid_for_range(low: Tensor, high: Tensor, format: Format, codebook: Tensor |
         .clamp_(min=_FLOAT32.tiny)
         .masked_fill_(span == 0, 1)
     )
-    if format.scale_dtype == "fp16":
-        scale = _round_up_to_fp16(scale)
+    if format.scale_dtype != "fp32":
+        scale = _rounded_up(scale, floats.NATIVE[format.scale_dtype][0])
     if format.symmetric:
         return Grid(format, scale, None, codebook)
     zero_point = (-low / scale).round_().clamp_(*format.code_range)
@@ -236,11 +236,11 @@ def _peak(format: Format) -> float:
     return format.code_range[1] if format.kind == "int" else 1
 
 
-def _round_up_to_fp16(scale: Tensor) -> Tensor:
-    """Upward, so that a scale never becomes zero and its grid still covers the range."""
-    scale = scale.clamp(max=torch.finfo(torch.float16).max)
-    nearest = scale.half()
-    return (nearest.view(torch.int16) + (nearest < scale)).view(torch.float16)
+def _rounded_up(scale: Tensor, dtype: torch.dtype) -> Tensor:
+    """To 16 bits. Upward, so that a scale never becomes zero and its grid still covers the range."""
+    scale = scale.clamp(max=torch.finfo(dtype).max)
+    nearest = scale.to(dtype)
+    return (nearest.view(torch.int16) + (nearest < scale)).view(dtype)
 
 
 def _rescale_(steps: Tensor, scale: Tensor | None, zero_point: Tensor | None) -> Tensor:

@@ -130,7 +130,8 @@ def plan_jobs(model: nn.Module, chosen: dict[str, Settings], target: Target, led
     jobs = []
     for name, settings in chosen.items():
         layer = model.get_submodule(name)
-        role, activations = role_of(layer), settings.activations
+        role = role_of(layer)
+        activations = target.activations_for(role, settings.activations)
         if activations and role == "other":
             ledger.left_in_float[name] = float_compute(f"{type(layer).__name__} has no integer kernel")
         elif activations and (role, activations) in target.float_roles:

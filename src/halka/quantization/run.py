@@ -34,13 +34,22 @@ from halka.spec import QuantizeStep, Target
 
 def check_target(step: QuantizeStep, target: Target) -> None:
     """Refuse, before any work, a step whose result the target could not hold."""
+    if target.xnnpack and step.io:
+        raise ExportError("8-bit inputs and outputs (io) are for ONNX files. Leave out io.")
+    if target.xnnpack and step.layers is None and not any(each.activations for each in step.variants):
+        raise ExportError(
+            "XNNPACK keeps weights narrow only where it computes in integers, so this file would be no "
+            "smaller. Use the recipe int8, int8-dynamic or int4-dynamic."
+        )
     for settings in step.variants:
         if settings.activations:
             weights = target.weight_format(settings.weights, "linear", settings.activations)
             grid = target.activation_format(settings.activation_format, settings.activations, weights)
             if why := target.refusal(grid, settings.activations, weights):
                 raise ExportError(
-                    f"{why}. Use 'activation_format: int8', or halka.quantize to simulate this."
+                    f"{why}. Use 'activation_format: int8'"
+                    + " and 'weights: int8' or 'int4'" * target.xnnpack
+                    + ", or halka.quantize to simulate this."
                 )
 
 

@@ -32,6 +32,12 @@ class Target:
     zeros_notice: str
     uniform: bool = False  # whether all blocks of a model must be whole, and of one shape
     skips_zeros: bool = False  # whether zeros save it time, so that a search may choose them
+    # Whether it has only XNNPACK's kernels: a linear layer that returns floats rounds its input dynamically,
+    # and a layer that computes in float has its weights in fp32.
+    xnnpack: bool = False
+
+    def activations_for(self, role: str, asked: str | None) -> str | None:
+        return "dynamic" if self.xnnpack and role == "linear" and asked else asked
 
     def notices(self, cuts: Iterable[PruneStep | None]) -> list[str]:
         """What to say of these steps. Where zeros pay, one that names each layer's share needs no advice."""
@@ -170,7 +176,54 @@ _TORCH = replace(
     skips_zeros=True,
 )
 
-TARGETS = {target.name: target for target in (_ONNX, _GGUF, _TORCH)}
+
+def _xnnpack_weights(name: str, role: str, activations: str | None) -> Format:
+    plain = Format(name)
+    if plain.kind == "int" and plain.bits <= 4 and role == "linear":
+        return Format(name, group_size=_GROUP, scale_dtype="bf16")
+    return _onnx_weights(name, role, None) if role == "embedding" else plain
+
+
+def _xnnpack_activations(name: str, activations: str, weights: Format) -> Format:
+    granularity = "tensor" if activations == "static" else "token"
+    return Format(name, symmetric=Format(name).kind != "int", granularity=granularity)
+
+
+def _xnnpack_refusal(grid: Format, activations: str, weights: Format) -> str | None:
+    problems = {
+        "XNNPACK multiplies only symmetric integer weights of up to 8 bits": weights.kind != "int"
+        or weights.bits > 8
+        or not weights.symmetric,
+        f"XNNPACK's groups of weights have up to 4 bits, bf16 scales, and a multiple of {_GROUP} "
+        "columns": weights.group_size
+        and (weights.bits > 4 or weights.scale_dtype != "bf16" or weights.group_size % _GROUP),
+        "XNNPACK rounds activations only to the nearest int8": (grid.name, grid.rounding, grid.limit)
+        != ("int8", "nearest", None),
+        "XNNPACK's dynamic activations have a scale for each token": activations == "dynamic"
+        and grid.granularity != "token",
+    }
+    return next((why for why, found in problems.items() if found), None)
+
+
+_EXECUTORCH = replace(
+    _ONNX,
+    name="executorch",
+    suffix=".pte",
+    best_weights=_xnnpack_weights,
+    best_activations=_xnnpack_activations,
+    refusal=_xnnpack_refusal,
+    float_roles={
+        (role, "dynamic"): "convolutions compute in integers only with static activations"
+        for role in ("conv", "depthwise")
+    },
+    zeros_notice=(
+        "XNNPACK stores and multiplies zeros like any other weight, so they make the file no smaller and no "
+        "faster. For that, prune the structure 'channels', 'neurons', 'heads' or 'layers'."
+    ),
+    xnnpack=True,
+)
+
+TARGETS = {target.name: target for target in (_ONNX, _GGUF, _TORCH, _EXECUTORCH)}
 
 
 def get_target(name: str) -> Target:

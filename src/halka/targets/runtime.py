@@ -1,7 +1,7 @@
 """What the report and the search ask of a runtime. GGUF has a path of its own."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
@@ -40,6 +40,14 @@ class Preparation(NamedTuple):
     lines: list[str]
     inputs: dict[str, str]  # an expression for each
     tokens: bool = False  # whether all are int64
+
+
+class Extent(NamedTuple):
+    """The inputs that a file must take, for a runtime that sets memory aside for the largest."""
+
+    rows: int | None = None
+    length: int | None = None
+    seen: Mapping[tuple[str, int], Collection[int]] = {}  # the data's sizes, by input and dimension
 
 
 OWN_INPUTS = "# Put your own inputs here, preprocessed as for the original model."
@@ -128,6 +136,14 @@ class Runtime(ABC):
 
     @abstractmethod
     def storage(self, grid: Format, role: str, activations: str | None, columns: int) -> Storage: ...
+
+
+def owner_of(path: str, layers: Collection[str]) -> str:
+    """In a profile: the layer itself, or the module that it was made plain from."""
+    while path not in layers:
+        if not (path := path.rpartition(".")[0]):
+            return OTHER
+    return path
 
 
 def script(imports: list[str], body: list[str]) -> str:

@@ -1,38 +1,34 @@
 """Exporting a model: trace, tune, lower, write, and run the file before letting it stand."""
 
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import onnx_ir as ir
-import torch
 from onnx_ir.passes import common as passes
-from torch import Tensor, nn
+from torch import nn
 
-from halka.calibration import Forward, run_checked, to_batch
-from halka.errors import ExportError, brief
+from halka.calibration import Forward
+from halka.errors import ExportError
 from halka.files import staged_file
 from halka.graph import (
     Axis,
     Shapes,
-    StaticModel,
     accepts,
-    named_outputs,
-    probe_shapes,
     resize,
-    signature_of,
     size_of,
-    tensors_of,
-    without_cache,
 )
-from halka.graph.calls import Inputs
 from halka.targets.info import ExportInfo
 from halka.targets.onnx.lower import lower
 from halka.targets.onnx.naming import name_nodes
 from halka.targets.onnx.prepare import exportable_copy
+from halka.targets.onnx.runner import Runner
 from halka.targets.onnx.skeleton import Limits, Parts, trace
 from halka.targets.onnx.support import slow_paths
 from halka.targets.onnx.tune import shield_float_layers, tune
-from halka.targets.onnx.verify import operators_after_optimization, verify
+from halka.targets.onnx.verify import RUNTIME, operators_after_optimization
+from halka.targets.tracing import explained, probe_example
+from halka.targets.verify import verify
 
 _LARGEST_TRIED = 1025
 INLINE_LIMIT = 2**31 - 2**26  # protobuf holds 2 GiB, and the graph needs some of it
@@ -40,16 +36,7 @@ INLINE_LIMIT = 2**31 - 2**26  # protobuf holds 2 GiB, and the graph needs some o
 
 def export_onnx(model: nn.Module, path: Path, example: Any, forward: Forward | None = None) -> ExportInfo:
     model = exportable_copy(model)
-    if isinstance(model, StaticModel):
-        model.compute_in_float32()
-    batch = to_batch(model, example, forward).map(_on_cpu_as_float32)
-    if not tensors_of(batch.inputs):
-        raise ExportError(
-            "The example gives the model no tensor. With forward=, it must call the model itself."
-        )
-    if not named_outputs(run_checked(model, batch, 1)):
-        raise ExportError("The model returns no tensor.")
-    probed = probe_shapes(model, without_cache(model, batch.inputs))
+    probed, remarks = probe_example(model, example, forward)
 
     failures: list[Exception] = []
     with staged_file(path) as scratch:
@@ -66,27 +53,21 @@ def export_onnx(model: nn.Module, path: Path, example: Any, forward: Forward | N
             except Exception as failure:
                 failures.append(failure)
                 if not pending:
-                    raise _explained(failures[0]) from failures[0]
+                    raise explained(failures[0], "ONNX") from failures[0]
         operators = operators_after_optimization(scratch)
         files = [path.with_name(file.name) for file in sorted(scratch.parent.iterdir())]
     notes = []
     why = (
-        f"with it free, export failed. {_explained(failures[0])}" if failures else "tracing fixed that size."
+        f"with it free, export failed. {explained(failures[0], 'ONNX')}"
+        if failures
+        else "tracing fixed that size."
     )
     for axis in (axis for axis in probed.axes if axis not in free):
         name, dim = axis.members[0]
         notes.append(
             f"The file takes only {size_of(shapes.example, axis)} in dimension {dim} of '{name}': {why}"
         )
-    if batch.label is not None and isinstance(example, list | tuple) and _has_room(model, batch.inputs):
-        notes.append(
-            "The example's last item was taken for a label. If it is an input, give a dict by argument name."
-        )
-    return ExportInfo(files, error, [*notes, *slow_paths(model)], operators)
-
-
-def _has_room(model: nn.Module, inputs: Inputs) -> bool:
-    return len(signature_of(model).parameters) > len(inputs)
+    return ExportInfo(files, error, [*notes, *remarks, *slow_paths(model)], operators)
 
 
 def _attempt(model: nn.Module, shapes: Shapes, path: Path) -> tuple[float | None, list[Axis]]:
@@ -112,25 +93,7 @@ def _attempt(model: nn.Module, shapes: Shapes, path: Path) -> tuple[float | None
     write(onnx_model, path)
     del onnx_model
     calls = Shapes(shapes.example, tuple(free), shapes.given).trials()
-    return verify(path, model, (call for call in calls if accepts(model, call))), free
-
-
-def _on_cpu_as_float32(x: Tensor) -> Tensor:
-    return x.detach().to("cpu", torch.float32 if x.is_floating_point() else x.dtype)
-
-
-def _explained(failure: Exception) -> ExportError:
-    if isinstance(failure, ExportError):
-        return ExportError(str(failure))
-    cause: BaseException = failure
-    while cause.__cause__ is not None:
-        cause = cause.__cause__
-    hint = (
-        " Its control flow depends on tensor values, which a graph cannot hold."
-        if "Guard" in brief(cause)
-        else ""
-    )
-    return ExportError(f"The model cannot be exported to ONNX.{hint} ({brief(cause)})")
+    return verify(RUNTIME, Runner(path, spin=False), model, filter(partial(accepts, model), calls)), free
 
 
 def _build(model: nn.Module, shapes: Shapes) -> tuple[ir.Model, Limits]:

@@ -8,6 +8,7 @@ from halka.errors import ExportError
 from halka.layers import BlockStore, WeightStore, make_plain, name_some, replace_modules, working_copy
 from halka.numerics import Grid
 from halka.targets.onnx.support import check_model
+from halka.targets.tracing import in_float32
 
 
 def exportable_copy(model: nn.Module) -> nn.Module:
@@ -22,8 +23,7 @@ def exportable_copy(model: nn.Module) -> nn.Module:
         )
     model = make_plain(working_copy(model))
     replace_modules(model, {x: _plain_store(x) for x in model.modules() if isinstance(x, BlockStore)})
-    # ONNX Runtime's CPU kernels are float32. A half-precision model's compressed weights stay as they are.
-    return model.cpu().float()
+    return in_float32(model)
 
 
 def _plain_store(store: BlockStore) -> WeightStore:

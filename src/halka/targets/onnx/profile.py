@@ -16,7 +16,7 @@ from torch import Tensor
 
 from halka.targets.onnx.naming import MARK
 from halka.targets.onnx.runner import Runner
-from halka.targets.runtime import OTHER, LayerRun
+from halka.targets.runtime import OTHER, LayerRun, owner_of
 
 _WARM_UP, _RUNS = 1, 5
 _PRODUCT = re.compile("Conv|MatMul|Gemm|LSTM|GRU")
@@ -45,7 +45,7 @@ def profile_layers(
     for index, events in enumerate(runs):
         for event in events:
             node = nodes.source(event["name"].removesuffix("_kernel_time"))
-            layer = OTHER if node is None else _nearest(node.name.rpartition(MARK)[0], wanted)
+            layer = OTHER if node is None else owner_of(node.name.rpartition(MARK)[0], wanted)
             times[layer][index] += event["dur"] / 1000
             if index == 0 and node is not None and layer != OTHER:
                 last[layer] = nodes.outputs(node, event)
@@ -74,14 +74,6 @@ def _kernel_events(path: Path, inputs: Mapping[str, Tensor], threads: int | None
         elif event["name"].endswith("_kernel_time"):
             runs[-1].append(event)
     return runs[_WARM_UP:-1]
-
-
-def _nearest(path: str, layers: set[str]) -> str:
-    """The layer itself, or the module that it was made plain from."""
-    while path not in layers:
-        if not (path := path.rpartition(".")[0]):
-            return OTHER
-    return path
 
 
 class _Nodes:

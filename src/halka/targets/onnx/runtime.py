@@ -13,7 +13,6 @@ from onnx.external_data_helper import ExternalDataInfo, uses_external_data
 from torch import Tensor, nn
 
 from halka.calibration import Batch, Forward
-from halka.errors import ExportError
 from halka.layers import BlockStore
 from halka.numerics import Format
 from halka.spec import get_target
@@ -41,10 +40,6 @@ def export_file(
     """By default, the file has a key-value cache if the model's weights are in GGUF's types."""
     if any(isinstance(module, BlockStore) for module in model.modules()) if cache is None else cache:
         return export_generator(model, path)
-    if example is None:
-        raise ExportError(
-            "An ONNX file is traced on an example. Pass one batch: halka.export(model, path, batch)."
-        )
     return export_onnx(model, path, example, forward)
 
 

@@ -13,15 +13,14 @@ from halka.graph import named_outputs, same_outputs, tensors_of
 from halka.kernels import unannounced
 from halka.targets.info import ExportInfo
 from halka.targets.pytorch.eager import on_cpu, run_module
+from halka.targets.tracing import NO_TENSOR_IN, NO_TENSOR_OUT
 
 
 def export_checkpoint(model: nn.Module, path: Path, example: Batch, architecture: nn.Module) -> ExportInfo:
     if not tensors_of(example.inputs):
-        raise ExportError(
-            "The example gives the model no tensor. With forward=, it must call the model itself."
-        )
+        raise ExportError(NO_TENSOR_IN)
     if not (expected := _outputs(on_cpu(model), example)):
-        raise ExportError("The model returns no tensor.")
+        raise ExportError(NO_TENSOR_OUT)
     with staged_file(path) as scratch:
         save_checkpoint(model, scratch)
         try:

@@ -1,0 +1,85 @@
+"""Exporting a model: trace, lower, write, and run the file before letting it stand."""
+
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from halka.calibration import Forward
+from halka.errors import ExportError
+from halka.files import staged_file
+from halka.graph import Shapes, accepts, resize, size_of
+from halka.graph.axes import Member
+from halka.graph.calls import Inputs
+from halka.layers import make_plain, working_copy
+from halka.targets.executorch import library
+from halka.targets.executorch.interface import Interface, bounded
+from halka.targets.executorch.lower import DELEGATE, lower, trace
+from halka.targets.executorch.program import NAME, Program
+from halka.targets.executorch.support import check_model, compromises
+from halka.targets.info import ExportInfo
+from halka.targets.runtime import Extent
+from halka.targets.tracing import explained, in_float32, probe_example
+from halka.targets.verify import verify
+
+
+def export_pte(
+    model: nn.Module, path: Path, example: Any, extent: Extent, forward: Forward | None = None
+) -> ExportInfo:
+    library.check()
+    check_model(model)
+    model = in_float32(make_plain(working_copy(model)))
+    probed, notes = probe_example(model, example, forward)
+    wanted, most, interface = bounded(model, probed, extent)
+
+    failures: list[Exception] = []
+    with staged_file(path) as scratch:
+        for shapes in wanted.fallbacks():
+            try:
+                error, operators, written = _attempt(model, shapes, most, interface, scratch)
+                break
+            except OSError:
+                raise
+            except Exception as failure:
+                failures.append(failure)
+        else:
+            raise explained(failures[0], NAME) from failures[0]
+    why = f"with it free, export failed. {explained(failures[0], NAME)}" if failures else "tracing fixed it."
+    for name, dim in (axis.members[0] for axis in wanted.axes):
+        if dim not in (given := written.inputs[name]).free:
+            notes.append(f"The file takes only {given.most[dim]} in dimension {dim} of '{name}': {why}")
+    return ExportInfo([path], error, [*notes, *compromises(model), *_outside(operators)], operators)
+
+
+def _attempt(
+    model: nn.Module, shapes: Shapes, most: Mapping[Member, int], interface: Interface, path: Path
+) -> tuple[float, dict[str, int], Interface]:
+    program, operators = lower(trace(model, shapes, most), interface)
+    path.write_bytes(program)
+    del program
+    opened = Program(path)
+    calls = [x for x in _trials(shapes, opened.interface) if opened.takes(x) and accepts(model, x)]
+    if not calls:
+        raise ExportError("Tracing narrowed the sizes to none that the model takes.")
+    with library.captured_log() as first_line:
+        try:
+            return verify(NAME, opened, model, calls), operators, opened.interface
+        except ExportError as error:
+            raise ExportError(f"{error} {first_line()}".strip()) from None
+
+
+def _trials(shapes: Shapes, interface: Interface) -> Iterator[Inputs]:
+    """The usual calls, and each axis at its bound."""
+    yield from shapes.trials()
+    for axis in shapes.axes:
+        name, dim = axis.members[0]
+        if (most := interface.inputs[name].most[dim]) != size_of(shapes.example, axis):
+            yield resize(shapes.example, axis.members, most)
+        if most > 3:
+            yield resize(shapes.example, axis.members, min(most, size_of(shapes.example, axis) + 2) - 1)
+
+
+def _outside(operators: dict[str, int]) -> list[str]:
+    listed = ", ".join(f"{name} ({count})" for name, count in operators.items() if name != DELEGATE)
+    return [f"Outside the XNNPACK delegate, on ExecuTorch's own kernels: {listed}."] * bool(listed)

@@ -1,0 +1,82 @@
+"""Rewrites of the edge graph that keep its answers, and let the delegate take more of it in one piece."""
+
+import torch
+from torch.fx import GraphModule, Node
+from torch.fx.passes.infra.pass_base import PassResult
+
+_QUANTIZE = "quantized_decomposed.quantize_per_tensor.default"
+_DEQUANTIZE = "quantized_decomposed.dequantize_per_tensor.default"
+_VIEW = "aten.view_copy.default"
+_MOVES = (
+    *(f"aten.{name}.default" for name in ("cat", "permute_copy", "unsqueeze_copy", "max_pool2d")),
+    _VIEW,
+)
+_COPIES = ("aten.alias_copy.default", "aten.expand_copy.default", "aten.clone.default", _VIEW)
+
+
+def name_of(node: Node) -> str:
+    return getattr(node.target, "__name__", "") if node.op == "call_function" else ""
+
+
+def rewrite(module: GraphModule) -> PassResult:
+    for step in (_drop_copy, _round_once, _round_before_moving, _own_dequantize, _free_one_size):
+        for node in list(module.graph.nodes):
+            step(node)
+        module.graph.eliminate_dead_code()
+    module.recompile()
+    return PassResult(module, True)
+
+
+def _source(node: Node) -> Node:
+    return node.all_input_nodes[0]
+
+
+def _sizes(node: Node) -> list[str]:
+    return [str(size) for size in node.meta["val"].shape]
+
+
+def _drop_copy(node: Node) -> None:
+    if name_of(node) == _VIEW and name_of(_source(node)) == _VIEW:
+        node.update_arg(0, _source(_source(node)))
+    if name_of(node) in _COPIES and _sizes(node) == _sizes(_source(node)):
+        node.replace_all_uses_with(_source(node), lambda user: user.op != "output")
+
+
+def _round_once(node: Node) -> None:
+    """A convolution rounds its input to the grid that it already arrives on."""
+    if name_of(node) == _QUANTIZE and _is_on_grid(_source(node), node):
+        node.replace_all_uses_with(_source(_source(node)))
+
+
+def _is_on_grid(value: Node, quantize: Node) -> bool:
+    return name_of(value) == _DEQUANTIZE and value.args[1:] == quantize.args[1:]
+
+
+def _round_before_moving(node: Node) -> None:
+    """In integers, these operators only copy bytes. So their inputs must be on their output's grid."""
+    quantize = next(iter(node.users), node)
+    if name_of(node) not in _MOVES or len(node.users) > 1 or name_of(quantize) != _QUANTIZE:
+        return
+    graph, grid = node.graph, quantize.args[1:]
+    for value in node.all_input_nodes:
+        if name_of(value) == _DEQUANTIZE and not _is_on_grid(value, quantize):
+            with graph.inserting_before(node):
+                codes, rounded = graph.node_copy(_source(value)), graph.node_copy(value)
+            codes.target, codes.args, codes.kwargs = quantize.target, (value, *grid), {}
+            rounded.args = (codes, *grid)
+            node.replace_input_with(value, rounded)
+
+
+def _own_dequantize(node: Node) -> None:
+    """An integer operator absorbs the nodes that dequantize its inputs, so it cannot share them."""
+    for user in list(node.users)[1:] if name_of(node) == _DEQUANTIZE else ():
+        with node.graph.inserting_before(user):
+            user.replace_input_with(node, node.graph.node_copy(node))
+
+
+def _free_one_size(node: Node) -> None:
+    """The delegate reshapes only to sizes that are numbers, of which one may be -1."""
+    if name_of(node) == _VIEW:
+        sizes = [int(size) if size.isdigit() else -1 for size in _sizes(node)]
+        if sizes.count(-1) <= 1 and 0 not in sizes and node.meta["val"].dtype == torch.float32:
+            node.update_arg(1, sizes)
