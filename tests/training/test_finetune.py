@@ -155,6 +155,23 @@ def test_half_precision_models_train(case):
     assert errors[0] < 0.8 * errors[1] and tuned[2].weight.dtype == torch.bfloat16
 
 
+def test_a_setback_holds_in_half_precision(case, monkeypatch):
+    """The loss only rises, and the rates after a setback are zero, so the first weights must stay."""
+    model, _, data, _ = case
+    weights = []
+
+    def rising(run):
+        weights.append(run._objective.model[2].weight.detach().clone())
+        return 2.0 ** len(weights)
+
+    monkeypatch.setattr(loop.Loop, "_held_loss", rising)
+    monkeypatch.setattr(loop, "_BACK_OFF", 0)
+    small = halka.quantize(copy.deepcopy(model).bfloat16(), weights="int2", layers=["0"])
+    with pytest.warns(halka.HalkaWarning, match="did not lower"):
+        finetune(small, data, teacher=model, steps=20)
+    assert not torch.equal(weights[1], weights[0]) and torch.equal(weights[2], weights[0])
+
+
 def test_a_folded_convolution_is_paired_with_the_teachers_norm():
     model, data = SmallResNet(), batches(8, 3, 8, 8)
     small, batch = halka.quantize(model, data, activations="static", equalize=False), to_batch(model, data[0])

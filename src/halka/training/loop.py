@@ -170,6 +170,7 @@ class Loop:
             self._best, at.best_loss, at.best_step, at.best_stage = self._snapshot(), loss, at.step, at.stage
         elif not at.diverged and self._own_rates and loss > _SETBACK * at.best_loss:
             self._restore(self._best, at.best_stage)
+            self._optimizer.follow_model()
             at.caution *= _BACK_OFF
 
     def _save(self) -> None:

@@ -48,6 +48,12 @@ class Optimizer:
             if exact is not parameter:
                 parameter.data.copy_(exact)
 
+    def follow_model(self) -> None:
+        """Go on from the parameters as they are now, after something else has written to them."""
+        for parameter, exact in self._pairs.values():
+            if exact is not parameter:
+                exact.copy_(parameter.detach())
+
     def state(self) -> dict[str, Tensor]:
         tensors: dict[str, Tensor] = {}
         for name, (parameter, exact) in self._pairs.items():
