@@ -5,19 +5,27 @@ import pytest
 import torch
 from support import mlp, tiny_bert, tokens
 from torch import nn
-from torch.utils.data import DataLoader, TensorDataset
+from torch.utils.data import DataLoader, IterableDataset, TensorDataset
 
 import halka
 from halka.calibration import Spool, sample_rows, to_batch
 from halka.layers import ledger_of
 
 X, Y = torch.randn(32, 64, generator=torch.Generator().manual_seed(1)), torch.arange(32)
+
+
+class Stream(IterableDataset):
+    def __iter__(self):
+        return iter(X)
+
+
 FORMS = {
     "tensor": lambda: X,
     "list": lambda: [X],
     "numpy": lambda: [X.double().numpy()],
     "tuples": lambda: [(X, Y)],
     "loader": lambda: DataLoader(TensorDataset(X, Y), batch_size=32),
+    "loader with no length": lambda: DataLoader(Stream(), batch_size=32),
     "generator": lambda: (x for x in [X]),
     "dict": lambda: [{"input": X, "labels": Y, "id": ["a"] * 32}],
     "dict with another key": lambda: [{"features": X, "label": Y}],

@@ -3,12 +3,13 @@
 import copy
 from bisect import bisect_left
 from itertools import accumulate
+from operator import length_hint
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from halka.calibration.batches import Forward, iter_batches
+from halka.calibration.batches import Forward, iter_batches, raw_batches
 from halka.calibration.shelf import Shelf
 from halka.errors import DataError, RecipeError
 from halka.graph import tensors_of
@@ -34,8 +35,8 @@ class Spool(Shelf):
         self.samples = 0
         self.cut_short = False  # by the default allowance
         values = 0
-        total = len(data) if hasattr(data, "__len__") and not isinstance(data, Tensor | dict) else None
         try:
+            total = length_hint(raw_batches(data)) or None  # a loader of a stream has a __len__ that raises
             for batch in track(iter_batches(model, data, forward), "Reading data", total):
                 if samples is None and (values >= _MOST_VALUES or len(self) >= _MOST_BATCHES):
                     self.cut_short = True
