@@ -22,6 +22,7 @@ import halka
 from halka import Format
 from halka.layers import summarize
 from halka.numerics import CompressedTensor, Pattern, fit_grid
+from halka.pruning.study import Study
 from halka.solvers import refit_masked
 
 
@@ -250,3 +251,29 @@ def test_recurrent_and_transposed_layers_get_zeros_and_embeddings_do_not():
     with pytest.warns(halka.HalkaWarning, match="lm_head.*embedding"):
         small = halka.prune(tiny_gpt2(), structure="2:4")
     assert small.lm_head.weight is small.transformer.wte.weight and small.lm_head.weight.all()
+
+
+def test_without_repair_the_statistics_are_gathered_in_parts_too(monkeypatch):
+    model, data, asked, gather = mlp(), correlated(128, 64), [], Study.gather
+    whole = halka.prune(model, data, structure="2:4", repair=False)
+    monkeypatch.setattr(Study, "hessian_bytes", lambda *_: 2**30)
+    monkeypatch.setattr(
+        Study, "gather", lambda study, names, hold_out: asked.append(names) or gather(study, names, hold_out)
+    )
+    parts = halka.prune(model, data, structure="2:4", repair=False)
+    assert asked == [["0"], ["2"]] and torch.equal(run(parts, data[0]), run(whole, data[0]))
+
+
+class RareBranch(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.rare, self.usual = nn.Linear(64, 64), mlp()
+
+    def forward(self, x):
+        return self.usual(self.rare(x) if len(x) == 33 else x)
+
+
+def test_a_layer_that_only_the_trial_batch_reaches_gets_the_even_share():
+    data = [torch.randn(33, 64), torch.randn(32, 64)]
+    small = halka.prune(RareBranch(), data, structure="weights", amount=0.5, seed=0)  # holds out the first
+    assert zeros(small.rare) == 0.5

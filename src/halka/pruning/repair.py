@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.fx import Node
 
-from halka.calibration import Regression, Replay, in_chunks, own_numbers, sample_rows, sum_up, without_padding
+from halka.calibration import Regression, Replay, own_numbers, sample_rows, sum_up, without_padding
 from halka.graph import StaticModel, is_residual_add
 from halka.graph.lift import batch_norm_after
 from halka.graph.rules import arguments, operands
@@ -71,11 +71,9 @@ class Repair:
 
     def _each_alone(self, student: nn.Module) -> None:
         """Without a graph, each layer sees the original's inputs, and makes up for its own error only."""
-        for chunk in in_chunks(
-            [name for name in self.constrained if name in self.study.layers], self.study.hessian_bytes
-        ):
-            for name, seen in track(self.study.gather(chunk, hold_out=False).items(), "Refitting layers"):
-                self._solve(student, name, seen, None, None)
+        names = [name for name in self.constrained if name in self.study.layers]
+        for name, seen in track(self.study.each(names, hold_out=False), "Refitting layers", len(names)):
+            self._solve(student, name, seen, None, None)
 
     def _gather(
         self, student: StaticModel, node: Node, twin: Node, pruned: Replay, original: Replay

@@ -140,7 +140,7 @@ def _solve_zeros(
         Repair(study, plans, plans, constrain).run(student, plans)
         run.reestimate_norms(study)
     else:
-        for name, seen in study.gather(list(plans), hold_out=False).items():
+        for name, seen in study.each(plans, hold_out=False):
             layer = run.model.get_submodule(name)
             matrix = weight_matrix(layer)
             write_matrix(

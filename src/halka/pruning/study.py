@@ -1,6 +1,6 @@
 """What every kind of pruning wants to know about a model: its layers, their inputs, and their effect."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cached_property, partial
 from typing import Any, TypeVar
@@ -14,6 +14,7 @@ from halka.calibration import (
     Regression,
     Sensitivity,
     Spool,
+    in_chunks,
     measure_sensitivity,
     observe,
     own_numbers,
@@ -89,7 +90,7 @@ class Study:
 
     @cached_property
     def probe(self) -> Probe:
-        """From the last batches, which `gather` leaves out: a refit flatters the data that it was made on."""
+        """On batches that `gather` can hold out: a refit flatters the data that it was made on."""
         samples = min(
             self._samples_for(_PROBE_FLOPS / max(self._trials, 1)), _PROBE_SHARE * self.batches.samples
         )
@@ -154,6 +155,13 @@ class Study:
         )
         sum_up(found.values(), next(self.model.parameters()).device)
         return {name: seen for name, seen in found.items() if seen.rows}
+
+    def each(self, names: Iterable[str], hold_out: bool) -> Iterator[tuple[str, Regression]]:
+        """As `gather`, in as many passes as memory needs."""
+        for chunk in in_chunks(names, self.hessian_bytes):
+            found = self.gather(chunk, hold_out)
+            for name in list(found):
+                yield name, found.pop(name)
 
     def hessian_bytes(self, name: str) -> int:
         return _hessian_bytes(self.layers[name])

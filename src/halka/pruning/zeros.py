@@ -7,7 +7,6 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from halka.calibration import in_chunks
 from halka.layers import weight_matrix, weight_names
 from halka.numerics import Pattern
 from halka.progress import track
@@ -83,24 +82,21 @@ def damage_curves(
 
     It is measured at the positions `trials`. Between them, it follows the cost of the weights that go.
     """
-    for chunk in in_chunks(list(patterns), study.hessian_bytes):
-        seen = study.gather(chunk, hold_out=True)
-        for name in track([name for name in chunk if name in seen], "Measuring each layer's effect"):
-            weight, statistics = weight_matrix(study.layers[name]), seen.pop(name)
-            hessian, importance = statistics.hessian(study.has_intercept(name)), study.importance(name)
-            energy = hessian.diagonal(dim1=1, dim2=2).clamp(min=0)
-            costs = (
-                weight.square()
-                * importance[:, None]
-                * energy.repeat_interleave(len(weight) // len(energy), 0)
-            )
-            steady, curves = damped(hessian, ridge(hessian, statistics.rows, REFIT_DAMPING)), []
-            for pattern in patterns[name]:
-                masks = (pattern.mask(costs, levels[index]) for index in trials)
-                refits = (refit_masked(weight, steady, mask, weight) for mask in masks)
-                measured = [study.damage({name: refit}, {name: statistics}) for refit in refits]
-                curves.append(through_measurements(_estimate(pattern, costs, levels), trials, measured))
-            yield name, curves
+    gathered = study.each(patterns, hold_out=True)
+    for name, statistics in track(gathered, "Measuring each layer's effect", len(patterns)):
+        weight = weight_matrix(study.layers[name])
+        hessian, importance = statistics.hessian(study.has_intercept(name)), study.importance(name)
+        energy = hessian.diagonal(dim1=1, dim2=2).clamp(min=0)
+        costs = (
+            weight.square() * importance[:, None] * energy.repeat_interleave(len(weight) // len(energy), 0)
+        )
+        steady, curves = damped(hessian, ridge(hessian, statistics.rows, REFIT_DAMPING)), []
+        for pattern in patterns[name]:
+            masks = (pattern.mask(costs, levels[index]) for index in trials)
+            refits = (refit_masked(weight, steady, mask, weight) for mask in masks)
+            measured = [study.damage({name: refit}, {name: statistics}) for refit in refits]
+            curves.append(through_measurements(_estimate(pattern, costs, levels), trials, measured))
+        yield name, curves
 
 
 def _estimate(pattern: Pattern, costs: Tensor, levels: np.ndarray) -> np.ndarray:
@@ -114,6 +110,7 @@ def by_measured_effect(study: Study, names: list[str], pattern: Pattern, amount:
     levels = np.unique([*_LEVELS, amount])
     trials = sorted({int(np.abs(levels - share).argmin()) or 1 for share in (amount**2, amount ** (1 / 3))})
     curves = dict(damage_curves(study, dict.fromkeys(names, (pattern,)), levels, trials))
+    names = list(curves)  # without those that only the held-out batches reach
     sizes = np.array([study.layers[name].get_parameter("weight").numel() for name in names], dtype=float)
     shares = allocate(
         [levels] * len(names),
