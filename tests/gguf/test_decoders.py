@@ -166,6 +166,7 @@ def test_bad_weights_data_and_settings_are_refused():
     model = decoder_model()
     for options, message in [
         ({"data": [torch.full((2, 40), 10**6)]}, "token 1000000"),
+        ({"data": [torch.tensor([[5, -100] * 20])]}, "token -100"),
         ({"data": [torch.ones(1, 5).long()]}, "5 tokens"),
         ({"weights": "nf4"}, "GGUF has no 'nf4'"),
         ({"activations": "static", "data": [windows(model)]}, "static"),
