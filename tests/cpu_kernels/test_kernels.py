@@ -10,6 +10,7 @@ import torch.nn.functional as F
 
 from halka.kernels import Parts, describe
 from halka.kernels.compiler import assembly
+from halka.kernels.decoded import Decoded
 from halka.kernels.isa import ISAS, runnable
 from halka.kernels.layouts import Encoding
 from halka.kernels.matrix import Matrix
@@ -57,13 +58,13 @@ def parts_of(weight, format, inputs=None, pattern=None, amount=0.0, geometry=())
 
 def check(parts, x, isa, gain=None):
     """Returns the kernels that ran."""
-    bias, matrix = torch.randn(parts.shape[0]), Matrix(parts, isa)
+    bias, matrix = torch.randn(parts.shape[0]), Matrix(Decoded(parts), isa)
     rounded, weight = parts.rounded(x if gain is None else x * gain).double(), values_of(parts.matrix())
     exact = reference(rounded, bias.double(), None, parts._replace(inputs=""), weight)
     paths = paths_for(matrix, parts, x.shape)
     assert paths
     for path in paths:
-        found = Call(matrix, parts, x.shape, gain is not None, path)(x, bias, gain, parts)
+        found = Call(matrix, Decoded(parts), x.shape, gain is not None, path)(x, bias, gain, parts)
         torch.testing.assert_close(
             found.double(), exact, rtol=0, atol=4e-6 * max(1, float(exact.abs().max()))
         )
@@ -127,12 +128,12 @@ def test_sums_of_extreme_codes_are_exact(isa, top):
             codes.shape,
             (),
         )
-        matrix, exact = Matrix(parts, isa), (x.clamp(max=255).long() - zero) @ codes.T
+        matrix, exact = Matrix(Decoded(parts), isa), (x.clamp(max=255).long() - zero) @ codes.T
         paths = paths_for(matrix, parts, x.shape)
         assert len(paths) == 2
         for path in paths:
             assert torch.equal(
-                Call(matrix, parts, x.shape, False, path)(x - zero, None, None, parts).long(), exact
+                Call(matrix, Decoded(parts), x.shape, False, path)(x - zero, None, None, parts).long(), exact
             )
 
 
@@ -185,7 +186,7 @@ def test_convolutions(isa, integer):
         formats = (NARROW, STATIC) if integer else (Format("fp32"), None)
         parts = parts_of(torch.randn(shape), *formats, "weights", 0.9, geometry)
         assert {kind for _, kind in check(parts, torch.randn(size), isa)} == {integer}
-    assert len(paths_for(Matrix(parts, isa), parts, size)) == 2
+    assert len(paths_for(Matrix(Decoded(parts), isa), parts, size)) == 2
 
 
 @EACH_ISA
@@ -214,8 +215,10 @@ def test_nothing_is_read_or_written_beyond_a_tensor():
 def test_a_codebook_of_another_dtype_is_not_read_as_float32():
     parts = parts_of(torch.randn(5, 16), Format("kmeans3"))
     parts, x = parts._replace(codebook=parts.codebook.half()), torch.randn(1, 16)
-    matrix = Matrix(parts, NATIVE[0])
-    found = Call(matrix, parts, x.shape, False, paths_for(matrix, parts, x.shape)[0])(x, None, None, parts)
+    matrix = Matrix(Decoded(parts), NATIVE[0])
+    found = Call(matrix, Decoded(parts), x.shape, False, paths_for(matrix, parts, x.shape)[0])(
+        x, None, None, parts
+    )
     weight = values_of(parts._replace(codebook=parts.codebook.float()).matrix())
     torch.testing.assert_close(found, x @ weight.T)
 

@@ -22,6 +22,7 @@ from halka.errors import CheckpointError, HalkaError
 from halka.kernels import compiler, operators
 from halka.kernels.isa import runnable
 from halka.layers import WeightStore
+from halka.numerics import CompressedTensor
 
 pytest.importorskip("numba")
 if not runnable():
@@ -80,6 +81,13 @@ def test_a_call_decodes_nothing_and_keeps_no_float_copy(model, monkeypatch):
         x for packed in prepared.matrix._packed.values() for x in packed.parts.values() if torch.is_tensor(x)
     ]
     assert 0 < sum(x.nbytes for x in held) < 0.4 * 4 * 192 * 130  # int8, padded to the widest tiles
+
+
+def test_the_first_call_unpacks_an_integer_weight_once(models, monkeypatch):
+    model, unpacked, unpack = copy.deepcopy(models["static"]), [], CompressedTensor._unpack
+    monkeypatch.setattr(CompressedTensor, "_unpack", lambda x, data: unpacked.append(x) or unpack(x, data))
+    model(torch.randn(20, 192))
+    assert len(unpacked) == 1
 
 
 def test_packed_weights_go_with_their_model(models):

@@ -14,6 +14,7 @@ from torch import Tensor
 from halka.errors import warn
 from halka.kernels import isa, rounding
 from halka.kernels.compiler import lock, threads
+from halka.kernels.decoded import Decoded
 from halka.kernels.matrix import Matrix
 from halka.kernels.parts import Parts, output_like, reference, values_of
 from halka.kernels.product import Call, output_shape, paths_for
@@ -32,12 +33,9 @@ _telling = ContextVar("telling", default=True)
 class _Prepared:
     """What is kept of a weight for as long as its codes' memory lives, unless one of its tensors changes."""
 
-    def __init__(self, stamp: object, parts: Parts, found: isa.Isa) -> None:
-        self._stamped, matrix = (
-            parts[1:5],
-            Matrix(parts, found),
-        )  # kept, so that no other gets their addresses
-        self.stamp, self.matrix, self.calls = stamp, matrix, dict[object, Call]()
+    def __init__(self, stamp: object, weight: Decoded, found: isa.Isa) -> None:
+        self._stamped = weight.parts[1:5]  # kept, so that no other gets their addresses
+        self.stamp, self.matrix, self.calls = stamp, Matrix(weight, found), dict[object, Call]()
 
     def older_bytes(self) -> int:
         """What its calls hold, but for the latest, so that two large shapes can take turns."""
@@ -164,16 +162,17 @@ def _call_for(shape: torch.Size, gained: bool, parts: Parts, found: isa.Isa, cou
     with lock, torch.no_grad(), torch.device("cpu"):
         if not _fits(shape, parts):
             return None
+        weight = Decoded(parts)
         users = _prepared.setdefault(storage, {})  # again, since another thread may have just packed it
         if (prepared := users.get(parts.data.data_ptr())) is None or prepared.stamp != stamp:
-            prepared = users[parts.data.data_ptr()] = _Prepared(stamp, parts, found)
+            prepared = users[parts.data.data_ptr()] = _Prepared(stamp, weight, found)
         if len(prepared.calls) >= _MOST_CALLS or (parts.geometry and prepared.older_bytes() > _MOST_HELD):
             prepared.calls.clear()
         if not (paths := paths_for(prepared.matrix, parts, shape)):
             if math.prod(parts.shape) >= _WORTH_A_NOTE:
                 tell_slow("no kernel takes the format of some")
             return None
-        prepared.calls[key] = Call(prepared.matrix, parts, shape, gained, paths[0])
+        prepared.calls[key] = Call(prepared.matrix, weight, shape, gained, paths[0])
         return prepared.calls[key]
 
 

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from halka.kernels import rounding
 from halka.kernels.compiler import kernel, threads
+from halka.kernels.decoded import Decoded
 from halka.kernels.isa import Isa
 from halka.kernels.layouts import RUN
 from halka.kernels.matrix import Matrix
@@ -22,7 +23,10 @@ _tables: WeakValueDictionary[object, Tensor] = WeakValueDictionary()  # shared b
 class Call:
     """All that is settled by the shape of the input: the path, its arguments and its split among threads."""
 
-    def __init__(self, matrix: Matrix, parts: Parts, shape: Sequence[int], gained: bool, path: Path) -> None:
+    def __init__(
+        self, matrix: Matrix, weight: Decoded, shape: Sequence[int], gained: bool, path: Path
+    ) -> None:
+        parts = weight.parts
         isa, self.tabled, self.integer = matrix.isa, bool(parts.geometry), in_integers(matrix, parts)
         self.matrix, self.rows = matrix, math.prod(shape) // matrix.inputs
         self.shape = output_shape(parts, shape)
@@ -56,7 +60,7 @@ class Call:
                 _turner(isa, shape[0], len(table), matrix.rows),
             )
             arguments["padding"] = self.held[-1].data_ptr()
-        packed = (matrix.sparse if path.sparse else matrix.dense)(parts, self.integer)
+        packed = (matrix.sparse if path.sparse else matrix.dense)(weight, self.integer)
         split = path.tasks, threads_for(path.cycles, threads())
         self.multiply = kernel(path.writer, isa, *path.variant).bind(
             *split, "x", "out", "bias", "input_scales", **arguments, **packed.arguments
