@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 
 from halka.kernels import Parts, describe
-from halka.kernels.compiler import assembly
+from halka.kernels.compiler import _machine, _optimized, _written
 from halka.kernels.decoded import Decoded
 from halka.kernels.isa import ISAS, runnable
 from halka.kernels.layouts import Encoding
@@ -230,6 +230,12 @@ def test_arms_dot_product_is_found_on_linux(monkeypatch, tmp_path):
     for features, found in (("fp asimd", []), ("fp asimd asimddp", [ISAS["neon"]])):
         file.write_text(f"Features\t: {features}\n")
         assert runnable() == found
+
+
+def assembly(writer, isa, *variant):
+    """For any instruction set, whether or not this processor has it."""
+    machine = _machine(isa, f"{'aarch64' if isa.name == 'neon' else 'x86_64'}-unknown-linux-gnu")
+    return machine.emit_assembly(_optimized(_written(writer, isa, *variant)[0], machine))
 
 
 INSTRUCTIONS = {

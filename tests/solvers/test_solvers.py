@@ -3,7 +3,8 @@ import torch
 from support import correlated
 
 from halka.numerics import Format, fit_grid
-from halka.solvers import Channels, IllConditioned, equalizing_gain, round_to_grid, sweep
+from halka.solvers import Channels, IllConditioned, equalizing_gain, round_to_grid
+from halka.solvers.sweep import sweep
 
 
 def rounding_to(step):

@@ -146,15 +146,17 @@ def _positional_count(model: nn.Module, available: int) -> int:
     parameters = signature_of(model).parameters.values()
     if any(p.kind is Parameter.VAR_POSITIONAL for p in parameters):
         return available
-    return max(1, sum(p.default is p.empty and p.kind <= Parameter.POSITIONAL_OR_KEYWORD for p in parameters))
+    return max(1, len(_required(model)))
+
+
+def _required(model: nn.Module) -> list[str]:
+    parameters = signature_of(model).parameters.values()
+    return [p.name for p in parameters if p.default is p.empty and p.kind <= p.POSITIONAL_OR_KEYWORD]
 
 
 def _by_name(model: nn.Module, raw: Mapping[str, Any]) -> dict[str, Any]:
     """The entries that are arguments. Labels and bookkeeping (ids, texts) are left out."""
-    parameters = signature_of(model).parameters
-    required = [
-        n for n, p in parameters.items() if p.default is p.empty and p.kind <= p.POSITIONAL_OR_KEYWORD
-    ]
+    parameters, required = signature_of(model).parameters, _required(model)
     # An optional `labels` argument would make the model return a loss.
     inputs = {*required, *(key for key in parameters if not key.startswith("label"))}
     entries = {key: value for key, value in raw.items() if key not in _LABEL_KEYS or key in inputs}

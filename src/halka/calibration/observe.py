@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from halka.calibration.batches import Batch
 from halka.errors import DataError, HalkaError, brief
 from halka.graph import named_outputs
-from halka.layers import TRANSPOSED_CONVS, stores_of, weight_names
+from halka.layers import TRANSPOSED_CONVS, is_table, stores_of, weight_names
 from halka.progress import track
 
 # Takes a module's input and output, and a function that drops the padding tokens from such a tensor.
@@ -81,7 +81,7 @@ def count_flops(model: nn.Module, batch: Batch) -> dict[str, int]:
             uses = args[0].numel() // shapes[0][0]
         else:
             uses = y.numel() // (shapes[0][0] if len(shapes) == 1 else y.shape[-1])
-        if not issubclass(getattr(module, "original_class", type(module)), nn.Embedding | nn.EmbeddingBag):
+        if not is_table(module):
             flops[name] = flops.get(name, 0) + 2 * uses * sum(map(math.prod, shapes)) // batch.size
 
     with ExitStack() as stack:

@@ -19,6 +19,7 @@ from halka.progress import track
 _MOST_VALUES = 2**26
 _VALUES_PER_TOKEN = 512
 _MOST_BATCHES = 2048
+_ENOUGH_CALLS = 4
 
 
 class Spool(Shelf):
@@ -68,7 +69,7 @@ class Spool(Shelf):
         """The padding mask of one batch."""
         return self[index].mask if self._padded[index] else None
 
-    def distinct_calls(self, device: torch.device, most: int = 4) -> list[dict[str, Any]]:
+    def distinct_calls(self, device: torch.device) -> list[dict[str, Any]]:
         """A few calls that between them show each argument and dimension that differs among the batches."""
         calls: list[dict[str, Any]] = []
         first, seen = None, set[tuple]()
@@ -78,7 +79,7 @@ class Spool(Shelf):
             first = facts if first is None else first
             differing = {fact[:2] for fact in facts ^ first}
             has_ones = any(fact[2:] == (1,) for fact in facts - first)
-            if not calls or differing - seen or (differing and len(calls) < most and not has_ones):
+            if not calls or differing - seen or (differing and len(calls) < _ENOUGH_CALLS and not has_ones):
                 seen |= differing
                 calls.append(batch.map(lambda x: x.to(device)).inputs)
         return calls

@@ -12,7 +12,7 @@ from halka.graph.calls import (
     with_tensors,
     without_cache,
 )
-from halka.graph.capture import capture, quietly, size_limits, traceable
+from halka.graph.capture import quietly, size_limits, traceable
 from halka.graph.channels import ChannelGroup, ChannelMap, map_channels
 from halka.graph.placement import Placement, place_edges
 from halka.graph.residuals import Bypass, find_bypasses, is_residual_add
@@ -33,7 +33,6 @@ __all__ = [
     "accepts",
     "bind",
     "call",
-    "capture",
     "find_bypasses",
     "is_numbered",
     "is_residual_add",

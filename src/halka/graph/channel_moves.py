@@ -48,7 +48,7 @@ def _unit_axis(s: Step, dims: list[int]) -> int:
 def _reshape(s: Step) -> Layout:
     before, after, layout, result = shape_of(s.x), shape_of(s.node), s.layout(s.x), {}
     if math.prod(before) != math.prod(after) or 0 in before:  # a view as another dtype
-        return s.without(s.x, range(len(before))) and {}
+        return s.without(s.x, range(len(before)))
     for old, new in _matching_runs(before, after):
         labelled = [dim for dim in old if layout.get(dim) is not None]
         if len(old) == len(new) == 1 and old[0] in layout:

@@ -64,7 +64,7 @@ class Step:
     def meet(self, sources: Iterable[tuple[Node, Layout]], dims: Iterable[int]) -> Layout:
         """Join what the sources, broadcast against the output, have at each of its `dims`."""
         result: Layout = {}
-        sources = [(source, layout) for source, layout in sources]
+        sources = list(sources)
         for dim in dims:
             found, uniform, rigid = [], [], False
             for source, layout in sources:
@@ -105,8 +105,8 @@ class Step:
         self.tracker.sized += [(module_of(self.node), x) for x in layout.values() if x is not None]
         return layout
 
-    def work(self, multiplies: float, *layouts: Iterable[Labels | None]) -> None:
-        dimensions = [labels for layout in layouts for labels in layout if labels is not None]
+    def work(self, multiplies: float, along: Iterable[Labels | None]) -> None:
+        dimensions = [labels for labels in along if labels is not None]
         self.tracker.products.append(Product(2 * multiplies, self.node.meta["modules"], dimensions))
 
     def attach(self, labels: Labels, *names: str) -> None:

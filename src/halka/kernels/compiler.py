@@ -107,12 +107,6 @@ def compiled(text: str, names: tuple[str, ...], isa: Isa) -> Kernel:
     return Kernel(_machine_code(text, isa), names, isa)
 
 
-def assembly(writer: str, isa: Isa, *variant: Any) -> str:
-    """For any instruction set, whether or not this processor has it."""
-    machine = _machine(isa, f"{isa.architecture}-unknown-linux-gnu")
-    return machine.emit_assembly(_optimized(_written(writer, isa, *variant)[0], machine))
-
-
 def _written(writer: str, isa: Isa, *variant: Any) -> tuple[str, tuple[str, ...]]:
     module, name = writer.split(".")
     code, names = getattr(import_module(f"halka.kernels.emit.{module}"), name)(isa, *variant)

@@ -19,7 +19,6 @@ class Isa:
     """
 
     name: str
-    architecture: str
     features: tuple[str, ...]
     lanes: int
     registers: int
@@ -45,11 +44,11 @@ _AVX512 = *_AVX2, "avx512f", "avx512bw", "avx512dq", "avx512vl"
 ISAS = {
     isa.name: isa
     for isa in (
-        Isa("avx512-vnni", "x86_64", (*_AVX512, "avx512vnni"), 16, 32, "vnni", "vpermps"),
-        Isa("avx512", "x86_64", _AVX512, 16, 32, "pairs", "vpermps"),
-        Isa("avx-vnni", "x86_64", (*_AVX2, "avxvnni"), 8, 16, "vnni", "vpermps"),
-        Isa("avx2", "x86_64", _AVX2, 8, 16, "pairs", "vpermps"),
-        Isa("neon", "aarch64", ("neon", "dotprod"), 4, 32, "sdot", "tbl", signed_inputs=True),
+        Isa("avx512-vnni", (*_AVX512, "avx512vnni"), 16, 32, "vnni", "vpermps"),
+        Isa("avx512", _AVX512, 16, 32, "pairs", "vpermps"),
+        Isa("avx-vnni", (*_AVX2, "avxvnni"), 8, 16, "vnni", "vpermps"),
+        Isa("avx2", _AVX2, 8, 16, "pairs", "vpermps"),
+        Isa("neon", ("neon", "dotprod"), 4, 32, "sdot", "tbl", signed_inputs=True),
     )
 }
 

@@ -41,6 +41,11 @@ def _computes_like(module: nn.Module, kind: type[nn.Module]) -> bool:
     )
 
 
+def is_table(module: nn.Module) -> bool:
+    """Whether it is an embedding of any kind, float or compressed."""
+    return issubclass(getattr(module, "original_class", type(module)), nn.Embedding | nn.EmbeddingBag)
+
+
 def transposed_groups(module: nn.Module) -> int:
     """The groups of a transposed convolution, whose weight is [inputs, outputs, ...]; else 0."""
     return module.groups if isinstance(module, TRANSPOSED_CONVS) else 0

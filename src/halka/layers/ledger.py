@@ -7,6 +7,7 @@ from torch import nn
 
 NOT_SELECTED = "not selected"  # the reason given for a layer that the user left out
 _ATTRIBUTE = "_halka_ledger"
+_MOST_NAMED = 4
 
 
 @dataclass(frozen=True)
@@ -45,9 +46,9 @@ class Ledger:
             self.notes.append(message)
 
 
-def name_some(names: list[str], most: int = 4) -> str:
-    shown = ", ".join(name or "the model" for name in names[:most])
-    return shown if len(names) <= most else f"{shown} and {len(names) - most} more"
+def name_some(names: list[str]) -> str:
+    shown = ", ".join(name or "the model" for name in names[:_MOST_NAMED])
+    return shown if len(names) <= _MOST_NAMED else f"{shown} and {len(names) - _MOST_NAMED} more"
 
 
 def ledger_of(model: nn.Module) -> Ledger:

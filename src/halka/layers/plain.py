@@ -1,6 +1,5 @@
 """Rewriting layers that hide their matrices into plain `nn.Linear` and `nn.Conv` modules."""
 
-import copy
 from collections.abc import Collection
 from typing import Any
 
@@ -11,7 +10,7 @@ from torch.nn.utils.weight_norm import WeightNorm
 
 from halka.layers.attention import MultiheadAttention, as_parameter, linear_from
 from halka.layers.kinds import CONVS, TRANSPOSED_CONVS
-from halka.layers.surgery import carry_hooks, replace_modules
+from halka.layers.surgery import carry_hooks, recast, replace_modules
 
 _WEIGHTED = (nn.Linear, nn.Embedding, *CONVS, *TRANSPOSED_CONVS)
 
@@ -68,8 +67,7 @@ def _baked(module: nn.Module) -> nn.Module | None:
     if not hooks and not parametrize.is_parametrized(module):
         return None
     # A new object, because removing a parametrization edits a class that the original shares.
-    baked: nn.Module = object.__new__(parametrize.type_before_parametrizations(module))
-    vars(baked).update({k: copy.copy(v) if isinstance(v, dict | set) else v for k, v in vars(module).items()})
+    baked: nn.Module = recast(module, parametrize.type_before_parametrizations(module))
     computed: Any = baked._modules.pop("parametrizations", None)
     for name in computed or ():
         baked.register_parameter(name, as_parameter(getattr(module, name)))

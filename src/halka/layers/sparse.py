@@ -1,6 +1,5 @@
 """Pruned float layers: stored without their zeros, and unpacked again for the next step."""
 
-import copy
 from collections.abc import Iterable
 
 import torch
@@ -11,7 +10,7 @@ from halka.layers.kinds import weight_matrix, weight_names
 from halka.layers.store import WeightStore
 from halka.layers.stored import StoredWeights
 from halka.layers.summary import stores_of
-from halka.layers.surgery import replace_modules
+from halka.layers.surgery import recast, replace_modules
 from halka.numerics import CompressedTensor, Format, Grid
 
 _FORMATS = {torch.float16: "fp16", torch.bfloat16: "bf16"}
@@ -19,17 +18,24 @@ _FORMATS = {torch.float16: "fp16", torch.bfloat16: "bf16"}
 
 def pack_sparse(model: nn.Module, names: Iterable[str]) -> nn.Module:
     """Store those of the named float layers that have zeros without them. Returns the root."""
-    modules, replacements = dict(model.named_modules()), {}
+    layers = filter(None, map(dict(model.named_modules()).get, names))
+    return store_floats(
+        model, (x for x in layers if not all(x.get_parameter(n).all() for n in weight_names(x)))
+    )
+
+
+def store_floats(model: nn.Module, layers: Iterable[nn.Module]) -> nn.Module:
+    """Move these layers' float weights into stores, where ties hold. Returns the root."""
     stores: dict[torch.Tensor, WeightStore] = {}
-    for layer in filter(None, map(modules.get, names)):
-        weights = {name: layer.get_parameter(name) for name in weight_names(layer)}
-        if any(not weight.all() for weight in weights.values()):
-            stores |= {x: float_store(layer, name) for name, x in weights.items() if x not in stores}
+    replacements = {}
+    for layer in layers:
+        if weights := {name: layer.get_parameter(name) for name in weight_names(layer)}:
+            stores |= {x: _float_store(layer, name) for name, x in weights.items() if x not in stores}
             replacements[layer] = compress_layer(layer, {name: stores[x] for name, x in weights.items()})
     return replace_modules(model, replacements)
 
 
-def float_store(layer: nn.Module, name: str) -> WeightStore:
+def _float_store(layer: nn.Module, name: str) -> WeightStore:
     """One of a float layer's weights, exactly, without its zeros."""
     grid, matrix = Grid(_own_format(layer.get_parameter(name).dtype)), weight_matrix(layer, name)
     return WeightStore(CompressedTensor.from_codes(grid.encode(matrix), grid, mask=matrix != 0), layer, name)
@@ -60,8 +66,7 @@ def _is_pruned_float(store: WeightStore) -> bool:
 
 def _float_layer(module: nn.Module, weights: dict[str, nn.Parameter]) -> nn.Module:
     assert isinstance(module, CompressedLayer | StoredWeights)
-    layer: nn.Module = object.__new__(module.original_class)
-    vars(layer).update({k: copy.copy(v) if isinstance(v, dict | set) else v for k, v in vars(module).items()})
+    layer: nn.Module = recast(module, module.original_class)
     if isinstance(module, CompressedLayer):
         for name in ("store", "gain", "original_class", "input_quantizer", "output_quantizer"):
             delattr(layer, name)

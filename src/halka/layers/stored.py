@@ -3,13 +3,13 @@
 The layer keeps its class and its `forward`, and reading a weight decodes it.
 """
 
-import copy
 from functools import cache
 from typing import Any
 
 from torch import Tensor, nn
 
 from halka.layers.store import WeightStore
+from halka.layers.surgery import recast
 
 
 class StoredWeights(nn.Module):
@@ -56,10 +56,9 @@ def _blank(kind: type[nn.Module]) -> StoredWeights:
 
 def with_stored_weights(layer: nn.Module, stores: dict[str, WeightStore]) -> StoredWeights:
     """A copy of `layer` that reads the named weights from `stores`."""
-    module = _blank(type(layer))
-    for key, value in vars(layer).items():
-        if key not in ("_flat_weights", "_flat_weight_refs"):
-            vars(module)[key] = copy.copy(value) if isinstance(value, dict | set) else value
+    module = recast(layer, _stored_class(type(layer)))  # type: ignore[arg-type]
+    for cached in ("_flat_weights", "_flat_weight_refs"):
+        vars(module).pop(cached, None)
     for name in stores:
         del module._parameters[name]
     module.stores = nn.ModuleDict(stores)

@@ -62,6 +62,19 @@ def _rebound(hook: Any, memo: dict[int, Any]) -> Any:
     return rebound
 
 
+def recast(module: nn.Module, kind: type[nn.Module]) -> Any:
+    """A module of another class with the same contents, whose tables of them are its own."""
+    other = object.__new__(kind)
+    vars(other).update({k: copy.copy(v) if isinstance(v, dict | set) else v for k, v in vars(module).items()})
+    return other
+
+
+def check_finite(model: nn.Module) -> None:
+    for name, parameter in model.named_parameters():
+        if not parameter.isfinite().all():
+            raise ModelError(f"{name} holds NaN or inf. Repair the model first.")
+
+
 def detach_from(model: nn.Module, original: nn.Module) -> None:
     """Give `model` its own memory for each parameter that it still shares with `original`."""
     shared = {parameter.untyped_storage().data_ptr() for parameter in original.parameters()}

@@ -34,8 +34,8 @@ class Grid:
 
     def encode(self, x: Tensor, generator: Generator | None = None) -> Tensor:
         """The int32 code of each value (int64 for fp32). Values beyond the grid saturate."""
-        steps, _, zero_point = self._normalize(x.detach())
-        rounded = self._round(steps, zero_point, generator)
+        aligned, scale, zero_point = self._align(x.detach().float())
+        rounded = self._round(aligned if scale is None else aligned / scale, zero_point, generator)
         if zero_point is not None:
             rounded.add_(zero_point)
         codes = floats.to_patterns(rounded, self.format) if self.format.kind == "float" else rounded.int()
@@ -127,11 +127,6 @@ class Grid:
     def _parameters(self, shape: Callable[[Tensor], Tensor]) -> tuple[Tensor | None, Tensor | None]:
         scale, zero_point = (None if p is None else shape(p.float()) for p in (self.scale, self.zero_point))
         return scale, zero_point
-
-    def _normalize(self, x: Tensor) -> tuple[Tensor, Tensor | None, Tensor | None]:
-        """As `_align`, with `x` divided by its scale."""
-        x, scale, zero_point = self._align(x.float())
-        return (x if scale is None else x / scale), scale, zero_point
 
     def _round(self, steps: Tensor, zero_point: Tensor | None, generator: Generator | None) -> Tensor:
         """Integer codes less the zero point (in place), a float format's values, or a codebook's indices."""

@@ -10,7 +10,7 @@ def uniform_like(x: Tensor, generator: Generator | None) -> Tensor:
     return torch.rand(x.shape, generator=generator, device=device).to(x.device)
 
 
-def round_(x: Tensor, rounding: str, generator: Generator | None = None) -> Tensor:
+def round_(x: Tensor, rounding: str, generator: Generator | None) -> Tensor:
     """Round to whole numbers, in place."""
     if rounding == "nearest":
         return x.round_()

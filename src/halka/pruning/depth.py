@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from halka.calibration import Probe
 from halka.errors import ModelError, brief
@@ -37,7 +37,7 @@ def cut_depth(
     exact: bool,
     generator: torch.Generator,
     ledger: Ledger,
-    whole_blocks: bool = False,
+    whole_blocks: bool,
 ) -> Edit:
     """Choose the layers to remove. Unless `exact`, it stops short of `keep_flops` rather than passing it."""
     channels = map_channels(static.captured_graph)
@@ -133,9 +133,7 @@ def removable(
     lengths: dict[str, int | None] = {}
 
     def record(path: str, module: nn.Module, args: Any, output: Any) -> None:
-        lengths[path] = (
-            None if isinstance(output, Tensor) or not isinstance(output, tuple | list) else len(output)
-        )
+        lengths[path] = len(output) if isinstance(output, tuple | list) else None
 
     with ExitStack() as stack:
         for path in {path for each in bypasses for path in each.modules}:

@@ -6,13 +6,13 @@ from functools import cached_property
 import numpy as np
 import torch
 
-from halka.calibration import Probe, in_chunks
+from halka.calibration import Probe
 from halka.errors import RecipeError
 from halka.graph import Bypass, ChannelGroup, find_bypasses, map_channels
 from halka.layers import Edit, Ledger
 from halka.progress import track
 from halka.pruning.depth import bypass_damage, removable, removal_edit
-from halka.pruning.ranking import Curve, Ranking, rank, rank_without_data, readers_of
+from halka.pruning.ranking import Curve, Ranking, in_passes, rank, rank_without_data
 from halka.pruning.state import Run, known
 from halka.pruning.study import Study
 from halka.pruning.trial import edit_for
@@ -79,11 +79,11 @@ class Atlas:
     ) -> Iterator[tuple[ChannelGroup, Ranking]]:
         study = self.study
         assert study is not None
-        for chunk in in_chunks(self.levels, lambda g: sum(map(study.hessian_bytes, readers_of(study, g)))):
+        for chunk, readers in in_passes(study, self.levels):
             if not (wanted := [group for group in chunk if group in groups]):
                 continue
             study.generator.manual_seed(self._seed)
-            seen = study.gather(list({n: None for group in chunk for n in readers_of(study, group)}), True)
+            seen = study.gather(readers, True)
             for group in track(wanted, "Ranking units"):
                 ranking = rank(study, group, seen, "second-order", int(self.levels[group][-1]), curve, True)
                 self._orders[group] = ranking.order
@@ -93,7 +93,7 @@ class Atlas:
         """Give the run's model the widths that its step names, and drop the blocks that it names."""
         counts = self._counts(run.step.widths)
         blocks = {block.modules[-1]: block for block in (self.blocks if run.step.drop else ())}
-        dropped = [blocks[self._known(name, blocks, "drop")] for name in dict.fromkeys(run.step.drop)]
+        dropped = [blocks[known(name, blocks, "drop", self.ledger)] for name in dict.fromkeys(run.step.drop)]
         missing = [group for group in counts if group not in self._orders]
         if self.study is None:
             self._orders |= {g: rank_without_data(self.model, g, "l2", run.generator).order for g in missing}
@@ -111,12 +111,9 @@ class Atlas:
     def _counts(self, widths: dict[str, int]) -> dict[ChannelGroup, int]:
         groups, counts = {group.name: group for group in self.levels}, {}
         for name, width in widths.items():
-            group = groups[self._known(name, groups, "widths")]
+            group = groups[known(name, groups, "widths", self.ledger)]
             least = group.size - self.levels[group][-1]
             if not least <= width <= group.size:
                 raise RecipeError(f"'{name}' can keep {least} to {group.size} {group.kind}, not {width}.")
             counts[group] = group.size - width
         return {group: count for group, count in counts.items() if count}
-
-    def _known(self, name: str, names: Collection[str], key: str) -> str:
-        return known(name, names, key, self.ledger)

@@ -1,13 +1,13 @@
 """The order in which a group's units should go, and what removing them costs."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from halka.calibration import Regression
+from halka.calibration import Regression, in_chunks
 from halka.graph import ChannelGroup
 from halka.layers import weight_matrix
 from halka.pruning.study import REFIT_DAMPING, Study
@@ -42,10 +42,16 @@ def _by_unit(values: Tensor, units: np.ndarray, count: int) -> Tensor:
     return torch.zeros(count).index_add_(0, torch.from_numpy(units)[own], values.cpu()[own])
 
 
-def readers_of(study: Study, group: ChannelGroup) -> list[str]:
+def _readers_of(study: Study, group: ChannelGroup) -> list[str]:
     """The group's readers whose inputs can be studied."""
     names = (name.removesuffix(".weight") for name in group.readers)
     return [name for name in names if name in study.layers]
+
+
+def in_passes(study: Study, groups: Iterable[ChannelGroup]) -> Iterator[tuple[list[ChannelGroup], list[str]]]:
+    """Runs of groups whose readers' statistics fit in memory together, each with those readers."""
+    for chunk in in_chunks(groups, lambda group: sum(map(study.hessian_bytes, _readers_of(study, group)))):
+        yield chunk, list(dict.fromkeys(name for group in chunk for name in _readers_of(study, group)))
 
 
 def rank(
@@ -60,7 +66,7 @@ def rank(
     """Rank `most` units, and find the damage of removing them by `curve`."""
     readers = {
         name: reader
-        for name in readers_of(study, group)
+        for name in _readers_of(study, group)
         if name in seen and (reader := _reader(study, group, name, seen[name])) is not None
     }
     order = None

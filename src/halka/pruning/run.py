@@ -18,6 +18,7 @@ from halka.graph import (
 )
 from halka.layers import (
     attach_ledger,
+    check_finite,
     detach_from,
     hiding,
     ledger_of,
@@ -88,9 +89,7 @@ def start_run(
     selected = set(layers) if step.layers is None else matching(step.layers, layers, (work, plain), "layers")
     skipped = matching(step.skip, [name for name, _ in plain.named_modules()], (work, plain), "skip")
     selected -= skipped
-    for name, parameter in plain.named_parameters():
-        if not parameter.isfinite().all():
-            raise ModelError(f"{name} holds NaN or inf. Repair the model first.")
+    check_finite(plain)
     ledger.made_plain += [path for path in hiding(work, layers) if path not in ledger.made_plain]
     work = make_plain(work, ledger.made_plain).to(device)
     detach_from(work, model)

@@ -9,14 +9,13 @@ import numpy as np
 import torch
 from torch import nn
 
-from halka.calibration import in_chunks
 from halka.errors import ModelError
 from halka.graph import ChannelGroup, ChannelMap
 from halka.graph.calls import Inputs
 from halka.graph.channels import ONE_UNIT, OUTPUT, WIDTH
 from halka.layers import Edit, Ledger
 from halka.progress import stage, track
-from halka.pruning.ranking import Ranking, rank, rank_without_data, readers_of
+from halka.pruning.ranking import Ranking, in_passes, rank, rank_without_data
 from halka.pruning.study import Study
 from halka.pruning.trial import edit_for, try_groups
 from halka.solvers import allocate, through_measurements
@@ -154,10 +153,8 @@ def _rankings(
     if study is None or not (measure or method in ("second-order", "activation", "taylor")):
         return {group: rank_without_data(model, group, method, generator) for group in levels}
     rankings = {}
-    for chunk in in_chunks(levels, lambda group: sum(map(study.hessian_bytes, readers_of(study, group)))):
-        seen = study.gather(
-            list({name: None for group in chunk for name in readers_of(study, group)}), measure
-        )
+    for chunk, readers in in_passes(study, levels):
+        seen = study.gather(readers, measure)
         for group in track(chunk, "Ranking units"):
             most = int(levels[group][-1]) if measure else even[group]
             first = max(even[group], int(levels[group][1]))

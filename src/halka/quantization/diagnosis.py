@@ -151,7 +151,6 @@ def _ends(grid: Grid) -> tuple[tuple[float, float], float]:
     table = grid.table()
     if table is None:
         return grid.format.code_range, 0.5
-    table = table[table.isfinite()]
     return (table.min().item(), table.max().item()), 1e-4 * table.abs().max().item()
 
 

@@ -5,7 +5,7 @@ from halka.solvers.damping import IllConditioned, damped, ridge
 from halka.solvers.equalize import Channels, equalizing_gain
 from halka.solvers.refit import refit_masked, regress, search_mask
 from halka.solvers.removal import Reader, removal_order, without_columns
-from halka.solvers.sweep import round_to_grid, sweep, sweep_to_mask
+from halka.solvers.sweep import round_to_grid, sweep_to_mask
 
 __all__ = [
     "Channels",
@@ -20,7 +20,6 @@ __all__ = [
     "ridge",
     "round_to_grid",
     "search_mask",
-    "sweep",
     "sweep_to_mask",
     "through_measurements",
     "without_columns",

@@ -11,6 +11,7 @@ from halka.layers import (
     ActivationQuantizer,
     BlockStore,
     CompressedConv,
+    check_finite,
     detach_from,
     ledger_of,
     stores_of,
@@ -30,9 +31,7 @@ def frozen(model: nn.Module) -> nn.Module:
 def freeze_model(model: nn.Module) -> nn.Module:
     """A copy in eval mode that stores the codes which `model` computes with."""
     work = working_copy(model)
-    for name, parameter in work.named_parameters():
-        if not parameter.isfinite().all():
-            raise ModelError(f"{name} holds NaN or inf. Repair the model first.")
+    check_finite(work)
     for module in list(work.modules()):
         if isinstance(module, TRAINABLE):
             module.freeze()
@@ -95,7 +94,3 @@ class _Untie:
                 if value.data_ptr() in seen:
                     state[name] = value.clone()
                 seen.add(value.data_ptr())
-
-
-def is_table(module: nn.Module) -> bool:
-    return issubclass(getattr(module, "original_class", type(module)), nn.Embedding | nn.EmbeddingBag)

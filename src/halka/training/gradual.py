@@ -9,17 +9,16 @@ from halka.errors import ModelError
 from halka.graph import StaticModel
 from halka.layers import (
     Ledger,
-    compress_layer,
-    float_store,
     hiding,
+    is_table,
     make_plain,
-    replace_modules,
+    store_floats,
     stores_of,
     weight_names,
     working_copy,
 )
 from halka.spec import PruneStep
-from halka.training.convert import is_table, layers_in
+from halka.training.convert import layers_in
 from halka.training.modules import TrainableStore
 
 RAMP = 0.6  # the share of a run in which the masks grow
@@ -40,12 +39,7 @@ def with_stores(model: nn.Module, step: PruneStep, ledger: Ledger) -> tuple[nn.M
     names = [name for name, own in weights.items() if name in selected and own and not own & tables]
     if not names:
         raise ModelError("Nothing to prune: no linear, convolution or recurrent layer is selected.")
-    stores, replacements = {}, {}  # type: ignore[var-annotated]
-    for layer in map(model.get_submodule, names):
-        if own := {name: layer.get_parameter(name) for name in weight_names(layer)}:
-            stores |= {x: float_store(layer, name) for name, x in own.items() if x not in stores}
-            replacements[layer] = compress_layer(layer, {name: stores[x] for name, x in own.items()})
-    return replace_modules(model, replacements), names
+    return store_floats(model, map(model.get_submodule, names)), names
 
 
 class Ramp:

@@ -123,10 +123,8 @@ class TrainableStore(LearnedGrid, WeightStore):
     def forward(self) -> Tensor:
         return self.arrange(self._rounded(self.masked(), self.grid))
 
-    def rows(self, index: Tensor) -> Tensor:
-        flat = index.reshape(-1).long()
-        rows = self._rounded(F.embedding(flat, self.masked()), self.grid.rows(flat))
-        return rows.view(*index.shape, self.matrix_shape[1]).to(self.like.dtype)
+    def _rows(self, index: Tensor) -> Tensor:
+        return self._rounded(F.embedding(index, self.masked()), self.grid.rows(index))
 
     def _rounded(self, values: Tensor, grid: Grid) -> Tensor:
         return values if self.format.name == "fp32" else grid.to_nearest().fake_quantize(values)

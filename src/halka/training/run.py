@@ -16,9 +16,9 @@ from halka.calibration import Forward
 from halka.calibration.shards import digest
 from halka.calibration.shelf import Shelf
 from halka.errors import HalkaError, ModelError, RecipeError, brief
-from halka.layers import Ledger, TrainingSummary, attach_ledger, ledger_of, stores_of
+from halka.layers import Ledger, TrainingSummary, attach_ledger, is_table, ledger_of, stores_of
 from halka.spec import FinetuneStep
-from halka.training.convert import freeze_model, is_table, layers_in, thaw
+from halka.training.convert import freeze_model, layers_in, thaw
 from halka.training.feed import Feed
 from halka.training.gradual import Ramp, with_stores
 from halka.training.loop import Loop, Position
