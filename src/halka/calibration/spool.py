@@ -3,12 +3,13 @@
 import copy
 from bisect import bisect_left
 from itertools import accumulate
+from operator import length_hint
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from halka.calibration.batches import Forward, iter_batches
+from halka.calibration.batches import Forward, iter_batches, raw_batches
 from halka.calibration.shelf import Shelf
 from halka.errors import DataError, RecipeError
 from halka.graph import tensors_of
@@ -18,6 +19,7 @@ from halka.progress import track
 _MOST_VALUES = 2**26
 _VALUES_PER_TOKEN = 512
 _MOST_BATCHES = 2048
+_ENOUGH_CALLS = 4
 
 
 class Spool(Shelf):
@@ -34,8 +36,8 @@ class Spool(Shelf):
         self.samples = 0
         self.cut_short = False  # by the default allowance
         values = 0
-        total = len(data) if hasattr(data, "__len__") and not isinstance(data, Tensor | dict) else None
         try:
+            total = length_hint(raw_batches(data)) or None  # a loader of a stream has a __len__ that raises
             for batch in track(iter_batches(model, data, forward), "Reading data", total):
                 if samples is None and (values >= _MOST_VALUES or len(self) >= _MOST_BATCHES):
                     self.cut_short = True
@@ -67,7 +69,7 @@ class Spool(Shelf):
         """The padding mask of one batch."""
         return self[index].mask if self._padded[index] else None
 
-    def distinct_calls(self, device: torch.device, most: int = 4) -> list[dict[str, Any]]:
+    def distinct_calls(self, device: torch.device) -> list[dict[str, Any]]:
         """A few calls that between them show each argument and dimension that differs among the batches."""
         calls: list[dict[str, Any]] = []
         first, seen = None, set[tuple]()
@@ -77,7 +79,7 @@ class Spool(Shelf):
             first = facts if first is None else first
             differing = {fact[:2] for fact in facts ^ first}
             has_ones = any(fact[2:] == (1,) for fact in facts - first)
-            if not calls or differing - seen or (differing and len(calls) < most and not has_ones):
+            if not calls or differing - seen or (differing and len(calls) < _ENOUGH_CALLS and not has_ones):
                 seen |= differing
                 calls.append(batch.map(lambda x: x.to(device)).inputs)
         return calls
