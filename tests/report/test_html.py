@@ -1,15 +1,13 @@
 import json
 import math
-import os
 import re
-import shutil
-import subprocess
 from dataclasses import replace
 from html.parser import HTMLParser
 from pathlib import Path
 
 import matplotlib
 import pytest
+from browser import chromium
 
 from halka.errors import HalkaError
 from halka.report import Report
@@ -109,20 +107,10 @@ class Page(HTMLParser):
         self.text += data
 
 
-def chromium(page, *flags):
-    if (program := shutil.which("chromium") or shutil.which("chromium-browser")) is None:
-        pytest.skip("there is no chromium on PATH")
-    quiet = "headless disable-gpu disable-quic no-first-run disable-background-networking disable-sync"
-    options = [f"--{flag}" for flag in (*quiet.split(), "disable-component-update")]
-    options += ["--no-sandbox"] * (hasattr(os, "geteuid") and os.geteuid() == 0)
-    command = [program, *options, f"--user-data-dir={page.parent / 'profile'}", *flags, page.as_uri()]
-    return subprocess.run(command, capture_output=True, encoding="utf-8", check=True, timeout=120)
-
-
 def test_in_chromium_hostile_names_are_text_and_the_page_asks_for_nothing(tmp_path):
     report, places = hostile()
     write_html(report, tmp_path / "report.html")
-    done = chromium(tmp_path / "report.html", "--dump-dom", "--enable-logging=stderr")
+    done = chromium((tmp_path / "report.html").as_uri(), tmp_path / "profile")
     page = Page(done.stdout)
     assert [place for place in places if place not in page.text] == []
     names = [tag for tag, _ in page.tags]
@@ -139,7 +127,7 @@ def test_in_chromium_hostile_names_are_text_and_the_page_asks_for_nothing(tmp_pa
 def test_chromium_would_tell_of_a_request(tmp_path):
     page = tmp_path / "report.html"
     page.write_text(render_html(Report.load(OLD)).replace("<body>", "<body><img src=probe.png>"), "utf-8")
-    assert "CONSOLE" in chromium(page, "--dump-dom", "--enable-logging=stderr").stderr
+    assert "CONSOLE" in chromium(page.as_uri(), tmp_path / "profile").stderr
 
 
 def test_the_page_is_rebuilt_from_report_json_whatever_the_users_matplotlib_settings(tmp_path):
