@@ -94,13 +94,18 @@ class Handler(SimpleHTTPRequestHandler):
     def do_GET(self):
         if self.path == "/hold":
             self.server.posted.wait(100)
-        super().do_GET()
+            self.answer_nothing()
+        else:
+            super().do_GET()
 
     def do_POST(self):
         self.server.results = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        self.answer_nothing()
+        self.server.posted.set()
+
+    def answer_nothing(self):
         self.send_response(204)
         self.end_headers()
-        self.server.posted.set()
 
     def log_message(self, *args):
         pass
