@@ -29,12 +29,14 @@ from halka.pipeline.language import takes_blocks
 from halka.pipeline.run import checked_device
 from halka.progress import say, stage
 from halka.report import Report
+from halka.report.device import Forecast, Profile
 from halka.report.finish import finish
 from halka.report.folder import publish
 from halka.report.setting import Candidate, Setting
 from halka.report.terminal import shortfalls
 from halka.search import draw_for, search
 from halka.spec import Budget, Recipe, get_target, validated
+from halka.targets.runtime import Extent
 from halka.targets.runtimes import RUNTIMES
 from halka.tasks import ReadOptions, Task, load_task, task_for
 from halka.tasks.metrics import Metric
@@ -80,6 +82,7 @@ def compress(
     max_drop: float | None = None,
     min_agreement: float | None = None,
     max_size: int | str | None = None,
+    max_memory: int | str | None = None,
     speedup: float | None = None,
     prefer: Literal["speed", "size"] = "speed",
     confidence: float | None = None,
@@ -94,6 +97,7 @@ def compress(
     batch_size: int | None = None,
     seq_len: int | None = None,
     threads: int | None = None,
+    profile: str | os.PathLike[str] | None = None,
     checkpoint: str | os.PathLike[str] | None = None,
     trust: bool = False,
     text_column: str | None = None,
@@ -113,12 +117,13 @@ def compress(
         eval_data: Data to measure quality on. Without it, part of `data` is held out.
         metric: `metric(predict, eval_data)` returns a score where higher is better. `predict` takes a
             batch, or the model's own arguments, and returns what the model returns.
-        target: "onnx"; "torch" for a checkpoint that runs on halka's kernels; or "gguf" for a language
-            model that is to run in llama.cpp.
+        target: "onnx"; "executorch" for a phone; "torch" for a checkpoint that runs on halka's kernels; or
+            "gguf" for a language model that is to run in llama.cpp.
         recipe: A name, a YAML file or a `Recipe`. By default, the target's safe recipe.
         max_drop: The most points of accuracy, percent of perplexity or units of `metric` to lose.
         min_agreement: The least percentage of answers that equal the original's. It needs no labels.
         max_size: The file's most bytes, or a size such as "40MB".
+        max_memory: The most working memory that opening and running the file may take, likewise.
         speedup: How many times as fast as the float file it must run.
         prefer: "size" for the smallest model within the budget.
         confidence: Such as 0.95: the interval's bound must fit the budget, and not just the measured figure.
@@ -129,7 +134,9 @@ def compress(
         samples, eval_samples: How many samples to calibrate on, and to evaluate on.
         batch_size: The batch that the files are timed on (default 1), and that a path is read in.
         seq_len: The tokens that texts from a path are cut to, and that the files are timed on.
+            These two are also the most that a .pte file takes.
         threads: The runtime's threads. By default, as many as PyTorch uses.
+        profile: A file from `halka bench --save-profile`. Latencies are then predicted for its device.
         checkpoint: A folder in which a search, training or a GGUF run is saved, and from which it resumes.
         trust: Allow remote code, and files that can unpickle.
         text_column, pair_column, image_column, label_column: The columns to read from a table.
@@ -142,6 +149,7 @@ def compress(
         max_drop=max_drop,
         min_agreement=min_agreement,
         max_size=max_size,
+        max_memory=max_memory,
         speedup=speedup,
         prefer=None if prefer == "speed" else prefer,
         confidence=confidence,
@@ -161,6 +169,11 @@ def compress(
     _check_data(plan, data, eval_data, metric)
     resumed, place = checkpoint_folder(checkpoint), checked_device(device)
     threads = threads or torch.get_num_threads()
+    if runtime:
+        runtime.check()
+    elif profile is not None:
+        raise RecipeError("A profile steers a search for speed, and the target gguf has none. Leave it out.")
+    forecast = Forecast(Profile.load(profile), runtime, threads) if runtime and profile is not None else None
     options = ReadOptions(
         samples=samples,
         batch_size=batch_size,
@@ -221,7 +234,11 @@ def compress(
         seconds = time.perf_counter() - reading
         shape = batch_size or 1, seq_len or usual_length(task, prepared)
         standard = is_path(data) or data is None
-        setting = Setting(task, prepared, runtime, original_file, metric, forward, threads, *shape, standard)
+        # A free batch costs a transformer's file speed and memory, and a phone reads one text at a time.
+        single = (standard and task.modality == "text") or max_memory is not None
+        extent = Extent(batch_size or (1 if single else None), seq_len)
+        timing = threads, *shape, standard, extent, forecast
+        setting = Setting(task, prepared, runtime, original_file, metric, forward, *timing)
         if budget:
             chosen = {"layers": layers, "skip": skip}
             selection = {k: selector_strings(task.model, v) or [] for k, v in chosen.items() if v is not None}

@@ -95,6 +95,9 @@ def compress(
     max_size: Annotated[
         str | None, Option(metavar="SIZE", help="Find the most accurate model within a size, such as 40MB.")
     ] = None,
+    max_memory: Annotated[
+        str | None, Option(metavar="SIZE", help="The same for the peak working memory of running the file.")
+    ] = None,
     speedup: Annotated[
         float | None, Option(metavar="X", help="Find the most accurate model that is X times as fast.")
     ] = None,
@@ -113,8 +116,11 @@ def compress(
     ] = None,
     target: Annotated[
         str,
-        Option(metavar="onnx|torch|gguf", help="The file to write: for ONNX Runtime, PyTorch or llama.cpp."),
+        Option(metavar="NAME", help="The file to write: onnx, executorch, gguf (llama.cpp) or torch."),
     ] = "onnx",
+    profile: Annotated[
+        Path | None, Option(metavar="FILE", help="Predict latencies for the device that bench saved this on.")
+    ] = None,
     samples: Annotated[
         int | None, _count("Samples to calibrate on.  [default: 256 images, 512 texts, 64 windows]")
     ] = None,
@@ -166,15 +172,26 @@ def evaluate(
 @app.command()
 def bench(
     models: Annotated[
-        list[str], Argument(metavar="MODEL_OR_DIR...", help="Models, or folders that compress wrote.")
-    ],
+        list[str] | None, Argument(metavar="MODEL_OR_DIR...", help="Models, or folders that compress wrote.")
+    ] = None,
     batch_size: Annotated[int, _count("The batch to time.")] = 1,
     seq_len: Annotated[int | None, _count("The tokens to time.")] = None,
     threads: Threads = None,
+    target: Annotated[
+        str | None,
+        Option(
+            metavar="NAME",
+            help="The runtime for float models and the profile: onnx, executorch or torch.  "
+            "[default: the first folder's, or onnx]",
+        ),
+    ] = None,
+    save_profile: Annotated[
+        Path | None, Option(metavar="FILE", help="Write this device's timing tables, for compress --profile.")
+    ] = None,
     trust: Trust = False,
     as_json: Json = False,
 ) -> None:
-    """Measure size, latency or tokens a second, and peak memory, side by side."""
+    """Measure size, latency or tokens a second, and memory, side by side."""
     _run("bench", locals())
 
 

@@ -1,52 +1,114 @@
 """halka bench"""
 
 import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 
 import torch
 from rich.console import Group
+from rich.text import Text
 from torch import Tensor
 
 from halka.calibration import Batch, to_batch
 from halka.cli import language
 from halka.cli.screen import Answer
 from halka.cli.subjects import ExportedModel, gguf_file, open_subject
-from halka.errors import DataError, warn
+from halka.errors import DataError, HalkaError, warn
+from halka.files import staged_file
 from halka.progress import stage
 from halka.report import Report
+from halka.report.device import Profile
 from halka.report.machine import this_machine
 from halka.report.measure import measure, resize_inputs, timing_of
-from halka.report.terminal import render_bench, render_throughput
-from halka.targets.onnx.runtime import OnnxRunner
+from halka.report.terminal import machine_text, render_bench, render_throughput
+from halka.search.profiling import make_profile
+from halka.spec import get_target
+from halka.targets.runtime import Extent, Runtime
 from halka.targets.runtimes import RUNTIMES
 from halka.tasks import Task
 
 
-def run(models: list[str], batch_size: int, seq_len: int | None, threads: int | None, trust: bool) -> Answer:
-    threads = threads or torch.get_num_threads()
-    if any(map(gguf_file, models)):
+def run(
+    models: list[str] | None,
+    batch_size: int,
+    seq_len: int | None,
+    threads: int | None,
+    target: str | None,
+    save_profile: Path | None,
+    trust: bool,
+) -> Answer:
+    models, threads = models or [], threads or torch.get_num_threads()
+    if not models and save_profile is None:
+        raise HalkaError("Name a model or a folder to measure, or give --save-profile FILE.")
+    if any(map(gguf_file, models)) or (target and get_target(target).name not in RUNTIMES):
+        if save_profile or not any(map(gguf_file, models)):
+            raise HalkaError("llama.cpp has no profile, and times a float model only beside a GGUF file.")
         if batch_size != 1:
             raise DataError("llama.cpp is timed on one text at a time. Leave out --batch-size.")
         return language.bench(models, seq_len, threads, trust)
+    if save_profile is not None:
+        _check_profile_path(save_profile)
     tasks = [open_subject(subject, trust, threads) for subject in models]
+    files = (task.model.runtime for task in tasks if isinstance(task.model, ExportedModel))
+    runtime = RUNTIMES[target] if target else next(files, RUNTIMES["onnx"])
+    runtime.check()
+    subjects = list(zip(tasks, _batches(models, tasks, batch_size, seq_len), strict=True))
+    answer = _side_by_side(models, subjects, runtime, threads) if models else None
+    if save_profile is None:
+        assert answer is not None
+        return answer
+    floats = [(task.model, batch) for task, batch in subjects if not isinstance(task.model, ExportedModel)]
+    profile = make_profile(runtime, threads, floats)
+    profile.save(save_profile)
+    device = profile.device
+    where = machine_text(device.machine, threads, device.runtime)
+    told = Text.assemble(
+        "Wrote ", (str(save_profile), "bold"), f": {len(profile.entries)} timings of {where}."
+    )
+    data = answer.data if answer else {"models": [], "machine": device.machine.model_dump()}
+    return Answer(data | {"profile": str(save_profile)}, Group(answer.view, "", told) if answer else told)
+
+
+def _check_profile_path(path: Path) -> None:
+    """Before the timing, which takes a while."""
+    if path.is_file() and path.stat().st_size:
+        try:
+            Profile.load(path)
+        except HalkaError:
+            raise HalkaError(
+                f"{path} is not a halka profile, so it is not replaced. Use another name."
+            ) from None
+    with staged_file(path):
+        pass
+
+
+def _batches(models: list[str], tasks: list[Task], batch_size: int, seq_len: int | None) -> Iterator[Batch]:
     examples = [_example(task, batch_size, seq_len) for task in tasks]
-    runtimes = [task.model.runtime if isinstance(task.model, ExportedModel) else None for task in tasks]
-    usual = next(filter(None, runtimes), RUNTIMES["onnx"])  # for the float models
+    for subject, task, own in zip(models, tasks, examples, strict=True):
+        if (inputs := own or next(filter(None, examples), None)) is None:
+            raise DataError(
+                f"halka cannot tell what inputs {subject} takes. Compress it with --data, and "
+                "bench it beside that output folder."
+            )
+        yield Batch(inputs) if isinstance(task.model, ExportedModel) else to_batch(task.model, inputs)
+
+
+def _side_by_side(
+    models: list[str], subjects: list[tuple[Task, Batch]], usual: Runtime, threads: int
+) -> Answer:
+    """`usual` runs the float models."""
+    runtimes = [
+        task.model.runtime if isinstance(task.model, ExportedModel) else usual for task, _ in subjects
+    ]
     files, modules = [], {}
     with tempfile.TemporaryDirectory(prefix="halka-") as scratch:
-        for index, task in enumerate(tasks):
-            inputs = examples[index] or next(filter(None, examples), None)
-            if inputs is None:
-                raise DataError(
-                    f"halka cannot tell what inputs {models[index]} takes. Compress it with --data, and "
-                    "bench it beside that output folder."
-                )
+        for index, (task, batch) in enumerate(subjects):
             if isinstance(task.model, ExportedModel):
-                files.append((task.model.runner, Batch(inputs)))
+                files.append((task.model.runner, batch))
                 continue
-            batch, file = to_batch(task.model, inputs), Path(scratch, f"{index}{usual.target.suffix}")
+            file = Path(scratch, f"{index}{usual.target.suffix}")
             with stage(f"Exporting {models[index]}"):
-                for note in usual.export(task.model, file, batch, task.model).notes:
+                for note in usual.export(task.model, file, batch, task.model, Extent(batch.size)).notes:
                     warn(note)
             files.append((usual.open(file, threads, task.model), batch))
             if not usual.eager:
@@ -54,9 +116,7 @@ def run(models: list[str], batch_size: int, seq_len: int | None, threads: int | 
         measurements, latencies = measure(files, list(modules.values()), threads)
 
     pytorch = dict(zip(modules, latencies, strict=True))
-    timings = [
-        timing_of(batch, threads, each or usual) for (_, batch), each in zip(files, runtimes, strict=True)
-    ]
+    timings = [timing_of(batch, threads, each) for (_, batch), each in zip(files, runtimes, strict=True)]
     machine = this_machine()
     rows = [
         {
@@ -74,16 +134,15 @@ def run(models: list[str], batch_size: int, seq_len: int | None, threads: int | 
 
 
 def _example(task: Task, batch_size: int, seq_len: int | None) -> dict[str, Tensor] | None:
-    """The task's standard input; for an ONNX file of plain arrays, the shapes it was first timed on."""
+    """The task's standard input; for a file of plain arrays, the shapes it was first timed on."""
     file = task.model.runner if isinstance(task.model, ExportedModel) else None
-    if task.modality != "array" or not isinstance(file, OnnxRunner):
+    if task.modality != "array" or file is None or not file.dtypes:
         return task.example(batch_size, seq_len)
-    runner, shapes = file.opened, Report.load(file.path.parent).timing.inputs
-    generator = torch.Generator().manual_seed(0)
+    shapes, generator = Report.load(file.path.parent).timing.inputs, torch.Generator().manual_seed(0)
     inputs = {
-        arg.name: torch.rand(shapes[arg.name], generator=generator)
-        if "float" in arg.type
-        else torch.full(shapes[arg.name], int("attention_mask" in arg.name))
-        for arg in runner.session.get_inputs()
+        name: torch.rand(shapes[name], generator=generator)
+        if dtype.is_floating_point
+        else torch.full(shapes[name], int("attention_mask" in name))
+        for name, dtype in file.dtypes.items()
     }
-    return resize_inputs(inputs, runner.shapes, batch_size)
+    return resize_inputs(inputs, file.shapes(Batch(inputs)), batch_size)

@@ -21,7 +21,7 @@ from halka.tasks import is_output_folder
 
 _STATE, _NEAREST = ".search", "nearest"  # in the output folder
 _WORK = "*/rung-*", "study-*/*.safetensors", "solve-*/*.safetensors"  # in the state
-_BUDGETS = ("max_drop", "min_agreement", "max_size", "speedup")
+_BUDGETS = ("max_drop", "min_agreement", "max_size", "max_memory", "speedup")
 
 
 def run(model: Any, out: Path | None, **options: Any) -> Answer:

@@ -19,6 +19,7 @@ from halka.tasks import Task, is_output_folder, load_assets, load_task, rebuild
 from halka.tasks.decoders import with_literal_tokenizer
 from halka.tasks.models.hub import needs_trust
 from halka.tasks.models.own import FUNCTION
+from halka.tasks.processors import Tokenizer
 
 
 class ExportedModel(nn.Module):
@@ -79,7 +80,10 @@ def open_subject(subject: str, trust: bool, threads: int | None = None) -> Task:
         if not (file := folder / runtime.file_name).is_file():
             raise ModelError(f"{folder} has no {file.name} or {GGUF_FILE}. Run halka compress again.")
         runner = runtime.open(file, threads, _architecture(folder, trust) if runtime.eager else None)
-        return load_assets(folder, ExportedModel(runtime, runner), trust=trust)
+        task = load_assets(folder, ExportedModel(runtime, runner), trust=trust)
+        if isinstance(task.processor, Tokenizer) and runner.longest:
+            task.processor.max_length = min(task.processor.max_length, runner.longest)
+        return task
 
 
 def _architecture(folder: Path, trust: bool) -> nn.Module:

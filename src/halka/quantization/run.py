@@ -36,7 +36,8 @@ def check_target(step: QuantizeStep, target: Target) -> None:
     """Refuse, before any work, a step whose result the target could not hold."""
     if target.xnnpack and step.io:
         raise ExportError("8-bit inputs and outputs (io) are for ONNX files. Leave out io.")
-    if target.xnnpack and step.layers is None and not any(each.activations for each in step.variants):
+    narrow = target.xnnpack and target.weight_format(step.weights, "linear", None).bits < 32
+    if narrow and not (step.activations or step.layers or step.overrides):
         raise ExportError(
             "XNNPACK keeps weights narrow only where it computes in integers, so this file would be no "
             "smaller. Use the recipe int8, int8-dynamic or int4-dynamic."

@@ -20,17 +20,26 @@ def finish(setting: Setting, candidate: Candidate, folder: Path) -> Report:
     runtime, ledger = setting.runtime, ledger_of(small)
     before, after = setting.open(setting.original_file), setting.open(folder / runtime.file_name)
     timed, traced = (setting.batch_for(after, size) for size in (setting.batch_size, 2))
-    modules = [] if runtime.eager else [(task.model, timed)]
+    modules = [] if runtime.eager or setting.forecast else [(task.model, timed)]
     with processes.in_turn():
         (original, compressed), pytorch = measure([(before, timed), (after, timed)], modules, threads)
-    if search and search.budget.speedup:  # the verdict and the table must rest on one measurement
+    timing = timing_of(timed, threads, runtime)
+    if setting.forecast:
+        timing.predicted_for = setting.forecast.profile.device
+        for found, model in ((original, task.model), (compressed, small)):
+            assert found.latency is not None
+            found.latency_here, found.latency = found.latency, setting.latency(found.latency, model)
+    if search:  # the verdict and the table must rest on one measurement
         rung = search.rungs[search.chosen]
-        original.latency, compressed.latency = rung.original_latency, rung.latency
+        if search.budget.speedup:
+            original.latency, compressed.latency = rung.original_latency, rung.latency
+        if search.budget.max_memory:
+            compressed.working_memory_bytes = rung.working_memory_bytes
 
     recipe = Recipe.load(ledger.recipe or {})
     write_sources(task, small, folder)
     notes = [*setting.data.notes, *ledger.notes, *candidate.notes, *[HELD_OUT] * setting.held_out]
-    notes += filter(None, [runtime.handicap])
+    notes += filter(None, [runtime.handicap, *after.notes])
     original_totals = groups = None
     earlier = ledger_of(task.model)  # its own steps and edits are in its shapes already
     steps = recipe.steps[len(earlier.recipe["steps"]) if earlier.recipe else 0 :]
@@ -48,7 +57,7 @@ def finish(setting: Setting, candidate: Candidate, folder: Path) -> Report:
         original=original,
         compressed=compressed,
         pytorch_latency=pytorch[0] if pytorch else None,
-        timing=timing_of(timed, threads, runtime),
+        timing=timing,
         quality=candidate.quality,
         held_out=setting.held_out,
         export_error=candidate.export_error,

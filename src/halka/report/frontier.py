@@ -58,8 +58,9 @@ def frontier_plots(report: Report) -> list[Plot]:
     unit, factor = ("MB", 1e6) if report.original.bytes >= 1e6 else ("kB", 1e3)
     slowest = report.original.ms / budget.speedup if budget and budget.speedup else None
     largest = budget.max_size / factor if budget and budget.max_size else None
+    latency = "Predicted latency" if report.timing.predicted_for else "Latency"
     costs = {
-        "latency": (Axis("Latency (ms)", slowest), [file.ms for file in files]),
+        "latency": (Axis(f"{latency} (ms)", slowest), [file.ms for file in files]),
         "size": (Axis(f"Size ({unit})", largest), [file.bytes / factor for file in files]),
     }
     measures = _score(report, files)

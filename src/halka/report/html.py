@@ -89,10 +89,11 @@ def _headlines(report: Report) -> list[tuple[str, str | Text, str]]:
     old, new = report.original, report.compressed
     size = change_text(old.bytes, new.bytes, "smaller", "larger", terminal.SAME_SIZE)
     speed = change_text(old.ms, new.ms, "faster", "slower", terminal.SAME_SPEED)
+    memory = f"; {size_text(new.working_memory_bytes)} in memory" if new.working_memory_bytes else ""
     found: list[tuple[str, str | Text, str]] = [
-        ("Size", size, f"{size_text(old.bytes)} → {size_text(new.bytes)}"),
+        ("Size", size, f"{size_text(old.bytes)} → {size_text(new.bytes)}{memory}"),
         (
-            "Time for a token" if report.gguf else "Latency",
+            "Time for a token" if report.gguf else "Latency" + ", predicted" * bool(new.latency_here),
             speed,
             f"{latency_text(old.latency)} → {latency_text(new.latency)}",
         ),
@@ -120,6 +121,7 @@ def _budget_text(budget: Budget, report: Report) -> str:
         budget.max_drop is not None and f"a loss of at most {budget.max_drop:g}{unit}",
         budget.min_agreement and f"an agreement of at least {budget.min_agreement:g}%",
         budget.max_size and f"at most {size_text(budget.max_size)}",
+        budget.max_memory and f"at most {size_text(budget.max_memory)} of working memory",
         budget.speedup and f"at least {budget.speedup:g}× faster",
     ]
     text = ", ".join(limit for limit in limits if isinstance(limit, str))

@@ -6,7 +6,9 @@ from importlib.metadata import version
 from pathlib import Path
 
 from halka.report.schema import Machine
+from halka.targets.runtime import Runtime
 from halka.targets.runtimes import RUNTIMES
+from halka.targets.timing import Timings
 
 
 def this_machine() -> Machine:
@@ -17,6 +19,10 @@ def this_machine() -> Machine:
         system=f"{platform.system()} {platform.machine()}",
         versions={"python": platform.python_version(), "halka": version("halka"), **libraries},
     )
+
+
+def timings_here(runtime: Runtime, threads: int) -> Timings:
+    return runtime.timings(repr(_cpu_name()), threads)
 
 
 def _cpu_name() -> str:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from halka.calibration import Batch
+from halka.errors import HalkaError
 from halka.progress import track
 from halka.report.latency import time_calls
 from halka.report.schema import Latency, Measurement, Throughput, Timing
@@ -25,17 +26,27 @@ def measure(
     latencies, rates = time_runners(files, modules, threads)
     measurements = []
     for index, (runner, batch) in enumerate(track(files, "Measuring size and memory")):
-        parts = runner.files
+        parts, memory = runner.files, runner.memory(batch)
         measurements.append(
             Measurement(
                 bytes=disk_bytes(parts),
                 gzip_bytes=gzip_bytes(parts, threads),
                 latency=latencies[index],
-                peak_memory_bytes=runner.peak_memory(batch),
+                working_memory_bytes=memory.working if memory else None,
+                peak_memory_bytes=memory.process if memory else None,
                 tokens_per_second=rates[index],
             )
         )
     return measurements, latencies[len(files) :]
+
+
+def working_memory(runner: Runner, batch: Batch) -> int:
+    if (memory := runner.memory(batch)) is None:
+        raise HalkaError(
+            "Working memory cannot be measured here, so max_memory cannot be kept to. That takes Linux or "
+            "macOS, and for the target torch a model whose class another process can import."
+        )
+    return memory.working
 
 
 def timing_of(batch: Batch, threads: int, runtime: Runtime) -> Timing:

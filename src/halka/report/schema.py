@@ -5,7 +5,7 @@ import math
 import os
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 from pydantic import BaseModel, ConfigDict, ValidationError
 
@@ -27,6 +27,7 @@ class Latency(BaseModel):
     median_ms: float
     low_ms: float
     high_ms: float
+    predicted: bool = False  # for the device of a profile, and not measured there
 
 
 class Throughput(BaseModel):
@@ -42,12 +43,29 @@ class Measurement(BaseModel):
     bytes: int
     gzip_bytes: int | None = None
     latency: Latency | None = None  # for GGUF, of one generated token
-    peak_memory_bytes: int | None = None
+    latency_here: Latency | None = None  # as measured, if `latency` is predicted
+    working_memory_bytes: int | None = None  # the model's part of the peak
+    peak_memory_bytes: int | None = None  # of the whole process
     tokens_per_second: Throughput | None = None
 
     @property
     def ms(self) -> float:
         return self.latency.median_ms if self.latency else math.nan
+
+
+class Machine(BaseModel):
+    cpu: str
+    cores: int
+    system: str
+    versions: dict[str, str]
+
+
+class Device(BaseModel):
+    """Where a profile was made."""
+
+    machine: Machine
+    runtime: str
+    threads: int
 
 
 class Timing(BaseModel):
@@ -56,13 +74,7 @@ class Timing(BaseModel):
     inputs: dict[str, list[int]]
     threads: int
     runtime: str | None = None  # its name and version
-
-
-class Machine(BaseModel):
-    cpu: str
-    cores: int
-    system: str
-    versions: dict[str, str]
+    predicted_for: Device | None = None
 
 
 class Totals(BaseModel):
@@ -116,6 +128,7 @@ class Rung(BaseModel):
     bytes: int
     latency: Latency
     original_latency: Latency  # in the same rounds
+    working_memory_bytes: int | None = None  # measured if the budget limits it
     predicted_bytes: int
     predicted_speedup: float
     predicted_error: float  # of the outputs, as a share of their spread
@@ -213,25 +226,34 @@ class Report(BaseModel):
     def load(cls, path: str | os.PathLike[str]) -> "Report":
         """Reopen a report.json, or the one in an output folder."""
         path = Path(path, FILE_NAME) if Path(path).is_dir() else Path(path)
-        try:
-            data = json.loads(path.read_bytes())
-        except (OSError, ValueError) as error:
-            raise HalkaError(f"Cannot read the report {path} ({brief(error)}).") from error
-        if not isinstance(data, dict) or data.get("format") != FORMAT:
-            raise HalkaError(f"{path} is not a halka report.")
-        if isinstance(data.get("version"), int) and data["version"] > VERSION:
-            raise HalkaError(
-                f"{path} has format version {data['version']}, and this halka reads up to {VERSION}. "
-                "Upgrade halka."
-            )
-        try:
-            return cls.model_validate(data)
-        except ValidationError as error:
-            first = error.errors()[0]
-            where = ".".join(map(str, first["loc"]))
-            raise HalkaError(f"The report {path} is damaged at '{where}': {first['msg']}.") from error
+        return read_stored(cls, path, FORMAT, VERSION)
 
     def __str__(self) -> str:
         from halka.report.terminal import plain_text, render_report
 
         return plain_text(render_report(self))
+
+
+M = TypeVar("M", bound=BaseModel)
+
+
+def read_stored(kind: type[M], path: Path, format: str, version: int) -> M:
+    """A JSON file that names its `format`, of `version` or an earlier one."""
+    noun = format.removeprefix("halka-")
+    try:
+        data = json.loads(path.read_bytes())
+    except (OSError, ValueError) as error:
+        raise HalkaError(f"Cannot read the {noun} {path} ({brief(error)}).") from error
+    if not isinstance(data, dict) or data.get("format") != format:
+        raise HalkaError(f"{path} is not a halka {noun}.")
+    if isinstance(data.get("version"), int) and data["version"] > version:
+        raise HalkaError(
+            f"{path} has format version {data['version']}, and this halka reads up to {version}. "
+            "Upgrade halka."
+        )
+    try:
+        return kind.model_validate(data)
+    except ValidationError as error:
+        first = error.errors()[0]
+        where = ".".join(map(str, first["loc"]))
+        raise HalkaError(f"The {noun} {path} is damaged at '{where}': {first['msg']}.") from error

@@ -1,9 +1,11 @@
 """What a compression starts from, and what it ends with."""
 
 import time
+from collections import defaultdict
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import chain
 from pathlib import Path
 
 from torch import nn
@@ -14,11 +16,12 @@ from halka.graph import with_tensors
 from halka.pipeline.data import Data
 from halka.progress import stage
 from halka.report.changes import ChangedSample
+from halka.report.device import Forecast
 from halka.report.measure import resize_inputs
 from halka.report.quality import Evaluation
-from halka.report.schema import SearchSummary
+from halka.report.schema import Latency, SearchSummary
 from halka.targets.info import ExportInfo
-from halka.targets.runtime import Runner, Runtime
+from halka.targets.runtime import Extent, Runner, Runtime
 from halka.tasks import Task
 from halka.tasks.metrics import Metric, Quality
 
@@ -56,6 +59,8 @@ class Setting:
     batch_size: int
     seq_len: int | None
     standard: bool  # whether to time the task's standard input, and not one like the user's batches
+    extent: Extent = field(default_factory=Extent)  # as far as the user gave it
+    forecast: Forecast | None = None  # if latencies are for another device
 
     def __post_init__(self) -> None:
         self.example, source = self._example(), self.data.evaluation
@@ -65,9 +70,15 @@ class Setting:
         )
         if self.held_out:
             warn(HELD_OUT)
+        if self.runtime.bounded:
+            self.extent = self.extent._replace(seen=self._sizes())
+
+    def latency(self, measured: Latency, model: nn.Module) -> Latency:
+        """On the device that the model is for."""
+        return self.forecast.latency(measured, model, self.timed) if self.forecast else measured
 
     def export(self, model: nn.Module, file: Path) -> ExportInfo:
-        return self.runtime.export(model, file, self.example, self.task.model)
+        return self.runtime.export(model, file, self.example, self.task.model, self.extent)
 
     def open(self, file: Path) -> Runner:
         return self.runtime.open(file, self.threads, self.task.model)
@@ -75,8 +86,7 @@ class Setting:
     def export_original(self) -> None:
         started = time.perf_counter()
         with stage("Exporting the original"):
-            for note in self.export(self.task.model, self.original_file).notes:
-                warn(note)
+            self.export(self.task.model, self.original_file)
         self.export_seconds = time.perf_counter() - started
 
     @cached_property
@@ -92,6 +102,18 @@ class Setting:
                 return to_batch(task.model, inputs)
         resized = resize_inputs(example.tensors, runner.shapes(example), batch_size)
         return Batch(with_tensors(example.inputs, resized))
+
+    def _sizes(self) -> dict[tuple[str, int], set[int]]:
+        """Those that the data has, by input and dimension."""
+        sizes, source = defaultdict(set), self.data.evaluation
+        alike = self.standard and self.task.modality == "image"
+        batches = chain([self.example], self.data.calibration or (), source.batches() if source else ())
+        with suppress(DataError):  # only a user's metric may know how to read it
+            for batch in [self.example] if alike else batches:
+                for name, x in batch.tensors.items():
+                    for dim, size in enumerate(x.shape):
+                        sizes[name, dim].add(size)
+        return dict(sizes)
 
     def _example(self) -> Batch:
         """A batch to export with: a real one where there is data."""

@@ -127,10 +127,11 @@ def shortfalls(report: Report) -> list[str]:
     )
     if report.size_ratio < SAME_SIZE:
         found.append("The compressed file is no smaller than the original.")
+    where = "on the profile's device, by prediction" if report.timing.predicted_for else "here"
     if report.speedup <= 1 / SAME_SPEED:
-        found.append(f"The compressed file is {1 / report.speedup:.2f}× slower than the original here.")
+        found.append(f"The compressed file is {1 / report.speedup:.2f}× slower than the original {where}.")
     elif report.speedup < SAME_SPEED:
-        found.append("The compressed file is no faster than the original here.")
+        found.append(f"The compressed file is no faster than the original {where}.")
     return found
 
 
@@ -174,7 +175,20 @@ def file_rows(old: Measurement, new: Measurement, pytorch: Latency | None) -> li
     rows = [size_row("Size on disk", old.bytes, new.bytes)]
     if new.gzip_bytes:
         rows.append(size_row("Gzipped", old.gzip_bytes, new.gzip_bytes))
-    if new.latency and (pytorch or not new.tokens_per_second):  # a GGUF file's is in its rates
+    if new.working_memory_bytes is not None:
+        rows.append(size_row("Peak working memory", old.working_memory_bytes, new.working_memory_bytes))
+    if new.latency:
+        label = "Peak memory" if new.working_memory_bytes is None else "  with the runtime"
+        rows.append(size_row(label, old.peak_memory_bytes, new.peak_memory_bytes))
+    if new.latency_here and old.latency_here:
+        here = change_text(
+            old.latency_here.median_ms, new.latency_here.median_ms, "faster", "slower", SAME_SPEED
+        )
+        rows.append(
+            ["Latency, predicted", latency_text(old.latency), latency_text(new.latency), speed(old.ms)]
+        )
+        rows.append(["  measured here", latency_text(old.latency_here), latency_text(new.latency_here), here])
+    elif new.latency and (pytorch or not new.tokens_per_second):  # a GGUF file's is in its rates
         rows.append(["Latency", latency_text(old.latency), latency_text(new.latency), speed(old.ms)])
     if pytorch:
         rows.append(["  original in PyTorch", latency_text(pytorch), "", speed(pytorch.median_ms)])
@@ -182,11 +196,7 @@ def file_rows(old: Measurement, new: Measurement, pytorch: Latency | None) -> li
         before, after = (getattr(each.tokens_per_second, part, None) for each in (old, new))
         change = change_text(after, before, "faster", "slower", SAME_SPEED)
         rows.append([f"{part.capitalize()}, tokens/s", rate_text(before), rate_text(after), change])
-    return (
-        [*rows, size_row("Peak memory", old.peak_memory_bytes, new.peak_memory_bytes)]
-        if new.latency
-        else rows
-    )
+    return rows
 
 
 def rate_text(rate: float | None) -> str:
@@ -221,7 +231,11 @@ def timing_text(report: Report) -> str:
         return "Speed was not measured."
     timing = report.timing
     where = machine_text(report.machine, timing.threads, timing.runtime)
-    return f"Timed at {shapes_text(timing.inputs)} in {where}."
+    text = f"Timed at {shapes_text(timing.inputs)} in {where}."
+    if device := timing.predicted_for:
+        there = machine_text(device.machine, device.threads, device.runtime)
+        text += f" Latencies are predicted, not measured, for the profile's device: {there}."
+    return text
 
 
 def pruning_rows(old: Totals | None, new: Totals) -> list[list[str | Text]]:
@@ -252,18 +266,22 @@ def render_reasons(heading: str, reasons: Mapping[str, str]) -> list[RenderableT
 
 def rung_text(rung: Rung) -> str:
     verdict = "; ".join(rung.misses) or "within the budget"
-    return (
-        f"Rung {rung.name} ({rung.summary}): {size_text(rung.bytes)}, {rung.speedup:.2f}× as fast; {verdict}."
+    memory = (
+        "" if rung.working_memory_bytes is None else f", {size_text(rung.working_memory_bytes)} of memory"
     )
+    speed = f"{rung.speedup:.2f}× as fast" + " (predicted)" * rung.latency.predicted
+    return f"Rung {rung.name} ({rung.summary}): {size_text(rung.bytes)}{memory}, {speed}; {verdict}."
 
 
 def render_search(search: SearchSummary) -> list[RenderableType]:
+    limits_memory, predicted = bool(search.budget.max_memory), search.rungs[0].latency.predicted
     rows = [
         [
             Text(cell, "bold" if position == search.chosen else "")
             for cell in (
                 rung.summary,
                 size_text(rung.bytes),
+                *[size_text(rung.working_memory_bytes)] * limits_memory,
                 f"{rung.speedup:.2f}×",
                 ""
                 if rung.drop is None
@@ -276,7 +294,8 @@ def render_search(search: SearchSummary) -> list[RenderableType]:
         ]
         for position, rung in enumerate(search.rungs)
     ]
-    listed = table(["Rung", "Size", "Speed", "Drop", "Agrees", ""], rows, left=(0, 5))
+    costs = ["Size", *["Memory"] * limits_memory, "Predicted\nspeed" if predicted else "Speed"]
+    listed = table(["Rung", *costs, "Drop", "Agrees", ""], rows, left=(0, len(costs) + 3))
     return [listed, "", *(Text(line, "" if search.met else "bold yellow") for line in search.statements), ""]
 
 
@@ -324,7 +343,7 @@ def render_bench(
     """A row for each file; `pytorch` has the latency in PyTorch of those that were float modules."""
     rows = []
     for index, (name, each) in enumerate(zip(names, measurements, strict=True)):
-        cells = size_text(each.bytes), size_text(each.gzip_bytes), size_text(each.peak_memory_bytes)
+        cells = size_text(each.bytes), size_text(each.gzip_bytes), size_text(each.working_memory_bytes)
         latencies = [(name, cells, each.latency)]
         latencies += [("  in PyTorch", ("", "", ""), pytorch[index])] if index in pytorch else []
         for label, sizes, latency in latencies:
@@ -334,7 +353,7 @@ def render_bench(
     runtimes = " and ".join(dict.fromkeys(filter(None, (timing.runtime for timing in timings))))
     where = machine_text(machine, timings[0].threads, runtimes or None)
     return Group(
-        table(["Model", "Size", "Gzipped", "Memory", "Latency", "Speed"], rows),
+        table(["Model", "Size", "Gzipped", "Working\nmemory", "Latency", "Speed"], rows),
         "",
         Text(f"Timed at {' and at '.join(shapes)} in {where}."),
     )

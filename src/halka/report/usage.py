@@ -27,7 +27,7 @@ def _text(task: Task, runner: Runner) -> Preparation | None:
     processor = task.processor
     if not isinstance(processor, Tokenizer):
         return None
-    given, longest = processor.tokenizer(_TEXT), processor.length(None)
+    given, longest = processor.tokenizer(_TEXT), processor.length(runner.longest)
     runner(Batch(task.prepare([(_TEXT,)])))
     text = f"{processor.prompt!r} + text" if processor.prompt else "text"
     text = f"({text}).lower()" if processor.lower_case else text

@@ -22,7 +22,7 @@ from halka.search.menu import Plan
 from halka.spec import Draw, PruneStep, Recipe
 from halka.training import Lessons
 
-_IN_FLOAT = "computes in float, with compressed weights: the search found integers here not worth their cost"
+_IN_FLOAT = "computes in float: the search found integers here not worth their cost"
 
 
 @dataclass
@@ -147,4 +147,4 @@ def _selector(name: str) -> str:
 
 
 def _settings(option: Option) -> dict[str, Any]:
-    return {"weights": option.weights, "activations": option.activations}
+    return {"weights": option.asked, "activations": option.activations}

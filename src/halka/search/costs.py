@@ -1,26 +1,26 @@
-"""What each layer costs in time and in bytes, at any width and in any format."""
+"""What each layer costs in time, in bytes and in memory, at any width and in any format."""
 
 import math
-from contextlib import ExitStack
+from collections.abc import Collection
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
 
 import numpy as np
-from torch import Tensor, nn
+from torch import nn
 
-from halka.calibration import run_checked
 from halka.layers import role_of, weight_names
-from halka.report.machine import this_machine
+from halka.report.machine import timings_here
 from halka.report.setting import Setting
-from halka.search.formats import OPTIONS, Option
-from halka.targets.pytorch.eager import as_exported
-from halka.targets.runtime import OTHER, LayerRun
-from halka.targets.timing import EMPTY_CALL, Product
+from halka.report.workload import Work, workload
+from halka.search.formats import AMOUNTS, SPARSE, Option, options_for
+from halka.spec import Target
+from halka.targets.runtime import OTHER, LayerRun, Storage
+from halka.targets.timing import BY_ROW, EMPTY_CALL, Product
 
 _SHARES = (1 / 8, 1 / 2, 1)  # of a width, at which it is timed; the rest are interpolated
 # Narrow weights take memory and time to open. Counted as this much slower, they are used only where needed.
 _WIDENING = 0.015
+_ALIVE = 3  # times the largest output of a layer
 
 
 @dataclass
@@ -39,23 +39,37 @@ class Costs:
 
     def __init__(self, model: nn.Module, setting: Setting) -> None:
         self._runtime = setting.runtime
-        self._timings = self._runtime.timings(repr(this_machine().cpu), setting.threads)
+        self.options, forecast = options_for(self._runtime.target), setting.forecast
+        self._timings = forecast.there if forecast else timings_here(self._runtime, setting.threads)
+        slower = forecast.ratio(model, setting.timed) if forecast else 1
         modules = {name: module for name, module in model.named_modules() if weight_names(module)}
         profile = setting.open(setting.original_file).profile(setting.timed, modules)
-        shapes, seen = _input_shapes(model, modules, setting), set[int]()
+        called, seen = workload(model, setting.timed), set[int]()
         self.layers: dict[str, _Layer] = {}
         for name, module in modules.items():
             weights = [module.get_parameter(each) for each in weight_names(module)]
-            run, calls = profile.get(name, LayerRun(0, 0)), shapes[name]
+            work, run = called.get(name, Work(None, 0, 0)), profile.get(name, LayerRun(0, 0))
+            run = LayerRun(slower * run.ms, run.outputs or work.outputs * (name in profile))
             own = sum(weight.numel() for weight in weights if id(weight) not in seen)
             seen |= set(map(id, weights))
-            product = _product(module, calls[0], run.outputs // len(calls)) if calls else None
             sizes = sum(map(len, weights)), weights[0][0].numel()
-            self.layers[name] = _Layer(role_of(module), own, *sizes, product, len(calls), run)
+            self.layers[name] = _Layer(role_of(module), own, *sizes, _in_the_file(work, run), work.calls, run)
         # Attention, activations and norms take time in step with the values that the layers give them.
-        outputs = sum(layer.profiled.outputs for layer in self.layers.values())
-        self._ms_for_a_value = profile[OTHER].ms / max(outputs, 1)
+        outputs = [layer.profiled.outputs for layer in self.layers.values()]
+        self._ms_for_a_value = slower * profile[OTHER].ms / max(sum(outputs), 1)
+        # Only a few outputs are alive at a time. A sum can stand for that only by sharing it out among all.
+        self._alive = _ALIVE * max(outputs, default=0) / max(sum(outputs), 1)
+        self.expect(())
         self.call_ms = self._timings.ms(EMPTY_CALL)
+
+    def expect(self, cut: Collection[str]) -> None:
+        """Say which layers may be narrowed, for a runtime that times many at once."""
+        self._timings.expect(
+            each
+            for name, layer in self.layers.items()
+            if layer.product
+            for each in variants(self._runtime.target, layer.role, layer.product, name in cut)
+        )
 
     def save(self) -> None:
         self._timings.save()
@@ -69,20 +83,19 @@ class Costs:
             whole = [self._timings.ms(_computed(layer.product, layer.role, each)) for each in options]
             whole = [ms * (1 + _WIDENING * each.is_narrow) for ms, each in zip(whole, options, strict=True)]
             shape = self._narrowed(
-                _computed(layer.product, layer.role, OPTIONS[layer.role][0]), inputs, outputs
+                _computed(layer.product, layer.role, self.options[layer.role][0]), inputs, outputs
             )
             own = layer.calls * np.multiply.outer(shape, whole)
         return own + (self._ms_for_a_value * layer.profiled.outputs * outputs)[:, None]
 
     def _narrowed(self, product: Product, inputs: np.ndarray, outputs: np.ndarray) -> np.ndarray:
         """The time at each pair of widths, as a share of that at the full ones."""
-        if product.groups > 1 or product.compute == "gather":
+        if not _is_timed_narrow(product):
             return np.minimum.outer(inputs, outputs)
         knots = [_SHARES if shares.min() < 1 else _SHARES[-1:] for shares in (inputs, outputs)]
 
         def timed(a: float, b: float) -> float:
-            widths = math.ceil(a * product.inputs), math.ceil(b * product.outputs)
-            return self._timings.ms(product._replace(inputs=widths[0], outputs=widths[1]))
+            return self._timings.ms(_at(product, a, b))
 
         table = np.array([[timed(a, b) for b in knots[1]] for a in knots[0]])
         for axis, shares in enumerate((inputs, outputs)):
@@ -95,8 +108,7 @@ class Costs:
         if layer.role == "embedding":  # its outputs are its columns
             inputs, outputs = outputs, inputs
         for option in options:
-            grid = option.grid(self._runtime.target, layer.role)
-            storage = self._runtime.storage(grid, layer.role, option.activations, layer.columns)
+            storage = self._storage(layer, option)
             each = storage.for_a_weight * (1 - option.zeros) + (1 / 8 if option.zeros else 0)  # and the mask
             table = layer.weights * each * np.outer(inputs, outputs) + storage.fixed
             table += storage.for_an_output * layer.outputs * outputs * (layer.weights > 0)
@@ -104,6 +116,48 @@ class Costs:
                 table += 4 * layer.columns * inputs[:, None]
             tables.append(table.T if layer.role == "embedding" else table)
         return np.stack(tables, -1)
+
+    def memory(self, name: str, inputs: np.ndarray, outputs: np.ndarray, options: list[Option]) -> np.ndarray:
+        """Roughly. Measured files set its scale."""
+        layer = self.layers[name]
+        weights = [self._storage(layer, each).resident * (1 - each.zeros) for each in options]
+        values = [1 if layer.role != "linear" and each.activations else 4 for each in options]
+        held = np.multiply.outer(layer.weights * np.outer(inputs, outputs), weights)
+        return held + np.outer(self._alive * layer.profiled.outputs * outputs, values)
+
+    def _storage(self, layer: _Layer, option: Option) -> Storage:
+        grid = option.grid(self._runtime.target, layer.role)
+        return self._runtime.storage(grid, layer.role, option.activations, layer.columns)
+
+
+def variants(target: Target, role: str, product: Product, narrowed: bool) -> list[Product]:
+    """The entries of the timing tables that a search may read for a layer."""
+    options = list(options_for(target)[role])
+    for structure, formats in SPARSE.get(role, {}).items() if target.skips_zeros else ():
+        options += [each._replace(structure=structure, zeros=AMOUNTS[0]) for each in formats]
+    found = [entry for option in options for entry in _computed(product, role, option).entries]
+    if narrowed and _is_timed_narrow(product):
+        found += [_at(found[0], a, b) for a in _SHARES for b in _SHARES]
+    return [*found, product._replace(weights="fp32")]
+
+
+def _is_timed_narrow(product: Product) -> bool:
+    return product.groups == 1 and product.compute != "gather"
+
+
+def _at(product: Product, inputs: float, outputs: float) -> Product:
+    return product._replace(
+        inputs=math.ceil(inputs * product.inputs), outputs=math.ceil(outputs * product.outputs)
+    )
+
+
+def _in_the_file(work: Work, run: LayerRun) -> Product | None:
+    """A file may compute a linear layer for fewer rows than the model does."""
+    product = work.product
+    if product is None or product.kernel or product.compute == "gather":
+        return product
+    rows = run.outputs // work.calls // product.outputs
+    return product._replace(positions=(min(product.rows, rows or product.rows),))
 
 
 def _interpolated(shares: np.ndarray, knots: tuple[float, ...], times: np.ndarray) -> np.ndarray:
@@ -113,34 +167,8 @@ def _interpolated(shares: np.ndarray, knots: tuple[float, ...], times: np.ndarra
 def _computed(product: Product, role: str, option: Option) -> Product:
     compute = product.compute if role == "embedding" else option.activations or "float"
     return product._replace(
-        compute=compute, weights=option.weights, structure=option.structure, zeros=option.zeros
+        compute=compute,
+        weights=option.weights + BY_ROW * option.by_row,
+        structure=option.structure,
+        zeros=option.zeros,
     )
-
-
-def _input_shapes(model: nn.Module, layers: dict[str, nn.Module], setting: Setting) -> dict[str, list[Any]]:
-    shapes: dict[str, list[Any]] = {name: [] for name in layers}
-
-    def record(name: str, _: nn.Module, args: Any, kwargs: Any) -> None:
-        shapes[name] += [x.shape for x in (*args, *kwargs.values()) if isinstance(x, Tensor)][:1]
-
-    with ExitStack() as stack:
-        for name, layer in layers.items():
-            stack.enter_context(layer.register_forward_pre_hook(partial(record, name), with_kwargs=True))
-        run_checked(model, as_exported(model, setting.timed), 1)
-    return shapes
-
-
-def _product(layer: Any, shape: tuple[int, ...], outputs: int) -> Product | None:
-    """`outputs` is what the file computes, which may be less than the model does; 0 if that is not known."""
-    role = role_of(layer)
-    if role == "other" or not math.prod(shape):
-        return None
-    if role == "embedding":
-        return Product("gather", 1, layer.embedding_dim, (math.prod(shape),))
-    if role == "linear":
-        rows = min(math.prod(shape[:-1]), outputs // layer.out_features or math.inf)
-        return Product("float", layer.in_features, layer.out_features, (int(rows),))
-    rank = len(layer.kernel_size)
-    positions = (math.prod(shape[: -rank - 1]), *shape[-rank:])
-    geometry = layer.kernel_size, layer.stride, layer.dilation, layer.groups
-    return Product("float", layer.in_channels, layer.out_channels, positions, *geometry)

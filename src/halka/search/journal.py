@@ -20,7 +20,7 @@ from halka.search.cuts import Cuts
 from halka.search.menu import Plan
 from halka.search.noise import Noise
 
-_VERSION = 2
+_VERSION = 3
 _FILE = "journal.json"
 
 

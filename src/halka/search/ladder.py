@@ -7,19 +7,19 @@ import numpy as np
 
 from halka.report.schema import Rung
 from halka.search.cuts import Cuts
-from halka.search.menu import BYTES, DAMAGE, MS, Menu, Plan
+from halka.search.menu import BYTES, DAMAGE, MEMORY, MS, UNITS, Menu, Plan
 from halka.spec import Budget
 
 # Roughly the damage that costs one unit of each score. It sets where the rungs are close, and no limit.
 _FOR_A_UNIT = {"accuracy": 0.015, "spearman": 0.06, "perplexity": 0.003, "metric": 0.015}
 _ERROR_FOR_A_PERCENT = {"match": 0.01, "neighbours": 0.015}  # of agreement; for the others it is 0.03
 _LEAST_DAMAGE, _MOST_DAMAGE = 1e-6, 1.0
-_WEIGHTS = {"speed": (1, 0.005), "size": (0.15, 1)}  # of latency and of bytes, by what is preferred
+_WEIGHTS = {"speed": (1, 0.005, 0), "size": (0.15, 1, 0)}  # of each cost, by what is preferred
 _WORTH_OF_SPEED = 5e-4  # the damage that int8's whole latency is worth, where accuracy is what is wanted
 # The most that a rung may multiply the damage, and divide the cost: far below what is expected, and near it.
 _FAR, _NEAR = (5.0, 1.6), (2.0, 1.2)
 _LEAST_GAIN = 1.04
-_SIZE_MARGIN, _SPEED_MARGIN = 0.004, 0.05
+_SIZE_MARGIN, _SPEED_MARGIN, _MEMORY_MARGIN = 0.004, 0.05, 0.03
 
 
 def expected_damage(budget: Budget, score: str | None, agreement: str | None, original: float) -> float:
@@ -49,23 +49,26 @@ class Ladder:
         self._budget, self._expected, self._menu, self._cuts = budget, expected, menu, cuts
         self.plain, self.strides = menu(Cuts(), expected, 0).plain(), 1.0
         self._float_ms, self._other_bytes = self.plain.totals[MS], 0.0
+        self._memories: list[tuple[float, int]] = []  # of the files so far: by the tables, and measured
         self._cost = np.array(
             [0, *np.divide(_WEIGHTS[budget.prefer], np.maximum(self.plain.totals[1:], 1e-9))]
         )
         self._main = MS if budget.prefer == "speed" else BYTES
-        self._accuracy = np.eye(3)[DAMAGE] + _WORTH_OF_SPEED * self._cost * (not budget.limits_quality)
+        self._accuracy = UNITS[DAMAGE] + _WORTH_OF_SPEED * self._cost * (not budget.limits_quality)
 
     def learn(self, plan: Plan, rung: Rung) -> None:
         """Make the tables agree with the file that was built last."""
         self._float_ms = rung.speedup * plan.totals[MS]
         self._other_bytes = rung.bytes - plan.totals[BYTES]
+        if rung.working_memory_bytes is not None:
+            self._memories.append((plan.totals[MEMORY], rung.working_memory_bytes))
 
     def predict(self, plan: Plan) -> tuple[int, float]:
         """Bytes, and the speed-up."""
         return round(plan.totals[BYTES] + self._other_bytes), self._float_ms / max(plan.totals[MS], 1e-9)
 
     def first(self, misses: int = 0) -> Plan | None:
-        """The most accurate within the limits on size and speed. Each miss widens their margins."""
+        """The most accurate within the limits on cost. Each miss widens their margins."""
         limits = self._limits(math.inf, misses)
         plan = self._menu(Cuts(), self._aim, _MOST_DAMAGE).solve(self._accuracy, limits)
         if plan is None or plan.totals[DAMAGE] > max(self._expected / 8, self.plain.totals[DAMAGE]):
@@ -77,10 +80,10 @@ class Ladder:
         return plan
 
     def closest(self) -> Plan | None:
-        """When the limits on size and speed are out of reach: one that goes far toward them, and works."""
+        """When the limits on cost are out of reach: one that goes far toward them, and works."""
         limits, damage = self._limits(math.inf), max(8 * self._expected, 2 * self.plain.totals[DAMAGE])
         prices = np.array([0, *(1 / np.maximum(limits[1:], 1e-9))])
-        return self._menu(self._cuts(), damage, damage).solve(prices, np.array([damage, math.inf, math.inf]))
+        return self._menu(self._cuts(), damage, damage).solve(prices, np.array([damage, *[math.inf] * 3]))
 
     def above(self, plan: Plan) -> Plan | None:
         """A little faster or smaller, if anything is."""
@@ -110,7 +113,7 @@ class Ladder:
         return self._menu(self._cuts(), most, most).solve(self._accuracy, limits)
 
     def below(self, plan: Plan) -> Plan | None:
-        """Much more accurate, if anything within the limits on size and speed is."""
+        """Much more accurate, if anything within the limits on cost is."""
         damage = min(plan.totals[DAMAGE], self._expected) / 4
         lower = self._cheapest(damage, 0, Cuts())
         lower = lower or self._menu(Cuts(), damage, _MOST_DAMAGE).solve(
@@ -127,10 +130,22 @@ class Ladder:
 
     def _limits(self, damage: float, misses: int = 0) -> np.ndarray:
         speedup, size, caution = self._budget.speedup, self._budget.max_size, 1 + misses
+        memory = self._budget.max_memory
         return np.array(
             [
                 damage,
                 self._float_ms / speedup / (1 + caution * _SPEED_MARGIN) if speedup else math.inf,
                 size * (1 - caution * _SIZE_MARGIN) - self._other_bytes if size else math.inf,
+                self._memory_by_tables(memory * (1 - caution * _MEMORY_MARGIN)) if memory else math.inf,
             ]
         )
+
+    def _memory_by_tables(self, measured: float) -> float:
+        """On a line through the last file, since a part of the memory does not shrink with the model."""
+        if not self._memories:
+            return measured
+        (first_x, first_y), (x, y) = self._memories[0], self._memories[-1]
+        slope = max(y, 1) / max(x, 1)
+        if abs(first_x - x) > 0.05 * x:
+            slope = float(np.clip((first_y - y) / (first_x - x), slope / 4, 2 * slope))
+        return x + (measured - y) / slope

@@ -1,4 +1,4 @@
-"""All of a model's choices as one knapsack, whose resources are damage, milliseconds and bytes."""
+"""All of a model's choices as one knapsack, whose resources are damage, milliseconds, bytes and memory."""
 
 from functools import reduce
 from itertools import product
@@ -10,11 +10,12 @@ from halka.numerics import Format
 from halka.report.terminal import count_text
 from halka.search.costs import Costs
 from halka.search.cuts import Cuts
-from halka.search.formats import AMOUNTS, OPTIONS, SPARSE, Option
+from halka.search.formats import AMOUNTS, SPARSE, Option
 from halka.search.noise import Family, Noise, Site
 from halka.solvers.knapsack import Knapsack
 
-DAMAGE, MS, BYTES = range(3)
+DAMAGE, MS, BYTES, MEMORY = range(4)
+UNITS = np.eye(4)
 _NEGLIGIBLE = 0.003  # of the damage allowed: less is not worth a choice
 _MOST_ENTRIES = 4000  # of a table over several layers' formats
 _FASTER = 0.9  # of another option's time: more is not worth a choice
@@ -27,7 +28,7 @@ class Plan(BaseModel):
     widths: dict[str, int] = {}
     drop: list[str] = []
     formats: dict[str, Option]
-    totals: tuple[float, float, float]
+    totals: tuple[float, float, float, float]
 
     @property
     def prunes(self) -> bool:
@@ -74,11 +75,12 @@ class Menu:
                 self._groups[item := sack.item(count)] = group
                 layers = [name for name, _, _ in group.shares]
                 self._add([item], _damage(group.damage[:count]), layers)
+        costs.expect({name for group in self._groups.values() for name, _, _ in group.shares})
         self._formats: dict[str, tuple[int, list[Option]]] = {}
         for family in noise.families:
             sites = [site for site in noise.sites if set(site.layers) & set(family.layers)]
             worth = self._worth_having(family, sites, small, most, size_matters)
-            damage = {OPTIONS[family.role][index]: family.weights[index] for index in worth}
+            damage = {self._costs.options[family.role][index]: family.weights[index] for index in worth}
             damage |= self._sparse(family, cuts, list(damage), most, size_matters)
             item = sack.item(len(damage))
             self._formats |= dict.fromkeys(family.layers, (item, list(damage)))
@@ -86,7 +88,7 @@ class Menu:
         for site in noise.sites:
             self._add_site(site)
         fixed = sack.item(1), [_UNTOUCHED]
-        sack.add([fixed[0]], costs.call_ms * np.eye(3)[[MS]])
+        sack.add([fixed[0]], costs.call_ms * UNITS[[MS]])
         for name in costs.layers:
             self._add_layer(name, *self._formats.get(name, fixed))
         costs.save()
@@ -120,14 +122,14 @@ class Menu:
         self, family: Family, sites: list[Site], small: float, most: float, size_matters: bool
     ) -> list[int]:
         """Positions among the role's options: the first, and those that could beat it in some way."""
-        options = OPTIONS[family.role]
+        options = self._costs.options[family.role]
         ms = self._ms(family, options)
         rounding = sum(site.static for site in sites)
 
         def worth(option: Option, damage: float, time: float) -> bool:
             narrow = option.is_narrow
             if option.activations == options[0].activations and narrow:
-                return size_matters or family.role == "embedding"
+                return size_matters or family.role == "embedding" or time < _FASTER * ms[0]
             exacter = rounding + family.weights[0] - damage > small
             return time < _FASTER * ms[0] or (exacter and (size_matters or not narrow))
 
@@ -138,7 +140,7 @@ class Menu:
         self, family: Family, cuts: Cuts, dense: list[Option], most: float, size_matters: bool
     ) -> dict[Option, float]:
         """The options with zeros that could beat the `dense` ones, and their damage."""
-        found, rounding = {}, dict(zip(OPTIONS[family.role], family.weights, strict=True))
+        found, rounding = {}, dict(zip(self._costs.options[family.role], family.weights, strict=True))
         measured = all(name in cuts.zeros for name in family.layers)
         for structure, formats in SPARSE[family.role].items() if measured else ():
             curve = np.sum([cuts.zeros[name][structure] for name in family.layers], axis=0)
@@ -191,8 +193,9 @@ class Menu:
             else:
                 items.append(self._knapsack.item(1))
                 widths.append(np.ones(1))
-        ms, size = (cost(name, widths[0], widths[1], options) for cost in (self._costs.ms, self._costs.bytes))
-        table = np.stack([np.zeros_like(ms), ms, size], -1)
+        kinds = self._costs.ms, self._costs.bytes, self._costs.memory
+        ms, size, memory = (cost(name, widths[0], widths[1], options) for cost in kinds)
+        table = np.stack([np.zeros_like(ms), ms, size, memory], -1)
         # Zeros and a cut would take the same slack twice, and were measured apart. Without such entries, the
         # program also grows by just one for each option with zeros.
         sparse = [option.zeros > 0 for option in options]
@@ -201,4 +204,4 @@ class Menu:
 
 
 def _damage(values: "list[float] | np.ndarray") -> np.ndarray:
-    return np.multiply.outer(values, np.eye(3)[DAMAGE])
+    return np.multiply.outer(values, UNITS[DAMAGE])

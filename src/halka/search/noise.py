@@ -30,7 +30,7 @@ from halka.layers import (
 )
 from halka.numerics import Format, fit_grid
 from halka.progress import track
-from halka.search.formats import OPTIONS
+from halka.search.formats import options_for
 from halka.spec import Target
 
 _ROWS = 48  # of a weight, on which each format is tried
@@ -82,11 +82,11 @@ def measure_noise(model: nn.Module, original: nn.Module, batches: list[Batch], t
         if _rounds(part)
         for static, dynamic in [gradients.sums[part].tolist()]
     ]
-    families = []
+    families, options = [], options_for(target)
     for names in track(_families(layers, users), "Trying each format"):
-        role = min((roles[name] for name in names), key=list(OPTIONS).index)
+        role = min((roles[name] for name in names), key=list(options).index)
         stores = {store for name in names for store in stores_of(layers[name]).values()}
-        grids = [option.grid(target, role) for option in OPTIONS[role]]
+        grids = [option.grid(target, role) for option in options[role]]
         # Where no gradient came, as under torch.no_grad(), an error is taken to reach the outputs whole.
         gains = {x: gradients.sums[x][0] * scale if x in gradients.sums else 1.0 for x in stores}
         damage = torch.stack([gain * _rounding_errors(store, grids) for store, gain in gains.items()]).sum(0)

@@ -22,6 +22,7 @@ from halka.kernels import unannounced
 from halka.layers import ledger_of, stores_of
 from halka.pipeline.data import default_samples
 from halka.progress import say
+from halka.report.measure import working_memory
 from halka.report.schema import SearchSummary
 from halka.report.setting import Candidate, Setting
 from halka.search.build import Builder
@@ -77,6 +78,8 @@ def search(
             setting.evaluation.remember(stack.enter_context(Shelf()))
         expected = check_budget(setting, budget)
         setting.export_original()
+        if budget.max_memory:  # so that it fails now, if it is to
+            working_memory(setting.open(setting.original_file), setting.timed)
         training = setting.data.training
         if isinstance(training, Iterator):
             rest = iter_batches(setting.task.model, training, setting.forward)
@@ -84,7 +87,17 @@ def search(
         draw = draw_for(setting.task, samples)
         builder = Builder(setting, batches, training, draw, selection, device, seed)
         limits = budget.model_dump(exclude={"time_limit"})
-        identity = _fingerprint(setting), limits, setting.runtime.label, selection, samples, seed
+        profile = setting.forecast and setting.forecast.profile.model_dump_json()
+        identity = (
+            _fingerprint(setting),
+            limits,
+            setting.runtime.label,
+            setting.extent[:2],
+            profile,
+            selection,
+            samples,
+            seed,
+        )
         journal = Journal(state, identity, setting.runtime.file_name)
         run = _Search(builder, budget, journal, clock, samples, expected)
         trials, ended = run.go()
@@ -208,7 +221,8 @@ class _Search:
                 torch.manual_seed(builder.seed)
                 found.noise = measure_noise(model, builder.plain, batches, builder.target)
             self._journal.save()
-        noise, size_matters = found.noise, bool(self._budget.max_size) or self._budget.prefer == "size"
+        noise, budget = found.noise, self._budget
+        size_matters = bool(budget.max_size or budget.max_memory) or budget.prefer == "size"
         with clock.phase("timing layers", math.inf if found.attempts else clock.left()):
             costs = Costs(builder.plain, builder.setting)
 

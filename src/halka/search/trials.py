@@ -11,7 +11,7 @@ from halka.errors import ExportError, ModelError
 from halka.layers import ledger_of
 from halka.progress import say, stage
 from halka.report.folder import CHECKPOINT
-from halka.report.measure import time_runners
+from halka.report.measure import time_runners, working_memory
 from halka.report.schema import Rung
 from halka.report.terminal import rung_text
 from halka.search.build import Builder
@@ -20,11 +20,11 @@ from halka.search.distill import Distiller
 from halka.search.journal import Attempt, Journal
 from halka.search.ladder import Ladder
 from halka.search.menu import DAMAGE, Plan
-from halka.search.verdict import is_better, overshoot, quality_misses, size_and_speed_misses
+from halka.search.verdict import cost_misses, is_better, overshoot, quality_misses
 from halka.spec import Budget
 
 _BEYOND_MENDING = 1.3  # times the limit
-_MOST_MISSES = 3  # of the limits on size and speed, before they are given up
+_MOST_MISSES = 3  # of the limits on cost, before they are given up
 
 
 class Trials:
@@ -107,7 +107,7 @@ class Trials:
         return self._models[position]
 
     def _fits(self, attempt: Attempt) -> bool:
-        return not size_and_speed_misses(self._budget, attempt.rung)
+        return not cost_misses(self._budget, attempt.rung)
 
     def _replay(self, move: str) -> Attempt | None:
         if self._replayed == len(self._attempts) or self._attempts[self._replayed].move != move:
@@ -181,6 +181,8 @@ class Trials:
             runner = setting.open(file)
             files = [(each, setting.timed) for each in (setting.open(setting.original_file), runner)]
             (before, after), _ = time_runners(files, [], setting.threads)
+            before, after = setting.latency(before, self._builder.original), setting.latency(after, model)
+            memory = working_memory(runner, setting.timed) if self._budget.max_memory else None
         size = sum(part.stat().st_size for part in exported.files)
         predicted = self._ladder.predict(plan) if position else (size, before.median_ms / after.median_ms)
         rung = Rung(
@@ -189,11 +191,12 @@ class Trials:
             bytes=size,
             latency=after,
             original_latency=before,
+            working_memory_bytes=memory,
             predicted_bytes=predicted[0],
             predicted_speedup=predicted[1],
             predicted_error=plan.totals[DAMAGE] ** 0.5,
         )
-        rung.misses = size_and_speed_misses(self._budget, rung)
+        rung.misses = cost_misses(self._budget, rung)
         attempt = Attempt(
             move=move,
             plan=plan,

@@ -14,10 +14,12 @@ _MARGIN = 0.25  # of the limit, at the most
 _SAME_COST = 1.03
 
 
-def size_and_speed_misses(budget: Budget, rung: Rung) -> list[str]:
+def cost_misses(budget: Budget, rung: Rung) -> list[str]:
     misses = []
     if budget.max_size and rung.bytes > budget.max_size:
         misses.append(f"{size_text(rung.bytes)} is over {size_text(budget.max_size)}")
+    if budget.max_memory and (memory := rung.working_memory_bytes or 0) > budget.max_memory:
+        misses.append(f"{size_text(memory)} of working memory is over {size_text(budget.max_memory)}")
     if budget.speedup and rung.speedup < budget.speedup:
         misses.append(f"{rung.speedup:.2f}× as fast is under {budget.speedup:g}×")
     return misses
@@ -83,6 +85,7 @@ def is_better(budget: Budget, rung: Rung, best: Rung) -> bool:
 def overshoot(budget: Budget, rung: Rung) -> float:
     """By how many times it exceeds its limits, all multiplied; 1 within them."""
     ratios = [rung.bytes / (budget.max_size or math.inf), (budget.speedup or 0) / rung.speedup]
+    ratios.append((rung.working_memory_bytes or 0) / (budget.max_memory or math.inf))
     if rung.quality is not None:
         for loss, limit, _ in _losses(budget, rung.drop, rung.agreement):
             ratios.append(max(loss[2 if budget.confidence else 0], 0) / max(limit, 1e-6))

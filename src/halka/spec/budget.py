@@ -18,12 +18,16 @@ def _bytes(value: Any) -> Any:
     return round(float(match[1]) * _UNITS[match[2] or ""])
 
 
+Bytes = Annotated[Annotated[int, Field(gt=0)] | None, BeforeValidator(_bytes)]
+
+
 class Budget(Strict):
     """docs/search.md explains each field."""
 
     max_drop: Annotated[float, Field(ge=0, allow_inf_nan=False)] | None = None
     min_agreement: Annotated[float, Field(gt=0, le=100)] | None = None
-    max_size: Annotated[Annotated[int, Field(gt=0)] | None, BeforeValidator(_bytes)] = None
+    max_size: Bytes = None
+    max_memory: Bytes = None
     speedup: Positive | None = None
     prefer: Literal["speed", "size"] = "speed"
     confidence: Annotated[float, Field(ge=0.5, lt=1)] | None = None
@@ -33,12 +37,16 @@ class Budget(Strict):
     def limits_quality(self) -> bool:
         return self.max_drop is not None or self.min_agreement is not None
 
+    @property
+    def limits_cost(self) -> bool:
+        return bool(self.max_size or self.max_memory or self.speedup)
+
     @model_validator(mode="after")
     def _consistent(self) -> "Budget":
         quality = "max_drop or min_agreement"
         problems = {
             "time_limit, prefer and confidence steer a search, which needs a budget: give max_drop, "
-            "min_agreement, max_size or speedup": not (self.limits_quality or self.max_size or self.speedup),
+            "min_agreement, max_size, max_memory or speedup": not (self.limits_quality or self.limits_cost),
             f"confidence is about a limit on quality, so give {quality} too": self.confidence
             and not self.limits_quality,
             f"prefer chooses among the models within a limit on quality, so give {quality} too": self.prefer

@@ -1,31 +1,73 @@
-"""The peak memory of a script in a new process.
+"""The memory that a script takes in a new process.
 
 That process runs this file, which therefore imports neither torch nor halka: a deployed one may not.
 """
 
+import ctypes
+import gc
 import runpy
 import subprocess
 import sys
+from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
+
+_STATUS = Path("/proc/self/status")
 
 
-def peak_of(script: Path, *arguments: object) -> int | None:
-    """Peak resident bytes; None if the script fails, or the system doesn't tell."""
+class Memory(NamedTuple):
+    """Resident bytes at the peak."""
+
+    process: int
+    working: int  # the model's part: all but Python, the runtime's code and state, and the inputs
+
+
+def memory_of(script: Path, *arguments: object) -> Memory | None:
+    """The script's `prepare(*arguments)` returns a function that opens a model, runs it and lets it go.
+
+    None if the script fails, or the system doesn't tell.
+    """
     command = [sys.executable, "-P", __file__, str(script), *map(str, arguments)]
     child = subprocess.run(command, capture_output=True, text=True, check=False)
-    return int(child.stdout.split()[-1]) if child.returncode == 0 else None
+    return Memory(*map(int, child.stdout.split()[-2:])) if child.returncode == 0 else None
 
 
 def peak_bytes() -> int:
-    status = Path("/proc/self/status")
-    if status.exists():  # Linux's getrusage would count the parent's peak, which survives exec
-        line = next(line for line in status.read_text().splitlines() if line.startswith("VmHWM:"))
-        return int(line.split()[1]) * 1024
+    if _STATUS.exists():  # Linux's getrusage would count the parent's peak, which survives exec
+        return _status("VmHWM:")
     import resource
 
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 
+def _status(field: str) -> int:
+    return (
+        int(next(line for line in _STATUS.read_text().splitlines() if line.startswith(field)).split()[1])
+        * 1024
+    )
+
+
+def _at_rest() -> int:
+    gc.collect()
+    with suppress(AttributeError):  # glibc keeps what was freed
+        ctypes.CDLL(None).malloc_trim(0)
+    return _status("VmRSS:")
+
+
+def _measure(script: str, *arguments: str) -> Memory:
+    run = runpy.run_path(script)["prepare"](*arguments)
+    before = peak_bytes()
+    run()
+    process = peak_bytes()
+    if not _STATUS.exists():
+        return Memory(process, process - before)
+    # The runtime has now started up, and what stays of the first run is its own.
+    rest = _at_rest()
+    with suppress(OSError):  # forget the peak so far
+        Path("/proc/self/clear_refs").write_text("5")
+        run()
+    return Memory(process, max(peak_bytes() - rest, 0))
+
+
 if __name__ == "__main__":
-    runpy.run_path(sys.argv[1])["main"](*sys.argv[2:])
-    print(f"\n{peak_bytes()}")
+    print("", *_measure(*sys.argv[1:]))

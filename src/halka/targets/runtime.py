@@ -6,12 +6,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
+import torch
 from torch import Tensor, nn
 
 from halka.calibration import Batch
 from halka.numerics import Format
 from halka.spec import Target
 from halka.targets.info import ExportInfo
+from halka.targets.memory import Memory
 from halka.targets.timing import Timings
 
 MODEL_STEM = "model"
@@ -29,6 +31,7 @@ class Storage(NamedTuple):
     """A layer's bytes in a file."""
 
     for_a_weight: float
+    resident: float  # for a weight, in memory at the peak
     for_an_output: float
     fixed: float = 0
 
@@ -65,6 +68,20 @@ class Runner(ABC):
         """All that count toward its size."""
         return [self.path]
 
+    @property
+    def dtypes(self) -> dict[str, torch.dtype]:
+        """Of the inputs, if the file says."""
+        return {}
+
+    @property
+    def longest(self) -> int | None:
+        """The most tokens that it takes, if that is fewer than the model may."""
+        return None
+
+    @property
+    def notes(self) -> list[str]:
+        return []
+
     @abstractmethod
     def shapes(self, example: Batch) -> InputShapes:
         """Of the inputs. An axis that may change has a name, and that of the samples is "batch"."""
@@ -82,8 +99,8 @@ class Runner(ABC):
         return None
 
     @abstractmethod
-    def peak_memory(self, batch: Batch) -> int | None:
-        """Peak resident bytes of a new process that opens the file and runs it; None if that is not known."""
+    def memory(self, batch: Batch) -> Memory | None:
+        """Of a new process that opens the file and runs it; None if that is not known."""
 
     @abstractmethod
     def profile(self, batch: Batch, layers: Collection[str]) -> dict[str, LayerRun]:
@@ -102,6 +119,7 @@ class Runtime(ABC):
     target: Target
     usage: str  # Python that opens any of its files
     eager = False  # whether it is PyTorch itself
+    bounded = False  # whether its files have an `Extent`
     process_seconds = 0.0  # that measuring a file's memory takes, whatever its size
 
     @property
@@ -123,8 +141,13 @@ class Runtime(ABC):
         """Why times taken here would say nothing about the files, if so."""
         return None
 
+    def check(self) -> None:  # noqa: B027
+        """Raise HalkaError if it is not installed, or does not work."""
+
     @abstractmethod
-    def export(self, model: nn.Module, path: Path, example: Batch, architecture: nn.Module) -> ExportInfo:
+    def export(
+        self, model: nn.Module, path: Path, example: Batch, architecture: nn.Module, extent: Extent
+    ) -> ExportInfo:
         """Write the file, once it has been run and has answered like `model`. Raises ExportError."""
 
     @abstractmethod
@@ -144,6 +167,14 @@ def owner_of(path: str, layers: Collection[str]) -> str:
         if not (path := path.rpartition(".")[0]):
             return OTHER
     return path
+
+
+def torch_inputs(batch: Batch, prepared: Preparation | None) -> Preparation:
+    """As tensors: the `prepared` inputs if the model takes them, or else some like `batch`."""
+    if prepared is not None and batch.tensors.keys() <= prepared.inputs.keys():
+        return prepared._replace(inputs={key: f"torch.as_tensor({x})" for key, x in prepared.inputs.items()})
+    ones = {name: f"torch.ones({tuple(x.shape)}, dtype={x.dtype})" for name, x in batch.tensors.items()}
+    return Preparation([], [OWN_INPUTS], ones)
 
 
 def script(imports: list[str], body: list[str]) -> str:

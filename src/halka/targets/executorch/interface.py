@@ -1,13 +1,14 @@
 """What a .pte file takes and gives. The runtime knows no names or ranges, so the file says them itself."""
 
 from bisect import bisect_left
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 from pydantic import BaseModel
 from torch import nn
 
 from halka.graph import Axis, Shapes, accepts, resize, same_outputs, size_of, tensors_of
 from halka.graph.axes import Member
+from halka.graph.calls import Inputs
 from halka.layers import ActivationQuantizer
 from halka.targets.runtime import Extent
 from halka.targets.verify import outputs_of
@@ -29,6 +30,18 @@ class Interface(BaseModel):
     outputs: dict[str, int | None]  # each with its dimension of rows
     layers: list[list[str]] = []  # for each call of the delegate, whose products it computes, in order
 
+    @classmethod
+    def of(
+        cls, example: Inputs, outputs: Mapping[str, int | None], batch: Iterable[Member] = ()
+    ) -> "Interface":
+        """The sizes are known only after tracing."""
+        dims = dict(batch)
+        inputs = {
+            name: Input(dtype=str(x.dtype).removeprefix("torch."), most=[], free=[], batch=dims.get(name))
+            for name, x in tensors_of(example).items()
+        }
+        return cls(inputs=inputs, outputs=dict(outputs))
+
 
 def bounded(model: nn.Module, shapes: Shapes, extent: Extent) -> tuple[Shapes, dict[Member, int], Interface]:
     """The shapes to trace, the most that each free dimension takes, and the names of inputs and outputs.
@@ -43,16 +56,8 @@ def bounded(model: nn.Module, shapes: Shapes, extent: Extent) -> tuple[Shapes, d
         if size and size < size_of(example, axis):
             example = resize(example, axis.members, size)
     axes = tuple(axis for axis, size in most.items() if size > 1)
-    batch_dims = dict(batch.members) if batch else {}
-    interface = Interface(
-        inputs={
-            name: Input(
-                dtype=str(x.dtype).removeprefix("torch."), most=[], free=[], batch=batch_dims.get(name)
-            )
-            for name, x in tensors_of(example).items()
-        },
-        outputs=rows or dict.fromkeys(outputs_of(model, example)),
-    )
+    outputs = rows or dict.fromkeys(outputs_of(model, example))
+    interface = Interface.of(example, outputs, batch.members if batch else ())
     given = example
     for axis in axes:  # what an axis goes back to, if it cannot stay free
         size = 1 if axis is batch else size_of(shapes.given or shapes.example, axis)

@@ -15,19 +15,18 @@ from halka.targets.executorch import library
 from halka.targets.executorch.program import Program
 from halka.targets.runtime import OTHER, LayerRun, owner_of
 
-_WARM_UP, _RUNS = 1, 5
 _PRODUCT = re.compile("Fully Connected|Convolution|Deconvolution")
 
 
 def profile_layers(
-    path: Path, inputs: Mapping[str, Tensor], threads: int | None, layers: Collection[str]
+    path: Path, inputs: Mapping[str, Tensor], threads: int | None, layers: Collection[str], runs: int = 5
 ) -> dict[str, LayerRun]:
     """The median time of the products of each of `layers` in one call, and the rest as `OTHER`."""
     program, wanted = Program(path, threads, traced=True), set(layers)
-    for _ in range(_WARM_UP + _RUNS):
+    for _ in range(1 + runs):  # the first warms up
         program(inputs)
-    times: dict[str, list[float]] = defaultdict(lambda: [0.0] * _RUNS)
-    for index, events in enumerate(_events(program)[-_RUNS:]):
+    times: dict[str, list[float]] = defaultdict(lambda: [0.0] * runs)
+    for index, events in enumerate(_events(program)[-runs:]):
         times[OTHER][index] = sum(_ms(event) for event in events if event.name == "Method::execute")
         for names, products in zip(program.interface.layers, _products(events), strict=False):
             # Events have no names but their kinds, so they are told apart by their order.

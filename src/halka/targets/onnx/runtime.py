@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import onnx
 import onnxruntime
+import torch
 from onnx.external_data_helper import ExternalDataInfo, uses_external_data
 from torch import Tensor, nn
 
@@ -19,14 +20,14 @@ from halka.spec import get_target
 from halka.spec.target import fits_blocked_kernel, gathers_packed
 from halka.targets import runtime
 from halka.targets.info import ExportInfo
-from halka.targets.memory import peak_of
+from halka.targets.memory import Memory, memory_of
 from halka.targets.onnx.export import export_onnx
 from halka.targets.onnx.generator import export_generator
 from halka.targets.onnx.profile import profile_layers
 from halka.targets.onnx.runner import PAST, Runner
 from halka.targets.onnx.timing import timings
 from halka.targets.onnx.usage import ANY_FILE, usage_lines
-from halka.targets.runtime import InputShapes, LayerRun, Preparation, Storage
+from halka.targets.runtime import Extent, InputShapes, LayerRun, Preparation, Storage
 from halka.targets.timing import Timings
 
 # Bytes beside the codes: for each output, a scale and a bias; for packed codes, the nodes that unpack them.
@@ -59,6 +60,11 @@ class OnnxRunner(runtime.Runner):
     def files(self) -> list[Path]:
         return model_files(self.path)
 
+    @property
+    def dtypes(self) -> dict[str, torch.dtype]:
+        kinds = {arg.name: arg.type for arg in self.opened.session.get_inputs()}
+        return {name: torch.float32 if "float" in kind else torch.int64 for name, kind in kinds.items()}
+
     def shapes(self, example: Batch) -> InputShapes:
         return self.opened.shapes
 
@@ -78,11 +84,11 @@ class OnnxRunner(runtime.Runner):
         step |= {name: cache[:, :, :-1].copy() for name, cache in zip(pasts, present, strict=True)}
         return partial(session.run, None, feed | step)
 
-    def peak_memory(self, batch: Batch) -> int | None:
+    def memory(self, batch: Batch) -> Memory | None:
         with tempfile.TemporaryDirectory(prefix="halka-") as scratch:
             arrays = Path(scratch, "feed.npz")
             np.savez(arrays, *self.opened.feed(batch.tensors).values())
-            return peak_of(Path(__file__).with_name("probe.py"), self.path, arrays, self.threads or 0)
+            return memory_of(Path(__file__).with_name("probe.py"), self.path, arrays, self.threads or 0)
 
     def profile(self, batch: Batch, layers: Collection[str]) -> dict[str, LayerRun]:
         return profile_layers(self.path, batch.tensors, self.threads, layers)
@@ -102,7 +108,9 @@ class OnnxRuntime(runtime.Runtime):
     def versions(self) -> dict[str, str]:
         return {module.__name__: module.__version__ for module in (onnx, onnxruntime)}
 
-    def export(self, model: nn.Module, path: Path, example: Batch, architecture: nn.Module) -> ExportInfo:
+    def export(
+        self, model: nn.Module, path: Path, example: Batch, architecture: nn.Module, extent: Extent
+    ) -> ExportInfo:
         return export_file(model, path, example)
 
     def open(self, path: Path, threads: int | None, architecture: nn.Module | None = None) -> OnnxRunner:
@@ -115,4 +123,6 @@ class OnnxRuntime(runtime.Runtime):
         blocked = activations == "dynamic" and fits_blocked_kernel(grid)
         packed = blocked or (role == "embedding" and gathers_packed(grid, columns))
         each = grid.bits / 8 + ((2.5 if packed else 3) / grid.group_size if grid.group_size else 0)
-        return Storage(each, _FOR_AN_OUTPUT[role], _FOR_UNPACKING * (grid.bits < 8))
+        # It holds the file's bytes and, unless a kernel reads them packed, the weights widened.
+        widened = 0 if packed or role == "embedding" else 4 if not activations else 2 * (grid.bits < 8)
+        return Storage(each, each + widened, _FOR_AN_OUTPUT[role], _FOR_UNPACKING * (grid.bits < 8))

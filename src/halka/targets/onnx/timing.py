@@ -15,7 +15,7 @@ from halka.numerics import quantize_tensor
 from halka.spec import get_target
 from halka.targets.onnx.builder import MICROSOFT, Builder
 from halka.targets.onnx.weights import Weight
-from halka.targets.timing import EMPTY_CALL, Product, Timings, median_ms
+from halka.targets.timing import EMPTY_CALL, Product, Timings, each_alone, median_ms
 
 _VERSION = 2  # of the graphs below; tables of another are not read
 _GROUP = 32
@@ -23,7 +23,7 @@ _GROUP = 32
 
 def timings(machine: str, threads: int) -> Timings:
     identity = _VERSION, machine, onnxruntime.__version__, threads
-    return Timings(identity, _as_run, partial(_measure, threads=threads))
+    return Timings(identity, _as_run, each_alone(partial(_measure, threads=threads)))
 
 
 def _as_run(product: Product) -> Product:

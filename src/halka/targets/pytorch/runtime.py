@@ -19,13 +19,13 @@ from halka.kernels import chosen
 from halka.numerics import Format
 from halka.spec import get_target
 from halka.targets.info import ExportInfo
-from halka.targets.memory import peak_of
+from halka.targets.memory import Memory, memory_of
 from halka.targets.pytorch.eager import inputs_on_cpu, run_module, timed_call, torch_threads
 from halka.targets.pytorch.export import export_checkpoint
 from halka.targets.pytorch.profile import profile_layers
 from halka.targets.pytorch.timing import timings
 from halka.targets.pytorch.usage import ANY_FILE, usage_lines
-from halka.targets.runtime import InputShapes, LayerRun, Preparation, Runner, Runtime, Storage
+from halka.targets.runtime import Extent, InputShapes, LayerRun, Preparation, Runner, Runtime, Storage
 from halka.targets.timing import Timings
 
 
@@ -51,7 +51,7 @@ class TorchRunner(Runner):
     def timed(self, batch: Batch) -> Callable[[], object]:
         return timed_call(self.model, batch)
 
-    def peak_memory(self, batch: Batch) -> int | None:
+    def memory(self, batch: Batch) -> Memory | None:
         with tempfile.TemporaryDirectory(prefix="halka-") as scratch:
             given = Path(scratch, "given.pt")
             try:
@@ -59,7 +59,7 @@ class TorchRunner(Runner):
             except Exception:  # a class or a hook that only this process has
                 return None
             probe, threads = Path(__file__).with_name("probe.py"), self.threads or torch.get_num_threads()
-            return peak_of(probe, self.path, given, threads, *sys.path)
+            return memory_of(probe, self.path, given, threads, *sys.path)
 
     def profile(self, batch: Batch, layers: Collection[str]) -> dict[str, LayerRun]:
         with torch_threads(self.threads):
@@ -91,7 +91,9 @@ class TorchRuntime(Runtime):
         slow = "Compressed layers run on the reference path here, which is slower than float"
         return f"{slow}: {found}." if isinstance(found, str) else None
 
-    def export(self, model: nn.Module, path: Path, example: Batch, architecture: nn.Module) -> ExportInfo:
+    def export(
+        self, model: nn.Module, path: Path, example: Batch, architecture: nn.Module, extent: Extent
+    ) -> ExportInfo:
         return export_checkpoint(model, path, example, architecture)
 
     def open(self, path: Path, threads: int | None, architecture: nn.Module | None = None) -> TorchRunner:
@@ -105,4 +107,6 @@ class TorchRuntime(Runtime):
         # A group has a scale of 2 bytes and a zero point of 1; otherwise each output has a scale of 4.
         for_a_group = 3 / grid.group_size if grid.group_size else 0
         scale = (4 + (not grid.symmetric)) * (grid.scaled and not grid.group_size)
-        return Storage(grid.bits / 8 + for_a_group, scale + 4 * (role != "embedding"))
+        each = grid.bits / 8 + for_a_group
+        packed = 0 if role == "embedding" else 1 if activations else each
+        return Storage(each, each + packed, scale + 4 * (role != "embedding"))

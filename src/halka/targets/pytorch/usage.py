@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from halka.calibration import Batch
 from halka.graph import map_tensors, named_outputs, signature_of
 from halka.targets.pytorch.eager import run_module
-from halka.targets.runtime import OWN_INPUTS, Preparation, script
+from halka.targets.runtime import Preparation, script, torch_inputs
 
 _OWN_MODEL = "model = halka.load('.', architecture)  # the original model, with any weights"
 ANY_FILE = script(["import halka"], [_OWN_MODEL])
@@ -24,14 +24,7 @@ def usage_lines(
     model: nn.Module, rebuilds: bool, batch: Batch, prepared: Preparation | None, ending: list[str]
 ) -> str:
     """`rebuilds` says that the checkpoint describes its own architecture."""
-    if prepared is not None and batch.tensors.keys() <= prepared.inputs.keys():
-        imports, lines = prepared.imports, prepared.lines
-        tensors = {name: f"torch.as_tensor({code})" for name, code in prepared.inputs.items()}
-    else:
-        imports, lines = [], [OWN_INPUTS]
-        tensors = {
-            name: f"torch.ones({tuple(x.shape)}, dtype={x.dtype})" for name, x in batch.tensors.items()
-        }
+    imports, lines, tensors, _ = torch_inputs(batch, prepared)
     kinds = {each.kind for each in signature_of(model).parameters.values()}
     named = kinds.isdisjoint({Parameter.POSITIONAL_ONLY, Parameter.VAR_POSITIONAL})
     inputs = map_tensors(batch.inputs, lambda name, _: _Code(tensors[name]))
