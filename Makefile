@@ -3,7 +3,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 STAMP := .venv/.installed
 
-.PHONY: demo test lint setup
+.PHONY: demo test lint benchmark-pages setup
 
 demo: setup
 	$(BIN)/halka demo --out out/demo
@@ -16,6 +16,9 @@ lint: setup
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+benchmark-pages: setup
+	$(BIN)/python benchmarks/write_pages.py
 
 setup: $(STAMP)
 

@@ -1,7 +1,6 @@
 """Prune, save, load, quantize and export many architectures. docs/architectures.md has the method."""
 
 import argparse
-import json
 import re
 import tempfile
 import warnings
@@ -10,7 +9,9 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import records
 import torch
+from pages.architectures import BENCHMARK, render
 from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
@@ -19,16 +20,12 @@ from zoo import ARCHITECTURES, Batch, run
 import halka
 from halka.calibration import to_batch
 from halka.errors import HalkaWarning, brief
-from halka.files import staged_file
 from halka.graph import map_channels, to_static, without_cache
 from halka.graph.channels import OUTPUT
 from halka.layers import make_plain, working_copy
 from halka.pruning.trial import try_groups
 
-HERE = Path(__file__).parent
-RESULTS, PAGE = HERE / "results" / "architectures.json", HERE.parent / "docs" / "architectures.md"
 KEEP_FLOPS, LEAST_CUT = 0.7, 0.25
-_START, _END = "<!-- results: written by benchmarks/architectures.py -->", "<!-- end of results -->"
 
 Result = dict[str, Any]
 
@@ -131,47 +128,9 @@ def record(name: str, path: Path) -> Result:
             result = measure(name, Path(folder))
         except Exception as error:
             result = {"failure": brief(error)}
-    results = json.loads(path.read_text()) if path.exists() else {}
-    results[name] = {"library": ARCHITECTURES[name].library, **result}
-    with staged_file(path) as scratch:
-        scratch.write_text(
-            json.dumps({n: results[n] for n in ARCHITECTURES if n in results}, indent=1) + "\n"
-        )
+    results = records.read(path) | {name: {"library": ARCHITECTURES[name].library, **result}}
+    records.write(path, {each: results[each] for each in ARCHITECTURES if each in results})
     return result
-
-
-def render(results: dict[str, Result]) -> str:
-    heading = ["model", "from", "steps", "FLOPs cut", "parameters cut", "frozen", "out of reach", "frozen by"]
-    rows = [heading, ["---"] * len(heading)]
-    for name, result in results.items():
-        if "failure" in result:
-            cells = [f"**failed**: {result['failure']}", *[""] * 5]
-        else:
-            frozen = result["frozen"]
-            shares = (
-                result["flops_cut"],
-                result["parameters_cut"],
-                sum(frozen.values()),
-                result["out_of_reach"],
-            )
-            cells = [
-                "pass, with `generate()`" if result["generates"] else "pass",
-                *(f"{share:.0%}" for share in shares),
-                "; ".join(dict.fromkeys(map(_cause, frozen))),
-            ]
-        rows.append([name, result["library"], *cells])
-    return "\n".join(f"| {' | '.join(row)} |" for row in rows)
-
-
-def _cause(reason: str) -> str:
-    """A reason without its explanation, for a table cell."""
-    return re.split(r"[,:] ", reason.removeprefix("they are "))[0]
-
-
-def write_page(results: dict[str, Result], page: Path) -> None:
-    before, _, rest = page.read_text(encoding="utf-8").partition(_START)
-    text = f"{before}{_START}\n{render(results)}\n{_END}{rest.partition(_END)[2]}"
-    page.write_text(text, encoding="utf-8")
 
 
 def main() -> None:
@@ -179,15 +138,14 @@ def main() -> None:
     parser.add_argument(
         "--models", nargs="*", choices=ARCHITECTURES, default=ARCHITECTURES, help="default: all"
     )
-    parser.add_argument("--out", type=Path, default=RESULTS, help="other entries in it are kept")
+    parser.add_argument("--out", type=Path, default=BENCHMARK.results, help="other entries in it are kept")
     arguments = parser.parse_args()
     failures = 0
     for name in arguments.models:
         result = record(name, arguments.out)
         failures += "failure" in result
         print(f"{name}: {result.get('failure', 'pass')}", flush=True)
-    if arguments.out == RESULTS and RESULTS.exists():
-        write_page(json.loads(RESULTS.read_text()), PAGE)
+    print(render(records.read(arguments.out)))
     raise SystemExit(failures > 0)
 
 

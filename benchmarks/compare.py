@@ -1,6 +1,5 @@
 """One model through every method: build, predict, and time."""
 
-import json
 import shutil
 import time
 import traceback
@@ -9,17 +8,17 @@ from itertools import cycle, islice
 from pathlib import Path
 
 import numpy as np
+import records
 import torch
-from cases import Case, Feed, calibration_feeds, evaluation_feeds, timed_feed
+from cases import Case
 from compress_once import compress
+from feeds import Feed, calibration_feeds, evaluation_feeds, shape_of, timed_feed
 from peers import PEERS, Job
-from runtimes import THREADS, Predict, circumstances, onnx_runtime, pytorch
-from scores import score
+from runtimes import THREADS, Predict, circumstances, latencies, onnx_runtime, predict_all, pytorch
+from scores import halka_lead, score
 
 from halka.errors import brief
 from halka.files import staged_file
-from halka.progress import track
-from halka.report.latency import time_calls
 from halka.report.sizes import disk_bytes
 from halka.targets.onnx.runtime import model_files
 from halka.tasks import load_task
@@ -56,15 +55,16 @@ def compare(case: Case, data: Path, work: Path) -> dict:
             methods[name] = {"failed": brief(error)}
 
     for name, values in outputs.items():
-        methods[name] |= score(values, outputs["fp32"], outputs["halka"], targets)
-    latencies = time_calls([partial(runner, example) for runner in runners.values()], _ROUNDS)
-    for name, latency in zip(runners, latencies, strict=True):
+        methods[name] |= score(values, outputs["fp32"], targets)
+        methods[name] |= halka_lead(values, outputs["fp32"], outputs["halka"], targets)
+    calls = {name: partial(runner, example) for name, runner in runners.items()}
+    for name, latency in latencies(calls, _ROUNDS).items():
         methods.setdefault(name, {})["latency"] = latency.model_dump()
     return {
         "model": case.model,
         "calibration": case.calibration,
         "evaluation": case.evaluation,
-        "timed_shape": list(next(iter(example.values())).shape),
+        "timed_shape": shape_of(example),
         "methods": methods,
     } | circumstances("openvino", "nncf")
 
@@ -84,7 +84,7 @@ def memory(case: Case, data: Path, work: Path) -> dict:
 def run_peer(name: str, job: Job, feeds: list[Feed], example: Feed) -> tuple[dict, np.ndarray, Predict]:
     """Its size and time to build, its outputs, and a runner to time."""
     peer, folder = PEERS[name], job.work / name
-    file, facts, outputs = folder / peer.file, folder / "built.json", folder / f"outputs-{len(feeds)}.npy"
+    file, facts, outputs = job.file(name), folder / "built.json", folder / f"outputs-{len(feeds)}.npy"
 
     if not facts.exists():
         shutil.rmtree(folder, ignore_errors=True)
@@ -92,18 +92,13 @@ def run_peer(name: str, job: Job, feeds: list[Feed], example: Feed) -> tuple[dic
         started = time.perf_counter()
         peer.build(job, file)
         built = {"seconds": time.perf_counter() - started, "bytes": disk_bytes(list(folder.iterdir()))}
-        with staged_file(facts) as scratch:
-            scratch.write_text(json.dumps(built))
+        records.write(facts, built)
     if not outputs.exists():
         fixed_shape = example if job.task.modality == "image" else None
         predicted = predict_all(name, peer.load(job, file, fixed_shape), feeds)
         with staged_file(outputs) as scratch, scratch.open("wb") as stream:
             np.save(stream, predicted)
-    return json.loads(facts.read_text()), np.load(outputs), peer.load(job, file, example)
-
-
-def predict_all(name: str, runner: Predict, feeds: list[Feed]) -> np.ndarray:
-    return np.concatenate([runner(feed) for feed in track(feeds, f"Evaluating {name}")])
+    return records.read(facts), np.load(outputs), peer.load(job, file, example)
 
 
 def _repeat_files(source: Path, folder: Path, count: int) -> Path:

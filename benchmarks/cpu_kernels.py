@@ -7,28 +7,27 @@ import argparse
 import json
 from pathlib import Path
 
-import kernel_layers
-import kernel_models
+import no_telemetry  # noqa: F401
+import records
 import torch
+from kernel_layers import curves, goals
+from kernel_models import MODELS, build, time
+from pages.kernels import BENCHMARK
 from runtimes import THREADS, circumstances
 
 from halka.kernels import chosen
-
-RESULTS = Path(__file__).with_name("results") / "kernels.json"
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path, help="holds imagenet/ and sst2/")
     parser.add_argument("--work", type=Path, required=True, help="keeps the models")
-    parser.add_argument(
-        "--cases", nargs="+", choices=kernel_models.MODELS, default=list(kernel_models.MODELS)
-    )
+    parser.add_argument("--cases", nargs="+", choices=MODELS, default=list(MODELS))
     stages = {
-        "build": lambda: {name: kernel_models.build(name, given.data, given.work) for name in given.cases},
-        "models": lambda: {name: kernel_models.time(name, given.work) for name in given.cases},
-        "layers": kernel_layers.goals,
-        "curves": kernel_layers.curves,
+        "build": lambda: {name: build(name, given.data, given.work) for name in given.cases},
+        "models": lambda: {name: time(name, given.work) for name in given.cases},
+        "layers": goals,
+        "curves": curves,
     }
     parser.add_argument(
         "--stages", nargs="+", choices=stages, default=list(stages), help="all but build are timed"
@@ -38,10 +37,9 @@ def main() -> None:
     for stage in given.stages:
         found = stages[stage]()
         print(stage, json.dumps(found), flush=True)
-        results = json.loads(RESULTS.read_text()) if RESULTS.exists() else {}
-        results[stage] = results.get(stage, {}) | found
-        results |= {} if stage == "build" else circumstances("numba") | {"isa": chosen().name}
-        RESULTS.write_text(json.dumps(results, indent=1) + "\n")
+        with records.updating(BENCHMARK.results) as results:
+            results[stage] = results.get(stage, {}) | found
+            results |= {} if stage == "build" else circumstances("numba") | {"isa": chosen().name}
 
 
 if __name__ == "__main__":

@@ -8,11 +8,10 @@ from pathlib import Path
 import kernel_peaks
 import torch
 from onnxruntime import quantization
-from runtimes import onnx_runtime
+from runtimes import median_ms, onnx_runtime
 from torch import nn
 
 import halka
-from halka.report.latency import time_calls
 
 SHAPES = (768, 3072), (3072, 768)
 TOKENS, SPARSITIES = (1, 16, 128, 1024), (0, 0.3, 0.5, 0.6, 0.7, 0.8, 0.9, 0.95)
@@ -38,12 +37,7 @@ def in_torch_sparse(layer, x):
     return lambda: torch.addmm(bias, weight, x[0].T.contiguous()).T.contiguous()
 
 
-def timed(calls, rounds=9):
-    with torch.no_grad():
-        return {
-            name: each.median_ms
-            for name, each in zip(calls, time_calls(list(calls.values()), rounds), strict=True)
-        }
+timed = torch.no_grad()(median_ms)
 
 
 def goals():

@@ -4,17 +4,16 @@ import copy
 from dataclasses import replace
 from functools import partial
 
-import numpy as np
 import torch
-from cases import CASES, calibration_feeds, evaluation_feeds, timed_feed
+from cases import CASES
+from feeds import calibration_batches, evaluation_feeds, timed_feed
 from peers import PEERS, Job
 from pruning_cases import PRUNING_CASES
-from runtimes import pytorch
+from runtimes import median_ms, predict_all, pytorch
 from scores import score
 from torch.fx.experimental.optimization import fuse
 
 import halka
-from halka.report.latency import time_calls
 from halka.tasks import load_task
 
 
@@ -47,31 +46,27 @@ def build(name, data, work):
     """The scores. What is in `work` already is kept."""
     (ours, peers, samples), case = MODELS[name], CASES[name]
     task = load_task(case.model)
-    job = Job(case, task, calibration_feeds(task, replace(case, calibration_samples=1), data), work / name)
-    batches = replace(PRUNING_CASES[name], source=replace(case, calibration_samples=samples)).calibration(
-        task, data
+    job = Job(case, task, [], work / name)  # these peers do not calibrate
+    batches = calibration_batches(
+        task, replace(PRUNING_CASES[name].source, calibration_samples=samples), data
     )
     for label, compress in ours.items():
         if not (file := job.work / f"{label}.safetensors").exists():
             halka.save(compress(task.model, batches), file)
     for peer in ("fp32", *peers) if peers else ():
-        if not (file := job.work / peer / PEERS[peer].file).exists():
+        if not (file := job.file(peer)).exists():
             file.parent.mkdir(parents=True, exist_ok=True)
             PEERS[peer].build(job, file)
     feeds, classes = evaluation_feeds(task, case, data)
     predictors = _predictors(name, job, None)
-    outputs = {label: np.concatenate(list(map(predict, feeds))) for label, predict in predictors.items()}
-    scores = {label: score(each, outputs["pytorch"], each, classes) for label, each in outputs.items()}
-    return {
-        label: {key: each[key] for key in ("samples", "quality", "agreement")}
-        for label, each in scores.items()
-    }
+    outputs = {label: predict_all(label, predict, feeds) for label, predict in predictors.items()}
+    return {label: score(each, outputs["pytorch"], classes) for label, each in outputs.items()}
 
 
 def _predictors(name, job, like):
     ours, peers, _ = MODELS[name]
     found = {label: pytorch(halka.load(job.work / f"{label}.safetensors")) for label in ours}
-    found |= {peer: PEERS[peer].load(job, job.work / peer / PEERS[peer].file, like) for peer in peers}
+    found |= {peer: PEERS[peer].load(job, job.file(peer), like) for peer in peers}
     return found | {"pytorch": pytorch(job.task.model)}
 
 
@@ -93,6 +88,4 @@ def time(name, work):
         calls["pytorch folded, channels last"] = partial(
             pytorch(copy.deepcopy(folded).to(memory_format=torch.channels_last)), last
         )
-    return {
-        label: each.median_ms for label, each in zip(calls, time_calls(list(calls.values()), 15), strict=True)
-    }
+    return median_ms(calls, 15)

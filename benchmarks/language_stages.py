@@ -4,9 +4,7 @@ import json
 import os
 import re
 import subprocess
-import sys
 import sysconfig
-import time
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import median
@@ -14,6 +12,7 @@ from statistics import median
 import torch
 import transformers
 from language_cases import CODE, TINYLLAMA
+from runtimes import halka_command
 from safetensors.torch import save_file
 from tokenizers import ByteLevelBPETokenizer
 
@@ -77,18 +76,17 @@ def halka(place, cases):
 
 
 def _compress(place, model, out, *options):
-    command = [sys.executable, "-m", "halka", "compress", model, "--target", "gguf", "--out", out, *options]
     environment = {key: value for key, value in os.environ.items() if not key.startswith("MALLOC_")}
-    started, resumed = time.monotonic(), (out / ".search").exists()
-    child = subprocess.Popen(command, env=environment | {"OMP_NUM_THREADS": str(place.threads)})
-    _, status, usage = os.wait4(child.pid, 0)
-    if status:
+    environment["OMP_NUM_THREADS"], resumed = str(place.threads), (out / ".search").exists()
+    run = halka_command(
+        "compress", model, "--target", "gguf", "--out", out, *options, environment=environment
+    )
+    if run.pop("status"):
         raise SystemExit(f"halka compress failed on {model}.")
     report = json.loads((out / "report.json").read_text())
     return {
-        "seconds": time.monotonic() - started,
+        **run,
         "solving_seconds": report["compress_seconds"],
-        "peak_bytes": 1024 * usage.ru_maxrss,
         "resumed": resumed,
         "threads": place.threads,
         "windows": report["calibration_samples"],
@@ -167,3 +165,6 @@ def large(place, cases):
     options = "--data", place.texts / "valid.txt", "--samples", str(LARGE_WINDOWS), "--eval-samples", "1"
     found = _compress(place, str(folder), place.work / "large-q4_0", "--recipe", "q4_0", *options)
     yield "tinyllama", found | {"parameters": sum(shape.numel() for shape in shapes.values())}
+
+
+STAGES = {"peers": peers, "halka": halka, "divergence": divergence, "speed": speed, "large": large}

@@ -8,7 +8,8 @@ from pathlib import Path
 
 import onnx
 import torch
-from cases import Case, Feed
+from cases import Case
+from feeds import Feed
 from onnxruntime import quantization
 from onnxruntime.transformers.optimizer import optimize_model
 from runtimes import Predict, onnx_runtime, openvino_runtime, pytorch
@@ -32,7 +33,10 @@ class Job:
 
     @property
     def float_file(self) -> Path:
-        return self.work / "fp32" / "model.onnx"
+        return self.file("fp32")
+
+    def file(self, peer: str) -> Path:
+        return self.work / peer / PEERS[peer].file
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,9 @@ import sys
 import tempfile
 from pathlib import Path
 
+import records
+from pages.language import PERPLEXITY
+
 # On WikiText-2's validation split, by the script in the Transformers guide to perplexity.
 PUBLISHED = {
     "perplexity": 31.04,
@@ -31,9 +34,7 @@ def main(text: Path) -> None:
         "perplexity": found["scores"]["perplexity"],
         "windows": found["samples"],
     }
-    Path(__file__).with_name("results").joinpath("perplexity.json").write_text(
-        json.dumps(result, indent=1) + "\n"
-    )
+    records.write(PERPLEXITY, result)
     print(result)
 
 

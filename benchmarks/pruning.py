@@ -2,7 +2,6 @@
 
 import argparse
 import json
-import os
 import sys
 import traceback
 from collections.abc import Iterator
@@ -10,17 +9,15 @@ from dataclasses import replace
 from fnmatch import fnmatchcase
 from pathlib import Path
 
-os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # read when ONNX Runtime is imported
-
+import no_telemetry  # noqa: F401
+import records
 import torch
+from pages.pruning import BENCHMARK, render
 from pruning_cases import BASELINE, PRUNING_CASES, Cut, PruningCase
 from pruning_rows import Rows
-from pruning_tables import RESULTS, render
 from runtimes import THREADS, circumstances
 
-from halka.files import staged_file
-
-_WORK = Path(__file__).parent.parent / "out" / "benchmarks" / "pruning"
+_WORK = records.WORK / "pruning"
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -31,13 +28,13 @@ def parse_arguments() -> argparse.Namespace:
     add("--cases", nargs="+", choices=list(PRUNING_CASES), default=list(PRUNING_CASES))
     add("--rows", nargs="+", default=["*"], metavar="GLOB", help="the rows to build")
     add("--rebuild", action="store_true", help="build halka's rows even if they are cached")
-    add("--out", type=Path, default=RESULTS, help="other entries in it are kept")
+    add("--out", type=Path, default=BENCHMARK.results, help="other entries in it are kept")
     add("--work", type=Path, default=_WORK, help="caches each row's file and outputs")
     add("--samples", type=int, metavar="N", help="calibrate and evaluate on N samples, to try the script")
     arguments = parser.parse_args()
     if arguments.phase == "build" and not (arguments.data and arguments.data.is_dir()):
         parser.error("build needs --data, an existing folder")
-    if arguments.samples is not None and (arguments.samples < 2 or arguments.out == RESULTS):
+    if arguments.samples is not None and (arguments.samples < 2 or arguments.out == BENCHMARK.results):
         parser.error("--samples is 2 or more, and needs --out, so that a trial replaces no real result")
     for glob in arguments.rows:
         if not any(chosen(PRUNING_CASES[name], [glob]) for name in arguments.cases):
@@ -61,7 +58,7 @@ def build(rows: Rows, entry: dict, cuts: list[Cut], rebuild: bool) -> Iterator[b
             entry["rows"][name] = entry["rows"].get(name, {}) | cached
             yield True
             continue
-        print(f"== {rows.case.title}: {name}", flush=True)
+        print(f"== {rows.source.title}: {name}", flush=True)
         try:
             entry["rows"][name] = rows.build(cut)
         except Exception:  # the rows after it are still worth having
@@ -91,7 +88,6 @@ def main() -> None:
         print(*(f"{name}: {' '.join(PRUNING_CASES[name].rows)}" for name in arguments.cases), sep="\n")
         return
     torch.set_num_threads(THREADS)
-    results = json.loads(arguments.out.read_text()) if arguments.out.exists() else {}
     failures = 0
     for name in arguments.cases:
         case, samples = PRUNING_CASES[name], arguments.samples
@@ -104,17 +100,16 @@ def main() -> None:
             key: fields[key]
             for key in ("model", "calibration", "evaluation", "calibration_samples", "samples")
         }
-        earlier = results.get(name, {})
+        earlier = records.read(arguments.out).get(name, {})
         entry = earlier if earlier.get("setting") == setting else {"setting": setting, "rows": {}}
         steps = (
             build(rows, entry, cuts, arguments.rebuild) if arguments.phase == "build" else time(rows, entry)
         )
         for succeeded in steps:
             failures += not succeeded
-            results[name] = entry | circumstances("torch-pruning")
-            with staged_file(arguments.out) as scratch:
-                scratch.write_text(json.dumps(results, indent=1) + "\n")
-    print(render(results))
+            with records.updating(arguments.out) as results:
+                results[name] = entry | circumstances("torch-pruning")
+    print(render(records.read(arguments.out)))
     sys.exit(f"{failures} of the rows failed." if failures else 0)
 
 

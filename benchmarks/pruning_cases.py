@@ -1,11 +1,8 @@
 """The models of the pruning benchmark, the cuts made in each, and the goals set for them."""
 
 from dataclasses import dataclass, field, replace
-from pathlib import Path
 
 from cases import CASES, Case
-
-from halka.tasks import Dataset, ReadOptions, Task
 
 BASELINE = "fp32"
 
@@ -37,28 +34,19 @@ class Cut:
     def unquantized(self) -> "Cut":
         return replace(self, weights=None)
 
+    @property
+    def by_peer(self) -> "Cut":
+        return replace(self, tool="torch-pruning" if self.keep_flops else "torch", goals={})
+
 
 @dataclass(frozen=True)
 class PruningCase:
     """`inner` and `attention` tell Torch-Pruning where to cut, by globs of the layers' names."""
 
-    title: str
     source: Case
     inner: tuple[str, ...]  # the layers whose outputs stay inside a residual block
     attention: tuple[str, ...]  # the query, key and value projections
     cuts: tuple[Cut, ...]
-    fewest_words: int = 0  # in a calibration text
-
-    def calibration(self, task: Task, data: Path) -> Dataset:
-        samples, path = self.source.calibration_samples, data / self.source.calibration
-        if not self.fewest_words:
-            return task.read(path, ReadOptions(samples=samples, labelled=False))
-        return self.texts(task, data).split(samples)[1]
-
-    def texts(self, task: Task, data: Path) -> Dataset:
-        """All the training texts that are long enough, without labels."""
-        texts = task.read(data / self.source.calibration, ReadOptions(labelled=False))
-        return replace(texts, items=[x for x in texts.items if len(x[0].split()) >= self.fewest_words])
 
     @property
     def rows(self) -> dict[str, Cut]:
@@ -66,7 +54,7 @@ class PruningCase:
 
 
 def _with_peer(cut: Cut) -> tuple[Cut, Cut]:
-    return cut, replace(cut, tool="torch-pruning" if cut.keep_flops else "torch", goals={})
+    return cut, cut.by_peer
 
 
 def _shapes(structure: tuple[str, ...], keep_flops: float, **goals: float) -> tuple[Cut, Cut]:
@@ -82,8 +70,8 @@ _ENCODER = Cut("halka", ("weights",), amount=0.8, layers=("distilbert.transforme
 
 PRUNING_CASES = {
     "distilbert": PruningCase(
-        "DistilBERT SST-2",
-        _source("distilbert", 768),
+        # Most of SST-2's training rows are short phrases, but it is used on sentences.
+        replace(_source("distilbert", 768), fewest_words=15),
         ("*.lin1",),
         ("*.[qkv]_lin",),
         (
@@ -93,10 +81,8 @@ PRUNING_CASES = {
             *_with_peer(replace(_ENCODER, goals={"quality": 87.5})),
             replace(_ENCODER, weights="int8", goals={"weight_bytes": 9.0}),
         ),
-        fewest_words=15,  # most of SST-2's training rows are short phrases, but it is used on sentences
     ),
     "resnet18": PruningCase(
-        "ResNet-18",
         _source("resnet18", 512),
         ("layer*.conv1",),
         (),
@@ -108,14 +94,12 @@ PRUNING_CASES = {
         ),
     ),
     "resnet50": PruningCase(
-        "ResNet-50",
         _source("resnet50", 128, 325),
         ("layer*.conv[12]",),
         (),
         (*_shapes(_CHANNELS, 0.8), *_shapes(_CHANNELS, 0.6)),
     ),
     "vit": PruningCase(
-        "ViT-B/16",
         _source("vit", 64, 200),
         ("*.fc1",),
         ("*.[qkv]_proj",),

@@ -1,6 +1,5 @@
 """Building one model's rows into a folder for each, and timing the files that are there."""
 
-import json
 import math
 import shutil
 import time
@@ -8,21 +7,20 @@ from functools import cached_property, partial
 from pathlib import Path
 
 import numpy as np
-from cases import Feed, timed_feed
+import records
+from feeds import Feed, calibration_batches, evaluation_batches, shape_of, timed_feed
 from pruning_cases import BASELINE, Cut, PruningCase
 from pruning_peers import cut_with_torch_pruning, mask_with_torch, total_flops, weighted_layers
-from runtimes import THREADS, onnx_runtime
+from runtimes import THREADS, latencies, onnx_runtime, predict_all
 from scores import score
 from torch import nn
 
 import halka
 from halka.calibration import to_batch
-from halka.files import staged_file
 from halka.layers import ledger_of, stores_of
-from halka.report.latency import time_calls
 from halka.report.sizes import disk_bytes
 from halka.targets.onnx.runtime import model_files
-from halka.tasks import Dataset, ReadOptions, Task, load_task
+from halka.tasks import Dataset, Task, load_task
 
 _FILE, _CHECKPOINT, _OUTPUTS, _FACTS = "model.onnx", "model.safetensors", "outputs.npy", "built.json"
 _SCORES = "samples", "quality", "fp32_quality", "agreement"
@@ -42,17 +40,15 @@ class Rows:
 
     @cached_property
     def calibration(self) -> Dataset:
-        return self.case.calibration(self.task, self.data)
+        return calibration_batches(self.task, self.source, self.data)
 
     @cached_property
     def evaluation(self) -> tuple[list[Feed], np.ndarray]:
-        batches = self.task.read(self.data / self.source.evaluation, ReadOptions(samples=self.source.samples))
-        feeds = [{name: value.numpy() for name, value in batch.items()} for batch in batches]
-        return feeds, np.concatenate([feed.pop("labels") for feed in feeds])
+        return evaluation_batches(self.task, self.source, self.data)
 
-    def cached(self, cut: Cut) -> dict | None:
-        facts = self.work / cut.name / _FACTS
-        return json.loads(facts.read_text()) if facts.exists() else None
+    def cached(self, cut: Cut) -> dict:
+        """Empty if the row is not built."""
+        return records.read(self.work / cut.name / _FACTS)
 
     def build(self, cut: Cut) -> dict:
         """Prune, export and predict. The baseline, and the row that `cut` quantizes, must be there."""
@@ -67,24 +63,22 @@ class Rows:
         halka.export(model, folder / _FILE, self.task.example(2, 16))
 
         (feeds, labels), predict = self.evaluation, onnx_runtime(folder / _FILE)
-        outputs = np.concatenate([predict(feed) for feed in feeds])
+        outputs = predict_all(cut.name, predict, feeds)
         np.save(folder / _OUTPUTS, outputs)
-        scores = score(outputs, np.load(self.work / BASELINE / _OUTPUTS), outputs, labels)
+        scores = score(outputs, np.load(self.work / BASELINE / _OUTPUTS), labels)
         facts |= {name: scores[name] for name in _SCORES} | _weight_facts(model, cut)
         facts["flops"] = total_flops(model, to_batch(model, self.task.example(1, 128)))
         facts["threads"] = THREADS
         facts["bytes"] = disk_bytes(model_files(folder / _FILE))
-        with staged_file(folder / _FACTS) as scratch:
-            scratch.write_text(json.dumps(facts))
+        records.write(folder / _FACTS, facts)
         return facts
 
     def time(self) -> tuple[dict[str, dict], list[int]]:
         """The latency of every row that is built, and the shape of the input."""
         names = [name for name, cut in self.case.rows.items() if self.cached(cut)]
         feed = timed_feed(self.task)
-        latencies = time_calls([partial(onnx_runtime(self.work / name / _FILE), feed) for name in names])
-        by_name = {name: latency.model_dump() for name, latency in zip(names, latencies, strict=True)}
-        return by_name, list(next(iter(feed.values())).shape)
+        found = latencies({name: partial(onnx_runtime(self.work / name / _FILE), feed) for name in names})
+        return {name: latency.model_dump() for name, latency in found.items()}, shape_of(feed)
 
     def _make(self, cut: Cut) -> tuple[nn.Module, dict]:
         original = self.task.model

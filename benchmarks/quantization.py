@@ -1,34 +1,23 @@
-"""Measure halka's int8 recipe beside other quantizers. docs/benchmarks.md has the method."""
+"""Measure halka's int8 recipe beside other quantizers. docs/int8-benchmarks.md has the method."""
 
 import argparse
-import json
-import os
 from dataclasses import replace
 from pathlib import Path
 
-# These libraries read their switches when they are imported, so the imports wait in `main`.
-os.environ.update(NNCF_CI="1", OPENVINO_TELEMETRY_OPTOUT="1", ORT_DISABLE_TELEMETRY="1")
+import no_telemetry  # noqa: F401
+import records
+from cases import CASES
+from compare import compare, memory
+from pages.int8 import BENCHMARK, render
 
-HERE = Path(__file__).parent
 
-
-def parse_arguments(models: list[str]) -> argparse.Namespace:
+def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
-    add = parser.add_argument
+    add, models = parser.add_argument, list(CASES)
     add("--data", type=Path, required=True, metavar="DIR", help="holds imagenet/, sst2/ and stsb/")
     add("--models", nargs="+", choices=models, help="default: all, or the first two with --memory")
-    add(
-        "--out",
-        type=Path,
-        default=HERE / "results" / "quantization.json",
-        help="other entries in it are kept",
-    )
-    add(
-        "--work",
-        type=Path,
-        default=HERE.parent / "out" / "benchmarks",
-        help="caches peers' files and outputs",
-    )
+    add("--out", type=Path, default=BENCHMARK.results, help="other entries in it are kept")
+    add("--work", type=Path, default=records.WORK, help="caches peers' files and outputs")
     add("--memory", action="store_true", help="measure only halka's peak memory, at 128 and 1,280 samples")
     add("--full", action="store_true", help="run every peer on every sample")
     add("--samples", type=int, metavar="N", help="calibrate and evaluate on N samples, to try the script")
@@ -42,17 +31,8 @@ def parse_arguments(models: list[str]) -> argparse.Namespace:
 
 
 def main() -> None:
-    from cases import CASES
-    from compare import compare, memory
-    from tables import render
-
-    from halka.files import staged_file
-
-    arguments = parse_arguments(list(CASES))
+    arguments = parse_arguments()
     section, measure = ("memory", memory) if arguments.memory else ("models", compare)
-    results = (
-        json.loads(arguments.out.read_text()) if arguments.out.exists() else {"models": {}, "memory": {}}
-    )
     for name in arguments.models:
         case = CASES[name]
         if arguments.full:
@@ -60,9 +40,9 @@ def main() -> None:
         if arguments.samples:
             case = replace(case, calibration_samples=arguments.samples, samples=arguments.samples)
         print(f"== {case.model}", flush=True)
-        results[section][name] = measure(case, arguments.data, arguments.work / name)
-        with staged_file(arguments.out) as scratch:
-            scratch.write_text(json.dumps(results, indent=1) + "\n")
+        entry = measure(case, arguments.data, arguments.work / name)
+        with records.updating(arguments.out) as results:
+            results.setdefault(section, {})[name] = entry
     print(render(results))
 
 

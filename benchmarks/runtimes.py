@@ -1,7 +1,10 @@
-"""Each runtime as a function from a feed to the model's first output."""
+"""Running and timing: each runtime as a function from a feed to the first output, and halka's command."""
 
 import datetime
 import os
+import subprocess
+import sys
+import time
 from collections.abc import Callable
 from importlib.metadata import version
 from pathlib import Path
@@ -9,9 +12,12 @@ from pathlib import Path
 import numpy as np
 import onnxruntime
 import torch
-from cases import Feed
+from feeds import Feed
 
+from halka.progress import track
+from halka.report.latency import ROUNDS, time_calls
 from halka.report.machine import this_machine
+from halka.report.schema import Latency
 
 THREADS = int(os.environ.get("OMP_NUM_THREADS", 2))
 Predict = Callable[[Feed], np.ndarray]
@@ -49,6 +55,31 @@ def pytorch(model: torch.nn.Module) -> Predict:
         return (output if isinstance(output, torch.Tensor) else output[0]).numpy()
 
     return predict
+
+
+def predict_all(name: str, runner: Predict, feeds: list[Feed]) -> np.ndarray:
+    return np.concatenate([runner(feed) for feed in track(feeds, f"Evaluating {name}")])
+
+
+def latencies(calls: dict[str, Callable[[], object]], rounds: int = ROUNDS) -> dict[str, Latency]:
+    """The calls take turns."""
+    return dict(zip(calls, time_calls(list(calls.values()), rounds), strict=True))
+
+
+def median_ms(calls: dict[str, Callable[[], object]], rounds: int = ROUNDS) -> dict[str, float]:
+    return {name: latency.median_ms for name, latency in latencies(calls, rounds).items()}
+
+
+def halka_command(*arguments: str | Path, environment: dict[str, str] | None = None) -> dict:
+    """Runs it in a process of its own, so that its time and peak memory are its own."""
+    started = time.monotonic()
+    child = subprocess.Popen([sys.executable, "-m", "halka", *arguments], env=environment)
+    _, status, usage = os.wait4(child.pid, 0)
+    return {
+        "seconds": time.monotonic() - started,
+        "peak_bytes": 1024 * usage.ru_maxrss,
+        "status": os.waitstatus_to_exitcode(status),
+    }
 
 
 def circumstances(*peers: str) -> dict:

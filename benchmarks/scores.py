@@ -1,5 +1,6 @@
 """A method's outputs [samples, width] against the labels, the float model and halka, on the same samples."""
 
+from collections.abc import Callable
 from statistics import NormalDist
 
 import numpy as np
@@ -11,21 +12,31 @@ from halka.tasks.paired import spearman
 _Z = NormalDist().inv_cdf(0.975)
 
 
-def score(outputs: np.ndarray, fp32: np.ndarray, halka: np.ndarray, targets: np.ndarray) -> dict:
+def score(outputs: np.ndarray, fp32: np.ndarray, targets: np.ndarray) -> dict:
     """All in percent. Float `targets` score consecutive pairs of embeddings; integer ones are classes."""
-    fp32, halka = fp32[: len(outputs)], halka[: len(outputs)]
-    embeddings = targets.dtype.kind == "f"
-    quality, agree = (_spearman, _cosine) if embeddings else (_accuracy, _same_answer)
-    theirs, ours = agree(outputs, fp32), agree(halka, fp32)
+    fp32, (metric, quality, agree) = fp32[: len(outputs)], _measures(targets)
     return {
         "samples": len(outputs),
-        "metric": "spearman" if embeddings else "accuracy",
+        "metric": metric,
         "quality": quality(outputs, targets),
         "fp32_quality": quality(fp32, targets),
-        "agreement": 100 * float(theirs.mean()),
+        "agreement": 100 * float(agree(outputs, fp32).mean()),
+    }
+
+
+def halka_lead(outputs: np.ndarray, fp32: np.ndarray, halka: np.ndarray, targets: np.ndarray) -> dict:
+    """By how many points halka agrees with fp32 more than `outputs` do."""
+    fp32, halka, agree = fp32[: len(outputs)], halka[: len(outputs)], _measures(targets)[2]
+    theirs, ours = agree(outputs, fp32), agree(halka, fp32)
+    return {
         "halka_lead": 100 * float(ours.mean() - theirs.mean()),
         "halka_lead_interval": _lead_interval(ours, theirs),
     }
+
+
+def _measures(targets: np.ndarray) -> tuple[str, Callable, Callable]:
+    embeddings = targets.dtype.kind == "f"
+    return ("spearman", _spearman, _cosine) if embeddings else ("accuracy", _accuracy, _same_answer)
 
 
 def _same_answer(a: np.ndarray, b: np.ndarray) -> np.ndarray:

@@ -13,7 +13,6 @@ _WITHHELD_IMAGES = 300
 
 @dataclass(frozen=True)
 class SearchCase:
-    title: str
     source: Case
     smaller: float  # than the float file, at the least; it is passed as --max-size
     speed: float | None  # the least speed, as a multiple of the fastest peer's
@@ -22,14 +21,18 @@ class SearchCase:
     unseen_drop: float | None = None  # the most
     peer_samples: int | None = None  # that the peers are evaluated on, to save time
 
+    @property
+    def title(self) -> str:
+        return self.source.title + f", `--prefer {self.prefer}`" * (self.prefer != "speed")
+
 
 SEARCHES = {
-    "distilbert": SearchCase("DistilBERT SST-2", CASES["distilbert"], 10, 2.5, unseen_drop=1.5),
-    "vit": SearchCase("ViT-B/16", CASES["vit"], 4.5, 1.15, minutes=60, peer_samples=200),
-    "minilm": SearchCase("all-MiniLM-L6-v2", CASES["minilm"], 4.5, 1.15),
-    "resnet50": SearchCase("ResNet-50", CASES["resnet50"], 4.5, 1.15),
-    "resnet18": SearchCase("ResNet-18", CASES["resnet18"], 3.9, 0.95),
-    "resnet18-size": SearchCase("ResNet-18, `--prefer size`", CASES["resnet18"], 6.5, None, prefer="size"),
+    "distilbert": SearchCase(CASES["distilbert"], 10, 2.5, unseen_drop=1.5),
+    "vit": SearchCase(CASES["vit"], 4.5, 1.15, minutes=60, peer_samples=200),
+    "minilm": SearchCase(CASES["minilm"], 4.5, 1.15),
+    "resnet50": SearchCase(CASES["resnet50"], 4.5, 1.15),
+    "resnet18": SearchCase(CASES["resnet18"], 3.9, 0.95),
+    "resnet18-size": SearchCase(CASES["resnet18"], 6.5, None, prefer="size"),
 }
 
 

@@ -1,24 +1,19 @@
 """The stages of the search benchmark. Each leaves its files for the next, so they can be run apart."""
 
-import json
-import os
-import subprocess
-import sys
-import time
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from pathlib import Path
 
 import numpy as np
-from cases import calibration_feeds, evaluation_feeds, timed_feed
-from compare import predict_all, run_peer
+import records
+from compare import run_peer
+from feeds import calibration_feeds, evaluation_feeds, timed_feed
 from peers import Job
-from runtimes import THREADS, circumstances, onnx_runtime
+from runtimes import THREADS, circumstances, halka_command, median_ms, onnx_runtime, predict_all
 from scores import score
 from search_cases import MAX_DROP, SearchCase, split
 
 from halka.report import Report
-from halka.report.latency import time_calls
 from halka.tasks import load_task
 
 _ROUNDS = 15
@@ -60,20 +55,16 @@ def peers(run: Run) -> None:
 
 
 def search(run: Run) -> None:
-    """The command, in a process of its own so that its time and peak memory are its own."""
     task, minutes = load_task(run.source.model), run.minutes or run.case.minutes
     size = int(sum(parameter.nbytes for parameter in task.model.parameters()) / run.case.smaller)
     flags = {"data": run.paths[0], "eval": run.paths[1], "max-drop": MAX_DROP, "max-size": size}
     flags |= {"prefer": run.case.prefer, "time-limit": f"{minutes}m", "out": run.out}
     flags |= {"seq-len": 128} if task.modality == "text" else {}
     del task
-    command = [sys.executable, "-m", "halka", "compress", run.source.model]
-    started = time.monotonic()
-    child = subprocess.Popen([*command, *(f"--{name}={value}" for name, value in flags.items())])
-    _, status, usage = os.wait4(child.pid, 0)
-    facts = {"seconds": time.monotonic() - started, "limit": 60 * minutes, "threads": THREADS}
-    facts |= {"peak_bytes": 1024 * usage.ru_maxrss, "status": os.waitstatus_to_exitcode(status)}
-    run.facts.write_text(json.dumps(facts))
+    facts = halka_command(
+        "compress", run.source.model, *(f"--{name}={value}" for name, value in flags.items())
+    )
+    records.write(run.facts, facts | {"limit": 60 * minutes, "threads": THREADS})
 
 
 def _folder(run: Run) -> Path:
@@ -86,10 +77,10 @@ def unseen(run: Run) -> None:
     if not (saved := run.work / "fp32-unseen.npy").exists():
         np.save(saved, predict_all("fp32", onnx_runtime(run.job.float_file), feeds))
     ours, exact = predict_all("halka", onnx_runtime(_folder(run) / "model.onnx"), feeds), np.load(saved)
-    found = score(ours, exact, ours, targets if len(targets) else exact.argmax(1))
+    found = score(ours, exact, targets if len(targets) else exact.argmax(1))
     kept = ["samples", "agreement", *["quality", "fp32_quality"] * bool(len(targets))]
-    facts = json.loads(run.facts.read_text()) | {"unseen": {name: found[name] for name in kept}}
-    run.facts.write_text(json.dumps(facts))
+    with records.updating(run.facts) as facts:
+        facts["unseen"] = {name: found[name] for name in kept}
 
 
 def timed(run: Run) -> dict:
@@ -97,12 +88,13 @@ def timed(run: Run) -> dict:
     runners = {"halka": onnx_runtime(_folder(run) / "model.onnx")}
     for name in run.peers:
         methods[name], outputs[name], runners[name] = run.peer(name)
-        found = score(outputs[name], outputs["fp32"], outputs["fp32"], run.evaluation[1])
+        found = score(outputs[name], outputs["fp32"], run.evaluation[1])
         methods[name] |= {"drop": found["fp32_quality"] - found["quality"]}
     example = timed_feed(run.job.task)
-    latencies = time_calls([partial(runner, example) for runner in runners.values()], _ROUNDS)
-    for name, latency in zip(runners, latencies, strict=True):
-        methods[name]["ms"] = latency.median_ms
+    for name, ms in median_ms(
+        {name: partial(each, example) for name, each in runners.items()}, _ROUNDS
+    ).items():
+        methods[name]["ms"] = ms
     methods["halka"]["bytes"] = report.compressed.bytes
     details = {"rungs": {"__all__": {"quality", "latency", "original_latency"}}, "statements": True}
     summary = report.search.model_dump(mode="json", exclude=details)
@@ -110,7 +102,7 @@ def timed(run: Run) -> dict:
         row["speedup"] = rung.speedup
     entry = {"methods": methods, "search": summary, "samples": report.quality.samples}
     return (
-        json.loads(run.facts.read_text())
+        records.read(run.facts)
         | {"search_threads": report.timing.threads}
         | entry
         | circumstances("openvino", "nncf")

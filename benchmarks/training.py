@@ -1,20 +1,16 @@
 """Measure halka's training beside Brevitas. docs/training-benchmarks.md has the method."""
 
 import argparse
-import json
-import os
 from pathlib import Path
 
-os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # read when ONNX Runtime is imported
-
+import no_telemetry  # noqa: F401
+import records
 import torch
+from pages.training import BENCHMARK, render
 from runtimes import THREADS, circumstances
 from training_parts import PARTS
-from training_tables import RESULTS, render
 
-from halka.files import staged_file
-
-_WORK = Path(__file__).parent.parent / "out" / "benchmarks" / "training"
+_WORK = records.WORK / "training"
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -25,7 +21,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--fashion", type=Path, metavar="DIR", default=Path("/usr/share/datasets/fashion-mnist"))
     add("--steps", type=int, default=2000, metavar="N", help="of each training on Fashion-MNIST")
     add("--minutes", type=float, metavar="N", help="of training DistilBERT, in place of each part's own")
-    add("--out", type=Path, default=RESULTS, help="other entries in it are kept")
+    add("--out", type=Path, default=BENCHMARK.results, help="other entries in it are kept")
     add("--work", type=Path, default=_WORK, help="caches the starting models and Brevitas's figures")
     arguments = parser.parse_args()
     if any(part.startswith("distilbert") for part in arguments.parts) and not (
@@ -44,9 +40,8 @@ def main() -> None:
     for name in arguments.parts:
         torch.manual_seed(0)
         entry = PARTS[name](arguments) | circumstances("brevitas")
-        results = json.loads(arguments.out.read_text()) if arguments.out.exists() else {}
-        with staged_file(arguments.out) as scratch:
-            scratch.write_text(json.dumps(results | {name: entry}, indent=1) + "\n")
+        with records.updating(arguments.out) as results:
+            results[name] = entry
         print(render({name: entry}), flush=True)
 
 

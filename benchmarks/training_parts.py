@@ -1,7 +1,6 @@
 """The measurements of the training benchmark. Each takes the command's arguments, and returns its figures."""
 
 import copy
-import json
 import time
 from argparse import Namespace
 from collections.abc import Callable
@@ -9,11 +8,12 @@ from functools import partial
 from pathlib import Path
 
 import fashion
-import numpy as np
+import records
 import torch
 from cases import CASES
+from feeds import calibration_batches, evaluation_batches, shape_of, training_texts
 from pruning_cases import PRUNING_CASES
-from runtimes import onnx_runtime
+from runtimes import median_ms, onnx_runtime, predict_all
 from safetensors.torch import load_file, save_file
 from scores import score
 from torch import Tensor, nn
@@ -21,8 +21,7 @@ from torch import Tensor, nn
 import halka
 from halka.graph import named_outputs
 from halka.layers import ledger_of
-from halka.report.latency import time_calls
-from halka.tasks import ReadOptions, load_task
+from halka.tasks import load_task
 
 _FLOAT_STEPS = 7500  # 8 passes
 _PEER_RATES = (1e-3, 4e-3)
@@ -64,7 +63,7 @@ def fashion_accuracy(arguments: Namespace) -> dict:
         predict = onnx_runtime(file)
         peer = arguments.work / f"brevitas-{bits[0]}-{bits[1]}-{arguments.steps}.json"
         if not peer.exists():
-            peer.write_text(json.dumps(_brevitas(model, bits, arguments.steps, (images, labels), test)))
+            records.write(peer, _brevitas(model, bits, arguments.steps, (images, labels), test))
         rows.append(
             {
                 "bits": bits,
@@ -73,7 +72,7 @@ def fashion_accuracy(arguments: Namespace) -> dict:
                 "halka": fashion.accuracy(
                     lambda x, run=predict: torch.from_numpy(run({"input": x.numpy()})), *test
                 ),
-                **json.loads(peer.read_text()),
+                **records.read(peer),
             }
         )
         print(rows[-1], flush=True)
@@ -83,30 +82,25 @@ def fashion_accuracy(arguments: Namespace) -> dict:
 def distilbert(
     name: str, cut: dict, quantize: bool, minutes: float, goal: float, arguments: Namespace
 ) -> dict:
-    case, minutes = PRUNING_CASES["distilbert"], arguments.minutes or minutes
-    task, start = load_task(case.source.model), arguments.work / f"{name}.safetensors"
-    calibration = case.calibration(task, arguments.data)
+    case, minutes = PRUNING_CASES["distilbert"].source, arguments.minutes or minutes
+    task, start = load_task(case.model), arguments.work / f"{name}.safetensors"
+    calibration = calibration_batches(task, case, arguments.data)
     if not start.exists():
         halka.save(halka.prune(task.model, calibration, samples=calibration.samples, **cut), start)
     pruned = halka.load(start)
-    texts = case.texts(task, arguments.data)
+    texts = training_texts(task, case, arguments.data)
     started = time.perf_counter()
     tuned = halka.finetune(pruned, texts, teacher=task.model, hidden=True, time_limit=60 * minutes)
     seconds = time.perf_counter() - started
     if quantize:
         pruned, tuned = (halka.quantize(x, recipe="int8-dynamic") for x in (pruned, tuned))
 
-    batches = task.read(arguments.data / case.source.evaluation, ReadOptions())
-    feeds = [{key: value.numpy() for key, value in batch.items()} for batch in batches]
-    labels, file, outputs = (
-        np.concatenate([feed.pop("labels") for feed in feeds]),
-        start.with_suffix(".onnx"),
-        [],
-    )
+    feeds, labels = evaluation_batches(task, case, arguments.data)
+    file, outputs = start.with_suffix(".onnx"), []
     for model in (task.model, pruned, tuned):
         halka.export(model, file, task.example(2, 16))
-        outputs.append(np.concatenate(list(map(onnx_runtime(file), feeds))))
-    before, after = (score(each, outputs[0], each, labels) for each in outputs[1:])
+        outputs.append(predict_all(name, onnx_runtime(file), feeds))
+    before, after = (score(each, outputs[0], labels) for each in outputs[1:])
     facts = {
         "minutes": seconds / 60,
         "steps": ledger_of(tuned).training[-1]["steps"],
@@ -149,11 +143,9 @@ def step_cost(arguments: Namespace) -> dict:
     rows = []
     for title, (inputs, (model, quantized, *peers)) in cases.items():
         models = [copy.deepcopy(model), halka.make_trainable(quantized), *peers]
-        times = [each.median_ms for each in time_calls([_stepper(each, inputs) for each in models])]
-        shape = list(next(iter(inputs.values())).shape)
-        rows.append(
-            {"model": title, "shape": shape, **dict(zip(("float", "halka", "brevitas"), times, strict=False))}
-        )
+        named = zip(("float", "halka", "brevitas"), models, strict=False)
+        times = median_ms({name: _stepper(each, inputs) for name, each in named})
+        rows.append({"model": title, "shape": shape_of(inputs), **times})
     return {"rows": rows}
 
 

@@ -1,11 +1,10 @@
-"""Write the results of quantization.py into docs/benchmarks.md, between its two markers."""
+"""The int8 recipe beside other quantizers."""
 
-import argparse
-import json
-from pathlib import Path
+from cases import CASES
+from records import RESULTS
 
-ROOT = Path(__file__).parent.parent
-START, END = "<!-- results: written by benchmarks/tables.py -->", "<!-- end of results -->"
+from pages.benchmark import Benchmark
+from pages.markdown import head_to_head, machine_text, paragraphs, points, shape_text, table, times
 
 LABELS = {
     "pytorch": "PyTorch fp32",
@@ -20,11 +19,9 @@ _METRICS = {"accuracy": ("accuracy", "agreement"), "spearman": ("Spearman", "cos
 
 
 def render(results: dict) -> str:
-    sections = [_model_section(entry) for entry in results["models"].values()]
-    if results["memory"]:
-        sections.append(_memory_section(list(results["memory"].values())))
-    entries = [*results["models"].values(), *results["memory"].values()]
-    return "\n\n".join([*dict.fromkeys(map(machine_text, entries)), *sections])
+    models, memory = (list(results.get(part, {}).values()) for part in ("models", "memory"))
+    sections = [machine_text(models), *map(_model_section, models)]
+    return paragraphs(*sections, *([_memory_section(memory)] if memory else []))
 
 
 def _model_section(entry: dict) -> str:
@@ -36,12 +33,12 @@ def _model_section(entry: dict) -> str:
     failures = [
         f"{LABELS[name]} failed: `{row['failed']}`" for name, row in methods.items() if "failed" in row
     ]
-    shape, peak = " × ".join(map(str, entry["timed_shape"])), halka["peak_bytes"] / 1e9
+    shape, peak = shape_text(entry["timed_shape"]), halka["peak_bytes"] / 1e9
     setting = (
         f"Calibrated on {halka['calibration_samples']} samples of `{entry['calibration']}`, evaluated on "
         f"`{entry['evaluation']}`, timed on {shape}. halka's peak memory was {peak:.2f} GB."
     )
-    return "\n\n".join([f"### {entry['model']}", setting, table(header, rows), *failures])
+    return paragraphs(f"### {entry['model']}", setting, table(header, rows), *failures)
 
 
 def _cells(name: str, row: dict, halka: dict) -> list[str]:
@@ -71,36 +68,35 @@ def _memory_section(entries: list[dict]) -> str:
         for run in entry["runs"]
     ]
     header = ["model", "calibration samples", "peak memory, GB"]
-    return f"### Memory against calibration samples\n\n{table(header, rows)}"
+    return paragraphs("### Memory against calibration samples", machine_text(entries), table(header, rows))
 
 
-def machine_text(entry: dict) -> str:
-    machine = entry["machine"]
-    versions = ", ".join(f"{name} {number}" for name, number in machine["versions"].items())
-    return f"Measured with {entry['threads']} threads on {machine['cpu']} ({machine['system']}): {versions}."
+def summarize(results: dict) -> str:
+    rows = []
+    for name, entry in results["models"].items():
+        halka = entry["methods"]["halka"]
+        rows += [
+            [
+                CASES[name].title,
+                LABELS[peer],
+                times(row["latency"]["median_ms"] / halka["latency"]["median_ms"]),
+                times(row["bytes"] / halka["bytes"]),
+                points(row["halka_lead"]),
+                times(row["seconds"] / halka["seconds"]),
+            ]
+            for peer, row in entry["methods"].items()
+            if peer not in ("halka", "fp32", "pytorch") and "failed" not in row
+        ]
+    header = ["model", "peer", "speed", "size", "agreement", "time to build"]
+    return head_to_head(header, rows, results["models"].values())
 
 
-def table(header: list[str], rows: list[list[str]]) -> str:
-    lines = [header, ["---"] + ["---:"] * (len(header) - 1), *rows]
-    return "\n".join("| " + " | ".join(line + [""] * (len(header) - len(line))) + " |" for line in lines)
-
-
-def write_results(path: Path, start: str, text: str) -> None:
-    """Replace what a page has between the lines `start` and `END`."""
-    page = path.read_text(encoding="utf-8")
-    if start not in page or END not in page:
-        raise SystemExit(f"{path} needs the lines {start} and {END}")
-    before, after = page[: page.index(start)], page[page.index(END) :]
-    path.write_text(f"{before}{start}\n\n{text}\n\n{after}", encoding="utf-8")
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--results", type=Path, default=ROOT / "benchmarks" / "results" / "quantization.json")
-    parser.add_argument("--page", type=Path, default=ROOT / "docs" / "benchmarks.md")
-    arguments = parser.parse_args()
-    write_results(arguments.page, START, render(json.loads(arguments.results.read_text())))
-
-
-if __name__ == "__main__":
-    main()
+BENCHMARK = Benchmark(
+    "Plain int8",
+    "The `int8` recipe, with no search, beside three quantizers on the same calibration samples. Each file "
+    "is timed at batch 1 in its own runtime.",
+    RESULTS / "quantization.json",
+    "int8-benchmarks.md",
+    render,
+    summarize,
+)

@@ -1,16 +1,12 @@
-"""Write the results of pruning.py into docs/pruning-benchmarks.md, and draw their curves."""
-
-import argparse
-import json
-from pathlib import Path
+"""Pruning beside Torch-Pruning and torch.nn.utils.prune."""
 
 from pruning_cases import BASELINE, Cut, PruningCase
-from pruning_curves import draw
-from pruning_figures import TOOLS, Row, measured_cases
-from tables import ROOT, machine_text, table, write_results
+from records import RESULTS
 
-RESULTS = ROOT / "benchmarks" / "results" / "pruning.json"
-_START = "<!-- results: written by benchmarks/pruning_tables.py -->"
+from pages.benchmark import Benchmark
+from pages.markdown import head_to_head, machine_text, met_text, paragraphs, points, shape_text, table, times
+from pages.pruning_curves import PICTURE, draw, panels_of
+from pages.pruning_figures import TOOLS, Row, measured_cases
 
 # figure: (label, format, whether its goal is a floor)
 _GOALS = {
@@ -34,14 +30,14 @@ _COLUMNS = {
 }
 
 
-def render(results: dict, picture: str | None = None) -> str:
+def render(results: dict) -> str:
     cases = list(measured_cases(results))
-    parts = list(dict.fromkeys(machine_text(entry) for _, entry, _ in cases))
+    parts = [machine_text(results.values())]
     if goals := [line for case, _, rows in cases for line in _goal_lines(case, rows)]:
         parts += ["### Goals", table(["model", "cut", "figure", "goal", "measured", "met"], goals)]
-    if picture:
-        parts += ["### Curves", f"![Accuracy against measured speed-up, for each model]({picture})"]
-    return "\n\n".join([*parts, *(_section(*each) for each in cases)])
+    if panels_of(results):
+        parts += ["### Curves", f"![Accuracy against measured speed-up, for each model]({PICTURE})"]
+    return paragraphs(*parts, *(_section(*each) for each in cases))
 
 
 def _goal_lines(case: PruningCase, rows: list[Row]) -> list[list[str]]:
@@ -53,24 +49,23 @@ def _goal_lines(case: PruningCase, rows: list[Row]) -> list[list[str]]:
                 met = value >= goal if floor else value <= goal
                 limit = f"{'≥' if floor else '≤'} {form.format(goal)}"
                 lines.append(
-                    [case.title, _cut_text(cut), label, limit, form.format(value), "yes" if met else "**no**"]
+                    [case.source.title, _cut_text(cut), label, limit, form.format(value), met_text(met)]
                 )
     return lines
 
 
 def _section(case: PruningCase, entry: dict, rows: list[Row]) -> str:
-    setting = entry["setting"]
-    timed = f", timed on {' × '.join(map(str, entry['timed_shape']))}" if "timed_shape" in entry else ""
-    long = f", each of {case.fewest_words} words or more," if case.fewest_words else ""
+    setting, words = entry["setting"], case.source.fewest_words
+    timed = f", timed on {shape_text(entry['timed_shape'])}" if "timed_shape" in entry else ""
+    long = f", each of {words} words or more," if words else ""
     text = (
         f"`{setting['model']}`, calibrated on {setting['calibration_samples']} samples{long} of "
         f"`{setting['calibration']}`, evaluated on {entry['rows'][BASELINE]['samples']} of "
         f"`{setting['evaluation']}`{timed}."
     )
     lines = [_cells(*row) for row in rows]
-    return "\n\n".join(
-        [f"### {case.title}", text, table(["cut", "by", "accuracy (change)", *_COLUMNS], lines)]
-    )
+    header = ["cut", "by", "accuracy (change)", *_COLUMNS]
+    return paragraphs(f"### {case.source.title}", text, table(header, lines))
 
 
 def _cells(cut: Cut, figures: dict) -> list[str]:
@@ -93,18 +88,33 @@ def _cut_text(cut: Cut) -> str:
     return f"{text}, then {cut.weights}" if cut.weights else text
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--results", type=Path, default=RESULTS)
-    parser.add_argument("--page", type=Path, default=ROOT / "docs" / "pruning-benchmarks.md")
-    parser.add_argument("--picture", default="pruning-curves.svg", help="a file name, beside the page")
-    arguments = parser.parse_args()
-    if not arguments.results.is_file():
-        parser.error(f"there is no file {arguments.results}; pruning.py writes it")
-    results = json.loads(arguments.results.read_text())
-    drawn = draw(results, arguments.page.parent / arguments.picture)
-    write_results(arguments.page, _START, render(results, arguments.picture if drawn else None))
+def summarize(results: dict) -> str:
+    lines = []
+    for case, _, rows in measured_cases(results):
+        built = {cut.name: figures for cut, figures in rows}
+        for cut, ours in rows:
+            if cut.tool == "halka" and (theirs := built.get(cut.by_peer.name)):
+                lines.append(
+                    [
+                        f"{case.source.title}, {_cut_text(cut)}",
+                        TOOLS[cut.by_peer.tool],
+                        times(theirs["ms"] / ours["ms"]) if "ms" in theirs and "ms" in ours else "",
+                        times(theirs["bytes"] / ours["bytes"]),
+                        points(ours["quality"] - theirs["quality"]),
+                        times(theirs["seconds"] / ours["seconds"]),
+                    ]
+                )
+    header = ["model and cut", "peer", "speed", "size", "accuracy", "time to prune"]
+    return head_to_head(header, lines, results.values())
 
 
-if __name__ == "__main__":
-    main()
+BENCHMARK = Benchmark(
+    "Pruning",
+    "At equal FLOPs or equal zeros, with no training, and timed in ONNX Runtime. halka refits what remains "
+    "on unlabelled samples; the peers repair nothing, and expect fine-tuning to follow.",
+    RESULTS / "pruning.json",
+    "pruning-benchmarks.md",
+    render,
+    summarize,
+    draw,
+)

@@ -1,11 +1,10 @@
-"""Write the results of training.py into docs/training-benchmarks.md."""
+"""Training beside Brevitas."""
 
-import json
+from records import RESULTS
 
-from tables import ROOT, machine_text, table, write_results
+from pages.benchmark import Benchmark
+from pages.markdown import head_to_head, machine_text, met_text, paragraphs, points, shape_text, table, times
 
-RESULTS = ROOT / "benchmarks" / "results" / "training.json"
-_START = "<!-- results: written by benchmarks/training_tables.py -->"
 _MOST_COST = 1.6
 
 
@@ -16,15 +15,13 @@ def render(results: dict) -> str:
         ("DistilBERT SST-2", texts, _distilbert),
         ("The cost of a step", [results["cost"]] if "cost" in results else [], _cost),
     ]
-    return "\n\n".join(
-        "\n\n".join([f"### {title}", *dict.fromkeys(map(machine_text, entries)), section(entries)])
-        for title, entries, section in sections
-        if entries
+    return paragraphs(
+        *(
+            paragraphs(f"### {title}", machine_text(entries), section(entries))
+            for title, entries, section in sections
+            if entries
+        )
     )
-
-
-def _met(met: bool) -> str:
-    return "yes" if met else "**no**"
 
 
 def _fashion(entries: list[dict]) -> str:
@@ -34,7 +31,7 @@ def _fashion(entries: list[dict]) -> str:
             "{} and {}".format(*row["bits"]),
             *(f"{row[key]:.2f} ({row[key] - fp32:+.2f})" for key in ("before", "halka", "brevitas")),
             f"falls ≤ {row['allowed']}",
-            _met(fp32 - row["halka"] <= row["allowed"]),
+            met_text(fp32 - row["halka"] <= row["allowed"]),
         ]
         for row in rows
     ]
@@ -59,7 +56,7 @@ def _distilbert(entries: list[dict]) -> str:
                 *(f"{x:.2f}" for x in (before["quality"], after["quality"], after["agreement"])),
                 f"{entry['bytes'] / 1e6:.1f}",
                 f"≥ {entry['goal']}",
-                _met(after["quality"] >= entry["goal"]),
+                met_text(after["quality"] >= entry["goal"]),
             ]
         )
     header = ["cut", "minutes", "steps", "untrained", "**trained**", "agreement", "MB", "goal", "met"]
@@ -70,16 +67,41 @@ def _cost(entries: list[dict]) -> str:
     lines = [
         [
             row["model"],
-            " × ".join(map(str, row["shape"])),
+            shape_text(row["shape"]),
             f"{row['float']:.0f}",
             *(f"{row[key] / row['float']:.2f}×" if key in row else "" for key in ("halka", "brevitas")),
             f"≤ {_MOST_COST}×",
-            _met(row["halka"] <= _MOST_COST * row["float"]),
+            met_text(row["halka"] <= _MOST_COST * row["float"]),
         ]
         for row in entries[0]["rows"]
     ]
     return table(["model", "batch", "float step, ms", "**halka**", "Brevitas", "goal", "met"], lines)
 
 
-if __name__ == "__main__":
-    write_results(ROOT / "docs" / "training-benchmarks.md", _START, render(json.loads(RESULTS.read_text())))
+def summarize(results: dict) -> str:
+    entries = {name: results[name] for name in ("fashion", "cost") if name in results}
+    rows = [
+        [
+            "Fashion-MNIST, {}-bit weights and {}-bit activations".format(*row["bits"]),
+            "Brevitas",
+            points(row["halka"] - row["brevitas"]),
+        ]
+        for row in entries.get("fashion", {}).get("rows", ())
+    ]
+    rows += [
+        [f"a step of {row['model']}", "Brevitas", "", times(row["brevitas"] / row["halka"])]
+        for row in entries.get("cost", {}).get("rows", ())
+        if "brevitas" in row
+    ]
+    return head_to_head(["case", "peer", "accuracy", "speed"], rows, entries.values())
+
+
+BENCHMARK = Benchmark(
+    "Training",
+    "Quantization-aware training of a small CNN, from the same weights and for the same steps, with one "
+    "seed. Distilling a pruned DistilBERT has no peer, and gains little in minutes on a CPU.",
+    RESULTS / "training.json",
+    "training-benchmarks.md",
+    render,
+    summarize,
+)

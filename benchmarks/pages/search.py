@@ -1,24 +1,33 @@
-"""Write the results of search.py into docs/search-benchmarks.md, between its two markers."""
+"""The budget search beside the fastest quantizer."""
 
-import json
-
+from records import RESULTS
 from search_cases import MAX_DROP, SEARCHES
-from tables import LABELS, ROOT, machine_text, table, write_results
 
-START = "<!-- results: written by benchmarks/search_tables.py -->"
+from pages.benchmark import Benchmark
+from pages.int8 import LABELS
+from pages.markdown import head_to_head, machine_text, paragraphs, points, table, times
+
 _MOST_MEMORY = 8e9
 
 
 def render(results: dict) -> str:
-    entries = {name: results[name] for name in SEARCHES if name in results}
+    entries = _in_order(results)
     header = ["model", "speed ÷ fastest peer's", "times smaller", "drop where it chose", "unseen"]
     header += ["minutes, of the limit", "on threads", "GB"]
-    parts = [*dict.fromkeys(map(machine_text, entries.values()))]
-    parts.append(table(header, [_goals(name, entry) for name, entry in entries.items()]))
-    return "\n\n".join([*parts, *(_section(name, entry) for name, entry in entries.items())])
+    goals = table(header, [_goals(name, entry) for name, entry in entries.items()])
+    sections = (_section(name, entry) for name, entry in entries.items())
+    return paragraphs(machine_text(entries.values()), goals, *sections)
 
 
-def fastest_peer(methods: dict) -> tuple[str, bool]:
+def _in_order(results: dict) -> dict:
+    return {name: results[name] for name in SEARCHES if name in results}
+
+
+def _drop(entry: dict) -> float:
+    return entry["search"]["rungs"][entry["search"]["chosen"]]["drop"]["value"]
+
+
+def _fastest_peer(methods: dict) -> tuple[str, bool]:
     """And whether it is within the budget. If none is, the fastest all the same."""
     peers = [name for name in methods if name not in ("halka", "fp32")]
     within = [name for name in peers if methods[name]["drop"] <= MAX_DROP]
@@ -31,10 +40,10 @@ def _against(text: str, met: bool, goal: str) -> str:
 
 def _goals(name: str, entry: dict) -> list[str]:
     case, methods, unseen = SEARCHES[name], entry["methods"], entry["unseen"]
-    peer, within = fastest_peer(methods)
+    peer, within = _fastest_peer(methods)
     speed = methods[peer]["ms"] / methods["halka"]["ms"]
     smaller = methods["fp32"]["bytes"] / methods["halka"]["bytes"]
-    drop = entry["search"]["rungs"][entry["search"]["chosen"]]["drop"]["value"]
+    drop = _drop(entry)
     fresh = f"{unseen['agreement']:.1f}% agree"
     if "quality" in unseen:
         lost = unseen["fp32_quality"] - unseen["quality"]
@@ -75,17 +84,41 @@ def _section(name: str, entry: dict) -> str:
     header = ["rung", "MB", "speed-up (predicted)", "drop (95% interval)", "agreement", "passed"]
     phases = sorted(search["seconds"].items(), key=lambda phase: -phase[1])
     spent = ", ".join(f"{phase} {seconds:.0f}" for phase, seconds in phases)
-    return "\n\n".join(
-        [
-            f"### {SEARCHES[name].title}",
-            f"**halka {methods['halka']['ms']:.1f} ms**; {peers}.",
-            table(header, rows),
-            f"{entry['samples']:,} samples chose, {entry['unseen']['samples']:,} were unseen. Seconds: "
-            + f"{spent}.",
-        ]
+    return paragraphs(
+        f"### {SEARCHES[name].title}",
+        f"**halka {methods['halka']['ms']:.1f} ms**; {peers}.",
+        table(header, rows),
+        f"{entry['samples']:,} samples chose, {entry['unseen']['samples']:,} were unseen. Seconds: {spent}.",
     )
 
 
-if __name__ == "__main__":
-    found = json.loads((ROOT / "benchmarks" / "results" / "search.json").read_text())
-    write_results(ROOT / "docs" / "search-benchmarks.md", START, render(found))
+def summarize(results: dict) -> str:
+    rows = []
+    for name, entry in _in_order(results).items():
+        methods = entry["methods"]
+        peer, within = _fastest_peer(methods)
+        theirs, ours = methods[peer], methods["halka"]
+        rows.append(
+            [
+                SEARCHES[name].title,
+                LABELS[peer] + " (over the budget)" * (not within),
+                times(theirs["ms"] / ours["ms"]),
+                times(theirs["bytes"] / ours["bytes"]),
+                points(theirs["drop"] - _drop(entry)),
+                times(theirs["seconds"] / entry["seconds"]),
+            ]
+        )
+    header = ["model", "peer", "speed", "size", "accuracy", "time to build"]
+    return head_to_head(header, rows, results.values())
+
+
+BENCHMARK = Benchmark(
+    "Under a budget",
+    f"`halka compress --max-drop {MAX_DROP}` beside the fastest of ONNX Runtime's quantizer and NNCF that is "
+    "within the same budget, at batch 1. Accuracy is on the data that the search chose by, which flatters "
+    "halka; ViT's peers had only a part of it.",
+    RESULTS / "search.json",
+    "search-benchmarks.md",
+    render,
+    summarize,
+)

@@ -4,7 +4,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from pruning_cases import BASELINE
-from pruning_figures import TOOLS, Row, measured_cases
+
+from pages.pictures import drawing
+from pages.pruning_figures import TOOLS, Row, measured_cases
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -12,40 +14,37 @@ if TYPE_CHECKING:
 # tool: (colour, marker, how far above a point its label is)
 _STYLES = {"halka": ("#0072b2", "o", 7), "torch-pruning": ("#d55e00", "s", -14)}
 _COLUMNS = 2
+PICTURE = "pruning-curves.svg"
 
 
-def draw(results: dict, path: Path) -> bool:
-    """Returns False, and writes nothing, if no structured cut has been timed."""
-    import matplotlib
-    from matplotlib.figure import Figure
-
-    panels = {
-        case.title: [(cut, figures) for cut, figures in rows if "speedup" in figures]
+def panels_of(results: dict) -> dict[str, list[Row]]:
+    """The timed rows of each model that has a timed structured cut."""
+    return {
+        case.source.title: [(cut, figures) for cut, figures in rows if "speedup" in figures]
         for case, _, rows in measured_cases(results)
         if any(cut.keep_flops and "speedup" in figures for cut, figures in rows)
     }
-    if not panels:
-        return False
+
+
+def draw(results: dict, folder: Path) -> None:
+    if not (panels := panels_of(results)):
+        return
     columns, lines = min(_COLUMNS, len(panels)), -(-len(panels) // _COLUMNS)
-    figure = Figure((4.6 * columns, 3.3 * lines + 0.4), layout="constrained")
-    figure.get_layout_engine().set(hspace=0.08, wspace=0.05)
-    legend = {}
-    for index, (title, rows) in enumerate(panels.items(), 1):
-        axes = figure.add_subplot(lines, columns, index, title=title)
-        _draw_panel(axes, rows)
-        legend |= {label: line for line, label in zip(*axes.get_legend_handles_labels(), strict=True)}
-    figure.legend(
-        legend.values(),
-        legend,
-        loc="outside lower center",
-        ncols=len(legend),
-        frameon=False,
-        title="Each point is labelled with the share of FLOPs kept",
-    )
-    # With no date and fixed ids, the same results give the same file.
-    with matplotlib.rc_context({"svg.hashsalt": "halka"}):
-        figure.savefig(path, metadata={"Date": None})
-    return True
+    with drawing(folder / PICTURE, 4.6 * columns, 3.3 * lines + 0.4) as figure:
+        figure.get_layout_engine().set(hspace=0.08, wspace=0.05)
+        legend = {}
+        for index, (title, rows) in enumerate(panels.items(), 1):
+            axes = figure.add_subplot(lines, columns, index, title=title)
+            _draw_panel(axes, rows)
+            legend |= {label: line for line, label in zip(*axes.get_legend_handles_labels(), strict=True)}
+        figure.legend(
+            legend.values(),
+            legend,
+            loc="outside lower center",
+            ncols=len(legend),
+            frameon=False,
+            title="Each point is labelled with the share of FLOPs kept",
+        )
 
 
 def _draw_panel(axes: "Axes", rows: list[Row]) -> None:

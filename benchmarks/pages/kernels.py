@@ -1,0 +1,114 @@
+"""The CPU kernels beside PyTorch's and ONNX Runtime's."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+from cases import CASES
+from records import RESULTS
+
+from pages.benchmark import Benchmark
+from pages.markdown import counted, head_to_head, machine_text, paragraphs, points, table, times
+from pages.pictures import drawing
+
+PEERS = {"onnxruntime": "ONNX Runtime int8", "pytorch": "PyTorch fp32", "torch.sparse": "`torch.sparse`"}
+# halka's layer, the peer, and how many times as fast it should be
+GOALS = [
+    ("1x4 int8 80%", "onnxruntime", 2.5),
+    ("fp32 90%", "pytorch", 2.5),
+    ("fp32 90%", "torch.sparse", 1.8),
+    ("dense int8", "onnxruntime", 0.8),
+    ("4-bit", "pytorch", 4),
+    ("8-bit", "pytorch", None),
+]
+MODEL_GOALS = [
+    ("distilbert", "dense int8", "quantize_dynamic", "`quantize_dynamic`", 1),
+    ("distilbert", "1x4 int8 80%", "onnxruntime", "ONNX Runtime's best int8", 1.5),
+    ("resnet18", "fp32 70%", "pytorch folded", "PyTorch fp32, folded", 1.3),
+]
+_CURVES = {"int8": "int8, 1×4 blocks", "fp32": "fp32, single weights", "2:4": "fp32, 2:4"}
+
+
+class _Race(NamedTuple):
+    title: str
+    ms: float
+    peer: str
+    peer_ms: float
+    goal: float | None
+
+    def cells(self) -> list[str]:
+        speed = self.peer_ms / self.ms
+        goal = f"{self.goal}{' (missed)' * (speed < self.goal)}" if self.goal else ""
+        return [self.title, f"{self.ms:.3g}", self.peer, f"{self.peer_ms:.3g}", f"**{speed:.2f}**", goal]
+
+
+def _layers(results: dict) -> Iterator[tuple[_Race, float]]:
+    """Each with halka's share of the peak."""
+    for ours, peer, goal in GOALS:
+        for shape, found in results["layers"].items():
+            if ours in (ms := found["ms"]):
+                yield _Race(f"{shape}, {ours}", ms[ours], PEERS[peer], ms[peer], goal), found["share"][ours]
+
+
+def _models(results: dict) -> Iterator[tuple[_Race, list[float]]]:
+    """Each side in its fastest variant, with the accuracies of halka, the peer and fp32."""
+    for name, ours, peer, title, goal in MODEL_GOALS:
+        ms, scores = results["models"][name], results["build"][name]
+        mine, theirs = (min((key for key in ms if key.startswith(x)), key=ms.get) for x in (ours, peer))
+        accuracies = [scores.get(key, scores["pytorch"])["quality"] for key in (ours, theirs, "pytorch")]
+        yield _Race(f"{CASES[name].title}, {mine}", ms[mine], title, ms[theirs], goal), accuracies
+
+
+def render(results: dict) -> str:
+    header = ["ms", "peer", "its ms", "times as fast", "goal"]
+    layers = [[*race.cells(), f"{share:.0%}"] for race, share in _layers(results)]
+    models = [[*race.cells(), *(f"{x:.2f}" for x in accuracies)] for race, accuracies in _models(results)]
+    peaks, reads = (results["layers"][shape]["peak"] for shape in ("768→3072", "4096→4096"))
+    return paragraphs(
+        f"{machine_text([results])} Its best instruction set is `{results['isa']}`.",
+        "## Layers",
+        "128 tokens, but one for 4096→4096.",
+        table(["layer", *header, "share of peak"], layers),
+        f"The peaks are {peaks['fp32']:.0f} billion products a second in fp32 and "
+        f"{peaks['int8']:.0f} billion in int8. For one token, the peak is reading the weights, at "
+        f"{reads['4-bit']:.0f} and {reads['8-bit']:.0f} GB/s.",
+        "## Models",
+        table(["model", *header, "accuracy", "the peer's", "fp32's"], models),
+    )
+
+
+def summarize(results: dict) -> str:
+    rows = [
+        [race.title, race.peer, times(race.peer_ms / race.ms), points(ours - theirs)]
+        for race, (ours, theirs, _) in _models(results)
+    ]
+    rows += [[race.title, race.peer, times(race.peer_ms / race.ms)] for race, _ in _layers(results)]
+    return head_to_head(["model or layer", "peer", "speed", "accuracy"], rows, [results])
+
+
+def draw(results: dict, folder: Path) -> None:
+    curves = results["curves"]
+    with drawing(folder / "kernel-curves.svg", 11, 3) as figure:
+        panels = figure.subplots(1, len(curves), sharey=True)
+        for axes, (tokens, speeds) in zip(panels, curves.items(), strict=True):
+            for kind, label in _CURVES.items():
+                line = [(100 * float(key.split()[1]), x) for key, x in speeds.items() if key.startswith(kind)]
+                axes.plot(*zip(*line, strict=True), "o-", markersize=4, label=label)
+            axes.axhline(1, color="grey", linewidth=0.8)
+            axes.set(title=counted(int(tokens), "token"), xlabel="zeros (%)", yscale="log")
+            axes.set_yticks([0.5, 1, 2, 4, 8, 16], ["0.5", "1", "2", "4", "8", "16"])
+            axes.minorticks_off()
+        panels[0].set_ylabel("speed ÷ PyTorch fp32, 768→3072")
+        panels[0].legend(frameon=False)
+
+
+BENCHMARK = Benchmark(
+    "Kernels",
+    "Compressed modules inside PyTorch, timed as whole calls. Layers are named by their inputs and outputs, "
+    "and a percentage is their zeros.",
+    RESULTS / "kernels.json",
+    "kernel-benchmarks.md",
+    render,
+    summarize,
+    draw,
+)
