@@ -1,0 +1,105 @@
+"""Output folders as the first release wrote them. Never write a fixture again: add another beside it.
+
+Each folder also has case.safetensors: its input after preprocessing, and the compressed module's output.
+"""
+
+import json
+import shutil
+from itertools import pairwise
+from pathlib import Path
+
+import pytest
+import torch
+import yaml
+from safetensors.torch import load_file
+from support import mlp, relative_error, run
+from typer.testing import CliRunner
+
+import halka
+from halka.cli import app
+from halka.cli.subjects import open_subject
+from halka.layers import ledger_of, stores_of
+from halka.report.html import render_html
+from halka.spec import Draw, FinetuneStep, PruneStep, QuantizeStep
+
+FIXTURES = Path(__file__).parent / "fixtures"
+FOLDERS = FIXTURES / "folder-v1"
+INPUTS = {
+    "search": FOLDERS / "rows.npy",  # a module made in Python, searched for ONNX
+    "timm": FOLDERS / "picture.png",  # ONNX, with a captured graph and 8-bit inputs and outputs
+    "embedding": "the film is very good .",  # the target torch, with cuts, training and sparse int8 layers
+    "vit": FOLDERS / "picture.png",  # the target torch, with transformers' image processor
+}
+RECIPES = sorted([*FIXTURES.glob("recipe-*.yaml"), *FIXTURES.rglob("recipe.yaml")])
+REPORTS = sorted([*FIXTURES.glob("report-*.json"), *FIXTURES.rglob("report.json")])
+
+
+def name_of(path):
+    return path.relative_to(FIXTURES).as_posix()
+
+
+def leaves(value, path=()):
+    """Each plain value in JSON data, by its keys and positions."""
+    if not isinstance(value, dict | list):
+        return {path: value}
+    items = value.items() if isinstance(value, dict) else enumerate(value)
+    return {place: leaf for key, item in items for place, leaf in leaves(item, (*path, key)).items()}
+
+
+@pytest.mark.parametrize("name", INPUTS)
+def test_a_folder_prepares_its_input_and_both_its_files_answer_as_they_did(name):
+    folder, inputs = FOLDERS / name, load_file(FOLDERS / name / "case.safetensors")
+    output, task = inputs.pop("output"), open_subject(str(folder), trust=False)
+    torch.testing.assert_close(task.encode([str(INPUTS[name])]), inputs, rtol=0, atol=0.02)
+    checkpoint = halka.load(folder, mlp(16, 192, 4) if name == "search" else None)
+    for model in (task.model, checkpoint):
+        # Another CPU may tip an activation to the next code.
+        assert relative_error(run(model, inputs), output) < 0.03
+    assert ledger_of(checkpoint).recipe == halka.Recipe.load(folder / "recipe.yaml").to_dict()
+
+
+def test_sparse_int8_layers_keep_their_blocks_of_zeros():
+    (block,) = halka.load(FOLDERS / "embedding").encoder.encoder.layer
+    query = block.attention.self.query
+    kept = stores_of(query)["weight"].matrix.kept().view(-1, 4)
+    assert kept.float().mean() == 0.25 and torch.equal(kept.all(1), kept.any(1))
+    assert (query.store.format.name, query.input_quantizer.mode) == ("int8", "dynamic")
+    assert block.intermediate.dense.out_features == 16
+
+
+@pytest.mark.parametrize("path", REPORTS, ids=name_of)
+def test_a_report_opens_with_nothing_lost(path):
+    report = halka.Report.load(path)
+    assert leaves(json.loads(path.read_bytes())).items() <= leaves(json.loads(report.to_json())).items()
+    assert report.model in str(report)
+
+
+def test_a_stored_search_is_shown_with_its_rungs_and_details():
+    report = halka.Report.load(FOLDERS / "search")
+    page = render_html(report)
+    assert len(report.search.rungs) > 1 and all(rung.summary in page for rung in report.search.rungs)
+    assert report.details.layers["0"].original_width == (16, 192) and "InferenceSession" in page
+
+
+@pytest.mark.parametrize("path", sorted(FOLDERS.glob("*/recipe.yaml")), ids=name_of)
+def test_a_recipe_that_halka_wrote_opens_with_nothing_lost(path):
+    stored = yaml.safe_load(path.read_bytes())
+    assert leaves(stored).items() <= leaves(halka.Recipe.load(path).to_dict()).items()
+
+
+def test_every_key_of_a_recipe_is_in_a_stored_one():
+    found = {
+        (kind, key)
+        for path in RECIPES
+        for place in leaves(halka.Recipe.load(path).to_dict())
+        for kind, key in pairwise(place)
+    }
+    kinds = {"draw": Draw, "prune": PruneStep, "finetune": FinetuneStep, "quantize": QuantizeStep}
+    assert {(kind, key) for kind, step in kinds.items() for key in step.model_fields} - found == set()
+
+
+def test_a_task_file_of_a_later_version_is_refused(tmp_path):
+    file = shutil.copytree(FOLDERS / "search", tmp_path / "out") / "halka_task.json"
+    file.write_text(json.dumps(json.loads(file.read_text()) | {"version": 99}))
+    result = CliRunner().invoke(app, ["predict", str(file.parent), str(INPUTS["search"])])
+    assert result.exit_code == 1 and "newer halka" in result.stderr
