@@ -50,6 +50,11 @@ def brief(error: BaseException) -> str:
     return f"{type(error).__name__}: {lines[0][:300]}" if lines else type(error).__name__
 
 
+def reason(error: BaseException) -> str:
+    """All of halka's own message, or one line of another's."""
+    return str(error) if isinstance(error, HalkaError) else brief(error)
+
+
 def require(module: str, extra: str) -> ModuleType:
     """Import an optional dependency, or name the extra that brings it."""
     try:

@@ -59,11 +59,11 @@ def digits() -> tuple[Batches, Batches]:
     images = torch.tensor(source.images, dtype=torch.float32)[order, None] / 16
     images = F.interpolate(images, size=SIDE, mode="bilinear")
     labels = torch.tensor(source.target, dtype=torch.long)[order]
-    train, test = (
+    training, test = (
         list(zip(images[part].split(_BATCH), labels[part].split(_BATCH), strict=True))
         for part in (slice(_TEST_SAMPLES, None), slice(_TEST_SAMPLES))
     )
-    return train, test
+    return training, test
 
 
 def train(model: nn.Module, batches: Batches) -> None:

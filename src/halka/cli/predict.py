@@ -60,12 +60,8 @@ def _first_output(task: Task, inputs: dict[str, Tensor]) -> Tensor:
 
 
 def _classes(task: Task, inputs: dict[str, Tensor]) -> Iterator[Prediction]:
-    if len(task.labels or ()) < 2:  # one output is a score
-        yield from _values(task, inputs)
-        return
-    independent = (task.config or {}).get("problem_type") == "multi_label_classification"
     for logits in _first_output(task, inputs):
-        top = (logits.sigmoid() if independent else logits.softmax(-1)).topk(min(_TOP_CLASSES, len(logits)))
+        top = logits.softmax(-1).topk(min(_TOP_CLASSES, len(logits)))
         classes = [
             {"label": (task.labels or [])[index], "index": index, "probability": probability}
             for probability, index in zip(top.values.tolist(), top.indices.tolist(), strict=True)

@@ -65,7 +65,8 @@ def run_recipe(
     recipe = restricted(Recipe.load(recipe), model, layers, skip)
     if exportable:
         check_recipe(recipe, runtime)
-    check_block_recipe(recipe, runtime, exportable)
+    else:
+        check_block_recipe(recipe, runtime, exportable=False)
     if recipe.needs_data and data is None:
         raise DataError("Training needs data." if recipe.training else _NEEDS_DATA)
     if lessons.loss is None and any(step.loss == "custom" for step in recipe.training):

@@ -13,7 +13,7 @@ from torch import Tensor
 from halka.calibration import Batch
 from halka.errors import HalkaError
 from halka.tasks import Task
-from halka.tasks.metrics import Outputs, class_ids, label_of
+from halka.tasks.metrics import Outputs, class_ids, finite, label_of, scored_first
 from halka.tasks.processors import TOKENS, ImageProcessor, TimmTransform
 
 MOST = 12
@@ -51,11 +51,11 @@ class Changes:
         self._seen = 0
         self._kept: list[tuple[float, ChangedSample]] = []
 
-    def add(self, batch: Batch, outputs: Outputs, reference: Outputs | None = None) -> None:
+    def add(self, batch: Batch, outputs: Outputs, reference: Outputs) -> None:
         first, self._seen = self._seen + 1, self._seen + batch.size
         if not outputs or not reference:
             return
-        new, old = _scored(outputs), _scored(reference)
+        new, old = (finite(scored_first(side)[0]) for side in (outputs, reference))
         if new.shape != old.shape or not new.numel() or new.shape[:1] != (batch.size,):
             return
         for size, row, describe in sorted(self._candidates(batch, new, old), key=lambda each: -each[0]):
@@ -144,11 +144,6 @@ class Changes:
             if undone.min() > -0.1 and undone.max() < 1.1:
                 return undone.clamp(0, 1)
         return (x - x.min()) / (x.max() - x.min()).clamp(min=1e-12)
-
-
-def _scored(outputs: Outputs) -> Tensor:
-    first = outputs["logits"] if "logits" in outputs else next(iter(outputs.values()))
-    return first.detach().cpu().float().nan_to_num(0.0, 1e15, -1e15)
 
 
 def _answers(

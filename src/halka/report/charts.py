@@ -57,9 +57,8 @@ def _svg(axes: Axes, key: str, description: str) -> Markup:
     blank = dict.fromkeys(("Creator", "Date", "Format", "Type"))
     axes.figure.savefig(buffer, format="svg", transparent=True, metadata=blank)  # type: ignore[union-attr]
     box, body = re.split(r'<svg[^>]*viewBox="([^"]*)"[^>]*>', buffer.getvalue())[1:]
-    body = re.sub(
-        r'<style.*?</style>|(?<=<g) id="[^"]*"', "", body, flags=re.DOTALL
-    )  # a style would be global
+    # A style would hold for the whole page.
+    body = re.sub(r'<style.*?</style>|(?<=<g) id="[^"]*"', "", body, flags=re.DOTALL)
     body = re.sub(r'( id="|href="#|url\(#)', rf"\g<1>{key}-", re.sub(r"\s+", " ", body))
     return Markup('<svg viewBox="{}" role="img" aria-label="{}">').format(box, description) + Markup(body)
 

@@ -9,7 +9,7 @@ from pydantic import BaseModel
 from torch import nn
 
 from halka.calibration import Batch
-from halka.errors import HalkaError, brief
+from halka.errors import reason
 from halka.graph import without_cache
 from halka.layers import ledger_of, make_plain, stores_of, working_copy
 from halka.progress import stage
@@ -106,9 +106,7 @@ def _noting(details: Details, what: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:  # a detail is not worth losing a finished compression for
-        details.notes.append(
-            f"{what} are missing ({error if isinstance(error, HalkaError) else brief(error)})."
-        )
+        details.notes.append(f"{what} are missing ({reason(error)}).")
 
 
 def _width(layer: nn.Module) -> tuple[int, int] | None:

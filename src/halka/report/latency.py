@@ -10,6 +10,7 @@ from halka.report.schema import Latency
 ROUNDS = 9
 _TURN_SECONDS = 0.1
 _TURN_CALLS = 20
+_IDLE_SECONDS, _IDLE_TRIES = 0.01, 50
 
 
 def time_calls(calls: Sequence[Callable[[], object]], rounds: int = ROUNDS) -> list[Latency]:
@@ -33,14 +34,14 @@ def _turn(call: Callable[[], object]) -> float:
     return median(times)
 
 
-def wait_until_idle(patience: float = 0.5, step: float = 0.01) -> None:
+def wait_until_idle() -> None:
     """Wait until this process stops using the CPU.
 
     After a call, a runtime's worker threads spin for a while, and would take cores from the next
     model. Switching that off instead would time a session that users don't run.
     """
-    for _ in range(round(patience / step)):
+    for _ in range(_IDLE_TRIES):
         before = time.process_time()
-        time.sleep(step)
-        if time.process_time() - before < step / 10:
+        time.sleep(_IDLE_SECONDS)
+        if time.process_time() - before < _IDLE_SECONDS / 10:
             return

@@ -7,7 +7,7 @@ import numpy as np
 from torch import nn
 
 from halka.calibration import Batch, count_flops
-from halka.errors import HalkaError, brief
+from halka.errors import reason
 from halka.graph import ChannelGroup
 from halka.layers import Edit, LayerSummary, make_plain, summarize, working_copy
 from halka.progress import stage
@@ -37,8 +37,7 @@ def summarize_groups(
         with stage("Finding the prunable groups"), inferring(model):
             groups = survey_groups(model, batch)
     except Exception as error:  # a listing is not worth losing a finished compression for
-        why = error if isinstance(error, HalkaError) else brief(error)
-        return None, [f"The prunable groups are not known: the graph was not captured ({why})."]
+        return None, [f"The prunable groups are not known: the graph was not captured ({reason(error)})."]
     summaries = [
         GroupSummary(
             kind=group.kind,

@@ -6,7 +6,7 @@ from halka.calibration import Batch
 from halka.errors import HalkaError
 from halka.targets.runtime import Preparation, Runner
 from halka.tasks import Task
-from halka.tasks.processors import TOKENS, ImageProcessor, TimmTransform, Tokenizer
+from halka.tasks.processors import SQUARE, TOKENS, ImageProcessor, TimmTransform, Tokenizer
 
 _TEXT = "Your text here."
 
@@ -16,7 +16,7 @@ def usage_lines(task: Task, runner: Runner, batch: Batch) -> str:
     prepared, ending = None, []
     with suppress(HalkaError):  # a model made in Python may have no preprocessing that halka can find
         prepared = _text(task, runner) or _image(task, runner)
-    if task.kind.endswith("classification") and len(task.labels or ()) > 1:
+    if task.kind.endswith("classification"):
         ending = ["answer = output.argmax(-1)  # the number of the class"]
     elif task.kind == "causal-lm":
         ending = ["next_token = output[:, -1].argmax(-1)"]
@@ -53,7 +53,7 @@ def _image(task: Task, runner: Runner) -> Preparation | None:
     given = task.prepare([Image.new("RGB", (64, 64))])
     runner(Batch(given))
     if isinstance(processor, TimmTransform):
-        config = {key: tuple(x) if isinstance(x, list) else x for key, x in processor.config.items()}
+        config = processor.arguments
         lines = [
             "transform = create_transform(",
             *(f"    {key}={value!r}," for key, value in config.items()),
@@ -64,7 +64,7 @@ def _image(task: Task, runner: Runner) -> Preparation | None:
         return Preparation(imports, lines, dict.fromkeys(given, "transform(image)[None].numpy()"))
     lines = [
         "processor = AutoImageProcessor.from_pretrained('.')",
-        "image = Image.open('photo.jpg').convert('RGB')" + ".resize((800, 800))" * processor.keeps_shape,
+        "image = Image.open('photo.jpg').convert('RGB')" + f".resize({SQUARE})" * processor.keeps_shape,
         "pixels = processor(images=[image], return_tensors='np')",
     ]
     inputs = {key: f"pixels[{key!r}]" for key in given if key != "decoder_input_ids"}

@@ -10,7 +10,7 @@ from torch import nn
 
 from halka.decoders import Decoder, check_family
 from halka.errors import ModelError, require
-from halka.tasks.loading import hf_task, is_output_folder, load_task, locate, task_for
+from halka.tasks.loading import hf_task, is_output_folder, load_task, locate, task_for, title_of
 from halka.tasks.models import hf, hub
 from halka.tasks.processors import Tokenizer, load_tokenizer
 from halka.tasks.task import Task
@@ -38,7 +38,7 @@ def open_decoder(
         if not whole and (files := _shards(folder)):
             model = _hollow(folder, name, architecture)
             task = hf_task(model, model, folder, trust)
-            task.name = folder.resolve().name if os.path.isdir(os.path.expanduser(name)) else name
+            task.name = title_of(name)
             return with_literal_tokenizer(task, folder), Decoder(model, files, device)
     task = load_task(name, trust=trust)
     return with_literal_tokenizer(task, folder or ""), Decoder(task.model, None, device)

@@ -32,13 +32,19 @@ def load_task(source: str | os.PathLike[str], *, trust: bool = False) -> Task:
     path = Path(os.path.expanduser(name))
     if folder := locate(name, trust):
         task = _from_folder(folder, name, trust)
-        task.name = path.resolve().name if os.path.isdir(path) else name
+        task.name = title_of(name)
     elif os.path.isfile(path):
         task = task_for(own.load_file(path, trust))
         task.name = path.name
     else:
         task = _from_function(name)
     return task
+
+
+def title_of(name: str) -> str:
+    """What a report calls a hub model or a folder."""
+    path = Path(os.path.expanduser(name))
+    return path.resolve().name if os.path.isdir(path) else name
 
 
 def locate(name: str, trust: bool, weights: bool = True) -> Path | None:
@@ -143,7 +149,6 @@ def _from_folder(folder: Path, name: str, trust: bool) -> Task:
             else f"{name} has no config.json of a transformers or timm model. "
             "For a model of your own, give package.module:function."
         )
-    task.name = name
     return task
 
 

@@ -124,11 +124,10 @@ class Tally:
     def _tensors(self, outputs: Outputs) -> list[Tensor]:
         if not outputs:
             raise ModelError("The model returns no tensor, so its quality cannot be measured.")
-        names = sorted(outputs, key=lambda name: name != "logits")  # the first is the one that is scored
-        tensors = [outputs[name].detach().cpu().float() for name in names]
+        tensors = scored_first(outputs)
         if any(tensor.isnan().any() or tensor.isposinf().any() for tensor in tensors):
             self.notes.add("Some outputs on the evaluation data are NaN or infinite.")
-        return [tensor.nan_to_num(0.0, 1e15, -1e15) for tensor in tensors]
+        return list(map(finite, tensors))
 
     def _add_classes(self, logits: list[Tensor], ids: Tensor | None) -> None:
         """logits: [batch, classes] for each model. A negative id marks a sample with no label."""
@@ -149,9 +148,8 @@ class Tally:
         targets = torch.full(shape, -100)
         if ids is not None and ids.shape == shape:
             targets[:, :-1] = ids.cpu().masked_fill(~real, -100)[:, 1:]
-        sums = torch.zeros(
-            shape[0], 3, dtype=torch.float64
-        )  # by sample: the rise in loss, targets, same tokens
+        # By sample: the rise in loss, the targets, and the tokens that are the same.
+        sums = torch.zeros(shape[0], 3, dtype=torch.float64)
         for rows in real.flatten().nonzero()[:, 0].split(max(1, _CHUNK // logits[0].shape[-1])):
             chunks = [side.flatten(0, 1)[rows] for side in logits]
             wanted = targets.flatten()[rows]
@@ -196,6 +194,15 @@ class Tally:
             self._mean("energy", reference.square(), index)
             if index == 0 and output.ndim > 1 and output[:1].numel() > 1:
                 self._mean("cosine", F.cosine_similarity(output.flatten(1), reference.flatten(1)))
+
+
+def scored_first(outputs: Outputs) -> list[Tensor]:
+    return [outputs[name] for name in sorted(outputs, key=lambda name: name != "logits")]
+
+
+def finite(output: Tensor) -> Tensor:
+    """In float32 on the CPU, with values that can be squared."""
+    return output.detach().cpu().float().nan_to_num(0.0, 1e15, -1e15)
 
 
 def label_of(batch: Batch) -> Tensor | None:

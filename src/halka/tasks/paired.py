@@ -33,8 +33,7 @@ class Paired:
         self._parts[new] = self._parts[old]
 
     def value(self, name: str) -> float:
-        rows = torch.cat(self._parts[name])
-        return _figure(name, rows)
+        return _figure(name, torch.cat(self._parts[name]))
 
     def interval(self, name: str, confidence: float = 0.95) -> Interval | None:
         rows = torch.cat(self._parts[name])

@@ -16,6 +16,7 @@ from halka.tasks.dataset import Batch
 from halka.tasks.models.hub import fetch, loading, quiet
 
 TOKENS = "input_ids"
+SQUARE = 800, 800  # for a model that takes images of any shape
 
 
 @dataclass
@@ -93,7 +94,7 @@ class ImageProcessor:
 
     def __call__(self, samples: Sequence[Any], seq_len: int | None = None) -> Batch:
         if self.keeps_shape:  # an exported model has one image size
-            samples = [image.resize((800, 800)) for image in samples]
+            samples = [image.resize(SQUARE) for image in samples]
         return self._run(samples)
 
     def _run(self, images: Sequence[Any]) -> Batch:
@@ -113,11 +114,14 @@ class TimmTransform:
 
     config: dict[str, Any]
 
+    @property
+    def arguments(self) -> dict[str, Any]:
+        return {name: tuple(v) if isinstance(v, list) else v for name, v in self.config.items()}
+
     @cached_property
     def transform(self) -> Any:
         with quiet():
-            config = {name: tuple(v) if isinstance(v, list) else v for name, v in self.config.items()}
-            return require("timm.data", "vision").create_transform(**config)
+            return require("timm.data", "vision").create_transform(**self.arguments)
 
     def __call__(self, samples: Sequence[Any], seq_len: int | None = None) -> Batch:
         channels = self.config["input_size"][0]
@@ -219,7 +223,7 @@ def load_tokenizer(source: str | Path, trust: bool = False, literal: bool = Fals
     return tokenizer
 
 
-def load_image_processor(source: str | Path, trust: bool = False) -> Any:
+def load_image_processor(source: str | Path, trust: bool) -> Any:
     folder = _folder(source, "image processor", trust)
     if not any(folder.glob("*processor_config.json")):
         raise ModelError(f"{source} has no preprocessor_config.json. Add it with processor.save_pretrained.")

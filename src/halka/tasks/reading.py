@@ -9,7 +9,7 @@ import numpy as np
 
 from halka.errors import DataError, require
 from halka.tasks.data import arrays, images
-from halka.tasks.data.cells import NAMES, key, number
+from halka.tasks.data.cells import LABELS, key, number
 from halka.tasks.data.columns import are_words, top_cells
 from halka.tasks.data.labels import Classes, with_indices
 from halka.tasks.data.options import ReadOptions
@@ -80,7 +80,7 @@ def _reader(task: "Task", path: Path, options: ReadOptions) -> Callable[["Task",
     tops = top_cells(table)
     if any(map(images.are_images, tops)):
         return _images
-    labels = {name for rank in NAMES["label"] for name in rank} | {key(options.label_column or "")}
+    labels = LABELS | {key(options.label_column or "")}
     inputs = [cells for name, cells in zip(table.columns, tops, strict=True) if key(name) not in labels]
     words = any(map(are_words, inputs))
     return _texts if task.processor.source and (words or options.text_column) else _numbers

@@ -1,20 +1,16 @@
 """GGUF files for llama.cpp: writing them, running them, and checking that they are the model."""
 
-from halka.targets.gguf.divergence import Comparison
-from halka.targets.gguf.llama_cpp import LlamaCpp, Speed
+from halka.targets.gguf.llama_cpp import LlamaCpp
 from halka.targets.gguf.programs import HOW_TO_INSTALL
 from halka.targets.gguf.settings import check_decoder
 from halka.targets.gguf.tensors import tensor_bytes
-from halka.targets.gguf.verify import Verdict, verify_gguf
+from halka.targets.gguf.verify import verify_gguf
 from halka.targets.gguf.vocabulary import Vocabulary, vocabulary_of
 from halka.targets.gguf.write import file_bytes, write_gguf
 
 __all__ = [
     "HOW_TO_INSTALL",
-    "Comparison",
     "LlamaCpp",
-    "Speed",
-    "Verdict",
     "Vocabulary",
     "check_decoder",
     "file_bytes",

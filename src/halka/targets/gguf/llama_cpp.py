@@ -19,7 +19,7 @@ from halka.progress import track
 from halka.targets.gguf import divergence
 from halka.targets.gguf.divergence import Comparison
 from halka.targets.gguf.header import Header, read_header
-from halka.targets.gguf.programs import HOW_TO_INSTALL, Output, find_folder, run
+from halka.targets.gguf.programs import Output, find_folder, run
 
 Logits = Callable[[Sequence[Tensor], int], Iterable[Tensor]]  # as `Forward.logits`
 
@@ -39,8 +39,6 @@ class Speed:
 @dataclass(frozen=True)
 class LlamaCpp:
     folder: Path
-
-    HOW_TO_INSTALL = HOW_TO_INSTALL
 
     @classmethod
     def find(cls) -> "LlamaCpp | None":

@@ -11,18 +11,18 @@ from typing import Any
 import numpy as np
 
 from halka.errors import DataError, brief
-from halka.tasks.data.cells import NAMES, ROW_NUMBERS, key, listing, number, text
+from halka.tasks.data.cells import LABELS, ROW_NUMBERS, key, listing, number, text
 from halka.tasks.data.columns import are_words, find_column, top_cells
 from halka.tasks.data.options import MAX_BINARY_BYTES, ReadOptions, check_size
 from halka.tasks.data.samples import Samples, sample, spread
 from halka.tasks.data.tables import Table
 
 SUFFIXES = {".npy", ".npz"}
-_LABELS = {name for rank in NAMES["label"] for name in rank} | {"targets", "classes"}
+_LABELS = LABELS | {"targets", "classes"}
 _SPLITS = {"train", "test", "val", "valid", "validation", "dev"}
 
 
-def read_arrays(path: Path, options: ReadOptions, arguments: list[str], required: int = 1) -> Samples:
+def read_arrays(path: Path, options: ReadOptions, arguments: list[str], required: int) -> Samples:
     """Each input maps the model's `arguments`, of which the first `required` must be there, to one row."""
     arrays = open_arrays(path)
     label = _label_name(path, arrays, options, arguments, required)

@@ -38,6 +38,7 @@ PAIRS = (
 )
 BLANKS = {"", "-", "?", "na", "n/a", "#n/a", "nan", "null", "none", "\\n"}  # ways to write "no value"
 ROW_NUMBERS = {"", "id", "idx", "index", "unnamed0", "indexlevel0"}
+LABELS = {name for rank in NAMES["label"] for name in rank}
 KNOWN = {name for ranks in (*NAMES.values(), PAIRS) for rank in ranks for name in rank}
 
 _NUMBER = re.compile(r"[+-]?(\d+[.,]?\d*|[.,]\d+)(e[+-]?\d+)?", re.IGNORECASE)

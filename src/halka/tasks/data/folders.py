@@ -28,7 +28,7 @@ def sample_folder(
     classes = {parent: _class_of(parent.relative_to(folder)) for parent in parents}
     folders = sorted(set(classes.values()) - {""})
     labels = [(classes[path.parent], str(path.parent)) for path in paths] if labelled and folders else None
-    return Samples(list(paths), len(names), notes, labels, folders)
+    return Samples(paths, len(names), notes, labels, folders)
 
 
 def _class_of(parent: Path) -> str:
