@@ -11,7 +11,7 @@ import torch
 from typer.testing import CliRunner
 
 import halka
-from halka.cli import app, compress, demo, inspect
+from halka.cli import app, compress, demo, inspect, predict
 from halka.cli.screen import Answer
 from halka.errors import warn
 from halka.report import Report
@@ -284,3 +284,30 @@ def test_inspect_lists_the_layers_of_a_model_that_it_cannot_capture_or_run(layer
     assert found["parameters"] == sum(parameter.numel() for parameter in layer.parameters())
     assert (found["flops"] is not None, found["groups"]) == (counted, None)
     assert note in run("inspect", "model").stdout
+
+
+def test_language_models_that_tokenize_differently_are_not_compared(tmp_path):
+    ours, theirs = (tiny_hub.gpt2(tmp_path / name) for name in ("ours", "theirs"))
+    file = theirs / "tokenizer.json"
+    file.write_text(file.read_text().replace('"good"', '"fine"'))
+    (tmp_path / "text.txt").write_text("\n".join(tiny_hub.sentences(30)))
+    assert "differently" in refusal("evaluate", ours, "--data", tmp_path / "text.txt", "--against", theirs)
+
+
+class Answering(torch.nn.Module):
+    def __init__(self, answer):
+        super().__init__()
+        self.answer = answer
+
+    def forward(self, x):
+        return self.answer
+
+
+def test_predict_prints_valid_json_or_a_refusal_whatever_the_model_returns(tmp_path, monkeypatch):
+    task = task_for(Answering(torch.tensor([[1.5, -torch.inf, torch.nan]])))
+    monkeypatch.setattr(predict, "open_subject", lambda *_: task)
+    np.save(file := tmp_path / "x.npy", np.ones((1, 2)))
+    (found,) = run_json("predict", "model", file)["predictions"]
+    assert found["outputs"]["output"] == [[1.5, "-Infinity", "NaN"]]
+    task.model.answer = "cat"
+    assert "no tensor" in refusal("predict", "model", file)

@@ -14,6 +14,7 @@ from halka.cli.app import app
 from halka.errors import BudgetError, HalkaError
 from halka.targets.gguf import LlamaCpp
 from halka.targets.onnx import Runner, greedy
+from halka.tasks.decoders import open_decoder
 
 needs_llama = pytest.mark.skipif(LlamaCpp.find() is None, reason="llama.cpp is not installed")
 LIMIT = 125_000
@@ -116,6 +117,7 @@ def test_evaluate_bench_and_predict_run_the_file(home, report):
     assert command("evaluate", home / "out", "--against", home / "out", *options)["agreement"]["kl"] < 0.002
     original, small = command("bench", home / "llama", home / "out")["models"]
     assert original["bytes"] == report["original"]["bytes"] and min(small["tokens_per_second"].values()) > 0
+    assert small["pytorch_latency"] is None
     assert command("predict", home / "out", text(6))["predictions"][0]["continuation"]
 
 
@@ -261,3 +263,24 @@ def test_refusals_come_before_any_calibration(home, tmp_path, monkeypatch):
         status=1,
     )
     assert not (tmp_path / "out").exists()
+
+
+def test_the_literal_tokenizer_keeps_the_users_trust(home, monkeypatch):
+    from transformers import AutoTokenizer
+
+    load, trusted = AutoTokenizer.from_pretrained, []
+
+    def recorded(folder, trust_remote_code):
+        trusted.append(trust_remote_code)
+        return load(folder, trust_remote_code=False)
+
+    monkeypatch.setattr(AutoTokenizer, "from_pretrained", recorded)
+    for trust in (True, False):
+        assert open_decoder(home / "llama", trust, None)[0].processor.tokenizer.encode("a")
+    assert trusted == [True, False]
+
+
+def test_a_function_must_give_a_tokenizer(monkeypatch):
+    monkeypatch.setattr("halka.tasks.models.own.call", lambda source: (decoder_model(), str.split))
+    with pytest.raises(HalkaError, match=r"return \(model, tokenizer\)"):
+        open_decoder("nets:build", False, None)

@@ -76,6 +76,15 @@ def test_a_function_that_gives_no_model(project, source, message):
         load_task(source)
 
 
+def test_a_file_is_not_taken_for_another_of_the_same_name(project, write):
+    write("theirs/nets.py", SOURCE.replace("Linear(2, 3)", "Linear(2, 5)"))
+    load_task("mine/nets.py:plain")
+    with pytest.raises(ModelError, match=r"'nets' is taken by .*mine.*Rename"):
+        load_task("theirs/nets.py:plain")
+    with pytest.raises(ModelError, match="no file"):
+        load_task("nowhere/nets.py:plain")
+
+
 def test_own_preprocessing_needs_trust_once_it_comes_from_a_folder(project):
     task, photos = load_task("mine.nets:pictures"), tiny_hub.image_folder(project / "photos")
     [batch] = task.read(photos)

@@ -1,5 +1,6 @@
 """Tables and text as people save them."""
 
+import csv
 import gzip
 import json
 import tracemalloc
@@ -206,3 +207,9 @@ def test_running_text(write):
 )
 def test_numbers(spelled):
     assert number(spelled) == -1200.5
+
+
+def test_a_text_file_may_have_a_line_longer_than_the_csv_module_takes(write):
+    csv.field_size_limit(131_072)  # as in a new process
+    line = "good " * 30_000 + "film"
+    assert read(write("long.txt", f"{line}\na dull plot\n")) == [(line, None), ("a dull plot", None)]

@@ -77,7 +77,7 @@ def load_checkpoint(path: str | os.PathLike[str], architecture: nn.Module) -> nn
             f"{path} was saved from another architecture (a {plan['architecture']}) than this "
             f"{type(architecture).__name__}: {error}."
         ) from None
-    except (HalkaError, LookupError, TypeError, ValueError, RuntimeError) as error:
+    except (HalkaError, AttributeError, LookupError, TypeError, ValueError, RuntimeError) as error:
         raise CheckpointError(
             f"{path} is damaged: its plan and tensors disagree ({brief(error)})."
         ) from error

@@ -4,6 +4,7 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from rich.console import Group
 from rich.text import Text
@@ -18,9 +19,8 @@ from halka.progress import track
 from halka.report.quality import module_predictor
 from halka.report.terminal import bullets, quality_rows, quality_text, table
 from halka.targets.pytorch.eager import torch_threads
-from halka.tasks import ReadOptions
+from halka.tasks import Dataset, ReadOptions
 from halka.tasks.decoders import with_literal_tokenizer
-from halka.tasks.loading import locate
 from halka.tasks.metrics import Quality, Tally
 
 
@@ -35,15 +35,13 @@ def run(
         with torch_threads(threads), torch.no_grad():
             quality, notes = language.evaluate(*runtime, model, against, data, options, count, trust)
         return _answer(model, against, "causal-lm", quality, notes)
-    tasks = [open_subject(subject, trust, threads) for subject in (model, against) if subject is not None]
+    subjects = [model] if against is None else [model, against]
+    tasks = [open_subject(subject, trust, threads) for subject in subjects]
     if (tasks[0].kind, tasks[0].modality) != (tasks[-1].kind, tasks[-1].modality):
         kinds = [f"{task.kind}, {task.modality}" for task in tasks]
         raise ModelError(f"{model} ({kinds[0]}) and {against} ({kinds[1]}) do different tasks.")
-    if any(
-        map(gguf_file, filter(None, (model, against)))
-    ):  # a GGUF folder follows tokenizer.json to the letter
-        for subject, task in zip((model, against), tasks, strict=False):
-            with_literal_tokenizer(task, locate(str(subject), trust, weights=False) or "")
+    if any(map(gguf_file, subjects)):
+        tasks = list(map(with_literal_tokenizer, tasks))
     # Each model has its own preprocessing; the seed makes both draw the same samples.
     datasets = [read_evaluation(tasks[0], data, options)]
     if against is not None:
@@ -53,7 +51,7 @@ def run(
         raise DataError(
             f"{data} has no labels to score {model} on. To compare with another model, add --against."
         )
-    if datasets[0].samples != datasets[-1].samples:
+    if not _same_samples(datasets[0], datasets[-1]):
         raise ModelError(f"{model} and {against} split {data} differently, so they cannot be compared.")
 
     tally = Tally(tasks[0].kind, datasets[0].pair_scores)
@@ -65,6 +63,12 @@ def run(
                 batches[0], *(predict(batch) for predict, batch in zip(predictors, batches, strict=True))
             )
     return _answer(model, against, tasks[0].kind, tally.result(), [*datasets[0].notes, *sorted(tally.notes)])
+
+
+def _same_samples(ours: Dataset, theirs: Dataset) -> bool:
+    """Language models are compared token by token, so their windows must be the very same."""
+    windows = zip(ours.items, theirs.items, strict=True) if ours.self_labelled else ()
+    return ours.samples == theirs.samples and all(np.array_equal(a, b) for a, b in windows)
 
 
 def _answer(model: str, against: str | None, kind: str, quality: Quality, notes: list[str]) -> Answer:

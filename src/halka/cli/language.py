@@ -25,6 +25,7 @@ from halka.report.generation import (
 )
 from halka.report.machine import this_machine
 from halka.report.quality import module_predictor
+from halka.report.schema import Timing
 from halka.report.terminal import machine_text, render_throughput
 from halka.targets.gguf import HOW_TO_INSTALL, LlamaCpp, vocabulary_of, write_gguf
 from halka.targets.gguf.header import read_header
@@ -111,9 +112,9 @@ def bench(models: list[str], seq_len: int | None, threads: int, trust: bool) -> 
         measurements = time_files(llama, files, threads, prompt)
     machine = this_machine()
     machine.versions["llama.cpp"] = llama.version
-    timing = {"inputs": {TOKENS: [1, prompt]}, "threads": threads}
+    timing = Timing(inputs={TOKENS: [1, prompt]}, threads=threads).model_dump()
     rows = [
-        {"model": name, **each.model_dump(), "timing": timing}
+        {"model": name, **each.model_dump(), "pytorch_latency": None, "timing": timing}
         for name, each in zip(models, measurements, strict=True)
     ]
     method = f"Timed on {prompt} given tokens and {NEW_TOKENS} new ones, in {machine_text(machine, threads)}."

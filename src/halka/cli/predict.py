@@ -13,6 +13,7 @@ from halka.calibration import to_batch
 from halka.cli.language import runtime_for
 from halka.cli.screen import Answer
 from halka.cli.subjects import ExportedModel, open_subject
+from halka.errors import ModelError
 from halka.report.quality import module_predictor
 from halka.targets.onnx import greedy
 from halka.targets.onnx.runtime import OnnxRunner
@@ -52,7 +53,9 @@ def _predictor(
 
 
 def _outputs(task: Task, inputs: dict[str, Tensor]) -> dict[str, Tensor]:
-    return module_predictor(task.model)(to_batch(task.model, inputs))
+    if not (outputs := module_predictor(task.model)(to_batch(task.model, inputs))):
+        raise ModelError("The model returns no tensor, so there is nothing to show.")
+    return outputs
 
 
 def _first_output(task: Task, inputs: dict[str, Tensor]) -> Tensor:

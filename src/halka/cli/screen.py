@@ -52,7 +52,8 @@ def present(command: Callable[[], Answer], as_json: bool) -> None:
         errors.print("Interrupted.")
         raise typer.Exit(INTERRUPTED) from None
     if as_json:
-        print(json.dumps(answer.data, indent=2))
+        # JSON has no NaN or Infinity, so they become strings, as in report.json.
+        print(json.dumps(json.loads(json.dumps(answer.data), parse_constant=str), indent=2))
     else:
         if hasattr(sys.stdout, "reconfigure"):  # a narrow encoding may lack × and ─
             sys.stdout.reconfigure(errors="replace")

@@ -1,7 +1,6 @@
 """A language model for GGUF's types: its Task, with the weights left in their files where possible."""
 
 import os
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +11,7 @@ from halka.decoders import Decoder, check_family
 from halka.errors import ModelError, require
 from halka.tasks.loading import hf_task, is_output_folder, load_task, locate, task_for, title_of
 from halka.tasks.models import hf, hub
-from halka.tasks.processors import Tokenizer, load_tokenizer
+from halka.tasks.processors import Tokenizer
 from halka.tasks.task import Task
 
 
@@ -20,9 +19,22 @@ def open_decoder(
     source: nn.Module | str | os.PathLike[str], trust: bool, device: torch.device | None, whole: bool = False
 ) -> tuple[Task, Decoder]:
     """Unless `whole`, the Task of a name or a folder of safetensors has a model on the meta device."""
-    if isinstance(source, nn.Module):
-        decoder = Decoder(source, None, device)
-        return with_literal_tokenizer(task_for(source), decoder.config.name_or_path), decoder
+    task, files = (task_for(source), None) if isinstance(source, nn.Module) else _open(source, trust, whole)
+    decoder = Decoder(task.model, files, device)
+    if not isinstance(task.processor, Tokenizer):
+        raise ModelError(f"A GGUF file holds its tokenizer, so have {task.name} return (model, tokenizer).")
+    return with_literal_tokenizer(task), decoder
+
+
+def with_literal_tokenizer(task: Task, _folder: object = None) -> Task:
+    """A GGUF file follows tokenizer.json to the letter, and so must all that is compared with one."""
+    if isinstance(task.processor, Tokenizer):
+        task.processor.literal = True
+    return task
+
+
+def _open(source: str | os.PathLike[str], trust: bool, whole: bool) -> tuple[Task, list[Path] | None]:
+    """With the files of the weights, if they were left there."""
     name = os.fspath(source)
     folder = locate(name, trust, weights=False)
     settings = folder and hub.read_json(folder / "config.json")
@@ -39,15 +51,8 @@ def open_decoder(
             model = _hollow(folder, name, architecture)
             task = hf_task(model, model, folder, trust)
             task.name = title_of(name)
-            return with_literal_tokenizer(task, folder), Decoder(model, files, device)
-    task = load_task(name, trust=trust)
-    return with_literal_tokenizer(task, folder or ""), Decoder(task.model, None, device)
-
-
-def with_literal_tokenizer(task: Task, source: str | Path) -> Task:
-    if isinstance(task.processor, Tokenizer) and source:
-        task.processor.load = partial(load_tokenizer, source, literal=True)
-    return task
+            return task, files
+    return load_task(name, trust=trust), None
 
 
 def _shards(folder: Path) -> list[Path]:

@@ -162,7 +162,7 @@ def _from_function(source: str) -> Task:
     from_transformers = type(preprocess).__module__.startswith("transformers.")
     if from_transformers and hasattr(preprocess, "model_max_length"):
         length = task.processor.max_length if isinstance(task.processor, Tokenizer) else 512
-        task.processor, task.modality = Tokenizer(lambda: preprocess, length), "text"
+        task.processor, task.modality = Tokenizer(lambda _: preprocess, length), "text"
     elif from_transformers:
         task.processor, task.modality = ImageProcessor(lambda: preprocess), "image"
     else:

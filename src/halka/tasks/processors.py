@@ -23,14 +23,15 @@ SQUARE = 800, 800  # for a model that takes images of any shape
 class Tokenizer:
     """Takes tuples of one text or two. Rows are padded on the right, so positions start at 0."""
 
-    load: Callable[[], Any]
+    load: Callable[[bool], Any]  # takes `literal`
     max_length: int
     prompt: str = ""
     lower_case: bool = False
+    literal: bool = False  # as in `load_tokenizer`
 
     @cached_property
     def tokenizer(self) -> Any:
-        return self.load()
+        return self.load(self.literal)
 
     def __call__(self, samples: Sequence[tuple[str, ...]], seq_len: int | None = None) -> Batch:
         rows = []

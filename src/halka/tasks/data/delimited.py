@@ -27,7 +27,6 @@ def read_delimited(
 
     `usual` is the delimiter that the suffix promises, and `known` has the names that mark a header.
     """
-    csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARACTERS))
     lines = list(islice(file.lines(), _HEAD_LINES))
     delimiter = find_delimiter(lines, usual, known)
     # Many TSV files have no quoting at all, so that a quotation mark is part of the text.
@@ -84,6 +83,7 @@ def find_delimiter(lines: list[str], usual: str, known: set[str], others: str = 
 
 
 def _reader(lines: Iterable[str], delimiter: str, strict: bool = False, quoted: bool = True) -> Any:
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARACTERS))
     quoting: Any = csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
     return csv.reader(lines, delimiter=delimiter, strict=strict, quoting=quoting, skipinitialspace=True)
 

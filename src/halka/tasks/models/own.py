@@ -9,6 +9,7 @@ import zipfile
 from collections.abc import Callable
 from functools import reduce
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -38,12 +39,15 @@ _PICKLES = {".pt", ".pth", ".pt2", ".bin", ".ckpt", ".pkl", ".tar"}
 def call(source: str) -> tuple[nn.Module, Callable[[Any], Any] | None]:
     """The model that `package.module:function` returns, and its preprocessing if it returns that too."""
     module, function = source.rsplit(":", 1)
-    folder = Path.cwd()
-    if module.endswith(".py"):
-        folder, module = Path(module).resolve().parent, Path(module).stem
+    folder, file = Path.cwd(), Path(module).resolve() if module.endswith(".py") else None
+    if file:
+        folder, module = file.parent, file.stem
     _make_importable(folder)
     try:
-        result = reduce(getattr, function.split("."), importlib.import_module(module))
+        imported = importlib.import_module(module)
+        if file:
+            _check_origin(imported, file)
+        result = reduce(getattr, function.split("."), imported)
         result = result if isinstance(result, nn.Module) else result()  # type: ignore[operator]
     except HalkaError:
         raise
@@ -56,6 +60,17 @@ def call(source: str) -> tuple[nn.Module, Callable[[Any], Any] | None]:
         )
     model.float().eval()
     return model, preprocess
+
+
+def _check_origin(module: ModuleType, file: Path) -> None:
+    """Python imports by name, and would pass another folder's file off as this one."""
+    if not file.is_file():
+        raise ModelError(f"There is no file {file}.")
+    if not ((found := getattr(module, "__file__", None)) and file.samefile(found)):
+        raise ModelError(
+            f"Cannot import {file}: the name '{module.__name__}' is taken by {found or 'Python'}. "
+            "Rename the file."
+        )
 
 
 def load_file(path: Path, trust: bool) -> nn.Module:
