@@ -10,13 +10,13 @@ from torch import nn
 
 from halka.calibration import Batch
 from halka.errors import reason
-from halka.graph import without_cache
 from halka.layers import ledger_of, make_plain, stores_of, working_copy
 from halka.progress import stage
 from halka.quantization.diagnosis import WORST, few_samples
 from halka.report.changes import ChangedSample
 from halka.report.drift import Origin, follow, measure_drift
 from halka.report.usage import usage_lines
+from halka.targets.pytorch.eager import as_exported
 from halka.targets.runtime import OTHER, Runner
 from halka.tasks import Task
 
@@ -136,8 +136,7 @@ def _add_drift(
     origins: dict[str, Origin],
     batches: Iterable[Batch],
 ) -> None:
-    calls = (Batch(without_cache(original, each.inputs)) if each.inputs else each for each in batches)
-    samples = few_samples(small, calls)
+    samples = few_samples(small, (as_exported(original, each) for each in batches))
     details.drift_samples = sum(batch.size for batch in samples)
     for name, drift in measure_drift(original, small, origins, samples).items():
         if name in details.layers:
