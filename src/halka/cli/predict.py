@@ -13,6 +13,7 @@ from halka.calibration import to_batch
 from halka.cli.language import runtime_for
 from halka.cli.screen import Answer
 from halka.cli.subjects import ExportedModel, open_subject
+from halka.errors import ModelError
 from halka.report.quality import module_predictor
 from halka.targets.onnx import greedy
 from halka.targets.onnx.runtime import OnnxRunner
@@ -52,7 +53,9 @@ def _predictor(
 
 
 def _outputs(task: Task, inputs: dict[str, Tensor]) -> dict[str, Tensor]:
-    return module_predictor(task.model)(to_batch(task.model, inputs))
+    if not (outputs := module_predictor(task.model)(to_batch(task.model, inputs))):
+        raise ModelError("The model returns no tensor, so there is nothing to show.")
+    return outputs
 
 
 def _first_output(task: Task, inputs: dict[str, Tensor]) -> Tensor:
@@ -60,12 +63,8 @@ def _first_output(task: Task, inputs: dict[str, Tensor]) -> Tensor:
 
 
 def _classes(task: Task, inputs: dict[str, Tensor]) -> Iterator[Prediction]:
-    if len(task.labels or ()) < 2:  # one output is a score
-        yield from _values(task, inputs)
-        return
-    independent = (task.config or {}).get("problem_type") == "multi_label_classification"
     for logits in _first_output(task, inputs):
-        top = (logits.sigmoid() if independent else logits.softmax(-1)).topk(min(_TOP_CLASSES, len(logits)))
+        top = logits.softmax(-1).topk(min(_TOP_CLASSES, len(logits)))
         classes = [
             {"label": (task.labels or [])[index], "index": index, "probability": probability}
             for probability, index in zip(top.values.tolist(), top.indices.tolist(), strict=True)

@@ -16,20 +16,22 @@ from halka.tasks.dataset import Batch
 from halka.tasks.models.hub import fetch, loading, quiet
 
 TOKENS = "input_ids"
+SQUARE = 800, 800  # for a model that takes images of any shape
 
 
 @dataclass
 class Tokenizer:
     """Takes tuples of one text or two. Rows are padded on the right, so positions start at 0."""
 
-    load: Callable[[], Any]
+    load: Callable[[bool], Any]  # takes `literal`
     max_length: int
     prompt: str = ""
     lower_case: bool = False
+    literal: bool = False  # as in `load_tokenizer`
 
     @cached_property
     def tokenizer(self) -> Any:
-        return self.load()
+        return self.load(self.literal)
 
     def __call__(self, samples: Sequence[tuple[str, ...]], seq_len: int | None = None) -> Batch:
         rows = []
@@ -93,7 +95,7 @@ class ImageProcessor:
 
     def __call__(self, samples: Sequence[Any], seq_len: int | None = None) -> Batch:
         if self.keeps_shape:  # an exported model has one image size
-            samples = [image.resize((800, 800)) for image in samples]
+            samples = [image.resize(SQUARE) for image in samples]
         return self._run(samples)
 
     def _run(self, images: Sequence[Any]) -> Batch:
@@ -113,11 +115,14 @@ class TimmTransform:
 
     config: dict[str, Any]
 
+    @property
+    def arguments(self) -> dict[str, Any]:
+        return {name: tuple(v) if isinstance(v, list) else v for name, v in self.config.items()}
+
     @cached_property
     def transform(self) -> Any:
         with quiet():
-            config = {name: tuple(v) if isinstance(v, list) else v for name, v in self.config.items()}
-            return require("timm.data", "vision").create_transform(**config)
+            return require("timm.data", "vision").create_transform(**self.arguments)
 
     def __call__(self, samples: Sequence[Any], seq_len: int | None = None) -> Batch:
         channels = self.config["input_size"][0]
@@ -219,7 +224,7 @@ def load_tokenizer(source: str | Path, trust: bool = False, literal: bool = Fals
     return tokenizer
 
 
-def load_image_processor(source: str | Path, trust: bool = False) -> Any:
+def load_image_processor(source: str | Path, trust: bool) -> Any:
     folder = _folder(source, "image processor", trust)
     if not any(folder.glob("*processor_config.json")):
         raise ModelError(f"{source} has no preprocessor_config.json. Add it with processor.save_pretrained.")
