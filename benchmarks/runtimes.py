@@ -21,6 +21,10 @@ from halka.report.schema import Latency
 
 THREADS = int(os.environ.get("OMP_NUM_THREADS", 2))
 Predict = Callable[[Feed], np.ndarray]
+# A process's peak memory starts at its parent's, so a small one stands between.
+_GO_BETWEEN = """import resource, subprocess, sys
+status = subprocess.call(sys.argv[1:], stdout=sys.stderr)
+print(status, resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)"""
 
 
 def onnx_runtime(path: Path) -> Predict:
@@ -73,13 +77,9 @@ def median_ms(calls: dict[str, Callable[[], object]], rounds: int = ROUNDS) -> d
 def halka_command(*arguments: str | Path, environment: dict[str, str] | None = None) -> dict:
     """Runs it in a process of its own, so that its time and peak memory are its own."""
     started = time.monotonic()
-    child = subprocess.Popen([sys.executable, "-m", "halka", *arguments], env=environment)
-    _, status, usage = os.wait4(child.pid, 0)
-    return {
-        "seconds": time.monotonic() - started,
-        "peak_bytes": 1024 * usage.ru_maxrss,
-        "status": os.waitstatus_to_exitcode(status),
-    }
+    command = [sys.executable, "-c", _GO_BETWEEN, sys.executable, "-m", "halka", *arguments]
+    status, peak = subprocess.check_output(command, env=environment).split()
+    return {"seconds": time.monotonic() - started, "peak_bytes": 1024 * int(peak), "status": int(status)}
 
 
 def circumstances(*peers: str) -> dict:

@@ -5,14 +5,14 @@ Each benchmark has a module here with a `BENCHMARK`, and a page in docs/ with th
 
 from pathlib import Path
 
-from pages import architectures, int8, kernels, language, migration, pruning, search, training
+from pages import architectures, int8, kernels, language, migration, phones, pruning, search, training
 from pages.benchmark import Benchmark
 from pages.markdown import paragraphs
 
 # In the order of the front page.
 BENCHMARKS = [
     module.BENCHMARK
-    for module in (search, int8, language, kernels, pruning, training, migration, architectures)
+    for module in (search, int8, phones, language, kernels, pruning, training, migration, architectures)
 ]
 FRONT_PAGE = "benchmarks.md"
 START, END = "<!-- results: written by `make benchmark-pages` -->", "<!-- end of results -->"

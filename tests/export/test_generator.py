@@ -16,8 +16,12 @@ from halka.layers import BlockStore, compress_layer, make_plain, replace_modules
 from halka.numerics.block_bytes import to_bytes
 from halka.numerics.blocks import BLOCK_TYPES, Blocks
 from halka.report.measure import resize_inputs
-from halka.targets.onnx import Runner, export_generator, export_onnx, greedy, profile_layers
 from halka.targets.onnx.decoder_graph import _Writer
+from halka.targets.onnx.decoding import greedy
+from halka.targets.onnx.export import export_onnx
+from halka.targets.onnx.generator import export_generator
+from halka.targets.onnx.profile import profile_layers
+from halka.targets.onnx.runner import Runner
 from halka.targets.onnx.weights import Weight
 
 PROMPT = [17, 300, 41, 8, 99]

@@ -24,7 +24,7 @@ from torch import nn
 
 import halka
 from halka import Format
-from halka.targets.onnx import Runner
+from halka.targets.onnx.runner import Runner
 
 FLOAT_KERNELS = {"Conv", "FusedConv", "MatMul", "FusedMatMul", "Gemm", "FusedGemm"}
 

@@ -4,7 +4,7 @@ from support import SmallResNet, batches, tiny_bert, tokens
 from torch import nn
 
 import halka
-from halka.targets.onnx import profile_layers
+from halka.targets.onnx.profile import profile_layers
 from halka.targets.runtime import OTHER
 
 

@@ -13,7 +13,8 @@ import halka
 from halka.cli.app import app
 from halka.errors import BudgetError, HalkaError
 from halka.targets.gguf import LlamaCpp
-from halka.targets.onnx import Runner, greedy
+from halka.targets.onnx.decoding import greedy
+from halka.targets.onnx.runner import Runner
 from halka.tasks.decoders import open_decoder
 
 needs_llama = pytest.mark.skipif(LlamaCpp.find() is None, reason="llama.cpp is not installed")

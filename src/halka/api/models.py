@@ -12,6 +12,7 @@ from halka.decoders import Decoder
 from halka.errors import CheckpointError, ExportError, ModelError, RecipeError, warn
 from halka.kernels import unannounced
 from halka.quantization.decoder.run import windows_of
+from halka.report.folder import CHECKPOINT
 from halka.targets.executorch.export import export_pte
 from halka.targets.gguf.export import export_gguf
 from halka.targets.info import ExportInfo
@@ -21,13 +22,11 @@ from halka.tasks import describe, rebuild, task_for
 from halka.tasks.processors import load_tokenizer
 from halka.training import frozen
 
-CHECKPOINT_NAME = "model.safetensors"
-
 
 def _checkpoint_path(path: str | os.PathLike[str]) -> Path:
     """A folder, or a path with no suffix, stands for the checkpoint in it."""
     path = Path(path)
-    return path / CHECKPOINT_NAME if path.is_dir() or not (path.suffix or path.is_file()) else path
+    return path / CHECKPOINT if path.is_dir() or not (path.suffix or path.is_file()) else path
 
 
 def check_module(model: object) -> None:

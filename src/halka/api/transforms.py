@@ -9,7 +9,7 @@ from torch import nn
 
 from halka.calibration import Forward
 from halka.errors import RecipeError, warn
-from halka.layers import ledger_of, name_some
+from halka.layers import by_reason, ledger_of, name_some
 from halka.layers.ledger import NOT_SELECTED
 from halka.numerics import Calibration, Format
 from halka.pipeline.run import Selectors, run_recipe
@@ -159,11 +159,8 @@ def finish(model: nn.Module, result: nn.Module, inplace: bool) -> nn.Module:
         "Not pruned": (before.frozen, after.frozen),
     }
     for heading, (old, new) in tables.items():
-        by_reason: dict[str, list[str]] = {}
-        for name, reason in new.items():
-            if reason not in (NOT_SELECTED, old.get(name)):
-                by_reason.setdefault(reason, []).append(name)
-        for reason, names in by_reason.items():
+        fresh = ((name, why) for name, why in new.items() if why not in (NOT_SELECTED, old.get(name)))
+        for reason, names in by_reason(fresh).items():
             warn(f"{heading}: {name_some(names)} ({reason}).")
     for note in after.notes[len(before.notes) :]:
         warn(note)

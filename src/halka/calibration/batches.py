@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from halka.errors import DataError, HalkaError, brief
+from halka.errors import DataError, reason
 from halka.graph import StaticModel, bind, call, map_tensors, signature_of, tensors_of
 
 Forward = Callable[[nn.Module, Any], Any]
@@ -202,9 +202,7 @@ def iter_batches(model: nn.Module, data: Any, forward: Forward | None = None) ->
         try:
             batch = to_batch(model, raw, forward)
         except Exception as error:
-            raise DataError(
-                f"Batch {number}: {error if isinstance(error, HalkaError) else brief(error)}"
-            ) from error
+            raise DataError(f"Batch {number}: {reason(error)}") from error
         for name, tensor in batch.tensors.items():
             if tensor.is_floating_point() and not _is_sound(name, tensor):
                 raise DataError(f"Batch {number} has NaN or inf in '{name}'.")

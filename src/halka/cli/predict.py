@@ -15,7 +15,7 @@ from halka.cli.screen import Answer
 from halka.cli.subjects import ExportedModel, open_subject
 from halka.errors import ModelError
 from halka.report.quality import module_predictor
-from halka.targets.onnx import greedy
+from halka.targets.onnx.decoding import greedy
 from halka.targets.onnx.runtime import OnnxRunner
 from halka.targets.pytorch.eager import torch_threads
 from halka.tasks import Task

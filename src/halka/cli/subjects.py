@@ -13,7 +13,7 @@ from halka.errors import HalkaError, ModelError
 from halka.progress import stage
 from halka.report import Report
 from halka.report.folder import CHECKPOINT, GGUF_FILE
-from halka.targets.runtime import Runner, Runtime
+from halka.targets.runtime import MODEL_STEM, Runner, Runtime
 from halka.targets.runtimes import RUNTIMES
 from halka.tasks import Task, is_output_folder, load_assets, load_task, rebuild
 from halka.tasks.decoders import with_literal_tokenizer
@@ -36,7 +36,8 @@ class ExportedModel(nn.Module):
 def output_folder(subject: str) -> Path | None:
     """The output folder that `subject` is, or whose exported file it is."""
     path = Path(subject).expanduser()
-    folder = path.parent if path.name in (_runtime_of(path.parent).file_name, GGUF_FILE) else path
+    named = path.stem == MODEL_STEM and path.name in (_runtime_of(path.parent).file_name, GGUF_FILE)
+    folder = path.parent if named else path
     return folder if subject and is_output_folder(folder) else None
 
 
@@ -75,7 +76,7 @@ def open_subject(subject: str, trust: bool, threads: int | None = None) -> Task:
         if folder is None:
             return load_task(subject, trust=trust)
         if gguf_file(subject):
-            return with_literal_tokenizer(load_assets(folder, Checkpointed(folder), trust=trust), folder)
+            return with_literal_tokenizer(load_assets(folder, Checkpointed(folder), trust=trust))
         runtime = _runtime_of(folder)
         if not (file := folder / runtime.file_name).is_file():
             raise ModelError(f"{folder} has no {file.name} or {GGUF_FILE}. Run halka compress again.")

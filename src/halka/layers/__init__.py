@@ -18,7 +18,7 @@ from halka.layers.kinds import (
     weight_names,
     write_matrix,
 )
-from halka.layers.ledger import Ledger, TrainingSummary, attach_ledger, ledger_of, name_some
+from halka.layers.ledger import Ledger, TrainingSummary, attach_ledger, by_reason, ledger_of, name_some
 from halka.layers.plain import hiding, make_plain
 from halka.layers.quantizer import ActivationQuantizer
 from halka.layers.sparse import pack_sparse, store_floats, unpack_sparse
@@ -43,6 +43,7 @@ __all__ = [
     "apply_edit",
     "attach_ledger",
     "bias_step",
+    "by_reason",
     "check_finite",
     "compress_layer",
     "detach_from",

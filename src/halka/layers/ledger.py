@@ -1,5 +1,6 @@
 """The record that a compressed model carries with it, into checkpoints and reports."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -49,6 +50,15 @@ class Ledger:
 def name_some(names: list[str]) -> str:
     shown = ", ".join(name or "the model" for name in names[:_MOST_NAMED])
     return shown if len(names) <= _MOST_NAMED else f"{shown} and {len(names) - _MOST_NAMED} more"
+
+
+def by_reason(reasons: Iterable[tuple[str, str | None]]) -> dict[str, list[str]]:
+    """From pairs of a layer's name and a reason, if it has one."""
+    names: dict[str, list[str]] = {}
+    for name, reason in dict.fromkeys(reasons):
+        if reason:
+            names.setdefault(reason, []).append(name)
+    return names
 
 
 def ledger_of(model: nn.Module) -> Ledger:

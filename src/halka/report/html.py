@@ -2,25 +2,22 @@
 
 import math
 import os
-from collections import defaultdict
-from collections.abc import Mapping
 from typing import Any
 
 import yaml
 from rich.text import Text
 
 from halka.files import staged_file
-from halka.layers import LayerSummary
+from halka.layers import LayerSummary, by_reason
 from halka.report import terminal
 from halka.report.details import Details, LayerDetails
 from halka.report.frontier import frontier_plots
 from halka.report.schema import Estimate, Report
-from halka.report.terminal import AGREEMENTS, SCORES, change_text, latency_text, quality_rows, size_text
+from halka.report.terminal import AGREEMENTS, SCORES, change_text, latency_text, size_text
 from halka.spec import Budget
 from halka.targets.runtimes import RUNTIMES
 
 _TONES = {"green": "good", "red": "bad"}
-_DROP_UNITS = {"perplexity": "%", "metric": ""}  # the others are in points
 
 
 def write_html(report: Report, path: str | os.PathLike[str]) -> None:
@@ -62,13 +59,16 @@ def render_html(report: Report) -> str:
         terminal=terminal,
         charts=charts,
         headlines=_headlines(report),
-        rows=_comparison(report),
+        rows=terminal.comparison_rows(report),
         budget=report.search and _budget_text(report.search.budget, report),
         plots=[] if report.gguf else frontier_plots(report),
         layers=[pair for pair in layers if not _is_norm(pair[0])],
         norms=[pair for pair in layers if _is_norm(pair[0])],
         worst=sorted(worst, key=lambda pair: -(pair[1].error or 0)),
-        skipped={"Not pruned": _by_reason(report.frozen), "Left in float": _by_reason(report.left_in_float)},
+        skipped={
+            "Not pruned": by_reason(report.frozen.items()),
+            "Left in float": by_reason(report.left_in_float.items()),
+        },
         usage=details.usage or (RUNTIMES[report.target].usage if report.target in RUNTIMES else ""),
         recipe=yaml.safe_dump(report.recipe, sort_keys=False, default_flow_style=None, allow_unicode=True),
     )
@@ -76,12 +76,6 @@ def render_html(report: Report) -> str:
 
 def _is_norm(layer: LayerSummary) -> bool:
     return "Norm" in layer.kind and layer.flops is None
-
-
-def _comparison(report: Report) -> list[list[str | Text]]:
-    rows = terminal.file_rows(report.original, report.compressed, report.pytorch_latency)
-    rows += terminal.pruning_rows(report.original_totals, report.totals)
-    return rows + (quality_rows(report.quality) if report.quality else [])
 
 
 def _headlines(report: Report) -> list[tuple[str, str | Text, str]]:
@@ -116,7 +110,7 @@ def _headlines(report: Report) -> list[tuple[str, str | Text, str]]:
 
 def _budget_text(budget: Budget, report: Report) -> str:
     name = next((rung.drop.name for rung in (report.search.rungs if report.search else ()) if rung.drop), "")
-    unit = _DROP_UNITS.get(name, " point" if budget.max_drop == 1 else " points")
+    unit = terminal.DROP_UNITS.get(name, " points").removesuffix("s" * (budget.max_drop == 1))
     limits = [
         budget.max_drop is not None and f"a loss of at most {budget.max_drop:g}{unit}",
         budget.min_agreement and f"an agreement of at least {budget.min_agreement:g}%",
@@ -132,15 +126,8 @@ def _drop_text(drop: Estimate) -> tuple[str, str]:
     """As a change of the score, like the other tables; and its interval."""
     sign, form = (1 if drop.name == "perplexity" else -1), "{:+.3g}" if drop.name == "metric" else "{:+.2f}"
     ends = sorted(sign * end + 0.0 for end in drop.interval or ())
-    value = form.format(sign * drop.value + 0.0) + _DROP_UNITS.get(drop.name, " points")
+    value = form.format(sign * drop.value + 0.0) + terminal.DROP_UNITS.get(drop.name, " points")
     return value, " to ".join(map(form.format, ends))
-
-
-def _by_reason(reasons: Mapping[str, str]) -> dict[str, list[str]]:
-    names = defaultdict(list)
-    for name, reason in reasons.items():
-        names[reason].append(name)
-    return names
 
 
 def _tone(cell: Any) -> str:

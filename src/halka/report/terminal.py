@@ -2,7 +2,6 @@
 
 import io
 import math
-from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from rich import box
@@ -10,6 +9,7 @@ from rich.console import Console, Group, JustifyMethod, RenderableType
 from rich.table import Table
 from rich.text import Text
 
+from halka.layers import by_reason
 from halka.report.schema import Latency, Machine, Measurement, Report, Rung, SearchSummary, Timing, Totals
 from halka.tasks.metrics import Quality
 
@@ -26,6 +26,7 @@ SCORES: dict[str, tuple[str, str, Callable[[float, float], str]]] = {
     "spearman": ("Spearman × 100", "{:.2f}", lambda old, new: f"{new - old:+.2f} points"),
     "metric": ("Your metric", "{:.5g}", lambda old, new: f"{new - old:+.3g}"),
 }
+DROP_UNITS = {"accuracy": " points", "spearman": " points", "perplexity": "%", "metric": ""}
 AGREEMENTS = {
     "top1": ("Same top answer", "{:.2f}%"),
     "top_token": ("Same top token", "{:.2f}%"),
@@ -257,10 +258,8 @@ def pruning_rows(old: Totals | None, new: Totals) -> list[list[str | Text]]:
 
 def render_reasons(heading: str, reasons: Mapping[str, str]) -> list[RenderableType]:
     """Layers' names, gathered by the reason given for each."""
-    by_reason = defaultdict(list)
-    for name, reason in reasons.items():
-        by_reason[reason].append(name or "(the model)")
-    items = [Text.assemble((", ".join(names), "cyan"), f": {reason}") for reason, names in by_reason.items()]
+    found = by_reason((name or "(the model)", reason) for name, reason in reasons.items())
+    items = [Text.assemble((", ".join(names), "cyan"), f": {reason}") for reason, names in found.items()]
     return bullets(f"{heading} ({len(reasons)})", items)
 
 
@@ -299,10 +298,13 @@ def render_search(search: SearchSummary) -> list[RenderableType]:
     return [listed, "", *(Text(line, "" if search.met else "bold yellow") for line in search.statements), ""]
 
 
-def render_report(report: Report) -> Group:
+def comparison_rows(report: Report) -> list[list[str | Text]]:
     rows = file_rows(report.original, report.compressed, report.pytorch_latency)
     rows += pruning_rows(report.original_totals, report.totals)
-    rows += quality_rows(report.quality) if report.quality else []
+    return rows + (quality_rows(report.quality) if report.quality else [])
+
+
+def render_report(report: Report) -> Group:
     calibration = (
         count_text(report.calibration_samples, "sample") if report.calibration_samples else "no data"
     )
@@ -322,7 +324,7 @@ def render_report(report: Report) -> Group:
     return Group(
         title(report.model, report.task),
         "",
-        table(["", "Original", "Compressed", "Change"], rows, left=(0, 3)),
+        table(["", "Original", "Compressed", "Change"], comparison_rows(report), left=(0, 3)),
         "",
         *(render_search(report.search) if report.search else []),
         *([*problems, Text()] if problems else []),

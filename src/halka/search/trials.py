@@ -13,6 +13,7 @@ from halka.progress import say, stage
 from halka.report.folder import CHECKPOINT
 from halka.report.measure import time_runners, working_memory
 from halka.report.schema import Rung
+from halka.report.sizes import disk_bytes
 from halka.report.terminal import rung_text
 from halka.search.build import Builder
 from halka.search.clock import BUILDING, MEASURING, Clock
@@ -183,7 +184,7 @@ class Trials:
             (before, after), _ = time_runners(files, [], setting.threads)
             before, after = setting.latency(before, self._builder.original), setting.latency(after, model)
             memory = working_memory(runner, setting.timed) if self._budget.max_memory else None
-        size = sum(part.stat().st_size for part in exported.files)
+        size = disk_bytes(exported.files)
         predicted = self._ladder.predict(plan) if position else (size, before.median_ms / after.median_ms)
         rung = Rung(
             name=str(position + 1),

@@ -5,11 +5,10 @@ from collections.abc import Sequence
 
 from halka.errors import BudgetError, DataError
 from halka.report.schema import Estimate, Rung
-from halka.report.terminal import count_text, size_text
+from halka.report.terminal import DROP_UNITS, count_text, size_text
 from halka.spec import Budget
 from halka.tasks.intervals import FEWEST_GROUPS, drop_interval, share_interval
 
-_UNITS = {"accuracy": " points", "spearman": " points", "perplexity": "%", "metric": ""}
 _MARGIN = 0.25  # of the limit, at the most
 _SAME_COST = 1.03
 
@@ -67,8 +66,8 @@ def _number(estimate: Estimate, value: float) -> str:
 
 
 def _figure(estimate: Estimate) -> str:
-    if estimate.name in _UNITS:
-        return f"a drop of {_number(estimate, estimate.value)}{_UNITS[estimate.name]}"
+    if estimate.name in DROP_UNITS:
+        return f"a drop of {_number(estimate, estimate.value)}{DROP_UNITS[estimate.name]}"
     return f"an agreement of {estimate.value:.2f}%"
 
 

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from halka.spec.recipe import Positive, Seconds, Strict
+from halka.spec.recipe import Positive, Seconds, Strict, refuse_first
 
 _UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "ki": 2**10, "mi": 2**20, "gi": 2**30}
 
@@ -54,6 +54,5 @@ class Budget(Strict):
             and not self.limits_quality,
             "min_agreement is in percent, so write 98 rather than 0.98": (self.min_agreement or 100) <= 1,
         }
-        if problem := next((message for message, found in problems.items() if found), None):
-            raise ValueError(problem)
+        refuse_first(problems)
         return self

@@ -77,6 +77,12 @@ class Strict(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True)
 
 
+def refuse_first(problems: Mapping[str, object]) -> None:
+    """Each message is given with whether it applies."""
+    if problem := next((message for message, found in problems.items() if found), None):
+        raise ValueError(problem)
+
+
 class Settings(Strict):
     """How one layer is quantized. docs/recipes.md explains each field."""
 
@@ -197,8 +203,7 @@ class PruneStep(Strict):
             f"'{method}' ranks shapes, not zeros": self.patterns and method in ("activation", "taylor"),
             "spread 'global' is for zeros; use 'measured' or 'even'": self.shapes and self.spread == "global",
         }
-        if problem := next((message for message, found in problems.items() if found), None):
-            raise ValueError(problem)
+        refuse_first(problems)
         return self
 
 
@@ -254,8 +259,7 @@ class FinetuneStep(Strict):
             "rounds are for pruning shapes": "rounds" in self.model_fields_set and not self.cuts_shapes,
             "each round needs a step": self.cuts_shapes and self.steps and self.steps < self.rounds,
         }
-        if problem := next((message for message, found in problems.items() if found), None):
-            raise ValueError(problem)
+        refuse_first(problems)
         return self
 
 

@@ -26,7 +26,7 @@ def open_decoder(
     return with_literal_tokenizer(task), decoder
 
 
-def with_literal_tokenizer(task: Task, _folder: object = None) -> Task:
+def with_literal_tokenizer(task: Task) -> Task:
     """A GGUF file follows tokenizer.json to the letter, and so must all that is compared with one."""
     if isinstance(task.processor, Tokenizer):
         task.processor.literal = True

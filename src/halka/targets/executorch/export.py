@@ -35,7 +35,7 @@ def export_pte(
 
     failures: list[Exception] = []
     with staged_file(path) as scratch:
-        for shapes in wanted.fallbacks():
+        for shapes in _fallbacks(wanted):
             try:
                 error, operators, written = _attempt(model, shapes, most, interface, scratch)
                 break
@@ -50,6 +50,12 @@ def export_pte(
         if dim not in (given := written.inputs[name]).free:
             notes.append(f"The file takes only {given.most[dim]} in dimension {dim} of '{name}': {why}")
     return ExportInfo([path], error, [*notes, *compromises(model), *_outside(operators)], operators)
+
+
+def _fallbacks(shapes: Shapes) -> list[Shapes]:
+    """Some of the delegate's operators allow one free axis, and a free length is worth more than a batch."""
+    whole, *fewer = shapes.fallbacks()
+    return [whole, *([shapes.only(shapes.axes[1:])] if len(shapes.axes) > 1 else []), *fewer]
 
 
 def _attempt(

@@ -1,6 +1,5 @@
 """Which of a model's compressed layers XNNPACK runs in integers, and what a file cannot hold."""
 
-from collections import defaultdict
 
 from torch import nn
 
@@ -11,6 +10,7 @@ from halka.layers import (
     CompressedEmbedding,
     CompressedLayer,
     CompressedLinear,
+    by_reason,
     ledger_of,
     name_some,
     stores_of,
@@ -72,14 +72,13 @@ def _refusal(names: list[str], why: str, bits: int) -> ExportError:
 
 def compromises(model: nn.Module) -> list[str]:
     """Notes on the layers that will be larger or slower in the file than hoped, or round in another way."""
-    found, first_users = defaultdict(list), dict[nn.Module, nn.Module]()
+    found, first_users = [], dict[nn.Module, nn.Module]()
     for name, layer in model.named_modules():
         for store in stores_of(layer).values():
-            if why := _compromise(layer):
-                found[why].append(name)
+            found.append((name, _compromise(layer)))
             if is_packed_table(first_users.setdefault(store, layer)) != is_packed_table(layer):
-                found["its weight is tied, but XNNPACK needs a copy of its own"].append(name)
-    return [f"{name_some(list(dict.fromkeys(names)))}: {why}." for why, names in found.items()]
+                found.append((name, "its weight is tied, but XNNPACK needs a copy of its own"))
+    return [f"{name_some(names)}: {why}." for why, names in by_reason(found).items()]
 
 
 def _compromise(layer: nn.Module) -> str | None:

@@ -8,6 +8,7 @@ from halka.layers import (
     CompressedConv,
     CompressedLayer,
     CompressedLinear,
+    by_reason,
     name_some,
     stores_of,
 )
@@ -78,10 +79,7 @@ def check_model(model: nn.Module) -> None:
 
 def slow_paths(model: nn.Module) -> list[str]:
     """Notes on the layers that the file stores as asked, but that will not be as small or fast as hoped."""
-    found: dict[str, list[str]] = {}
-    for name, module in model.named_modules():
-        if stores_of(module) and (why := _slow_path(module)):
-            found.setdefault(why, []).append(name)
+    found = by_reason((name, _slow_path(layer)) for name, layer in model.named_modules() if stores_of(layer))
     return [f"{name_some(names)}: {why}." for why, names in found.items()]
 
 

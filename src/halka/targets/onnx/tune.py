@@ -15,7 +15,7 @@ def tune(onnx_model: ir.Model, parts: Parts) -> None:
     b = Builder(onnx_model.graph)
     for node in list(onnx_model.graph):
         if node.op_type == "Attention":
-            _merge_heads(b, node)
+            _merge_heads(node)
         if node.op_type == "RotaryEmbedding" and len(node.inputs) == 3:
             # PyTorch's exporter fuses this with angles of batch 1, which the runtime does not broadcast.
             b.before = node
@@ -62,7 +62,7 @@ def _is_head_swap(node: ir.Node | None) -> bool:
     )
 
 
-def _merge_heads(b: Builder, attention: ir.Node) -> None:
+def _merge_heads(attention: ir.Node) -> None:
     """Let Attention take and give [batch, tokens, heads × width], in place of eight reshaping nodes."""
     sources, heads = [], []
     for value in attention.inputs[:3]:

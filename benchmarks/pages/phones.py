@@ -1,0 +1,104 @@
+"""halka's .pte files beside those of ExecuTorch's XNNPACK quantizer."""
+
+from cases import CASES
+from records import RESULTS
+
+from pages.benchmark import Benchmark
+from pages.markdown import head_to_head, machine_text, met_text, paragraphs, points, shape_text, table, times
+
+_LABELS = {
+    "peer": "XNNPACK quantizer",
+    "peer_eager": "XNNPACK quantizer, eager attention",
+    "halka": "**halka**",
+}
+
+
+def render(results: dict) -> str:
+    goals = [[CASES[name].title, *goal] for name, entry in results.items() for goal in _goals(name, entry)]
+    return paragraphs(
+        machine_text(results.values()),
+        table(["model", "goal", "measured", "met"], goals, labels=2),
+        *(_section(CASES[name].title, entry) for name, entry in results.items()),
+    )
+
+
+def _fastest_peer(methods: dict) -> str:
+    return min((name for name in methods if name != "halka"), key=lambda name: methods[name]["ms"])
+
+
+def _goals(name: str, entry: dict) -> list[list[str]]:
+    methods = entry["methods"]
+    ours, theirs = methods["halka"], methods["peer"]["agreement"]
+    speed, drop = methods[_fastest_peer(methods)]["ms"] / ours["ms"], ours["fp32_quality"] - ours["quality"]
+    goals = {
+        "resnet18": [
+            ("at most 12 MB", ours["bytes"] / 1e6, ours["bytes"] <= 12e6),
+            ("agreement of 97.8%, and the peer's", ours["agreement"], ours["agreement"] >= max(97.8, theirs)),
+            ("at most 1.05 of the peer's latency", 1 / speed, 1 / speed <= 1.05),
+        ],
+        "distilbert": [
+            ("twice the peer's speed", speed, speed >= 2),
+            ("a drop of at most 1", drop, drop <= 1),
+        ],
+    }
+    return [[goal, f"{value:.2f}", met_text(met)] for goal, value, met in goals[name]]
+
+
+def _section(title: str, entry: dict) -> str:
+    methods, rows = entry["methods"], []
+    for name in (name for name in _LABELS if name in methods):
+        row = methods[name]
+        costs = [
+            f"{row['bytes'] / 1e6:.1f}",
+            f"{row['memory'] / 1e6:.0f}",
+            f"{row['ms']:.1f}",
+            f"{row['seconds']:.0f}",
+        ]
+        rows.append(
+            [
+                _LABELS[name],
+                *costs,
+                *([_accuracy(row), f"{row['agreement']:.2f}"] if "quality" in row else []),
+            ]
+        )
+    ours = methods["halka"]
+    facts = [
+        f"halka ran with `{' '.join(ours['flags'])}`"
+        + f", and chose: {entry['summary']}" * bool(entry["summary"])
+    ]
+    facts.append(f"Evaluated on {ours['samples']} samples, and timed on {shape_text(entry['timed_shape'])}")
+    if unseen := ours.get("unseen"):
+        facts.append(
+            f"On {unseen['samples']} that the search never saw, halka's accuracy is {_accuracy(unseen)}"
+        )
+    header = ["method", "MB", "working memory, MB", "ms", "build, s", "accuracy (change)", "agreement"]
+    return paragraphs(f"### {title}", table(header, rows), ". ".join(facts) + ".")
+
+
+def _accuracy(row: dict) -> str:
+    return f"{row['quality']:.2f} ({row['quality'] - row['fp32_quality']:+.2f})"
+
+
+def summarize(results: dict) -> str:
+    rows = []
+    for name, entry in results.items():
+        methods = entry["methods"]
+        ours, peer = methods["halka"], _fastest_peer(methods)
+        ratios = [
+            times(methods[peer][figure] / ours[figure]) for figure in ("ms", "bytes", "memory", "seconds")
+        ]
+        leads = [points(ours[figure] - methods["peer"][figure]) for figure in ("quality", "agreement")]
+        rows.append([CASES[name].title, _LABELS[peer], *ratios[:3], *leads, ratios[3]])
+    header = ["model", "peer", "speed", "size", "memory", "accuracy", "agreement", "time to build"]
+    return head_to_head(header, rows, results.values())
+
+
+BENCHMARK = Benchmark(
+    "ExecuTorch",
+    "`--target executorch` beside ExecuTorch's own XNNPACK quantizer, at batch 1 and on x86, not on a phone. "
+    "ResNet-18 is plain int8; DistilBERT is a search with `--max-drop 1`, scored on the data it chose by.",
+    RESULTS / "phones.json",
+    "phone-benchmarks.md",
+    render,
+    summarize,
+)
