@@ -4,9 +4,11 @@ import torch
 from torch.fx import GraphModule, Node
 from torch.fx.passes.infra.pass_base import PassResult
 
+from halka.targets.executorch import library
+
 _QUANTIZE = "quantized_decomposed.quantize_per_tensor.default"
 _DEQUANTIZE = "quantized_decomposed.dequantize_per_tensor.default"
-_VIEW = "aten.view_copy.default"
+_VIEW, _CONV = "aten.view_copy.default", "aten.convolution.default"
 _MOVES = (
     *(f"aten.{name}.default" for name in ("cat", "permute_copy", "unsqueeze_copy", "max_pool2d")),
     _VIEW,
@@ -19,7 +21,7 @@ def name_of(node: Node) -> str:
 
 
 def rewrite(module: GraphModule) -> PassResult:
-    for step in (_drop_copy, _round_once, _round_before_moving, _own_dequantize, _free_one_size):
+    for step in (_drop_copy, _round_once, _round_before_moving, _own_dequantize, _shield_float_conv1d, _free_one_size):
         for node in list(module.graph.nodes):
             step(node)
         module.graph.eliminate_dead_code()
@@ -72,6 +74,20 @@ def _own_dequantize(node: Node) -> None:
     for user in list(node.users)[1:] if name_of(node) == _DEQUANTIZE else ():
         with node.graph.inserting_before(user):
             user.replace_input_with(node, node.graph.node_copy(node))
+
+
+def _shield_float_conv1d(node: Node) -> None:
+    """Next to a quantizer, the delegate would take it for an integer one. A maximum has no integer form."""
+    if name_of(node) != _CONV or node.meta["val"].ndim != 3 or "dequantize" in name_of(node.all_input_nodes[1]):
+        return
+    maximum = library.module("exir.dialects._ops").ops.edge.aten.maximum.default
+    edges = [(_source(node), node), *((node, user) for user in node.users)]
+    for value, user in edges:
+        if name_of(value) == _DEQUANTIZE or name_of(user) == _QUANTIZE:
+            with node.graph.inserting_before(user):
+                same = node.graph.call_function(maximum, (value, value))
+            same.meta = dict(value.meta)
+            user.replace_input_with(value, same)
 
 
 def _free_one_size(node: Node) -> None:
