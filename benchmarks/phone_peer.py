@@ -29,7 +29,8 @@ class _Logits(nn.Module):
 
 
 def _tensors(feed: Feed) -> tuple[torch.Tensor, ...]:
-    return tuple(torch.from_numpy(value) for value in feed.values())
+    """With plain strides, also where a size is 1."""
+    return tuple(torch.tensor(value.ravel()).view(value.shape) for value in feed.values())
 
 
 @torch.no_grad()

@@ -71,7 +71,10 @@ def traceable(
     `free` names the dimensions to keep symbolic; the tracer may still fix some of them. `most` bounds them.
     """
     # Copies, because the tracer takes one tensor passed twice for one input.
-    tensors = {name: tensor.detach().clone() for name, tensor in tensors_of(inputs).items()}
+    tensors = {
+        name: x.detach().clone(memory_format=torch.contiguous_format)
+        for name, x in tensors_of(inputs).items()
+    }
     shapes = tuple(
         {dim: Dim.AUTO(max=most[name, dim]) if most else Dim.AUTO for dim in free.get(name, ())}
         for name in tensors

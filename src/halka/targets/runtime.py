@@ -24,7 +24,7 @@ InputShapes = dict[str, list[int | str]]
 
 class LayerRun(NamedTuple):
     ms: float
-    outputs: int  # elements given by its products or convolutions; if it has none, by its last node
+    outputs: int  # the values that it gives in the file, which may be fewer than in the model; 0 if unknown
 
 
 class Storage(NamedTuple):

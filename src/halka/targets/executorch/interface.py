@@ -29,6 +29,7 @@ class Interface(BaseModel):
     inputs: dict[str, Input]
     outputs: dict[str, int | None]  # each with its dimension of rows
     layers: list[list[str]] = []  # for each call of the delegate, whose products it computes, in order
+    one_token: dict[str, int] = {}  # the layers that compute a single token of each row, and their widths
 
     @classmethod
     def of(

@@ -16,7 +16,8 @@ from halka.targets.executorch import library
 from halka.targets.executorch.attention import DelegatedAttention
 from halka.targets.executorch.interface import METHOD, Interface
 from halka.targets.executorch.parts import lowerable
-from halka.targets.executorch.rewrites import name_of, rewrite
+from halka.targets.executorch.one_token import narrow_to_one_token
+from halka.targets.executorch.rewrites import name_of, passes
 
 DELEGATE = "XnnpackBackend"
 _PRODUCTS = ("aten.linear.default", "aten.convolution.default", "aten.addmm.default", "aten.mm.default")
@@ -51,11 +52,14 @@ def lower(program: ExportedProgram, interface: Interface) -> Lowered:
     for given, limits in zip(interface.inputs.values(), size_limits(program), strict=True):
         given.most = [high or low for low, high in limits]
         given.free = [dim for dim, (low, high) in enumerate(limits) if low != high]
+    for node in narrow_to_one_token(program.graph):
+        interface.one_token[_path(node)] = node.meta["val"].shape[-1]
+    program.graph_module.recompile()
     methods: dict[str, str] = {METHOD: ""}
     with quietly(), torch.no_grad():
         edge = exir.to_edge_transform_and_lower(
             program,
-            transform_passes=[rewrite],
+            transform_passes=passes(),
             partitioner=[library.module(library.PARTITIONER).XnnpackPartitioner()],
             constant_methods=methods,
             # Without dim orders, every tensor outside the delegate is contiguous.

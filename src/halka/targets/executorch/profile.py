@@ -33,7 +33,8 @@ def profile_layers(
             for name, ms in zip(names, products, strict=True) if len(names) == len(products) else ():
                 times[owner_of(name, wanted)][index] += ms
                 times[OTHER][index] -= ms
-    return {name: LayerRun(median(ms), 0) for name, ms in times.items()}
+    rows, widths = len(program.feed(inputs)[0]), program.interface.one_token
+    return {name: LayerRun(median(ms), rows * widths.get(name, 0)) for name, ms in times.items()}
 
 
 def _events(program: Program) -> list[list[Any]]:

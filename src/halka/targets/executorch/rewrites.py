@@ -1,6 +1,10 @@
 """Rewrites of the edge graph that keep its answers, and let the delegate take more of it in one piece."""
 
+import re
+from typing import Any
+
 import torch
+from torch.export import ExportedProgram
 from torch.fx import GraphModule, Node
 from torch.fx.passes.infra.pass_base import PassResult
 
@@ -13,6 +17,7 @@ _MOVES = (
     *(f"aten.{name}.default" for name in ("cat", "permute_copy", "unsqueeze_copy", "max_pool2d")),
     _VIEW,
 )
+_UNFOLDED = re.compile(r"quantize|aten\.(embedding|index|expand|repeat|full|arange)")
 _COPIES = ("aten.alias_copy.default", "aten.expand_copy.default", "aten.clone.default", _VIEW)
 
 
@@ -20,8 +25,35 @@ def name_of(node: Node) -> str:
     return getattr(node.target, "__name__", "") if node.op == "call_function" else ""
 
 
-def rewrite(module: GraphModule) -> PassResult:
-    for step in (_drop_copy, _round_once, _round_before_moving, _own_dequantize, _shield_float_conv1d, _free_one_size):
+def passes() -> list[Any]:
+    base = library.module("exir.pass_base")
+
+    class Fold(base.ExportedProgramPassBase):  # type: ignore[name-defined]
+        def call(self, program: ExportedProgram) -> Any:
+            return base.ExportedProgramPassResult(_fold_constants(program), True)
+
+    return [Fold(), _rewrite]
+
+
+def _fold_constants(program: ExportedProgram) -> ExportedProgram:
+    """Compute now what depends on no input, unless that would decode weights or make the file larger."""
+    kept = {node.target for node in program.graph.nodes if _UNFOLDED.search(name_of(node))}
+    program = library.module("exir.passes.constant_prop_pass").constant_prop_pass(program, kept)
+    for name, value in program.constants.items():
+        if isinstance(value, torch.Tensor) and name.startswith("_prop"):  # it may be a view
+            program.constants[name] = value.detach().clone(memory_format=torch.contiguous_format)
+    return program
+
+
+def _rewrite(module: GraphModule) -> PassResult:
+    for step in (
+        _drop_copy,
+        _round_once,
+        _round_before_moving,
+        _own_dequantize,
+        _shield_float_conv1d,
+        _free_one_size,
+    ):
         for node in list(module.graph.nodes):
             step(node)
         module.graph.eliminate_dead_code()
@@ -78,7 +110,11 @@ def _own_dequantize(node: Node) -> None:
 
 def _shield_float_conv1d(node: Node) -> None:
     """Next to a quantizer, the delegate would take it for an integer one. A maximum has no integer form."""
-    if name_of(node) != _CONV or node.meta["val"].ndim != 3 or "dequantize" in name_of(node.all_input_nodes[1]):
+    if (
+        name_of(node) != _CONV
+        or node.meta["val"].ndim != 3
+        or "dequantize" in name_of(node.all_input_nodes[1])
+    ):
         return
     maximum = library.module("exir.dialects._ops").ops.edge.aten.maximum.default
     edges = [(_source(node), node), *((node, user) for user in node.users)]

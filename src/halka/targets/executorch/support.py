@@ -1,6 +1,5 @@
 """Which of a model's compressed layers XNNPACK runs in integers, and what a file cannot hold."""
 
-
 from torch import nn
 
 from halka.errors import ExportError
