@@ -39,7 +39,10 @@ def write(model: nn.Module, example: Feed, calibration: list[Feed] | None, path:
     inputs = _tensors(example)
     config = xnnpack.get_symmetric_quantization_config(is_per_channel=True, is_dynamic=calibration is None)
     graph = torch.export.export(_Logits(model, list(example)).eval(), inputs).module()
-    observed = prepare_pt2e(graph, xnnpack.XNNPACKQuantizer().set_global(config))
+    quantizer = xnnpack.XNNPACKQuantizer().set_global(config)
+    if calibration is None:  # this step is for static additions, and turns a mask's indices into floats
+        quantizer.transform_for_annotation = lambda model: model
+    observed = prepare_pt2e(graph, quantizer)
     for feed in calibration or [example]:
         observed(*_tensors(feed))
     edge = to_edge_transform_and_lower(

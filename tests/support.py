@@ -67,6 +67,20 @@ def stock_session(path):
     return predict
 
 
+def stock_program(path):
+    """As `stock_session`, for ExecuTorch. The result's `all` gives every output for a list of inputs."""
+    from executorch.runtime import Runtime
+
+    def execute(inputs):  # a method that stayed loaded would keep halka from setting the threads
+        return Runtime.get().load_program(path).load_method("forward").execute(inputs)
+
+    def predict(batch):
+        return execute(list(batch.values()) if isinstance(batch, dict) else [batch])[0]
+
+    predict.all = execute
+    return predict
+
+
 def exported(model, folder, example):
     """Export, and return a stock session on the file with what the export reported."""
     info = halka.export(model, folder / "model.onnx", example)

@@ -19,6 +19,7 @@ import halka
 from halka.cli import app
 from halka.cli.subjects import open_subject
 from halka.layers import ledger_of, stores_of
+from halka.report.device import Profile
 from halka.report.html import render_html
 from halka.spec import Draw, FinetuneStep, PruneStep, QuantizeStep
 
@@ -29,6 +30,7 @@ INPUTS = {
     "timm": FOLDERS / "picture.png",  # ONNX, with a captured graph and 8-bit inputs and outputs
     "embedding": "the film is very good .",  # the target torch, with cuts, training and sparse int8 layers
     "vit": FOLDERS / "picture.png",  # the target torch, with transformers' image processor
+    "phone": FOLDERS / "rows.npy",  # ExecuTorch, searched within a memory budget for a profile's device
 }
 RECIPES = sorted([*FIXTURES.glob("recipe-*.yaml"), *FIXTURES.rglob("recipe.yaml")])
 REPORTS = sorted([*FIXTURES.glob("report-*.json"), *FIXTURES.rglob("report.json")])
@@ -51,7 +53,7 @@ def test_a_folder_prepares_its_input_and_both_its_files_answer_as_they_did(name)
     folder, inputs = FOLDERS / name, load_file(FOLDERS / name / "case.safetensors")
     output, task = inputs.pop("output"), open_subject(str(folder), trust=False)
     torch.testing.assert_close(task.encode([str(INPUTS[name])]), inputs, rtol=0, atol=0.02)
-    checkpoint = halka.load(folder, mlp(16, 192, 4) if name == "search" else None)
+    checkpoint = halka.load(folder, mlp(16, 192, 4) if name in ("search", "phone") else None)
     for model in (task.model, checkpoint):
         # Another CPU may tip an activation to the next code.
         assert relative_error(run(model, inputs), output) < 0.03
@@ -96,6 +98,14 @@ def test_every_key_of_a_recipe_is_in_a_stored_one():
     }
     kinds = {"draw": Draw, "prune": PruneStep, "finetune": FinetuneStep, "quantize": QuantizeStep}
     assert {(kind, key) for kind, step in kinds.items() for key in step.model_fields} - found == set()
+
+
+def test_a_profile_opens_with_nothing_lost():
+    path = FIXTURES / "profile-v1.json"
+    assert (
+        leaves(json.loads(path.read_bytes())).items()
+        <= leaves(Profile.load(path).model_dump(mode="json")).items()
+    )
 
 
 def test_a_task_file_of_a_later_version_is_refused(tmp_path):

@@ -40,11 +40,15 @@ def test_gzipped_size_in_pieces_is_gzips(tmp_path):
 def test_peak_memory_is_the_files_and_not_this_processs(tmp_path):
     ballast = np.ones(300_000_000, np.uint8)
     small, large = (
-        OnnxRunner(matmul_file(tmp_path / "m.onnx", width), 1).peak_memory(Batch({"x": torch.ones(1, width)}))
+        OnnxRunner(matmul_file(tmp_path / "m.onnx", width), 1).memory(Batch({"x": torch.ones(1, width)}))
         for width in (8, 3000)
     )
-    assert small < ballast.nbytes / 2
-    assert large - small > 3000 * 3000 * 4
+    weights = 3000 * 3000 * 4
+    assert small.process < ballast.nbytes / 2
+    assert large.process - small.process > weights
+    # Without Python and the runtime. On opening, that holds up to three copies of a weight.
+    assert small.working < small.process / 10
+    assert weights < large.working < 3.5 * weights
 
 
 def test_models_take_turns_and_each_gets_its_own_time(monkeypatch):

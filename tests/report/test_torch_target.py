@@ -18,10 +18,10 @@ from halka.cli import app
 from halka.errors import ExportError
 from halka.kernels import operators
 from halka.targets.pytorch import runtime
-from halka.targets.runtime import OTHER
+from halka.targets.runtime import OTHER, Extent
 from halka.targets.runtimes import RUNTIMES
 
-peak_memory = runtime.TorchRunner.peak_memory
+memory = runtime.TorchRunner.memory
 
 
 @pytest.fixture(autouse=True)
@@ -30,7 +30,7 @@ def quick(monkeypatch):
     monkeypatch.setattr("halka.report.latency._TURN_CALLS", 1)
     monkeypatch.setattr("halka.report.html.frontier_plots", lambda report: [])
     monkeypatch.setattr("halka.quantization.run.diagnose", lambda *_: {})  # whose charts are slow to draw
-    monkeypatch.setattr(runtime.TorchRunner, "peak_memory", lambda *_: None)
+    monkeypatch.setattr(runtime.TorchRunner, "memory", lambda *_: None)
 
 
 def command(*arguments, code=0):
@@ -71,7 +71,9 @@ def test_a_model_that_was_pruned_before_is_its_own_architecture(tmp_path):
 def test_a_checkpoint_that_answers_otherwise_does_not_stand(tmp_path):
     model, other = (nn.Sequential(nn.Linear(8, 8), nn.LeakyReLU(slope)) for slope in (0.1, 0.9))
     with pytest.raises(ExportError, match="does not answer like"):
-        RUNTIMES["torch"].export(model, tmp_path / "m.safetensors", to_batch(model, torch.randn(4, 8)), other)
+        RUNTIMES["torch"].export(
+            model, tmp_path / "m.safetensors", to_batch(model, torch.randn(4, 8)), other, Extent()
+        )
     assert not list(tmp_path.iterdir())
 
 
@@ -82,9 +84,9 @@ def test_a_checkpoint_is_profiled_and_runs_in_a_new_process(tmp_path):
     runner, batch = RUNTIMES["torch"].open(file, 1, model), to_batch(model, torch.randn(4, 64))
     runs = runner.profile(batch, ["", "0", "2"])
     assert {name: each.outputs for name, each in runs.items()} == {"0": 4 * 96, "2": 4 * 16, OTHER: 0}
-    assert peak_memory(runner, batch) > 50e6
+    assert memory(runner, batch).process > 50e6
     model.register_forward_hook(lambda *_: None)  # which no other process can have
-    assert peak_memory(runner, batch) is None
+    assert memory(runner, batch) is None
 
 
 def test_without_kernels_a_search_is_refused_and_a_recipe_says_so(monkeypatch):

@@ -9,7 +9,7 @@ import halka
 from halka.calibration import Spool, iter_batches
 from halka.pruning import Atlas, start_run
 from halka.search.cuts import measure_cuts
-from halka.search.formats import OPTIONS
+from halka.search.formats import options_for
 from halka.search.noise import measure_noise
 from halka.spec import PruneStep, get_target
 from halka.targets.onnx import timing
@@ -34,7 +34,9 @@ def test_a_formats_damage_is_foreseen_for_each_kind_of_layer():
     assert len(families["bert.encoder.layer.0.attention.self.query"].layers) == 3
     for name in ("bert.embeddings.word_embeddings", "bert.pooler.dense"):
         family = families[name]
-        for option, foreseen in zip(OPTIONS[family.role], family.weights, strict=True):
+        for option, foreseen in zip(
+            options_for(get_target("onnx"))[family.role], family.weights, strict=True
+        ):
             if option.weights == "int4" and option.activations != "dynamic":
                 grid = option.grid(ONNX, family.role)
                 assert (

@@ -13,7 +13,7 @@ from halka.search.formats import AMOUNTS
 from halka.spec import PruneStep, get_target
 from halka.targets.pytorch import timing
 from halka.targets.pytorch.runtime import TorchRunner
-from halka.targets.timing import Product, Timings
+from halka.targets.timing import Product, Timings, each_alone
 
 
 def made_up(product, threads=1):
@@ -30,7 +30,7 @@ def quick(monkeypatch, tmp_path):
     monkeypatch.setattr("halka.report.latency._TURN_CALLS", 1)
     monkeypatch.setattr("halka.report.folder.write_html", lambda *_: None)
     monkeypatch.setattr("halka.targets.timing.cache_folder", lambda: tmp_path)
-    monkeypatch.setattr(TorchRunner, "peak_memory", lambda *_: None)
+    monkeypatch.setattr(TorchRunner, "memory", lambda *_: None)
 
 
 class Untraceable(nn.Module):
@@ -120,7 +120,9 @@ def test_zeros_that_cannot_be_made_are_refused(step, message):
 
 def test_three_timings_serve_every_density():
     asked = []
-    tables = Timings("test", lambda x: x, lambda product: asked.append(product) or made_up(product))
+    tables = Timings(
+        "test", lambda x: x, each_alone(lambda product: asked.append(product) or made_up(product))
+    )
     for zeros in (0.1, *AMOUNTS):
         product = Product("float", 64, 64, (8,), structure="weights", zeros=zeros)
         assert tables.ms(product) == pytest.approx(min(made_up(product), made_up(product._replace(zeros=0))))

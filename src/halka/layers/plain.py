@@ -20,6 +20,8 @@ def make_plain(model: nn.Module, paths: Collection[str] | None = None) -> nn.Mod
 
     With `paths`, only the modules at those paths are rewritten.
     """
+    if "captured_graph" in vars(model):  # it reads the layers that it does not call by their own names
+        return model
     replacements = {}
     for name, module in model.named_modules():
         if paths is not None and name not in paths:

@@ -39,6 +39,8 @@ def check_block_recipe(recipe: Recipe, target: Target, exportable: bool = True) 
             )
         if not step.quantize or not takes_blocks(step.quantize, target):
             continue
+        if target.xnnpack:
+            raise RecipeError("XNNPACK has none of GGUF's types. Use the recipe int8 or int4-dynamic.")
         if any(other.cut and other.cut.patterns for other in recipe.steps):
             raise RecipeError("GGUF's types cannot hold zeros apart. Prune 'neurons' or 'layers' instead.")
         if number < len(recipe.steps):

@@ -20,6 +20,8 @@ from halka.targets.timing import BY_ROW, EMPTY_CALL, Product
 _SHARES = (1 / 8, 1 / 2, 1)  # of a width, at which it is timed; the rest are interpolated
 # Narrow weights take memory and time to open. Counted as this much slower, they are used only where needed.
 _WIDENING = 0.015
+# XNNPACK's tables leave out the conversions around a float convolution. It costs at least this × int8.
+_CONVERTING = 1.3
 _ALIVE = 3  # times the largest output of a layer
 
 
@@ -82,9 +84,13 @@ class Costs:
         else:
             whole = [self._timings.ms(_computed(layer.product, layer.role, each)) for each in options]
             whole = [ms * (1 + _WIDENING * each.is_narrow) for ms, each in zip(whole, options, strict=True)]
-            shape = self._narrowed(
-                _computed(layer.product, layer.role, self.options[layer.role][0]), inputs, outputs
-            )
+            usual = _computed(layer.product, layer.role, self.options[layer.role][0])
+            if self._runtime.target.xnnpack and usual.kernel:
+                least = _CONVERTING * self._timings.ms(usual)
+                whole = [
+                    ms if x.activations else max(ms, least) for ms, x in zip(whole, options, strict=True)
+                ]
+            shape = self._narrowed(usual, inputs, outputs)
             own = layer.calls * np.multiply.outer(shape, whole)
         return own + (self._ms_for_a_value * layer.profiled.outputs * outputs)[:, None]
 

@@ -5,6 +5,7 @@ That process runs this file, which therefore imports neither torch nor halka: a 
 
 import ctypes
 import gc
+import os
 import runpy
 import subprocess
 import sys
@@ -13,6 +14,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 _STATUS = Path("/proc/self/status")
+# glibc then returns a large block when it is freed. Left to itself, it keeps some, by chance.
+_EAGER_FREE = {"MALLOC_MMAP_THRESHOLD_": "65536", "MALLOC_TRIM_THRESHOLD_": "65536"}
 
 
 class Memory(NamedTuple):
@@ -28,7 +31,7 @@ def memory_of(script: Path, *arguments: object) -> Memory | None:
     None if the script fails, or the system doesn't tell.
     """
     command = [sys.executable, "-P", __file__, str(script), *map(str, arguments)]
-    child = subprocess.run(command, capture_output=True, text=True, check=False)
+    child = subprocess.run(command, capture_output=True, text=True, check=False, env=os.environ | _EAGER_FREE)
     return Memory(*map(int, child.stdout.split()[-2:])) if child.returncode == 0 else None
 
 

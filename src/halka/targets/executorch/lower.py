@@ -15,8 +15,8 @@ from halka.graph.capture import PREFIX
 from halka.targets.executorch import library
 from halka.targets.executorch.attention import DelegatedAttention
 from halka.targets.executorch.interface import METHOD, Interface
-from halka.targets.executorch.parts import lowerable
 from halka.targets.executorch.one_token import narrow_to_one_token
+from halka.targets.executorch.parts import lowerable
 from halka.targets.executorch.rewrites import name_of, passes
 
 DELEGATE = "XnnpackBackend"

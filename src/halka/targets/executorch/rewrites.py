@@ -48,6 +48,7 @@ def _fold_constants(program: ExportedProgram) -> ExportedProgram:
 def _rewrite(module: GraphModule) -> PassResult:
     for step in (
         _drop_copy,
+        _keep_pooled_dims,
         _round_once,
         _round_before_moving,
         _own_dequantize,
@@ -74,6 +75,22 @@ def _drop_copy(node: Node) -> None:
         node.update_arg(0, _source(_source(node)))
     if name_of(node) in _COPIES and _sizes(node) == _sizes(_source(node)):
         node.replace_all_uses_with(_source(node), lambda user: user.op != "output")
+
+
+def _keep_pooled_dims(node: Node) -> None:
+    """The delegate takes a mean over an image only with keepdim."""
+    if name_of(node) != "aten.mean.dim" or _source(node).meta["val"].ndim != 4 or node.meta["val"].ndim != 2:
+        return
+    if sorted(dim % 4 for dim in node.args[1]) == [2, 3]:  # type: ignore[union-attr, operator]
+        with node.graph.inserting_before(node):
+            kept = node.graph.call_function(node.target, (*node.args[:2], True), node.kwargs)  # type: ignore[arg-type]
+        kept.meta = node.meta | {"val": node.meta["val"][..., None, None]}
+        if (channels := _sizes(node)[1]).isdigit():
+            node.target, node.args, node.kwargs = _operator("view_copy"), (kept, [-1, int(channels)]), {}
+
+
+def _operator(name: str) -> Any:
+    return getattr(library.module("exir.dialects._ops").ops.edge.aten, name).default
 
 
 def _round_once(node: Node) -> None:
@@ -116,12 +133,11 @@ def _shield_float_conv1d(node: Node) -> None:
         or "dequantize" in name_of(node.all_input_nodes[1])
     ):
         return
-    maximum = library.module("exir.dialects._ops").ops.edge.aten.maximum.default
     edges = [(_source(node), node), *((node, user) for user in node.users)]
     for value, user in edges:
         if name_of(value) == _DEQUANTIZE or name_of(user) == _QUANTIZE:
             with node.graph.inserting_before(user):
-                same = node.graph.call_function(maximum, (value, value))
+                same = node.graph.call_function(_operator("maximum"), (value, value))
             same.meta = dict(value.meta)
             user.replace_input_with(value, same)
 

@@ -1,0 +1,75 @@
+"""The commands and the search, for the target executorch."""
+
+import json
+import sys
+
+import pytest
+import tiny_hub
+import torch
+from support import batches, mlp, relative_error, run, stock_program
+from typer.testing import CliRunner
+
+import halka
+from halka.calibration import Batch
+from halka.cli import app
+from halka.targets.executorch.runtime import PteRunner
+
+memory = PteRunner.memory
+
+
+@pytest.fixture(autouse=True)
+def quick(monkeypatch):
+    monkeypatch.setattr("halka.search.walk.MOST_RUNGS", 2)
+    monkeypatch.setattr("halka.report.latency.wait_until_idle", lambda: None)
+    monkeypatch.setattr("halka.report.latency._TURN_CALLS", 1)
+    monkeypatch.setattr("halka.report.html.frontier_plots", lambda report: [])
+    monkeypatch.setattr("halka.quantization.run.diagnose", lambda *_: {})  # whose charts are slow to draw
+    monkeypatch.setattr(PteRunner, "memory", lambda *_: None)
+
+
+def command(*arguments, code=0):
+    result = CliRunner().invoke(app, [*map(str, arguments), "--json"], catch_exceptions=False)
+    assert result.exit_code == code, result.output
+    return " ".join(result.stderr.split()) if code else json.loads(result.stdout)
+
+
+def test_a_text_classifier_from_the_command_line(tmp_path, monkeypatch):
+    model, out, texts = (
+        tiny_hub.bert(tmp_path / "bert", num_hidden_layers=1),
+        tmp_path / "out",
+        tmp_path / "t.csv",
+    )
+    rows = [f"{text},{tiny_hub.SENTIMENTS[index % 2]}" for index, text in enumerate(tiny_hub.sentences(12))]
+    texts.write_text("\n".join(["text,label", *rows]))
+    flags = "--data", texts, "--eval", texts, "--seq-len", 16, "--target", "executorch", "--out", out
+    report = command("compress", model, *flags)
+    assert report["compressed"]["bytes"] == (out / "model.pte").stat().st_size < report["original"]["bytes"]
+    assert report["quality"]["samples"] == 12 and report["quality"]["agreement"]["kl"] < 1e-3
+    assert {layer["activations"] for layer in report["layers"] if layer["kind"] == "Linear"} == {
+        "dynamic int8"
+    }
+    notes = " ".join(report["notes"])
+    assert "Outside the XNNPACK delegate" in notes and "input_ids [1, up to 16]" in notes
+    assert not report["details"]["notes"] and report["details"]["layers"]["classifier"]["ms"] is not None
+
+    long = "the film is very good . " * 9
+    (ours,) = command("predict", out, long)["predictions"]
+    monkeypatch.chdir(out)
+    exec(report["details"]["usage"].replace("Your text here.", long), names := {})
+    assert float(names["output"].softmax(-1).max()) == pytest.approx(ours["classes"][0]["probability"])
+    assert command("evaluate", out, "--data", texts)["scores"] == report["quality"]["scores"]
+    assert "XNNPACK" in command("bench", out)["models"][0]["timing"]["runtime"]
+    assert "a larger --batch-size" in command("bench", out, "--batch-size", 2, code=1)
+
+
+def test_a_search_keeps_to_a_size_with_formats_that_the_file_holds(tmp_path):
+    model, data = mlp(256, 512, 16), batches(24, 256)
+    result = halka.compress(model, data[:3], eval_data=data[3:], target="executorch", max_size="110kB")
+    result.save(tmp_path)
+    first, *_, last = result.report.search.rungs
+    assert last.bytes == (tmp_path / "model.pte").stat().st_size <= 110_000 < first.bytes
+    assert last.predicted_bytes == pytest.approx(last.bytes, rel=0.05)
+    assert relative_error(stock_program(tmp_path / "model.pte")(data[3]), run(result.model, data[3])) < 0.01
+    if sys.platform == "linux":
+        found = memory(PteRunner(tmp_path / "model.pte", 1), Batch({"input": torch.ones(1, 256)}))
+        assert found.working < 5e6 < found.process
