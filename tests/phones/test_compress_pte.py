@@ -57,9 +57,10 @@ def test_a_text_classifier_from_the_command_line(tmp_path, monkeypatch):
     monkeypatch.chdir(out)
     exec(report["details"]["usage"].replace("Your text here.", long), names := {})
     assert float(names["output"].softmax(-1).max()) == pytest.approx(ours["classes"][0]["probability"])
-    assert command("evaluate", out, "--data", texts)["scores"] == report["quality"]["scores"]
+    both = command("evaluate", out, "--data", texts, "--against", model)
+    assert both["agreement"]["kl"] == pytest.approx(report["quality"]["agreement"]["kl"], rel=0.01)
     assert "XNNPACK" in command("bench", out)["models"][0]["timing"]["runtime"]
-    assert "a larger --batch-size" in command("bench", out, "--batch-size", 2, code=1)
+    assert "set by --batch-size" in command("bench", out, "--batch-size", 2, code=1)
 
 
 def test_a_search_keeps_to_a_size_with_formats_that_the_file_holds(tmp_path):
@@ -72,4 +73,4 @@ def test_a_search_keeps_to_a_size_with_formats_that_the_file_holds(tmp_path):
     assert relative_error(stock_program(tmp_path / "model.pte")(data[3]), run(result.model, data[3])) < 0.01
     if sys.platform == "linux":
         found = memory(PteRunner(tmp_path / "model.pte", 1), Batch({"input": torch.ones(1, 256)}))
-        assert found.working < 5e6 < found.process
+        assert 100_000 < found.working < 5e6 < found.process

@@ -15,7 +15,10 @@ from halka.layers import CompressedLayer
 from halka.numerics import Format
 from halka.targets.executorch import library, parts
 from halka.targets.executorch.attention import DelegatedAttention
-from halka.targets.executorch.program import Program
+from halka.targets.executorch.interface import bounded
+from halka.targets.executorch.program import Program, use_threads
+from halka.targets.runtime import Extent
+from halka.targets.tracing import probe_example
 
 PHONE = {"target": "executorch"}
 
@@ -151,6 +154,47 @@ def test_attention_is_pytorchs_even_where_a_row_sees_nothing(kind, rows):
     with DelegatedAttention():
         found = F.scaled_dot_product_attention(query, key, value, **options)
     torch.testing.assert_close(found, F.scaled_dot_product_attention(query, key, value, **options))
+
+
+class Scores(nn.Module):
+    def __init__(self, ending):
+        super().__init__()
+        self.layer, self.ending = nn.Linear(6, 1), ending
+
+    def forward(self, x):
+        return self.ending(self.layer(x))
+
+
+@pytest.mark.parametrize(
+    ("model", "shape", "batch", "most"),
+    [
+        (nn.GRU(6, 4), (5, 3, 6), 1, {0: 128, 1: 4}),  # its first step does not depend on the others either
+        (nn.TransformerEncoderLayer(6, 2, 8), (5, 3, 6), 1, {0: 128, 1: 4}),
+        (Scores(torch.squeeze), (3, 6), 0, {0: 4}),
+        (Scores(lambda y: (y, y.mean())), (3, 6), 0, {0: 4}),
+        (Scores(lambda y: y.cumsum(0)), (3, 6), None, {0: 128}),
+    ],
+)
+def test_the_batch_is_the_axis_whose_rows_are_independent(model, shape, batch, most):
+    shapes, _ = probe_example(model.eval(), torch.randn(shape), None)
+    _, bounds, interface = bounded(model, shapes, Extent(rows=4))
+    assert [given.batch for given in interface.inputs.values()] == [batch]
+    assert {dim: size for (_, dim), size in bounds.items()} == most
+
+
+def test_a_model_may_write_to_its_input_and_squeeze_its_output(tmp_path):
+    model, x = nn.Sequential(nn.ReLU(inplace=True), Scores(torch.squeeze)), torch.randn(5, 6)
+    halka.export(model, tmp_path / "m.pte", x.clone(), max_batch=1)
+    found = Program(tmp_path / "m.pte").in_parts({"input": x})["output"]
+    torch.testing.assert_close(found, run(model, x))
+
+    def pool():
+        return library.module(library.BINDINGS)._threadpool_get_thread_count()
+
+    before, held = pool(), [Program(tmp_path / "m.pte").loaded.load_method("forward")]
+    with pytest.warns(halka.HalkaWarning, match="other programs are loaded"):
+        assert use_threads(before + 1) == before == pool()
+    assert held[0]([torch.ones(1, 6)])[0].ndim == 0
 
 
 def test_a_file_that_answers_otherwise_does_not_stand(tmp_path, monkeypatch):

@@ -170,7 +170,7 @@ def compress(
     resumed, place = checkpoint_folder(checkpoint), checked_device(device)
     threads = threads or torch.get_num_threads()
     if runtime:
-        runtime.check()
+        threads = runtime.start(threads)
     elif profile is not None:
         raise RecipeError("A profile steers a search for speed, and the target gguf has none. Leave it out.")
     forecast = Forecast(Profile.load(profile), runtime, threads) if runtime and profile is not None else None

@@ -12,7 +12,7 @@ from torch import Tensor
 from halka.calibration import Batch, to_batch
 from halka.cli import language
 from halka.cli.screen import Answer
-from halka.cli.subjects import ExportedModel, gguf_file, open_subject
+from halka.cli.subjects import ExportedModel, gguf_file, open_subject, share_length
 from halka.errors import DataError, HalkaError, warn
 from halka.files import staged_file
 from halka.progress import stage
@@ -51,7 +51,8 @@ def run(
     tasks = [open_subject(subject, trust, threads) for subject in models]
     files = (task.model.runtime for task in tasks if isinstance(task.model, ExportedModel))
     runtime = RUNTIMES[target] if target else next(files, RUNTIMES["onnx"])
-    runtime.check()
+    threads = runtime.start(threads)
+    share_length(tasks, seq_len)
     subjects = list(zip(tasks, _batches(models, tasks, batch_size, seq_len), strict=True))
     answer = _side_by_side(models, subjects, runtime, threads) if models else None
     if save_profile is None:
@@ -107,8 +108,10 @@ def _side_by_side(
                 files.append((task.model.runner, batch))
                 continue
             file = Path(scratch, f"{index}{usual.target.suffix}")
+            tokens = batch.tensors.get("input_ids")
+            extent = Extent(batch.size, None if tokens is None else tokens.shape[-1])
             with stage(f"Exporting {models[index]}"):
-                for note in usual.export(task.model, file, batch, task.model, Extent(batch.size)).notes:
+                for note in usual.export(task.model, file, batch, task.model, extent).notes:
                     warn(note)
             files.append((usual.open(file, threads, task.model), batch))
             if not usual.eager:

@@ -12,7 +12,7 @@ from rich.text import Text
 from halka.calibration import iter_batches
 from halka.cli import language
 from halka.cli.screen import Answer
-from halka.cli.subjects import gguf_file, open_subject
+from halka.cli.subjects import gguf_file, open_subject, share_length
 from halka.errors import DataError, ModelError
 from halka.pipeline.data import read_evaluation
 from halka.progress import track
@@ -42,6 +42,7 @@ def run(
         raise ModelError(f"{model} ({kinds[0]}) and {against} ({kinds[1]}) do different tasks.")
     if any(map(gguf_file, subjects)):
         tasks = list(map(with_literal_tokenizer, tasks))
+    share_length(tasks, options.seq_len)
     # Each model has its own preprocessing; the seed makes both draw the same samples.
     datasets = [read_evaluation(tasks[0], data, options)]
     if against is not None:

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from halka.api.models import load
 from halka.calibration import Batch
 from halka.checkpoint import read_plan
-from halka.errors import HalkaError, ModelError
+from halka.errors import HalkaError, ModelError, warn
 from halka.progress import stage
 from halka.report import Report
 from halka.report.folder import CHECKPOINT, GGUF_FILE
@@ -82,9 +82,23 @@ def open_subject(subject: str, trust: bool, threads: int | None = None) -> Task:
             raise ModelError(f"{folder} has no {file.name} or {GGUF_FILE}. Run halka compress again.")
         runner = runtime.open(file, threads, _architecture(folder, trust) if runtime.eager else None)
         task = load_assets(folder, ExportedModel(runtime, runner), trust=trust)
-        if isinstance(task.processor, Tokenizer) and runner.longest:
-            task.processor.max_length = min(task.processor.max_length, runner.longest)
+        _cut_texts(task, runner.longest)
         return task
+
+
+def share_length(tasks: list[Task], seq_len: int | None) -> None:
+    """Models are compared on the same texts, so a file's bound on their length holds for all."""
+    bounds = [task.model.runner.longest for task in tasks if isinstance(task.model, ExportedModel)]
+    if longest := min(filter(None, bounds), default=None):
+        for task in tasks:
+            _cut_texts(task, longest)
+        if seq_len is None or seq_len > longest:
+            warn(f"Texts are cut to {longest} tokens, the most that the .pte file takes.")
+
+
+def _cut_texts(task: Task, longest: int | None) -> None:
+    if longest and isinstance(task.processor, Tokenizer):
+        task.processor.max_length = min(task.processor.max_length, longest)
 
 
 def _architecture(folder: Path, trust: bool) -> nn.Module:

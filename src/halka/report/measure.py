@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from halka.calibration import Batch
-from halka.errors import HalkaError
+from halka.errors import ExportError
 from halka.progress import track
 from halka.report.latency import time_calls
 from halka.report.schema import Latency, Measurement, Throughput, Timing
@@ -42,9 +42,10 @@ def measure(
 
 def working_memory(runner: Runner, batch: Batch) -> int:
     if (memory := runner.memory(batch)) is None:
-        raise HalkaError(
-            "Working memory cannot be measured here, so max_memory cannot be kept to. That takes Linux or "
-            "macOS, and for the target torch a model whose class another process can import."
+        raise ExportError(
+            "Working memory cannot be measured here, so max_memory cannot be kept to: a new process failed to "
+            "run the file and tell its peak. That takes Linux or macOS, enough memory, and for the target "
+            "torch a model whose class another process can import."
         )
     return memory.working
 

@@ -1,5 +1,6 @@
 """Running a model and its reference over evaluation data."""
 
+from collections import defaultdict
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
@@ -25,6 +26,8 @@ from halka.tasks.metrics import Metric, Outputs, Predictor, Quality, Tally, clas
 
 _METRIC_GROUPS = 10
 
+Sizes = defaultdict[tuple[str, int], set[int]]  # that batches have, by input and dimension
+
 
 def module_predictor(model: nn.Module) -> Predictor:
     return lambda batch: named_outputs(run_module(model, batch))
@@ -35,7 +38,13 @@ def _checksum(batch: Batch) -> int:
     return sum(int(bytes_of(x).numpy().sum(dtype=np.int64)) for x in batch.flat())
 
 
-def check_evaluation(task: Task, data: EvalData) -> tuple[int, int]:
+def add_sizes(sizes: Sizes, batch: Batch) -> None:
+    for name, x in batch.tensors.items():
+        for dim, size in enumerate(x.shape):
+            sizes[name, dim].add(size)
+
+
+def check_evaluation(task: Task, data: EvalData, sizes: Sizes) -> tuple[int, int]:
     """Count the samples, and sum their bytes. A fault in them then shows before the model is compressed."""
     shapes, samples, total = set(), 0, 0
     for batch in track(data.batches(), "Checking the evaluation data", data.length):
@@ -45,6 +54,7 @@ def check_evaluation(task: Task, data: EvalData) -> tuple[int, int]:
             run_module(task.model, batch)
         label, samples = label_of(batch), samples + batch.size
         total += _checksum(batch)
+        add_sizes(sizes, batch)
         ids = None if label is None else class_ids(label, batch.size)
         if ids is not None and task.labels and 1 < len(task.labels) <= ids.max():
             raise DataError(
@@ -100,14 +110,16 @@ class Evaluation:
     ) -> None:
         self.task, self.data, self.metric, self.forward = task, data, metric, forward
         self.original, self.samples = module_predictor(task.model), None
+        self.sizes = Sizes(set)
         if metric is None:
-            self.samples, self._total = check_evaluation(task, data)
+            self.samples, self._total = check_evaluation(task, data, self.sizes)
         else:
             self.like = run_module(task.model, example)
             self._total = self._predicted = 0
 
             def counting(batch: Batch) -> Outputs:
                 self._total, self._predicted = self._total + _checksum(batch), self._predicted + batch.size
+                add_sizes(self.sizes, batch)
                 return self.original(batch)
 
             with stage("Scoring the original"):

@@ -1,11 +1,9 @@
 """What a compression starts from, and what it ends with."""
 
 import time
-from collections import defaultdict
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
-from itertools import chain
 from pathlib import Path
 
 from torch import nn
@@ -18,7 +16,7 @@ from halka.progress import stage
 from halka.report.changes import ChangedSample
 from halka.report.device import Forecast
 from halka.report.measure import resize_inputs
-from halka.report.quality import Evaluation
+from halka.report.quality import Evaluation, Sizes, add_sizes
 from halka.report.schema import Latency, SearchSummary
 from halka.targets.info import ExportInfo
 from halka.targets.runtime import Extent, Runner, Runtime
@@ -71,7 +69,7 @@ class Setting:
         if self.held_out:
             warn(HELD_OUT)
         if self.runtime.bounded:
-            self.extent = self.extent._replace(seen=self._sizes())
+            self.extent = self.extent._replace(seen=dict(self._sizes()))
 
     def latency(self, measured: Latency, model: nn.Module) -> Latency:
         """On the device that the model is for."""
@@ -103,17 +101,11 @@ class Setting:
         resized = resize_inputs(example.tensors, runner.shapes(example), batch_size)
         return Batch(with_tensors(example.inputs, resized))
 
-    def _sizes(self) -> dict[tuple[str, int], set[int]]:
-        """Those that the data has, by input and dimension."""
-        sizes, source = defaultdict(set), self.data.evaluation
-        alike = self.standard and self.task.modality == "image"
-        batches = chain([self.example], self.data.calibration or (), source.batches() if source else ())
-        with suppress(DataError):  # only a user's metric may know how to read it
-            for batch in [self.example] if alike else batches:
-                for name, x in batch.tensors.items():
-                    for dim, size in enumerate(x.shape):
-                        sizes[name, dim].add(size)
-        return dict(sizes)
+    def _sizes(self) -> Sizes:
+        sizes = self.evaluation.sizes if self.evaluation else Sizes(set)
+        for batch in self.data.calibration or [self.example]:
+            add_sizes(sizes, batch)
+        return sizes
 
     def _example(self) -> Batch:
         """A batch to export with: a real one where there is data."""

@@ -141,8 +141,9 @@ class Runtime(ABC):
         """Why times taken here would say nothing about the files, if so."""
         return None
 
-    def check(self) -> None:  # noqa: B027
-        """Raise HalkaError if it is not installed, or does not work."""
+    def start(self, threads: int) -> int:
+        """Returns the threads that it can have. Raises HalkaError if it is missing, or does not work."""
+        return threads
 
     @abstractmethod
     def export(

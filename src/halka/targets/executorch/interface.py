@@ -2,11 +2,14 @@
 
 from bisect import bisect_left
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from typing import Literal
 
+import torch
 from pydantic import BaseModel
 from torch import nn
 
-from halka.graph import Axis, Shapes, accepts, resize, same_outputs, size_of, tensors_of
+from halka.graph import Axis, Shapes, accepts, resize, same_outputs, size_of, tensors_of, with_tensors
 from halka.graph.axes import Member
 from halka.graph.calls import Inputs
 from halka.layers import ActivationQuantizer
@@ -25,7 +28,7 @@ class Input(BaseModel):
 
 
 class Interface(BaseModel):
-    version: int = 1
+    version: Literal[1] = 1
     inputs: dict[str, Input]
     outputs: dict[str, int | None]  # each with its dimension of rows
     layers: list[list[str]] = []  # for each call of the delegate, whose products it computes, in order
@@ -49,8 +52,9 @@ def bounded(model: nn.Module, shapes: Shapes, extent: Extent) -> tuple[Shapes, d
 
     The runtime sets memory aside for the largest sizes, so none is free without a bound.
     """
-    rows = _rows_of_outputs(model, shapes)
-    batch = shapes.axes[0] if rows else None
+    found = ((axis, _rows_of_outputs(model, shapes, axis)) for axis in shapes.axes if axis.members[0][1] < 2)
+    batch, rows = next(((axis, rows) for axis, rows in found if rows), (None, {}))
+    shapes = replace(shapes, axes=tuple(sorted(shapes.axes, key=lambda axis: axis is not batch)))
     most = {axis: _most(model, shapes, axis, extent, axis is batch) for axis in shapes.axes}
     example = shapes.only(axis for axis in shapes.axes if most[axis]).example
     for axis, size in most.items():
@@ -61,7 +65,7 @@ def bounded(model: nn.Module, shapes: Shapes, extent: Extent) -> tuple[Shapes, d
     interface = Interface.of(example, outputs, batch.members if batch else ())
     given = example
     for axis in axes:  # what an axis goes back to, if it cannot stay free
-        size = 1 if axis is batch else size_of(shapes.given or shapes.example, axis)
+        size = (extent.rows or 1) if axis is batch else size_of(shapes.given or shapes.example, axis)
         given = resize(given, axis.members, min(size, most[axis]))
     return (
         Shapes(example, axes, given),
@@ -90,21 +94,24 @@ def _most(model: nn.Module, shapes: Shapes, axis: Axis, extent: Extent, is_batch
     return sizes[max(bisect_left(sizes, True, key=refused) - 1, 0)] if refused(wanted) else wanted
 
 
-def _rows_of_outputs(model: nn.Module, shapes: Shapes) -> Mapping[str, int]:
-    """For each output, the dimension that follows the first free axis. Nothing, unless that is a batch."""
-    if not shapes.axes or (size := size_of(shapes.example, first := shapes.axes[0])) < 2:
-        return {}
-    if first.members[0][1] > 1 or not accepts(model, one := resize(shapes.example, first.members, 1)):
+def _rows_of_outputs(model: nn.Module, shapes: Shapes, axis: Axis) -> dict[str, int | None]:
+    """For each output, any dimension that follows `axis`. Nothing, unless the axis is a batch.
+
+    It is one if its last row gives the same without the rows before it.
+    """
+    size, last = size_of(shapes.example, axis), tensors_of(shapes.example)
+    for name, dim in axis.members:
+        last[name] = last[name].index_select(dim, torch.full((size + 1,), size - 1))
+    if not accepts(model, repeated := with_tensors(shapes.example, last)):
         return {}
     # Without their rounding, since it would tip differently in another batch.
     rounding = [module for module in model.modules() if isinstance(module, ActivationQuantizer)]
-    whole, alone = (outputs_of(model, inputs, rounding) for inputs in (shapes.example, one))
-    dims = {}
+    whole, alone = (outputs_of(model, inputs, rounding) for inputs in (shapes.example, repeated))
+    dims: dict[str, int | None] = dict.fromkeys(whole)
     for name, y in whole.items():
-        found = [
-            dim for dim, pair in enumerate(zip(y.shape, alone[name].shape, strict=False)) if pair == (size, 1)
-        ]
-        if len(found) != 1 or not same_outputs(y.narrow(found[0], 0, 1), alone[name]):
-            return {}
-        dims[name] = found[0]
-    return dims
+        pairs = enumerate(zip(y.shape, alone[name].shape, strict=False))
+        if len(found := [dim for dim, pair in pairs if pair == (size, size + 1)]) == 1:
+            if not same_outputs(y.select(found[0], -1), alone[name].select(found[0], 0)):
+                return {}
+            dims[name] = found[0]
+    return dims if any(dim is not None for dim in dims.values()) else {}

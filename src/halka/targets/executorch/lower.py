@@ -39,8 +39,8 @@ def trace(model: nn.Module, shapes: Shapes, most: Mapping[Member, int]) -> Expor
         run = module.run
 
         def attending(tensors: Any) -> Any:
-            with DelegatedAttention():
-                return run(tensors)  # type: ignore[operator]
+            with DelegatedAttention():  # on copies, or an input that is written to would become an output
+                return run([x.clone() for x in tensors])  # type: ignore[operator]
 
         module.run = attending  # type: ignore[assignment]
         return torch.export.export(module, args, dynamic_shapes=dynamic, strict=False)

@@ -33,7 +33,9 @@ def profile_layers(
             for name, ms in zip(names, products, strict=True) if len(names) == len(products) else ():
                 times[owner_of(name, wanted)][index] += ms
                 times[OTHER][index] -= ms
-    rows, widths = len(program.feed(inputs)[0]), program.interface.one_token
+    given = program.interface.inputs.items()
+    rows = next((inputs[name].shape[x.batch] for name, x in given if x.batch is not None), 0)
+    widths = program.interface.one_token
     return {name: LayerRun(median(ms), rows * widths.get(name, 0)) for name, ms in times.items()}
 
 

@@ -34,7 +34,7 @@ class Program:
 
     @cached_property
     def forward(self) -> Any:
-        _use_threads(self._threads)
+        use_threads(self._threads)
         _OPEN.add(self)
         with library.captured_log() as first_line:
             try:
@@ -54,8 +54,8 @@ class Program:
         if not self.takes(tensors):
             given = ", ".join(f"{name} {list(tensors[name].shape)}" for name in self.interface.inputs)
             raise ExportError(
-                f"The file takes {self.limits}, and not {given}. Compress the model with a larger "
-                "--batch-size or --seq-len."
+                f"The file takes {self.limits}, and not {given}. The bounds on the batch and the "
+                "sequence are set by --batch-size and --seq-len when the model is compressed."
             )
         return [
             torch.empty(tensors[name].shape, dtype=getattr(torch, given.dtype)).copy_(tensors[name].detach())
@@ -91,7 +91,8 @@ class Program:
         """As a call, for any number of rows."""
         tensors = tensors_of(inputs)
         dims = {name: x.batch for name, x in self.interface.inputs.items() if x.batch is not None}
-        if not dims or not self.interface.inputs.keys() <= tensors.keys() or self.takes(tensors):
+        whole = None in self.interface.outputs.values()  # such an output is of all rows together
+        if whole or not dims or not self.interface.inputs.keys() <= tensors.keys() or self.takes(tensors):
             return self(tensors)
         name, dim = next(iter(dims.items()))
         rows, first = tensors[name].shape[dim], self.interface.inputs[name]
@@ -103,25 +104,31 @@ class Program:
                 self(tensors | {key: tensors[key].cpu().index_select(at, index) for key, at in dims.items()})
             )
         return {
-            key: torch.cat([part[key] for part in parts], at or 0).narrow(at or 0, 0, rows)
+            key: _joined([part[key] for part in parts], at or 0, first.most[dim]).narrow(at or 0, 0, rows)
             for key, at in self.interface.outputs.items()
         }
+
+
+def _joined(parts: list[Tensor], dim: int, most: int) -> Tensor:
+    squeezed = most == 1 and parts[0].shape[dim : dim + 1] != (1,)
+    return (torch.stack if squeezed else torch.cat)(parts, dim)
 
 
 _OPEN: WeakSet[Program] = WeakSet()
 
 
-def _use_threads(threads: int | None) -> None:
-    """The process has one pool, and a method that was loaded before it is replaced would crash."""
+def use_threads(threads: int | None) -> int:
+    """Returns how many it has. The process has one pool, and replacing that crashes the loaded methods."""
     bindings = library.module(library.BINDINGS)
-    if threads in (None, count := bindings._threadpool_get_thread_count()):
-        return
-    gc.collect()
-    method = library.module("runtime").Method
-    if any(type(each) is method for each in gc.get_objects()):
-        warn(f"{NAME} keeps its {count} threads, and not {threads}, because other programs are loaded in it.")
-        return
+    if (count := bindings._threadpool_get_thread_count()) == (threads := threads or count):
+        return count
     for program in _OPEN:
         vars(program).pop("forward", None)
+    gc.collect()
+    loaded = bindings.ExecuTorchMethod, bindings.ExecuTorchModule
+    if any(type(each) in loaded for holder in gc.get_objects() for each in gc.get_referents(holder)):
+        warn(f"{NAME} keeps its {count} threads, and not {threads}, because other programs are loaded in it.")
+        return count
     with library.captured_log():
         bindings._unsafe_reset_threadpool(threads)
+    return threads

@@ -13,7 +13,7 @@ from halka.numerics import Format
 from halka.targets.executorch import library
 from halka.targets.executorch.export import export_pte
 from halka.targets.executorch.profile import profile_layers
-from halka.targets.executorch.program import NAME, Program
+from halka.targets.executorch.program import NAME, Program, use_threads
 from halka.targets.executorch.support import TARGET, stored_bits
 from halka.targets.executorch.timing import timings
 from halka.targets.info import ExportInfo
@@ -93,8 +93,8 @@ class ExecuTorchRuntime(Runtime):
     def versions(self) -> dict[str, str]:
         return {"executorch": found} if (found := library.installed_version()) else {}
 
-    def check(self) -> None:
-        library.check()
+    def start(self, threads: int) -> int:
+        return use_threads(threads)
 
     def export(
         self, model: nn.Module, path: Path, example: Batch, architecture: nn.Module, extent: Extent
