@@ -60,8 +60,9 @@ def read_json(path: Path, default: Any = None) -> Any:
 
 def fetch(name: str, weights: bool = True, trust: bool = False) -> Path:
     """The cache's folder for a hub model, filled with the files that halka uses and no others."""
-    hub = require("huggingface_hub", "text")
-    without_bars = require("huggingface_hub.utils", "text").disable_progress_bars
+    extra = "vision" if name.startswith("timm/") else "text"
+    hub = require("huggingface_hub", extra)
+    without_bars = require("huggingface_hub.utils", extra).disable_progress_bars
 
     with quiet(bars=True):
         try:  # unlike a download, this does not retry for half a minute when there is no network
