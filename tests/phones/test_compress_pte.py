@@ -71,6 +71,11 @@ def test_a_search_keeps_to_a_size_with_formats_that_the_file_holds(tmp_path):
     assert last.bytes == (tmp_path / "model.pte").stat().st_size <= 110_000 < first.bytes
     assert last.predicted_bytes == pytest.approx(last.bytes, rel=0.05)
     assert relative_error(stock_program(tmp_path / "model.pte")(data[3]), run(result.model, data[3])) < 0.01
-    if sys.platform == "linux":
-        found = memory(PteRunner(tmp_path / "model.pte", 1), Batch({"input": torch.ones(1, 256)}))
-        assert 100_000 < found.working < 5e6 < found.process
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="the figures are Linux's")
+def test_working_memory_is_the_weights_and_not_pytorch(tmp_path):
+    x = torch.ones(1, 1500)
+    halka.export(torch.nn.Linear(1500, 1500), tmp_path / "m.pte", x, max_batch=1)
+    found, weights = memory(PteRunner(tmp_path / "m.pte", 1), Batch({"input": x})), 4 * 1500**2
+    assert 0.9 * weights < found.working < 2.5 * weights < found.process / 4

@@ -77,7 +77,6 @@ def load(path: str | os.PathLike[str], model: nn.Module | None = None, *, trust:
     return load_checkpoint(file, model)
 
 
-@unannounced()
 def export(
     model: nn.Module,
     path: str | os.PathLike[str],
@@ -104,26 +103,34 @@ def export(
     """
     check_module(model)
     check_counts(max_batch=max_batch, max_length=max_length)
-    model, path = frozen(model), Path(path)
-    if path.suffix.lower() != ".pte" and (max_batch or max_length):
-        raise ExportError("max_batch and max_length are for .pte files. The others take any size.")
-    if path.suffix.lower() == ".gguf":
-        decoder = Decoder(model)
-        windows = [] if example is None else windows_of([to_batch(model, example, forward)], decoder)
-        if tokenizer is None and not decoder.config.name_or_path:
-            raise ExportError("A GGUF file holds its tokenizer, and this model names none. Pass tokenizer=.")
-        tokenizer = decoder.config.name_or_path if tokenizer is None else tokenizer
-        if isinstance(tokenizer, str | os.PathLike):
-            tokenizer = load_tokenizer(os.path.expanduser(tokenizer), literal=True)
-        info = export_gguf(decoder, path, tokenizer, windows, task_for(model).name)
-    elif path.suffix.lower() == ".pte":
-        if cache:
-            raise ExportError("A .pte file has no key-value cache. For one, export to .gguf or .onnx.")
-        info = export_pte(model, path, example, Extent(max_batch, max_length), forward)
-    elif path.suffix.lower() != ".onnx":
+    path, suffix = Path(path), Path(path).suffix.lower()
+    if suffix not in (".onnx", ".gguf", ".pte"):
         raise ExportError(f"Cannot tell the runtime from '{path.name}'. End it with .onnx, .gguf or .pte.")
-    else:
-        info = export_file(model, path, example, forward, cache)
+    if suffix != ".pte" and (max_batch or max_length):
+        raise ExportError("max_batch and max_length are for .pte files. The others take any size.")
+    if suffix == ".pte" and cache:
+        raise ExportError("A .pte file has no key-value cache. For one, export to .gguf or .onnx.")
+    with unannounced():
+        model = frozen(model)
+        if suffix == ".gguf":
+            info = _export_decoder(model, path, example, forward, tokenizer)
+        elif suffix == ".pte":
+            info = export_pte(model, path, example, Extent(max_batch, max_length), forward)
+        else:
+            info = export_file(model, path, example, forward, cache)
     for note in info.notes:
         warn(note)
     return info
+
+
+def _export_decoder(
+    model: nn.Module, path: Path, example: Any, forward: Forward | None, tokenizer: Any
+) -> ExportInfo:
+    decoder = Decoder(model)
+    windows = [] if example is None else windows_of([to_batch(model, example, forward)], decoder)
+    if tokenizer is None and not decoder.config.name_or_path:
+        raise ExportError("A GGUF file holds its tokenizer, and this model names none. Pass tokenizer=.")
+    tokenizer = decoder.config.name_or_path if tokenizer is None else tokenizer
+    if isinstance(tokenizer, str | os.PathLike):
+        tokenizer = load_tokenizer(os.path.expanduser(tokenizer), literal=True)
+    return export_gguf(decoder, path, tokenizer, windows, task_for(model).name)

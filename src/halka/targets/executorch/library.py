@@ -21,7 +21,7 @@ from halka.graph import quietly
 BINDINGS = "extension.pybindings.portable_lib"
 PARTITIONER = "backends.xnnpack.partition.xnnpack_partitioner"
 _OLDEST = 5  # ExecuTorch 1.5
-_TORCH_AHEAD = 9  # its 1.n is compiled for PyTorch 2.(n + 9), but does not tell pip so
+_TORCH_AHEAD = 9  # its 1.n is compiled for PyTorch 2.(n + 9)
 
 
 def installed_version() -> str | None:

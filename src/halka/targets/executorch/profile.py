@@ -11,6 +11,7 @@ from typing import Any
 from torch import Tensor
 
 from halka.errors import ExportError
+from halka.graph import quietly
 from halka.targets.executorch import library
 from halka.targets.executorch.program import Program
 from halka.targets.runtime import OTHER, LayerRun, owner_of
@@ -43,7 +44,7 @@ def _events(program: Program) -> list[list[Any]]:
     """For each run, in the order in which they ended."""
     if not program.loaded.has_etdump():
         raise ExportError("This build of ExecuTorch records no events, so layers cannot be timed in it.")
-    with tempfile.TemporaryDirectory(prefix="halka-") as folder, library.captured_log():
+    with tempfile.TemporaryDirectory(prefix="halka-") as folder, library.captured_log(), quietly():
         program.loaded.write_etdump_result_to_file(str(record := Path(folder, "events")))
         read = library.module("devtools.etdump.serialize").deserialize_from_etdump_flatcc
         runs = read(record.read_bytes()).run_data
