@@ -1,7 +1,10 @@
 """What halka refuses, and what it warns about."""
 
 import importlib
+import sys
+import traceback
 import warnings
+from itertools import takewhile
 from types import ModuleType
 from typing import Any
 
@@ -41,7 +44,10 @@ class HalkaWarning(UserWarning):
 
 
 def warn(message: str) -> None:
-    warnings.warn(message, HalkaWarning, stacklevel=3)
+    """It points at the user's own line."""
+    frames = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(sys._getframe()))
+    ours = takewhile(lambda name: name.partition(".")[0] in ("halka", "contextlib"), frames)
+    warnings.warn(message, HalkaWarning, stacklevel=len(list(ours)) + 1)
 
 
 def brief(error: BaseException) -> str:

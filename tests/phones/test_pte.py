@@ -76,7 +76,9 @@ def test_a_trained_transformer_keeps_its_four_bits(tmp_path):
     small = halka.quantize(model, data, weights="int4", activations="dynamic", **PHONE)
     small = halka.finetune(small, data, teacher=model, steps=2)
     with pytest.warns(halka.HalkaWarning, match="Outside the XNNPACK delegate.* native_layer_norm"):
-        info = halka.export(small, tmp_path / "m.pte", data[0], max_batch=1, max_length=40)
+        example = dict(reversed(data[0].items()))
+        info = halka.export(small, tmp_path / "m.pte", example, max_batch=1, max_length=40)
+    assert "forward's arguments: input_ids, attention_mask." in info.notes[0]
     assert not {"addmm", "bmm", "_softmax", "where", "gelu"} & info.operators.keys()
 
     content, predict = (tmp_path / "m.pte").read_bytes(), stock_program(tmp_path / "m.pte")
@@ -86,6 +88,8 @@ def test_a_trained_transformer_keeps_its_four_bits(tmp_path):
     for length in (3, 40):
         batch = {name: x[1:] for name, x in tokens(2, length, 1)[0].items()}
         assert relative_error(predict(batch), run(small, batch)) < 0.02
+    with pytest.raises(RuntimeError):  # as many values as one longer row
+        predict(tokens(2, 8, 1)[0])
     opened = Program(tmp_path / "m.pte")
     assert "bert.encoder.layer.0.output.dense" in opened.interface.one_token
     assert opened.takes(batch) and not opened.takes(tokens(1, 41, 1)[0])
@@ -227,6 +231,12 @@ def test_a_grid_that_would_be_rounded_again_is_refused(options, why, tmp_path):
 def test_a_recipe_that_gains_nothing_is_refused_before_any_work(recipe):
     with pytest.raises(halka.HalkaError, match=r"no smaller|GGUF"):
         halka.compress("no/such-model", recipe=recipe, **PHONE)
+
+
+def test_weights_alone_are_warned_of_at_the_callers_line():
+    with pytest.warns(halka.HalkaWarning, match="will not export") as caught:
+        halka.quantize(mlp(), **PHONE)
+    assert {each.filename for each in caught if each.category is halka.HalkaWarning} == {__file__}
 
 
 def test_bounds_are_for_pte_files_alone(tmp_path):

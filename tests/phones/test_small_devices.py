@@ -1,6 +1,7 @@
 """Budgets on memory, and profiles of other devices."""
 
 import json
+import shutil
 import sys
 from pathlib import Path
 
@@ -64,6 +65,8 @@ def test_a_budget_on_memory_is_refused_where_it_cannot_be_measured(monkeypatch):
     monkeypatch.setattr("halka.search.run._Search", lambda *_: pytest.fail("the search began"))
     with pytest.raises(halka.HalkaError, match="cannot be measured here"):
         halka.compress(mlp(), batches(8, 64), max_memory="1MB")
+    with pytest.raises(halka.HalkaError, match="give its unit"):
+        halka.compress(mlp(), batches(8, 64), max_memory="20")
 
 
 def bench(*arguments, code=0):
@@ -148,5 +151,7 @@ def test_bench_needs_something_to_do_and_overwrites_only_profiles(tmp_path):
     (notes := tmp_path / "notes.json").write_text("{}")
     assert "Name a model" in bench(code=1)
     assert "not replaced" in bench("--save-profile", notes, code=1) and notes.read_text() == "{}"
+    shutil.copytree(Path(__file__).parents[1] / "fixtures/folder-v1/search", tmp_path / "missed/nearest")
+    assert "What came nearest is in" in bench(tmp_path / "missed", code=1)
     assert "has no profile" in bench("--save-profile", tmp_path / "p.json", "--target", "gguf", code=1)
     assert "Unknown target" in bench("--save-profile", tmp_path / "p.json", "--target", "tflite", code=1)

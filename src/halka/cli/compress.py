@@ -14,12 +14,12 @@ from halka import processes
 from halka.api.compress import Result, compress
 from halka.cli.screen import INTERRUPTED, Answer
 from halka.errors import BudgetError, HalkaError
-from halka.report.folder import check_destination
+from halka.report.folder import NEAREST, check_destination
 from halka.report.terminal import render_report, shortfalls
 from halka.spec import get_target
 from halka.tasks import is_output_folder
 
-_STATE, _NEAREST = ".search", "nearest"  # in the output folder
+_STATE = ".search"  # in the output folder
 _WORK = "*/rung-*", "study-*/*.safetensors", "solve-*/*.safetensors"  # in the state
 _BUDGETS = ("max_drop", "min_agreement", "max_size", "max_memory", "speedup")
 
@@ -29,7 +29,7 @@ def run(model: Any, out: Path | None, **options: Any) -> Answer:
     if out is not None:
         check_destination(out)
         if any(options.get(name) is not None for name in _BUDGETS) or options.get("target") == "gguf":
-            check_destination(out / _NEAREST)
+            check_destination(out / NEAREST)
             if options.get("checkpoint") is None:
                 state = options["checkpoint"] = out / _STATE
     try:
@@ -45,10 +45,10 @@ def run(model: Any, out: Path | None, **options: Any) -> Answer:
     view = render_report(report.model_copy(update={"notes": notes}))
     missed = search is not None and not search.met
     if out is not None:
-        result.save(folder := out / _NEAREST if missed else out)  # a miss must not pass for a result
+        result.save(folder := out / NEAREST if missed else out)  # a miss must not pass for a result
         view = Group(view, "", Text.assemble("Wrote ", (str(folder), "bold"), f": {', '.join(report.files)}"))
-        if not missed and is_output_folder(out / _NEAREST):
-            shutil.rmtree(out / _NEAREST)
+        if not missed and is_output_folder(out / NEAREST):
+            shutil.rmtree(out / NEAREST)
         if state and (report.gguf or (search and search.ended == "finished")):
             shutil.rmtree(state, ignore_errors=True)
     told = [*report.notes, *shortfalls(report), *(search.statements if search else ())]

@@ -12,7 +12,7 @@ from halka.checkpoint import read_plan
 from halka.errors import HalkaError, ModelError, warn
 from halka.progress import stage
 from halka.report import Report
-from halka.report.folder import CHECKPOINT, GGUF_FILE
+from halka.report.folder import CHECKPOINT, GGUF_FILE, NEAREST
 from halka.targets.runtime import MODEL_STEM, Runner, Runtime
 from halka.targets.runtimes import RUNTIMES
 from halka.tasks import Task, is_output_folder, load_assets, load_task, rebuild
@@ -73,6 +73,8 @@ def open_subject(subject: str, trust: bool, threads: int | None = None) -> Task:
             raise ModelError(
                 f"{subject} is a GGUF file without its halka folder, so only llama.cpp can run it."
             )
+        if folder is None and is_output_folder(nearest := Path(subject, NEAREST).expanduser()):
+            raise ModelError(f"The search in {subject} missed its budget. What came nearest is in {nearest}.")
         if folder is None:
             return load_task(subject, trust=trust)
         if gguf_file(subject):

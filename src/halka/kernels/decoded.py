@@ -59,7 +59,10 @@ class Decoded:
             return Levels(self.values.to(torch.float16 if format.name == "fp16" else torch.bfloat16))
         if format.bits > 8 or grid.scale is None:
             return None
-        group, codes = format.group_size if grid.scale.shape[1] > 1 else None, matrix.codes()
+        group = format.group_size if grid.scale.shape[1] > 1 else None
+        if matrix.data.dtype == torch.int8 and matrix.mask is None:  # unpacking would take 8 bytes a weight
+            return Levels(matrix.data, grid.scale, group=group)
+        codes = matrix.codes()
         if (table := grid.table()) is not None:
             if len(table) <= 16:
                 return Levels(codes.to(torch.int8), grid.scale, lookup=table, group=group)

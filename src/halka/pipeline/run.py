@@ -12,7 +12,7 @@ from torch import nn
 
 from halka.calibration import Batch, Forward, Spool, check_same_data, iter_batches
 from halka.calibration.shelf import Recording, Shelf
-from halka.errors import DataError, ModelError, RecipeError, brief
+from halka.errors import DataError, ExportError, ModelError, RecipeError, brief, warn
 from halka.graph import Selector, is_numbered, selector_strings
 from halka.kernels import unannounced
 from halka.layers import Ledger, ledger_of
@@ -65,6 +65,11 @@ def run_recipe(
     recipe = restricted(Recipe.load(recipe), model, layers, skip)
     if exportable:
         check_recipe(recipe, runtime)
+    elif runtime.xnnpack:
+        try:
+            check_recipe(recipe, runtime)
+        except ExportError as error:
+            warn(f"The result will not export to ExecuTorch. {error}")
     else:
         check_block_recipe(recipe, runtime, exportable=False)
     if recipe.needs_data and data is None:

@@ -40,7 +40,7 @@ def check_target(step: QuantizeStep, target: Target) -> None:
     if narrow and not (step.activations or step.layers or step.overrides):
         raise ExportError(
             "XNNPACK keeps weights narrow only where it computes in integers, so this file would be no "
-            "smaller. Use the recipe int8, int8-dynamic or int4-dynamic."
+            "smaller. Quantize the activations too, as the recipes int8, int8-dynamic and int4-dynamic do."
         )
     for settings in step.variants:
         if settings.activations:

@@ -20,6 +20,7 @@ from halka.tasks import Task, describe, is_output_folder
 
 GGUF_FILE = f"{MODEL_STEM}.gguf"
 CHECKPOINT = f"{MODEL_STEM}.safetensors"
+NEAREST = "nearest"  # the folder, inside an output, for a search that missed its budget
 RECIPE = "recipe.yaml"
 HTML_FILE = "report.html"
 # The files to expect in an output before it has been made.

@@ -16,6 +16,7 @@ from halka.tasks.metrics import Quality
 # Latencies this close to each other, and sizes this close, count as the same.
 SAME_SPEED = 1.05
 SAME_SIZE = 1.01
+_SAME_MEMORY = 1e6  # bytes
 # Fewer zeros than this are there by chance, or an embedding's padding row.
 _LEAST_SPARSITY = 0.0005
 
@@ -128,6 +129,9 @@ def shortfalls(report: Report) -> list[str]:
     )
     if report.size_ratio < SAME_SIZE:
         found.append("The compressed file is no smaller than the original.")
+    before, after = (each.working_memory_bytes for each in (report.original, report.compressed))
+    if before and after and after > max(SAME_SPEED * before, before + _SAME_MEMORY):
+        found.append(f"The compressed file takes {after / before:.2f}× the original's working memory.")
     where = "on the profile's device, by prediction" if report.timing.predicted_for else "here"
     if report.speedup <= 1 / SAME_SPEED:
         found.append(f"The compressed file is {1 / report.speedup:.2f}× slower than the original {where}.")

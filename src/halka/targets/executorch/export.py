@@ -4,12 +4,13 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import nn
 
 from halka.calibration import Forward
-from halka.errors import ExportError
+from halka.errors import ExportError, reason
 from halka.files import staged_file
-from halka.graph import Shapes, accepts, resize, size_of
+from halka.graph import Shapes, accepts, resize, size_of, tensors_of
 from halka.graph.axes import Member
 from halka.graph.calls import Inputs
 from halka.layers import make_plain, working_copy
@@ -45,10 +46,11 @@ def export_pte(
                 failures.append(failure)
         else:
             raise explained(failures[0], NAME) from failures[0]
-    why = f"with it free, export failed. {explained(failures[0], NAME)}" if failures else "tracing fixed it."
+    why = f"{NAME} could not keep it free ({reason(failures[0])})." if failures else "tracing fixed it."
     for name, dim in (axis.members[0] for axis in wanted.axes):
         if dim not in (given := written.inputs[name]).free:
             notes.append(f"The file takes only {given.most[dim]} in dimension {dim} of '{name}': {why}")
+    notes += _surprises(example, written)
     return ExportInfo([path], error, [*notes, *compromises(model), *_outside(operators)], operators)
 
 
@@ -84,6 +86,20 @@ def _trials(shapes: Shapes, interface: Interface) -> Iterator[Inputs]:
             yield resize(shapes.example, axis.members, most)
         if most > 3:
             yield resize(shapes.example, axis.members, min(most, size_of(shapes.example, axis) + 2) - 1)
+
+
+def _surprises(example: Any, interface: Interface) -> list[str]:
+    """Where the file would misread or refuse the example as it was given."""
+    given, names = tensors_of(example), list(interface.inputs)
+    keys = [key for key in given if key in names]
+    notes = {
+        f"The file takes its inputs in the order of forward's arguments: {', '.join(names)}.": keys
+        != [name for name in names if name in keys],
+        "The file takes and gives float32, whatever the example's precision.": any(
+            x.dtype in (torch.float16, torch.bfloat16) for x in given.values()
+        ),
+    }
+    return [note for note, applies in notes.items() if applies]
 
 
 def _outside(operators: dict[str, int]) -> list[str]:

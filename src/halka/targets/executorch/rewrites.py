@@ -54,6 +54,7 @@ def _rewrite(module: GraphModule) -> PassResult:
         _own_dequantize,
         _shield_float_conv1d,
         _free_one_size,
+        _check_input,
     ):
         for node in list(module.graph.nodes):
             step(node)
@@ -148,3 +149,22 @@ def _free_one_size(node: Node) -> None:
         sizes = [int(size) if size.isdigit() else -1 for size in _sizes(node)]
         if sizes.count(-1) <= 1 and 0 not in sizes and node.meta["val"].dtype == torch.float32:
             node.update_arg(1, sizes)
+
+
+def _check_input(node: Node) -> None:
+    """Of an input with a free size, the runtime checks only that it fits: two rows pass for a longer one.
+
+    A view to the promised sizes fails instead. It copies nothing.
+    """
+    shape = node.meta["val"].shape if node.op == "placeholder" else ()
+    if not node.users or len({type(size) is int for size in shape}) < 2:
+        return
+    graph, users = node.graph, list(node.users)
+    with graph.inserting_before(next(each for each in graph.nodes if each.op != "placeholder")):
+        sizes: list[Any] = list(shape)
+        for dim in (dim for dim, size in enumerate(shape) if type(size) is not int):
+            sizes[dim] = graph.call_function(torch.ops.aten.sym_size.int, (node, dim))
+            sizes[dim].meta = {"val": shape[dim]}
+        checked = graph.call_function(_operator("view_copy"), (node, sizes))
+    checked.meta = {"val": node.meta["val"].clone()}
+    node.replace_all_uses_with(checked, users.__contains__)

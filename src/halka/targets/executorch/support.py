@@ -6,6 +6,7 @@ from halka.errors import ExportError
 from halka.graph import StaticModel
 from halka.layers import (
     BlockStore,
+    CompressedConv,
     CompressedEmbedding,
     CompressedLayer,
     CompressedLinear,
@@ -51,7 +52,7 @@ def check_model(model: nn.Module) -> None:
         if quantizer and store.format.group_size and not isinstance(layer, CompressedLinear):
             why = "XNNPACK has groups of weights only in linear layers"
         if why or isinstance(store, BlockStore):
-            raise _refusal([name], why or "XNNPACK has none of GGUF's block types", store.format.bits)
+            raise _refusal(model, [name], why or "XNNPACK has none of GGUF's block types", store.format.bits)
         asked = store.format.bits < 32 and name not in ledger_of(model).left_in_float
         widened += [name] * (asked and isinstance(layer, CompressedLayer) and not quantizer)
     widened = [name for name in widened if not isinstance(layers[name], CompressedEmbedding)]
@@ -59,13 +60,14 @@ def check_model(model: nn.Module) -> None:
         why = (
             "XNNPACK keeps weights narrow only where it computes in integers, so the file would be no smaller"
         )
-        raise _refusal(widened, why, stores_of(layers[widened[0]])["weight"].format.bits)
+        raise _refusal(model, widened, why, stores_of(layers[widened[0]])["weight"].format.bits)
 
 
-def _refusal(names: list[str], why: str, bits: int) -> ExportError:
+def _refusal(model: nn.Module, names: list[str], why: str, bits: int) -> ExportError:
+    mode = "static" if any(isinstance(module, CompressedConv) for module in model.modules()) else "dynamic"
     return ExportError(
         f"Cannot export {name_some(names)}: {why}. This would work: halka.quantize(model, data, "
-        f'weights="int{4 if bits <= 4 else 8}", activations="static", target="executorch").'
+        f'weights="int{4 if bits <= 4 else 8}", activations="{mode}", target="executorch").'
     )
 
 
