@@ -83,11 +83,11 @@ def test_a_call_decodes_nothing_and_keeps_no_float_copy(model, monkeypatch):
     assert 0 < sum(x.nbytes for x in held) < 0.4 * 4 * 192 * 130  # int8, padded to the widest tiles
 
 
-def test_the_first_call_unpacks_an_integer_weight_once(models, monkeypatch):
+def test_the_first_call_does_not_widen_int8_codes(models, monkeypatch):
     model, unpacked, unpack = copy.deepcopy(models["static"]), [], CompressedTensor._unpack
     monkeypatch.setattr(CompressedTensor, "_unpack", lambda x, data: unpacked.append(x) or unpack(x, data))
     model(torch.randn(20, 192))
-    assert len(unpacked) == 1
+    assert not unpacked
 
 
 def test_packed_weights_go_with_their_model(models):

@@ -42,7 +42,7 @@ def test_properties(format, name, kind, bits, code_range, scaled):
         ({"rounding": "up"}, "nearest, truncate, stochastic"),
         ({"limit": 128}, "1 to 127"),
         ({"limit": 64, "symmetric": False}, "symmetric integers"),
-        ({"scale_dtype": "bf16"}, "fp32, fp16"),
+        ({"scale_dtype": "fp8"}, "fp32, fp16, bf16"),
         ({"bits": 4}, "no option 'bits'"),
     ],
 )

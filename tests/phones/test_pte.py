@@ -6,7 +6,7 @@ import sys
 import pytest
 import torch
 import torch.nn.functional as F
-from support import SmallResNet, batches, mlp, relative_error, run, stock_program, tiny_bert, tokens
+from support import SmallResNet, batches, exported, mlp, relative_error, run, stock_program, tiny_bert, tokens
 from torch import nn
 
 import halka
@@ -237,6 +237,15 @@ def test_weights_alone_are_warned_of_at_the_callers_line():
     with pytest.warns(halka.HalkaWarning, match="will not export") as caught:
         halka.quantize(mlp(), **PHONE)
     assert {each.filename for each in caught if each.category is halka.HalkaWarning} == {__file__}
+
+
+def test_bf16_scales_survive_a_checkpoint_and_onnx(tmp_path):
+    model, x = mlp(), torch.randn(4, 64)
+    small = halka.quantize(model, weights="int4", activations="dynamic", **PHONE)
+    assert small[0].store.scale.dtype == torch.bfloat16 and relative_error(run(small, x), run(model, x)) < 0.2
+    halka.save(small, tmp_path)
+    assert torch.equal(run(halka.load(tmp_path, model), x), run(small, x))
+    assert relative_error(exported(small, tmp_path, x)[0](x), run(small, x)) < 0.01
 
 
 def test_bounds_are_for_pte_files_alone(tmp_path):

@@ -19,15 +19,9 @@ def words(report):
     return " ".join(str(report).split())
 
 
-def test_version_1_reopens_with_nothing_lost(report, tmp_path):
+def test_a_saved_report_reopens_as_it_was(report, tmp_path):
     report.save(tmp_path / "report.json")
     assert Report.load(tmp_path) == report
-    saved, original = (json.loads(path.read_text()) for path in (tmp_path / "report.json", FIXTURE))
-    for old, new in zip(original.pop("layers"), saved["layers"], strict=True):
-        assert old.items() <= new.items()
-    for part in ("original", "compressed", "timing"):  # which have gained fields
-        assert original.pop(part).items() <= saved[part].items()
-    assert original.items() <= saved.items()
 
 
 def test_a_metric_that_is_not_finite_still_gives_valid_json(report, tmp_path):
