@@ -50,7 +50,7 @@ def test_a_pruned_network_keeps_its_codes_and_takes_any_batch(tmp_path):
     pruned = halka.prune(Branches().eval(), data, amount=0.5, layers=["*conv1"], method="l2", **PHONE)
     small = halka.quantize(pruned, data, activations="static", skip=["plain"], max_error=None, **PHONE)
     example = data[0][:1].contiguous(memory_format=torch.channels_last)
-    info = halka.export(small, tmp_path / "m.pte", example)
+    info = halka.export(small, tmp_path / "m.pte", example, max_batch=17)
     assert info.operators == {"XnnpackBackend": 1} and not info.notes
 
     content, predict = (tmp_path / "m.pte").read_bytes(), stock_program(tmp_path / "m.pte")
@@ -59,13 +59,13 @@ def test_a_pruned_network_keeps_its_codes_and_takes_any_batch(tmp_path):
         codes = layer.store.matrix.codes().to(torch.int8).view(layer.store.shape)
         order = (0, 1) if codes.ndim == 2 else (1, 2, 3, 0) if layer.groups > 1 else (0, 2, 3, 1)
         assert raw(codes.permute(order)) in content and raw(layer.store.scale) in content
-    for rows in (1, 2, 7):
+    for rows in (1, 2, 7, 17):
         x = torch.randn(rows, 3, 12, 12)
         assert relative_error(predict(x), run(small, x)) < 0.02
     opened, x = Program(tmp_path / "m.pte"), torch.randn(19, 3, 12, 12)
     assert relative_error(opened.in_parts({"image": x})["output"], run(small, x)) < 0.02
     with pytest.raises(
-        ExportError, match=r"takes image \[up to 8, 3, 12, 12\], and not image \[1, 3, 9, 9\]"
+        ExportError, match=r"takes image \[up to 17, 3, 12, 12\], and not image \[1, 3, 9, 9\]"
     ):
         opened({"image": torch.randn(1, 3, 9, 9)})
 

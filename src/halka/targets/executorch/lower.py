@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
@@ -31,7 +32,7 @@ class Lowered(NamedTuple):
 def trace(model: nn.Module, shapes: Shapes, most: Mapping[Member, int]) -> ExportedProgram:
     library.check()
     copy = lowerable(model)
-    with quietly(), torch.no_grad():
+    with _tracing():
         call(copy, shapes.example)
         module, args, dynamic = traceable(
             copy, shapes.example, shapes.free, lambda y: tuple(named_outputs(y).values()), most
@@ -56,7 +57,7 @@ def lower(program: ExportedProgram, interface: Interface) -> Lowered:
         interface.one_token[_path(node)] = node.meta["val"].shape[-1]
     program.graph_module.recompile()
     methods: dict[str, str] = {METHOD: ""}
-    with quietly(), torch.no_grad():
+    with _tracing():
         edge = exir.to_edge_transform_and_lower(
             program,
             transform_passes=passes(),
@@ -73,6 +74,13 @@ def lower(program: ExportedProgram, interface: Interface) -> Lowered:
         planning = library.module("exir.passes").MemoryPlanningPass(alloc_graph_input=False)
         done = edge.to_executorch(exir.ExecutorchBackendConfig(memory_planning_pass=planning))
     return Lowered(bytes(done.buffer), _operators(done.executorch_program.execution_plan[0]))
+
+
+@contextmanager
+def _tracing() -> Iterator[None]:
+    """Choosing among PyTorch's convolution libraries asks about sizes, which would bound a batch at 15."""
+    with quietly(), torch.no_grad(), torch.backends.mkldnn.flags(False), torch.backends.nnpack.flags(False):
+        yield
 
 
 def _drop_unused_constants(program: ExportedProgram) -> None:
