@@ -1,6 +1,5 @@
 """Measure halka's .pte files beside ExecuTorch's quantizer's. docs/phone-benchmarks.md has the method."""
 
-import argparse
 import time
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
@@ -16,6 +15,7 @@ from pages.phones import BENCHMARK, render
 from phone_peer import executorch, write
 from runtimes import THREADS, circumstances, halka_command, median_ms, predict_all, pytorch
 from scores import score
+from staged import parser_for, run_stages
 
 from halka.report import Report
 from halka.targets.executorch import probe
@@ -102,24 +102,9 @@ STAGES = {"peer": peer, "compress": compress, "evaluate": evaluate, "time": time
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    add = parser.add_argument
-    add("--data", type=Path, required=True, metavar="DIR", help="holds imagenet/ and sst2/")
-    add("--cases", nargs="+", choices=FLAGS, default=list(FLAGS))
-    add("--stages", nargs="+", choices=STAGES, default=list(STAGES), help="'time' wants a quiet machine")
-    add("--out", type=Path, default=BENCHMARK.results, help="other entries in it are kept")
-    add("--work", type=Path, default=records.WORK / "phones", help="keeps each stage's files")
-    arguments = parser.parse_args()
-    if not arguments.data.is_dir():
-        parser.error(f"there is no folder {arguments.data}")
-    for name in arguments.cases:
-        run = Run(name, arguments.data, arguments.work / name)
-        for stage in arguments.stages:
-            print(f"== {name}: {stage}", flush=True)
-            if entry := STAGES[stage](run):
-                with records.updating(arguments.out) as results:
-                    results[name] = entry
-                print(render({name: entry}))
+    work = records.WORK / "phones"
+    parser = parser_for(__doc__, "imagenet/ and sst2/", FLAGS, STAGES, BENCHMARK.results, work)
+    run_stages(parser, lambda name, given: Run(name, given.data, given.work / name), STAGES, render)
 
 
 if __name__ == "__main__":
