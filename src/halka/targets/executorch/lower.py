@@ -56,13 +56,12 @@ def lower(program: ExportedProgram, interface: Interface) -> Lowered:
     for node in narrow_to_one_token(program.graph):
         interface.one_token[_path(node)] = node.meta["val"].shape[-1]
     program.graph_module.recompile()
-    methods: dict[str, str] = {METHOD: ""}
     with _tracing():
         edge = exir.to_edge_transform_and_lower(
             program,
             transform_passes=passes(),
             partitioner=[library.module(library.PARTITIONER).XnnpackPartitioner()],
-            constant_methods=methods,
+            constant_methods={METHOD: ""},
             # Without dim orders, every tensor outside the delegate is contiguous.
             compile_config=exir.EdgeCompileConfig(_check_ir_validity=False, _skip_dim_order=True),
         )
