@@ -1,6 +1,7 @@
 """Make a trained neural network smaller and faster, and prove it."""
 
 import importlib
+import os
 from typing import TYPE_CHECKING, Any
 
 from halka.errors import BudgetError, HalkaError, HalkaWarning
@@ -14,6 +15,9 @@ if TYPE_CHECKING:
     from halka.numerics import Format
     from halka.report import Report
     from halka.spec import Recipe
+
+# ONNX Runtime reads this when it is imported. Without it, it keeps a device id and sends events home.
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 __version__ = "0.1.0"
 __all__ = [

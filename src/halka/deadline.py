@@ -1,6 +1,9 @@
-"""A time by which long work gives up. Every progress bar looks at it, so no loop has to."""
+"""When long work gives up: at a time limit, which every progress bar looks at, or on a signal."""
 
 import math
+import os
+import signal
+import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -45,3 +48,30 @@ def counting_from_now() -> Iterator[None]:
 
 def start_time() -> float:
     return _started.get() or time.monotonic()
+
+
+@contextmanager
+def interruptible() -> Iterator[None]:
+    """In the block, being told to end (SIGTERM, a closed terminal) is the same as Ctrl-C.
+
+    A signal that the program handles or ignores stays so.
+    """
+    endings = [each for each in signal.Signals if each.name in ("SIGTERM", "SIGHUP")]
+    in_main = threading.current_thread() is threading.main_thread()
+    taken = [each for each in endings if in_main and signal.getsignal(each) is signal.SIG_DFL]
+    owner = os.getpid()
+
+    def interrupt(number: int, frame: object) -> None:
+        if os.getpid() == owner:
+            raise KeyboardInterrupt
+        signal.signal(number, signal.SIG_DFL)  # a fork, such as a pool's worker, just ends
+        signal.raise_signal(number)
+
+    for each in taken:
+        signal.signal(each, interrupt)
+    try:
+        yield
+    finally:
+        for each in taken:
+            if signal.getsignal(each) is interrupt:
+                signal.signal(each, signal.SIG_DFL)

@@ -1,6 +1,7 @@
 """What halka refuses, and what it warns about."""
 
 import importlib
+import re
 import sys
 import traceback
 import warnings
@@ -8,9 +9,15 @@ from itertools import takewhile
 from types import ModuleType
 from typing import Any
 
+_UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
+_FOLDERS = re.compile(r"""(?<![^\s'"(\[<=])(?:~?/|[A-Za-z]:[\\/]+)(?:[^\s'"\\/]+[\\/]+)+""")
+
 
 class HalkaError(Exception):
     """Something halka refuses to do. The message names the cause and, where there is one, the fix."""
+
+    def __str__(self) -> str:
+        return printable(super().__str__())
 
 
 class ModelError(HalkaError):
@@ -33,6 +40,10 @@ class ExportError(HalkaError):
     """The target cannot hold the model, or its file does not behave like the model."""
 
 
+class DiskFullError(HalkaError):
+    """There is no room where halka has to write."""
+
+
 class BudgetError(HalkaError):
     """Nothing met the budget. `nearest` is the `Result` that came closest, if any was built."""
 
@@ -47,7 +58,17 @@ def warn(message: str) -> None:
     """It points at the user's own line."""
     frames = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(sys._getframe()))
     ours = takewhile(lambda name: name.partition(".")[0] in ("halka", "contextlib"), frames)
-    warnings.warn(message, HalkaWarning, stacklevel=len(list(ours)) + 1)
+    warnings.warn(printable(message), HalkaWarning, stacklevel=len(list(ours)) + 1)
+
+
+def printable(text: str) -> str:
+    """With what a terminal would obey, or UTF-8 cannot hold, spelled out as in Python: \\x1b, \\ud83d."""
+    return _UNPRINTABLE.sub(lambda found: ascii(found[0])[1:-1], text)
+
+
+def without_paths(text: str) -> str:
+    """With each absolute path cut to its last name, for what is written into a folder to hand on."""
+    return _FOLDERS.sub("", text)
 
 
 def brief(error: BaseException) -> str:

@@ -1,13 +1,18 @@
-"""Atomic writes, so that a reader sees the earlier output or the finished new one; and the cache's place."""
+"""Writing files safely: atomically, and one run at a time. And the cache's place."""
 
+import hashlib
 import os
 import shutil
-import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from filelock import FileLock, Timeout
+
 from halka.errors import HalkaError
+from halka.scratch import scratch_folder, writing_in
+
+_CLAIM = ".halka-lock"
 
 
 @contextmanager
@@ -19,20 +24,12 @@ def staged(folder: str | os.PathLike[str], last: str | None = None) -> Iterator[
     the entries already replaced are put back.
     """
     folder = Path(folder)
-    created = not folder.exists()
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(prefix=".halka-partial-", dir=folder) as scratch:
-            new, old = Path(scratch, "new"), Path(scratch, "old")
-            new.mkdir()
-            old.mkdir()
-            yield new
-            _publish(sorted(new.iterdir(), key=lambda entry: entry.name == last), folder, old)
-    except OSError as error:
-        raise HalkaError(f"Cannot write to {folder}: {error.strerror or error}.") from error
-    finally:
-        if created and folder.is_dir() and not any(folder.iterdir()):
-            folder.rmdir()
+    with _made(folder), _writable(folder), scratch_folder(folder) as scratch:
+        new, old = scratch / "new", scratch / "old"
+        new.mkdir()
+        old.mkdir()
+        yield new
+        _publish(sorted(new.iterdir(), key=lambda entry: entry.name == last), folder, old)
 
 
 @contextmanager
@@ -43,6 +40,53 @@ def staged_file(path: str | os.PathLike[str]) -> Iterator[Path]:
         raise HalkaError(f"Cannot write the file {path}: it is a folder.")
     with staged(path.parent, last=path.name) as scratch:
         yield scratch / path.name
+
+
+@contextmanager
+def claimed(folder: Path) -> Iterator[None]:
+    """Refuse `folder` to every other run while the block lasts. A killed run's claim ends with it."""
+    lock = FileLock(folder / _CLAIM)
+    with _made(folder):
+        with _writable(folder), writing_in(folder):
+            try:
+                lock.acquire(timeout=0)
+            except Timeout:
+                raise HalkaError(
+                    f"Another run of halka is writing to {folder}. Wait for it, or choose another folder."
+                ) from None
+        try:
+            yield
+        finally:
+            with suppress(OSError):  # while it is held, or it might be the next run's
+                (folder / _CLAIM).unlink()
+            lock.release()
+
+
+@contextmanager
+def _made(folder: Path) -> Iterator[None]:
+    """Make the folder, and take it away again if the block puts nothing into it."""
+    created = [each for each in (folder, *folder.parents) if not each.exists()]
+    try:
+        with _writable(folder), writing_in(folder):
+            folder.mkdir(parents=True, exist_ok=True)
+        yield
+    finally:
+        with suppress(OSError):
+            for each in created:
+                each.rmdir()
+
+
+@contextmanager
+def _writable(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise HalkaError(f"Cannot write to {folder}: {error.strerror or error}.") from error
+
+
+def sha256_of(file: Path) -> str:
+    with file.open("rb") as stream:
+        return hashlib.file_digest(stream, "sha256").hexdigest()
 
 
 def cache_folder() -> Path:

@@ -7,15 +7,33 @@ from contextvars import ContextVar
 from itertools import count
 from typing import TypeVar
 
-from rich.console import Console
+from rich.console import Console, ConsoleOptions, RenderableType
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+from rich.segment import Segment
+from rich.text import Text
 
 from halka.deadline import check_deadline
-from halka.errors import warn
+from halka.errors import printable, warn
 
 T = TypeVar("T")
 
 _display: ContextVar[Progress | None] = ContextVar("display", default=None)
+
+
+class Screen(Console):
+    """A console on which a user's text stays text: escape codes in it are spelled out, and not obeyed."""
+
+    def __init__(self, stderr: bool = False) -> None:
+        super().__init__(stderr=stderr, highlight=False)
+
+    def render(self, renderable: RenderableType, options: ConsoleOptions | None = None) -> Iterable[Segment]:
+        return super().render(_spelled_out(renderable), options)
+
+
+def _spelled_out(renderable: RenderableType) -> RenderableType:
+    if isinstance(renderable, Text) and (spelled := printable(renderable.plain)) != renderable.plain:
+        return Text(spelled, renderable.style, overflow="fold", end=renderable.end)
+    return printable(renderable) if isinstance(renderable, str) else renderable
 
 
 @contextmanager
@@ -40,7 +58,7 @@ def showing(console: Console) -> Iterator[None]:
 
 def showing_on_stderr() -> AbstractContextManager[None]:
     """As `showing`, unless that has been entered."""
-    return nullcontext() if _display.get() else showing(Console(stderr=True))
+    return nullcontext() if _display.get() else showing(Screen(stderr=True))
 
 
 def announce(message: str) -> None:

@@ -1,6 +1,5 @@
 """Running a captured graph over all batches one stretch at a time, with what is still needed kept on disk."""
 
-import tempfile
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, Self
@@ -9,8 +8,8 @@ import torch
 from torch import Tensor, fx
 
 from halka.calibration.spool import Spool
-from halka.errors import DataError
 from halka.graph import StaticModel, map_tensors
+from halka.scratch import Scratch, writing_in
 
 _SMALL = 256  # tensors of fewer values stay in memory
 
@@ -22,9 +21,9 @@ class Replay:
         self._interpreter = fx.Interpreter(model, graph=model.captured_graph)
         self._batches, self._device = batches, next(model.parameters()).device
         self._nodes = list(model.captured_graph.nodes)
-        self._inputs = dict(zip(self._nodes_of("placeholder"), model.call_interface.tensors, strict=True))
+        self._inputs = dict(zip(self._nodes_of("placeholder"), model.size_limits, strict=True))
         self._next = 0
-        self._folder = tempfile.TemporaryDirectory(prefix="halka-")
+        self._folder = Scratch()
         self._held: dict[int, dict[fx.Node, Any]] = {number: {} for number in numbers}
 
     def _nodes_of(self, kind: str) -> list[fx.Node]:
@@ -43,7 +42,7 @@ class Replay:
         for index, held in self._held.items():
             values = _Values(self._interpreter, held, self._device)
             self._interpreter.env = values
-            inputs = self._batches[index].inputs if self._inputs.keys() & stretch else {}
+            inputs = self._batches[index].tensors if self._inputs.keys() & stretch else {}
             for node in stretch:
                 fed = node.op == "placeholder"
                 values[node] = (
@@ -62,24 +61,18 @@ class Replay:
     def _spool(self, name: str, tensor: Tensor) -> Tensor | Path:
         if tensor.numel() < _SMALL:
             return tensor.clone()
-        path = Path(self._folder.name, name)
-        whole = (
-            tensor.untyped_storage().nbytes() <= tensor.nbytes
-        )  # saving a view would write all of its base
-        try:
+        path = self._folder.path / name
+        # Saving a view would write all of its base.
+        whole = tensor.untyped_storage().nbytes() <= tensor.nbytes
+        with writing_in(self._folder.parent):
             torch.save(tensor if whole else tensor.clone(), path)
-        except (OSError, RuntimeError) as error:
-            raise DataError(
-                f"Cannot keep the layers' inputs in {path.parents[1]}. Is the disk full? "
-                "TMPDIR names another place."
-            ) from error
         return path
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *exception: object) -> None:
-        self._folder.cleanup()
+        self._folder.remove()
 
 
 class _Values(dict[fx.Node, Any]):

@@ -1,8 +1,6 @@
 """A decoder's arithmetic on one window of tokens, in pieces that take their weights as arguments."""
 
-import tempfile
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 
 import torch
 import torch.nn.functional as F
@@ -12,6 +10,7 @@ from halka.decoders.decoder import Decoder, Weights
 from halka.decoders.families import EMBEDDING, Branch
 from halka.decoders.tape import Tape
 from halka.progress import track
+from halka.scratch import scratch_folder
 
 
 class Forward:
@@ -66,8 +65,8 @@ class Forward:
     def logits(self, windows: Sequence[Tensor], start: int = 0) -> Iterator[Tensor]:
         """[tokens from `start` on, vocabulary] for each window, with one block in memory at a time."""
         decoder, windows = self.decoder, [window.to(self.decoder.device) for window in windows]
-        with tempfile.TemporaryDirectory(prefix="halka-") as scratch:
-            tape = Tape(Path(scratch, "stream"), windows, decoder.config.hidden_size)
+        with scratch_folder() as scratch:
+            tape = Tape(scratch / "stream", windows, decoder.config.hidden_size)
             weights = decoder.part(EMBEDDING, "position_embd")
             for number, window in enumerate(windows):
                 tape[number] = self.embed(window, weights)
