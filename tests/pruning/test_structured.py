@@ -66,6 +66,10 @@ NETS = {
         **{"a": conv(3, 16), "b": conv(3, 24), "norm": nn.BatchNorm2d(43), "z": conv(43, 4)},
     ),
     "chunk": lambda: Net(halves, a=conv(3, 32), b=conv(16, 16), z=conv(32, 4)),
+    "pixel shuffle": lambda: Net(lambda m, x: m.z(F.pixel_shuffle(m.a(x), 2)), a=conv(3, 32), z=conv(8, 4)),
+    "pixel unshuffle": lambda: Net(
+        lambda m, x: m.z(F.pixel_unshuffle(m.a(x), 2)), a=conv(3, 8), z=conv(32, 4)
+    ),
     "glu": lambda: Net(lambda m, x: m.z(F.glu(m.a(x), 1)), a=conv(3, 32), z=conv(16, 4)),
     "grouped": lambda: Net(
         lambda m, x: m.z(m.b(m.a(x))), a=conv(3, 32), b=conv(32, 64, groups=4), z=conv(64, 4)
@@ -309,3 +313,16 @@ def test_refusals(options, message):
 def test_a_quantized_model_cannot_change_shape():
     with pytest.raises(halka.HalkaError, match="Prune first"):
         halka.prune(halka.quantize(mlp()), batches(4, 64), amount=0.5)
+
+
+def test_a_model_that_takes_a_list_of_images(tmp_path):
+    def detect(m, images):
+        return list(m.z(m.a(torch.cat([F.interpolate(x[None], (8, 8)) for x in images])).relu()))
+
+    model = Net(detect, a=conv(3, 16), z=conv(16, 4))
+    model.z.weight.data[:, ::2] = 0  # so half of the channels can go
+    data = [[torch.randn(3, 8 + count, 6 + at) for at in range(count)] for count in (2, 2, 3, 2)]
+    small = halka.prune(model, data, amount=0.5)
+    assert small.a.out_channels == 8
+    halka.save(small, tmp_path)
+    torch.testing.assert_close(halka.load(tmp_path, model)(data[2]), model(data[2]), atol=0.03, rtol=0)

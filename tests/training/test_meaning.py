@@ -35,6 +35,15 @@ def test_whole_number_labels_for_one_score_are_binary():
         halka.finetune(model, [(x, labels + 3)], steps=1, progress=False)
 
 
+def test_labels_of_0_and_1_mean_the_same_as_floats():
+    model, x = nn.Linear(8, 4), torch.randn(200, 8)
+    whole, floats = (
+        halka.finetune(model, [(x, (x[:, :4] > 0).to(kind))], steps=20, progress=False)
+        for kind in (torch.int64, torch.float32)
+    )
+    assert torch.equal(whole.weight, floats.weight) and not torch.equal(whole.weight, model.weight)
+
+
 class LastToken(nn.Module):
     def __init__(self):
         super().__init__()

@@ -7,18 +7,30 @@ from dataclasses import dataclass, replace
 from inspect import Parameter
 from itertools import chain
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from halka.errors import DataError, reason
-from halka.graph import StaticModel, bind, call, map_tensors, signature_of, tensors_of
+from halka.graph import (
+    StaticModel,
+    bind,
+    call,
+    map_tensors,
+    named_outputs,
+    same_outputs,
+    signature_of,
+    tensors_of,
+)
+from halka.layers import working_copy
 
 Forward = Callable[[nn.Module, Any], Any]
 
 _LABEL_KEYS = ("labels", "label", "targets", "target", "y")
 _VALUES_PER_SLICE = 2**21  # of a whole data set given as one tensor
+_TRIED: WeakKeyDictionary[nn.Module, dict[int | None, bool]] = WeakKeyDictionary()  # by `_as_arguments`
 
 
 @dataclass(frozen=True)
@@ -101,7 +113,7 @@ def to_batch(model: nn.Module, raw: Any, forward: Forward | None = None) -> Batc
             kwargs["decoder_input_ids"] = shift(labels=label)
     else:
         items = list(raw) if isinstance(raw, list | tuple) else [raw]
-        count = _positional_count(model, len(items))
+        items, count = _as_arguments(model, items)
         if len(items) > count + 1 or not tensors_of([_as_tensor(item, model) for item in items[:count]]):
             raise DataError(
                 f"Cannot pass a batch of {', '.join(type(item).__name__ for item in items[:5])} "
@@ -142,11 +154,40 @@ def _arguments(model: nn.Module) -> str:
     return f"({', '.join(list(signature_of(model).parameters)[:6])})"
 
 
-def _positional_count(model: nn.Module, available: int) -> int:
-    parameters = signature_of(model).parameters.values()
-    if any(p.kind is Parameter.VAR_POSITIONAL for p in parameters):
-        return available
-    return max(1, len(_required(model)))
+def _as_arguments(model: nn.Module, items: list[Any]) -> tuple[list[Any], int]:
+    """A tuple's items, and how many of them `forward` takes. Where its signature cannot tell, it is tried."""
+    packed = any(p.kind is Parameter.VAR_POSITIONAL for p in signature_of(model).parameters.values())
+    count = len(items) if packed else max(1, len(_required(model)))
+    pictures = all(isinstance(x, Tensor) and x.is_floating_point() and x.ndim > 2 for x in items)
+    one_list = not packed and count == 1 and pictures
+    if not (one_list or (packed and len(items) > max(1, len(_required(model))))):
+        return items, count
+    answers, key = _TRIED.setdefault(model, {}), len(items) if packed else None
+    if key not in answers and (packed or len(items) > 1):
+        answers[key] = (_ends_in_label if packed else _is_one_list)(working_copy(model), items)
+    if not answers.get(key):
+        return items, count
+    return (items, count - 1) if packed else ([items], 1)
+
+
+def _ends_in_label(model: nn.Module, items: list[Any]) -> bool:
+    """The model runs without the last item, and that is a class for each row, or is of no use to it."""
+    if (without := _try(model, items[:-1])) is None:
+        return False
+    last = _as_tensor(items[-1], model)
+    if isinstance(last, Tensor) and last.ndim == 1 and not last.is_floating_point():
+        return True
+    return (whole := _try(model, items)) is None or same_outputs(whole, without)
+
+
+def _is_one_list(model: nn.Module, items: list[Any]) -> bool:
+    return _try(model, items[:1]) is None and _try(model, [items]) is not None
+
+
+def _try(model: nn.Module, args: list[Any]) -> dict[str, Tensor] | None:
+    with suppress(Exception), torch.random.fork_rng(devices=[]), torch.no_grad():
+        return named_outputs(Batch(bind(model, tuple(_as_tensor(x, model) for x in args), {})).run(model))
+    return None
 
 
 def _required(model: nn.Module) -> list[str]:

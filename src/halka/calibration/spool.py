@@ -2,6 +2,8 @@
 
 import copy
 from bisect import bisect_left
+from collections import Counter
+from collections.abc import Sequence
 from itertools import accumulate
 from operator import length_hint
 from typing import Any
@@ -59,10 +61,25 @@ class Spool(Shelf):
         """The first batches that hold so many samples, on the same files. It is not to be closed."""
         if samples is None or samples >= self.samples:
             return self
+        part = self._subset(range(1 + bisect_left(list(accumulate(self._sizes)), samples)))
+        part.cut_short = False
+        return part
+
+    def of_one_length(self) -> "Spool":
+        """As `head`, for batches that hold lists of tensors: those whose lists have the commonest length."""
+        lengths = [
+            tuple(len(x) for x in outline.inputs.values() if isinstance(x, list | tuple) and tensors_of(x))
+            for _, outline in self._outlines
+        ]
+        [(usual, count)] = Counter(lengths).most_common(1)
+        alike = [index for index, each in enumerate(lengths) if each == usual or len(each) != len(usual)]
+        return self if count == len(self) else self._subset(alike)
+
+    def _subset(self, indices: Sequence[int]) -> "Spool":
         part = copy.copy(self)
-        count = 1 + bisect_left(list(accumulate(self._sizes)), samples)
-        part._outlines, part._sizes = self._outlines[:count], self._sizes[:count]
-        part.samples, part.cut_short = sum(part._sizes), False
+        part._outlines = [self._outlines[index] for index in indices]
+        part._sizes, part._padded = [self._sizes[i] for i in indices], [self._padded[i] for i in indices]
+        part.samples = sum(part._sizes)
         return part
 
     def mask(self, index: int) -> Tensor | None:

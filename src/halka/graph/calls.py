@@ -19,7 +19,10 @@ def signature_of(model: nn.Module) -> inspect.Signature:
 def bind(model: nn.Module, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Inputs:
     """Name a call's arguments. Items of `*args` become args_0, args_1, ... Raises TypeError."""
     signature = signature_of(model)
-    inputs: Inputs = {}
+    kwargs, inputs = dict(kwargs), Inputs()
+    for name in (name for name, p in signature.parameters.items() if p.kind is Parameter.VAR_POSITIONAL):
+        while (key := f"{name}_{len(args)}") in kwargs:
+            args = (*args, kwargs.pop(key))
     for name, value in signature.bind(*args, **kwargs).arguments.items():
         kind = signature.parameters[name].kind
         if kind is Parameter.VAR_POSITIONAL:

@@ -4,7 +4,7 @@ import io
 import logging
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, redirect_stderr
+from contextlib import ExitStack, contextmanager, redirect_stderr
 from typing import Any
 
 import torch
@@ -14,21 +14,26 @@ from torch.export import Dim, ExportedProgram
 from halka.graph.calls import Inputs, call, tensors_of, with_tensors
 
 PREFIX = "model."  # of every parameter's and module's path in a captured program
+Spelling = type[torch.overrides.TorchFunctionMode]  # traces some of PyTorch's functions as others
 
 
 class _Flat(nn.Module):
     """The model as a function of its input tensors alone."""
 
-    def __init__(self, model: nn.Module, inputs: Inputs, finish: Callable[[Any], Any]) -> None:
+    def __init__(
+        self, model: nn.Module, inputs: Inputs, finish: Callable[[Any], Any], spellings: Sequence[Spelling]
+    ) -> None:
         super().__init__()
-        self.model = model
+        self.model, self.spellings = model, spellings
         names = list(tensors_of(inputs))
         self.run = lambda tensors: finish(
             call(model, with_tensors(inputs, dict(zip(names, tensors, strict=True))))
         )
 
     def forward(self, *tensors: Tensor) -> Any:
-        with _symbolic_len(self.model):
+        with _symbolic_len(self.model), ExitStack() as stack:
+            for spelling in self.spellings:
+                stack.enter_context(spelling())
             return self.run(tensors)
 
 
@@ -65,6 +70,7 @@ def traceable(
     free: Mapping[str, Sequence[int]],
     finish: Callable[[Any], Any] = lambda output: output,
     most: Mapping[tuple[str, int], int] | None = None,
+    spellings: Sequence[Spelling] = (),
 ) -> tuple[nn.Module, tuple[Tensor, ...], tuple[Any, ...]]:
     """A module that takes `tensors_of(inputs)` and returns `finish(output)`; its arguments; their shapes.
 
@@ -79,7 +85,7 @@ def traceable(
         {dim: Dim.AUTO(max=most[name, dim]) if most else Dim.AUTO for dim in free.get(name, ())}
         for name in tensors
     )
-    return _Flat(model, inputs, finish).eval(), tuple(tensors.values()), (shapes,)
+    return _Flat(model, inputs, finish, spellings).eval(), tuple(tensors.values()), (shapes,)
 
 
 def capture(model: nn.Module, inputs: Inputs, free: Mapping[str, Sequence[int]]) -> ExportedProgram:

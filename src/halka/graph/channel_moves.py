@@ -111,6 +111,22 @@ def _glu(s: Step) -> Layout:
     return s.layout(s.x) | {s.dim(): s.tracker.couple(s.channels(s.dim()), 2)}
 
 
+def _pixel_shuffle(s: Step) -> Layout:
+    """Each run of factor² channels becomes one channel's pixels, so the run goes whole."""
+    layout, dim = s.without(s.x, [s.rank - 2, s.rank - 1]), s.rank - 3
+    if (labels := layout.get(dim)) is None:
+        return layout
+    runs = labels.reshape(-1, s["upscale_factor"] ** 2)
+    s.tracker.join(runs, np.broadcast_to(runs[:, :1], runs.shape))
+    return layout | {dim: runs[:, 0]}
+
+
+def _pixel_unshuffle(s: Step) -> Layout:
+    layout, dim = s.without(s.x, [s.rank - 2, s.rank - 1]), s.rank - 3
+    labels = layout.get(dim)
+    return layout if labels is None else layout | {dim: labels.repeat(s["downscale_factor"] ** 2)}
+
+
 def _repeat(s: Step) -> Layout:
     added = s.rank - len(shape_of(s.x))
     layout = s.without(s.x, [dim for dim, times in enumerate(s["repeats"][added:]) if times != 1])
@@ -138,6 +154,8 @@ MOVES: RuleTable = {
     _stack: "stack",
     _split: "chunk split split_with_sizes",
     _glu: "glu",
+    _pixel_shuffle: "pixel_shuffle",
+    _pixel_unshuffle: "pixel_unshuffle",
     _repeat: "repeat",
     _repeat_interleave: "repeat_interleave",
     _index: "index",

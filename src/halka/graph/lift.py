@@ -1,6 +1,7 @@
 """From an exported program to a graph that calls the model's own layers, and folding BatchNorm."""
 
 from collections import Counter, defaultdict
+from collections.abc import Sequence
 from operator import attrgetter
 from typing import Any
 
@@ -8,13 +9,15 @@ import torch
 from torch import Tensor, nn
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
-from torch.fx import Graph, Node
+from torch.fx import Graph, GraphModule, Node
 
 from halka.errors import ModelError
 from halka.graph.capture import PREFIX
+from halka.graph.hooks import MARK, Mark
 from halka.graph.rules import arguments, operands, operator_name
-from halka.layers import CONVS, replace_modules, weight_names
+from halka.layers import CONVS, hooked, replace_modules, weight_names
 from halka.layers.attention import as_parameter, linear_from
+from halka.layers.surgery import carry_hooks
 
 _CONV_OPERATORS = {"conv1d": nn.Conv1d, "conv2d": nn.Conv2d, "conv3d": nn.Conv3d}
 _LAYER_OPERATORS = (*_CONV_OPERATORS, "linear", "embedding")
@@ -23,11 +26,13 @@ _NORM_PARTS = ("weight", "bias", "running_mean", "running_var")
 _CHECKS = ("_assert_tensor_metadata",)
 
 
-def unflatten(program: ExportedProgram, root: nn.Module, input_names: list[str]) -> Graph:
+def unflatten(
+    program: ExportedProgram, root: nn.Module, input_names: list[str], marks: Sequence[Mark] = ()
+) -> Graph:
     """The program's graph, reading parameters from `root`, which holds the model's modules.
 
     Each node gets an address that does not depend on the tracer's names: the path of the module that
-    ran it, the operator, and a count.
+    ran it, the operator, and a count. The `marks` are taken out of the graph, and told their places.
     """
     if any(spec.kind is not OutputKind.USER_OUTPUT for spec in program.graph_signature.output_specs):
         raise ModelError("its forward changes buffers or inputs")
@@ -38,7 +43,10 @@ def unflatten(program: ExportedProgram, root: nn.Module, input_names: list[str])
     first_paths = {module: path for path, module in root.named_modules()}
     for node in program.graph.nodes:
         operator = operator_name(node)
-        if operator in _CHECKS:
+        if operator == MARK:
+            mark = marks[node.args[1]]
+            mark.addresses, mark.position = [copies[x].meta["address"] for x in node.args[0]], len(copies)
+        if operator in (*_CHECKS, MARK):
             continue
         if operator in _NO_EFFECT_IN_EVAL and not node.args[2]:
             copies[node] = copies[node.args[0]]
@@ -47,7 +55,7 @@ def unflatten(program: ExportedProgram, root: nn.Module, input_names: list[str])
         if spec is None or spec.kind is InputKind.USER_INPUT:
             copy = graph.node_copy(node, copies.__getitem__)
             if node.op == "get_attr":  # the body of a no_grad or autocast block
-                root.add_module(node.target, getattr(program.graph_module, node.target))
+                root.add_module(node.target, _unmarked(getattr(program.graph_module, node.target)))
         elif spec.kind is InputKind.CONSTANT_TENSOR:
             root.register_buffer(f"_{node.name}", program.constants[spec.target], persistent=False)  # type: ignore[arg-type, index]
             copy = graph.get_attr(f"_{node.name}")
@@ -68,6 +76,8 @@ def unflatten(program: ExportedProgram, root: nn.Module, input_names: list[str])
         value = node.meta.get("val")
         copy.meta = {
             "address": address,
+            "position": len(copies),
+            "stands_for": [],  # the addresses of the nodes that were folded into it
             "tensor": isinstance(value, Tensor),
             "rank": getattr(value, "ndim", 0),
             "shape": _example_shape(value),
@@ -79,6 +89,22 @@ def unflatten(program: ExportedProgram, root: nn.Module, input_names: list[str])
         if operator_name(node) in ("matmul", "mm"):
             _spell_as_linear(node)
     return graph
+
+
+def _unmarked(body: nn.Module) -> nn.Module:
+    for module in body.modules():
+        if isinstance(module, GraphModule):
+            for node in [node for node in module.graph.nodes if operator_name(node) == MARK]:
+                module.graph.erase_node(node)
+            module.recompile()
+    return body
+
+
+def _fold_into(node: Node, successor: Node) -> None:
+    """`node` now computes what `successor` did."""
+    node.meta["stands_for"] = [*node.meta["stands_for"], successor.meta["address"]]
+    successor.replace_all_uses_with(node)
+    node.graph.erase_node(successor)
 
 
 def _spell_as_linear(product: Node) -> None:
@@ -98,8 +124,7 @@ def _spell_as_linear(product: Node) -> None:
         own = bias.op == "get_attr" and bias.target == str(weight.target).removesuffix("weight") + "bias"
         if own and bias.meta["shape"] == weight.meta["shape"][:1]:
             product.args = (x, weight, bias)
-            add.replace_all_uses_with(product)
-            product.graph.erase_node(add)
+            _fold_into(product, add)
 
 
 def _example_shape(value: Any) -> tuple[int, ...]:
@@ -107,11 +132,12 @@ def _example_shape(value: Any) -> tuple[int, ...]:
     return tuple(size if isinstance(size, int) else int(size.node.hint or 0) for size in sizes)
 
 
-def lift_layers(graph: Graph, root: nn.Module, fold: bool) -> dict[str, str]:
+def lift_layers(graph: Graph, root: nn.Module, fold: bool, keep_hooks: bool) -> dict[str, str]:
     """Turn convolution, linear and embedding nodes into calls of plain layers at their original paths.
 
     Each call of a convolution gets a module of its own, since each has its own input grid. Returns the
-    paths of those further modules, each with the path that it was copied from.
+    paths of those further modules, each with the path that it was copied from. `keep_hooks` says that a
+    user's hooks were not traced.
     """
     reads: dict[str, list[Node]] = defaultdict(list)
     for node in graph.find_nodes(op="get_attr"):
@@ -143,6 +169,9 @@ def lift_layers(graph: Graph, root: nn.Module, fold: bool) -> dict[str, str]:
     for path in folded - still_read:
         if isinstance(root.get_submodule(path), nn.modules.batchnorm._BatchNorm):
             replacements[root.get_submodule(path)] = nn.Identity().eval()
+    for old, new in replacements.items() if keep_hooks else ():
+        if hooked(old):
+            carry_hooks(old, new)
     replace_modules(root, replacements)
     return copies
 
@@ -207,6 +236,5 @@ def _fold_batch_norm(node: Node, layer: Any, root: nn.Module) -> set[str]:
         dtype = layer.weight.dtype
         layer.weight = nn.Parameter((layer.weight * gain.view(-1, *[1] * (layer.weight.ndim - 1))).to(dtype))
         layer.bias = nn.Parameter(bias.to(dtype))
-    norm.replace_all_uses_with(node)
-    node.graph.erase_node(norm)
+    _fold_into(node, norm)
     return {str(given["running_mean"].target).rpartition(".")[0]}

@@ -1,7 +1,9 @@
 """A model that runs its captured graph, so that quantizers can sit between its operators."""
 
 import inspect
-from dataclasses import dataclass
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from itertools import chain
 from typing import Any
 
 import torch
@@ -10,11 +12,24 @@ from torch.utils import _pytree as pytree
 
 from halka.errors import ModelError, brief
 from halka.graph.axes import accepts, probe_shapes, varying_shapes
-from halka.graph.calls import Inputs, bind, call, same_outputs, signature_of, tensors_of, without_cache
+from halka.graph.calls import (
+    Inputs,
+    bind,
+    call,
+    map_tensors,
+    same_outputs,
+    signature_of,
+    tensors_of,
+    with_tensors,
+    without_cache,
+)
 from halka.graph.capture import capture, quietly, size_limits
+from halka.graph.guards import Guards
+from halka.graph.hooks import HookRunner, marking
 from halka.graph.lift import batch_norm_after, lift_layers, unflatten
 from halka.graph.rules import arguments
-from halka.layers import working_copy
+from halka.layers import hooked, working_copy
+from halka.layers.surgery import carry_hooks
 
 _PLAIN = (bool, int, float, str, type(None))
 
@@ -25,30 +40,45 @@ class Interface:
 
     tensors: dict[str, dict[str, Any]]  # name -> shape, dtype, free dimensions
     constants: dict[str, Any]
+    nested: dict[str, Any] = field(default_factory=dict)  # lists and dicts, with empty tensors in them
 
     @classmethod
     def of(cls, inputs: Inputs, free: dict[str, list[int]]) -> "Interface":
         tensors = {
             name: {"shape": list(x.shape), "dtype": str(x.dtype).removeprefix("torch."), "free": free[name]}
-            for name, x in inputs.items()
-            if isinstance(x, Tensor)
+            for name, x in tensors_of(inputs).items()
         }
-        constants = {name: value for name, value in inputs.items() if name not in tensors}
+        others = {name: value for name, value in inputs.items() if name not in tensors}
+        nested = {name: value for name, value in others.items() if tensors_of([value])}
+        constants = {name: value for name, value in others.items() if name not in nested}
         for name, value in constants.items():
             if not isinstance(value, _PLAIN):
                 raise ModelError(f"its argument '{name}' is a {type(value).__name__}, not a tensor")
-        return cls(tensors, constants)
+        return cls(tensors, constants, map_tensors(nested, lambda name, _: torch.empty(0)))
 
     def example(self, device: torch.device) -> Inputs:
-        return {
+        ones = {
             name: torch.ones(spec["shape"], dtype=getattr(torch, spec["dtype"]), device=device)
             for name, spec in self.tensors.items()
-        } | self.constants
+        }
+        inner = tensors_of(self.nested)
+        return (
+            {k: x for k, x in ones.items() if k not in inner}
+            | with_tensors(self.nested, ones)
+            | self.constants
+        )
 
 
 class _Interpreter(fx.Interpreter):
+    hooks: HookRunner | None = None
+
     def run_node(self, node: fx.Node) -> Any:
-        return self.module.through_edge(node.meta["address"], super().run_node(node))  # type: ignore[operator]
+        if self.hooks:
+            self.hooks.run_before(node, self.env)
+        value = self.module.through_edge(node.meta["address"], super().run_node(node))  # type: ignore[operator]
+        if self.hooks:
+            self.hooks.note(node, value)
+        return value
 
 
 class StaticModel(nn.Module):
@@ -57,30 +87,41 @@ class StaticModel(nn.Module):
     It has none of the original's other methods, and takes only the arguments that it was captured with.
     """
 
-    def __init__(self, model: nn.Module, interface: Interface) -> None:
-        """`model` is a working copy, and is used up."""
+    def __init__(self, model: nn.Module, interface: Interface, marked: bool = False) -> None:
+        """`model` is a working copy, and is used up. If `marked`, a user's hooks are run, and not traced."""
         super().__init__()
         inputs = interface.example(next(model.parameters()).device)
-        program = capture(model, inputs, {name: spec["free"] for name, spec in interface.tensors.items()})
+        with ExitStack() as stack:
+            marks = stack.enter_context(marking(model)) if marked else []
+            program = capture(model, inputs, {name: spec["free"] for name, spec in interface.tensors.items()})
+        names = list(tensors_of(inputs))
         tables = ("_modules", "_parameters", "_buffers", "_non_persistent_buffers_set")
         vars(self).update({k: v for k, v in vars(model).items() if k in tables or k not in vars(self)})
-        vars(self).pop("forward", None)
+        for method in ("forward", "save_pretrained"):
+            vars(self).pop(method, None)
+        if marked and "" in hooked(model):
+            carry_hooks(model, self)
         parameters = [p.replace(annotation=p.empty) for p in signature_of(model).parameters.values()]
         self.original_signature = inspect.Signature(parameters)
         self.original_name = type(model).__name__
         self.call_interface = interface
-        self.size_limits = dict(zip(interface.tensors, size_limits(program), strict=True))
+        self.size_limits = dict(zip(names, size_limits(program), strict=True))
+        self.size_guards = _Unchanging(Guards(program))
+        self.module_marks = _Unchanging(marks)
         self.output_structure = _Unchanging(program.call_spec.out_spec)
         with quietly():
-            self.captured_graph = unflatten(program, self, list(interface.tensors))
+            self.captured_graph = unflatten(program, self, names, marks)
         self.copied_layers: dict[str, str] = {}
         self.edge_quantizers = nn.ModuleDict()  # by the address of the node whose output they round
         self.io_dtype: str | None = None  # of the exported file's inputs and outputs, if they are 8-bit
+        self.stream_gains: list[
+            dict[str, Any]
+        ] = []  # the `gain` of each channel, at the nodes of `addresses`
         self.eval()
 
     def lift(self, fold: bool = True) -> "StaticModel":
         """Make the graph call its layers as modules, with each BatchNorm folded into the one before it."""
-        self.copied_layers = lift_layers(self.captured_graph, self, fold)
+        self.copied_layers = lift_layers(self.captured_graph, self, fold, bool(self.module_marks.value))
         return self
 
     def norms_after_layers(self) -> dict[str, str]:
@@ -95,6 +136,11 @@ class StaticModel(nn.Module):
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         interpreter = _Interpreter(self, graph=self.captured_graph)
         interpreter.extra_traceback = False
+        if watched := hooked(self):
+            for node in self.captured_graph.find_nodes(op="call_module"):  # those run their own hooks
+                watched.pop(str(node.target), None)
+            gains = {address: each["gain"] for each in self.stream_gains for address in each["addresses"]}
+            interpreter.hooks = HookRunner(self.module_marks.value, watched, gains)
         outputs = interpreter.run(*self._checked(bind(self, args, kwargs)))
         outputs = [self.through_edge(f"output:{index}", value) for index, value in enumerate(outputs)]
         return pytree.tree_unflatten(outputs, self.output_structure.value)
@@ -116,6 +162,8 @@ class StaticModel(nn.Module):
 
     def _checked(self, inputs: Inputs) -> list[Tensor]:
         """The graph's inputs. A call that the graph does not stand for is refused, not answered wrongly."""
+        nested = {name: value for name, value in inputs.items() if name in self.call_interface.nested}
+        inputs = {name: value for name, value in inputs.items() if name not in nested} | tensors_of(nested)
         expected = {name: p.default for name, p in self.original_signature.parameters.items()}
         expected |= self.call_interface.constants
         tensors = {name for name, value in inputs.items() if isinstance(value, Tensor)}
@@ -138,6 +186,11 @@ class StaticModel(nn.Module):
                     f"not {list(shape)}."
                 )
         return [inputs[name] for name in self.size_limits]
+
+    def takes(self, inputs: Inputs) -> bool:
+        """Whether a call's sizes are within those that it does not refuse."""
+        tensors = tensors_of(inputs)
+        return all(_within(tensors[name].shape, limits) for name, limits in self.size_limits.items())
 
     def _default(self, name: str) -> Any:
         return getattr(self.original_signature.parameters.get(name), "default", None)
@@ -170,14 +223,18 @@ def to_static(model: nn.Module, calls: list[Inputs], any_size: bool = True) -> S
     it is for the sizes among `calls`, which is quicker. Raises ModelError, with a clause that says why.
     """
     calls = [without_cache(model, inputs) for inputs in calls]
+    for name, value in calls[0].items() if any_size else ():
+        if not isinstance(value, Tensor) and tensors_of([value]):  # a graph is for one length of it
+            raise ModelError(f"its argument '{name}' is a {type(value).__name__}, not a tensor")
     shapes = probe_shapes(model, calls[0]) if any_size else varying_shapes(calls)
     failures = []
     for attempt in shapes.fallbacks()[:2] if any_size else [shapes]:
         try:
-            static = StaticModel(working_copy(model), Interface.of(attempt.example, attempt.free))
+            static = StaticModel(working_copy(model), Interface.of(attempt.example, attempt.free), any_size)
             trials = [trial for trial in attempt.trials() if accepts(model, trial)] if any_size else []
+            doubtful = static.size_guards.value.trials(model, attempt, static.takes) if any_size else ()
             with torch.no_grad():
-                for inputs in (*calls, *trials):
+                for inputs in chain(calls, trials, doubtful):
                     if not same_outputs(call(static, inputs), call(model, inputs)):
                         raise ModelError("it takes another path for some inputs, or draws random numbers")
             return static

@@ -9,6 +9,7 @@ from halka.layers.compressed import (
     compress_layer,
 )
 from halka.layers.edits import Edit, apply_edit, renamed
+from halka.layers.functions import hooked, uncompiled
 from halka.layers.kinds import (
     CONVS,
     TRANSPOSED_CONVS,
@@ -48,6 +49,7 @@ __all__ = [
     "compress_layer",
     "detach_from",
     "hiding",
+    "hooked",
     "is_table",
     "ledger_of",
     "make_plain",
@@ -59,6 +61,7 @@ __all__ = [
     "store_floats",
     "stores_of",
     "summarize",
+    "uncompiled",
     "unpack_sparse",
     "weight_matrix",
     "weight_names",

@@ -2,12 +2,13 @@
 
 import copy
 from collections.abc import Mapping
-from types import CellType, FunctionType
 from typing import Any
 
 from torch import Tensor, nn
+from torch.jit import ScriptModule
 
 from halka.errors import ModelError, brief
+from halka.layers.functions import rebind_functions, uncompiled
 
 _HOOK_TABLES = (
     "_forward_hooks",
@@ -26,7 +27,7 @@ def working_copy(model: nn.Module) -> nn.Module:
     """
     if not isinstance(model, nn.Module):
         raise ModelError(f"Expected a torch.nn.Module, got {type(model).__name__}.")
-    memo: dict[int, Any] = {}
+    model, memo = uncompiled(model), dict[int, Any]()
     for module in model.modules():
         writes_in_forward = getattr(module, "max_norm", None) is not None
         for name, parameter in module.named_parameters(recurse=False):
@@ -44,22 +45,10 @@ def working_copy(model: nn.Module) -> nn.Module:
     except Exception as error:
         raise ModelError(f"The model cannot be copied with copy.deepcopy: {brief(error)}") from error
     for module in twin.modules():
-        for table in (module._forward_hooks, module._forward_pre_hooks):
-            table.update({key: _rebound(hook, memo) for key, hook in table.items()})
+        module._modules.update({name: uncompiled(child) for name, child in module._modules.items()})
+    rebind_functions(twin, memo)
     twin.eval()  # an override of train() may return nothing
     return twin
-
-
-def _rebound(hook: Any, memo: dict[int, Any]) -> Any:
-    """A hook that closes over parts of the original, made to close over their copies. deepcopy does not."""
-    if not isinstance(hook, FunctionType) or not hook.__closure__:
-        return hook
-    cells = tuple(
-        CellType(memo[id(x)]) if id(x := cell.cell_contents) in memo else cell for cell in hook.__closure__
-    )
-    rebound = FunctionType(hook.__code__, hook.__globals__, hook.__name__, hook.__defaults__, cells)
-    rebound.__kwdefaults__ = hook.__kwdefaults__
-    return rebound
 
 
 def recast(module: nn.Module, kind: type[nn.Module]) -> Any:
@@ -67,6 +56,18 @@ def recast(module: nn.Module, kind: type[nn.Module]) -> Any:
     other = object.__new__(kind)
     vars(other).update({k: copy.copy(v) if isinstance(v, dict | set) else v for k, v in vars(module).items()})
     return other
+
+
+def check_unscripted(model: nn.Module) -> None:
+    """Refuse a model whose weights all lie in TorchScript modules."""
+    scripted = {
+        x for module in model.modules() if isinstance(module, ScriptModule) for x in module.parameters()
+    }
+    if isinstance(model, ScriptModule) or (scripted and scripted >= set(model.parameters())):
+        raise ModelError(
+            "This is a TorchScript module, whose layers cannot be replaced. halka needs the unscripted "
+            "model: the nn.Module that torch.jit.script or torch.jit.trace was given."
+        )
 
 
 def check_finite(model: nn.Module) -> None:

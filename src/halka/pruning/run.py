@@ -94,6 +94,8 @@ def start_run(
     work = make_plain(work, ledger.made_plain).to(device)
     detach_from(work, model)
 
+    if batches and (step.shapes or step.explicit):  # a graph takes lists of one length
+        batches = batches.of_one_length()
     selected_modules, skipped_modules, sparse_modules = (
         set(map(work.get_submodule, names)) for names in (selected, skipped, sparse)
     )

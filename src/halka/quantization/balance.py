@@ -40,6 +40,8 @@ def balance(
         weight = torch.cat([_as_linear(convs[name].layer) for name in stream.readers])
         gain = equalizing_gain(weight, seen.halves, reader.weights, reader.activation_format, static=True)
         if gain is not None:
+            rounded = [float(f"{value:.4g}") for value in gain.tolist()]
+            model.stream_gains.append({"addresses": stream.addresses, "gain": rounded})
             for name in stream.writers:
                 _scale_outputs(convs[name].layer, gain)
             for name in stream.readers:

@@ -13,6 +13,8 @@ from halka.graph import named_outputs, to_static
 from halka.layers import (
     CONVS,
     Ledger,
+    hooked,
+    name_some,
     role_of,
     stores_of,
 )
@@ -40,6 +42,8 @@ def captured(
             raise ModelError("it is a single layer; wrap it in nn.Sequential")
         if any(stores_of(module) for module in model.modules()):
             raise ModelError("some of its layers are already compressed")
+        if watched := list(hooked(model)):  # they must see what they saw, with nothing folded or rescaled
+            raise ModelError(f"it has forward hooks, on {name_some(watched)}")
         static = to_static(model, calls).lift()
     except ModelError as error:
         if step.io:

@@ -4,6 +4,7 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 
 from torch import Tensor, nn
+from torch.jit import ScriptModule
 
 from halka.errors import ModelError
 from halka.graph import matching
@@ -90,6 +91,9 @@ def choose_layers(model: nn.Module, step: QuantizeStep, ledger: Ledger) -> dict[
                 raise ModelError(f"{name} holds NaN or inf. Repair the model first.")
             if path not in layers and parameter.squeeze().ndim > 1 and parameter.numel() >= _LARGE_MATRIX:
                 reasons[name] = "a bare parameter, not the weight of a known kind of layer"
+    for path, module in plain.named_modules():
+        if isinstance(module, ScriptModule) and next(module.parameters(recurse=False), None) is not None:
+            reasons[path] = "it is TorchScript, and halka needs the unscripted module"
     for name, settings in chosen.items():
         if reason := _overflow(layers[name], settings.weights):
             reasons[name] = reason
@@ -132,7 +136,7 @@ def plan_jobs(model: nn.Module, chosen: dict[str, Settings], target: Target, led
         layer = model.get_submodule(name)
         role = role_of(layer)
         activations = target.activations_for(role, settings.activations)
-        if activations and role == "other":
+        if activations and (role == "other" or (target.xnnpack and isinstance(layer, nn.Conv3d))):
             ledger.left_in_float[name] = float_compute(f"{type(layer).__name__} has no integer kernel")
         elif activations and (role, activations) in target.float_roles:
             ledger.left_in_float[name] = float_compute(target.float_roles[role, activations])

@@ -15,17 +15,22 @@ from halka.layers import (
     detach_from,
     ledger_of,
     stores_of,
+    uncompiled,
     working_copy,
 )
+from halka.layers.surgery import check_unscripted
 from halka.training.modules import TRAINABLE, TrainableConv, TrainableQuantizer, TrainableStore
 
 _FLAGS = "_halka_requires_grad"
 
 
 def frozen(model: nn.Module) -> nn.Module:
-    """`model` itself, or if it is trainable a frozen copy."""
-    trainable = isinstance(model, nn.Module) and any(isinstance(m, TRAINABLE) for m in model.modules())
-    return freeze_model(model) if trainable else model
+    """The model as halka's steps take it: itself, or a copy that is frozen and has no compiled parts."""
+    modules = list((model := uncompiled(model)).modules())
+    check_unscripted(model)
+    if any(isinstance(module, TRAINABLE) for module in modules):
+        return freeze_model(model)
+    return working_copy(model) if any(uncompiled(module) is not module for module in modules) else model
 
 
 def freeze_model(model: nn.Module) -> nn.Module:

@@ -1,8 +1,8 @@
 """What training minimizes: distance from a teacher, a task's loss, or their sum."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, Literal
 
 import torch
 import torch.nn.functional as F
@@ -16,17 +16,29 @@ from halka.training.hidden import recorded
 from halka.training.teacher import Teacher
 
 Loss = Callable[[Any, Any], Tensor]
+Binary = Literal["logits", "probabilities"] | None
+
+_RESHAPES = ("View", "Reshape", "Squeeze", "Unsqueeze", "Select", "Permute", "Transpose", "ToCopy")
 
 
 class Objective:
     """Each term is a mean over the batch's rows, so parts of a batch add up to the whole."""
 
     def __init__(
-        self, model: nn.Module, step: FinetuneStep, teacher: Teacher | None, loss: Loss | None
+        self,
+        model: nn.Module,
+        step: FinetuneStep,
+        teacher: Teacher | None,
+        loss: Loss | None,
+        held: Sequence[Batch],
     ) -> None:
+        """`held` are batches by which it is told, once, what the labels mean."""
         self.model, self.teacher, self._weight = model, teacher, step.distill
         name = getattr(model, "original_name", type(model).__name__)
-        by_labels = partial(label_loss, causal=name.endswith(("ForCausalLM", "LMHeadModel")))
+        causal = name.endswith(("ForCausalLM", "LMHeadModel"))
+        by_labels = partial(
+            label_loss, causal=causal, binary=_binary(model, held) if step.loss == "labels" else None
+        )
         self._loss = loss if step.loss == "custom" else by_labels if step.loss else None
 
     def __call__(self, batch: Batch, key: object = None) -> Tensor:
@@ -46,8 +58,24 @@ def main_output(output: Any) -> Tensor:
     return outputs.get("logits", next(iter(outputs.values())))
 
 
-def label_loss(output: Any, label: Any, causal: bool) -> Tensor:
-    """Cross-entropy for classes, of rows, tokens or pixels; squared error for float labels."""
+def _binary(model: nn.Module, held: Sequence[Batch]) -> Binary:
+    """What the outputs are, if each has a label of its own that is 0 or 1, in whatever type."""
+    if getattr(getattr(model, "config", None), "problem_type", None) == "regression":
+        return None
+    labels = [batch.label for batch in held]
+    if not all(isinstance(x, Tensor) and ((x == 0) | (x == 1) | (x == -100)).all() for x in labels):
+        return None
+    with torch.enable_grad():
+        step = main_output(held[0].run(model)).grad_fn
+    while step is not None and step.name().startswith(_RESHAPES):
+        step = step.next_functions[0][0]
+    return (
+        "probabilities" if step is not None and step.name().startswith(("Sigmoid", "Softmax")) else "logits"
+    )
+
+
+def label_loss(output: Any, label: Any, causal: bool, binary: Binary = None) -> Tensor:
+    """Cross-entropy for classes, of rows, tokens or pixels, and for labels of 0 and 1; else squared error."""
     if not isinstance(label, Tensor):
         raise DataError(
             "The batches have no labels to train on. Give teacher= to distill from the original model, "
@@ -55,18 +83,17 @@ def label_loss(output: Any, label: Any, causal: bool) -> Tensor:
         )
     scores = main_output(output).float()
     if label.numel() == scores.numel():
-        if label.is_floating_point():
+        if label.is_floating_point() and not binary:
             return F.mse_loss(scores, label.float().view(scores.shape))
-        label = label.long().view(scores.shape)
+        label = label.float().view(scores.shape)
         counted = label != -100
-        if (counted & (label != 0) & (label != 1)).any():
+        if (counted & ((label < 0) | (label > 1))).any():
             raise DataError(
-                "Whole-number labels with one score each must be 0 or 1, and these reach "
-                f"{int(label.max())}. For regression, give them as floats."
+                f"Labels with one score each must be 0 or 1, and these reach {float(label.max()):g}. For "
+                "regression, give them as floats, or pass loss=torch.nn.functional.mse_loss."
             )
-        return _mean_of_rows(
-            F.binary_cross_entropy_with_logits(scores, label.float(), reduction="none"), counted
-        )
+        entropy = F.binary_cross_entropy if binary == "probabilities" else F.binary_cross_entropy_with_logits
+        return _mean_of_rows(entropy(scores, label.clamp(min=0), reduction="none"), counted)
     if label.is_floating_point():
         raise DataError(f"Float labels {list(label.shape)} do not fit the output {list(scores.shape)}.")
     if label.numel() == len(scores) and scores.ndim == 2:

@@ -33,11 +33,11 @@ class TrainingFile:
             for name, tensor in members.items()
         }
         facts = {"version": VERSION, "identity": self.identity, "position": position}
-        with staged_file(self.path) as scratch:
-            try:
+        try:
+            with staged_file(self.path) as scratch:
                 save_file(tensors, scratch, {_KEY: json.dumps(facts)})
-            except SafetensorError as error:
-                raise CheckpointError(f"Cannot write {self.path}: {brief(error)}") from error
+        except SafetensorError as error:
+            raise CheckpointError(f"Cannot write {self.path}: {brief(error)}") from error
 
     def load(self) -> tuple[dict[str, Any], Sections] | None:
         """What was saved last, if anything. The first process reads it for all."""

@@ -68,7 +68,7 @@ def train_model(
         if lessons.teacher is not None and step.distill:
             teacher = Teacher(lessons.teacher, work, feed.held, step.hidden, stack.enter_context(Shelf()))
         thaw(work, selected)
-        objective = Objective(work, step, teacher, lessons.loss)
+        objective = Objective(work, step, teacher, lessons.loss, feed.held)
         _try_a_step(objective, feed)
         # Adam's noise grows with its rate, and would drown a small error.
         damage = teacher.damage if teacher and not (step.prune or step.loss) else math.inf

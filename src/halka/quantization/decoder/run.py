@@ -115,7 +115,10 @@ class Solver:
         release_memory()
         entries = TABLES, *map(str, range(decoder.depth))
         model = assemble(decoder, {key: x for entry in entries for key, x in journal[entry].items()}, types)
-        ledger.made_plain += hiding(decoder.model, decoder.paths.values())
+        ledger.made_plain = [
+            *ledger_of(decoder.model).made_plain,
+            *hiding(decoder.model, decoder.paths.values()),
+        ]
         ledger.samples = max(ledger.samples, len(self.windows))
         attach_ledger(model, ledger)
         return model

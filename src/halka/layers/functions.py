@@ -1,0 +1,117 @@
+"""The functions that a model holds beside its modules: hooks, a replaced `forward`, and compiled code."""
+
+import sys
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from types import CellType, FunctionType, MethodType
+from typing import Any
+
+from torch import nn
+
+# Their hooks are part of how a model computes, or are halka's own for the length of a pass.
+_LIBRARIES = ("torch", "transformers", "timm", "accelerate", "halka")
+
+
+def uncompiled(value: Any) -> Any:
+    """What `torch.compile` was given, if it made this module or function."""
+    dynamo = sys.modules.get("torch._dynamo.eval_frame")
+    while dynamo and isinstance(value, dynamo.OptimizedModule):
+        value = value._orig_mod
+    return dynamo.innermost_fn(value) if dynamo and isinstance(value, FunctionType) else value
+
+
+def users_hooks(table: dict[int, Callable[..., Any]]) -> dict[int, Callable[..., Any]]:
+    def home(hook: Any) -> str:
+        return str(getattr(hook.func if isinstance(hook, partial) else hook, "__module__", ""))
+
+    return {key: hook for key, hook in table.items() if home(hook).partition(".")[0] not in _LIBRARIES}
+
+
+def hooked(model: nn.Module) -> dict[str, nn.Module]:
+    """The modules that a user's forward hooks watch."""
+    return {
+        path: module
+        for path, module in model.named_modules()
+        if users_hooks(module._forward_hooks) or users_hooks(module._forward_pre_hooks)
+    }
+
+
+def rebind_functions(twin: nn.Module, copies: dict[int, Any]) -> None:
+    """Make the functions in a model's copy use that copy. `copies` has each part by its original's id.
+
+    `deepcopy` shares functions, so one that refers to the original would go on running the original.
+    """
+    rebound = _Rebinder(copies)
+    for module in twin.modules():
+        tables: list[dict[Any, Any]] = [module._forward_hooks, module._forward_pre_hooks, vars(module)]
+        for table in tables:
+            table.update({key: rebound(value) for key, value in table.items() if _is_function(value)})
+        for name, value in vars(module).items():
+            if type(value) is list and any(map(_is_function, value)):
+                vars(module)[name] = list(map(rebound, value))
+        own = vars(module).get("forward")
+        if isinstance(own, MethodType) and own == MethodType(type(module).forward, module):
+            del module.forward  # it was only compiled
+
+
+def _is_function(value: Any) -> bool:
+    return isinstance(value, FunctionType | MethodType | partial)
+
+
+class _Rebinder:
+    def __init__(self, copies: dict[int, Any]) -> None:
+        self._copies, self._done = copies, dict[int, Any]()
+
+    def __call__(self, value: Any) -> Any:
+        """`value` itself, unless it is or refers to a part of the original."""
+        if not _is_function(value):
+            return self._copies.get(id(value), value)
+        if id(value) not in self._done:
+            self._done[id(value)] = value  # for a function that refers to itself
+            self._done[id(value)] = self._rebound(uncompiled(value))
+        return self._done[id(value)]
+
+    def _rebound(self, function: Any) -> Any:
+        if isinstance(function, MethodType):
+            return self._remade(function, [function.__func__, function.__self__], MethodType)
+        if isinstance(function, partial):
+            if not self._changes([function.func, *function.args, *function.keywords.values()]):
+                return function
+            keywords = {name: self(value) for name, value in function.keywords.items()}
+            return _like(function, partial(self(function.func), *map(self, function.args), **keywords))
+        if not isinstance(function, FunctionType):
+            return self(function)
+        cells, defaults = function.__closure__ or (), function.__defaults__ or ()
+        keywords, space = function.__kwdefaults__ or {}, function.__globals__
+        # A global variable counts if it is a part of the model, or a method of one.
+        used = {name: space[name] for name in function.__code__.co_names if name in space}
+        used = {name: x for name, x in used.items() if isinstance(x, nn.Module | nn.Parameter | MethodType)}
+        if not self._changes([*map(_contents, cells), *defaults, *keywords.values(), *used.values()]):
+            return function
+        if self._changes(list(used.values())):
+            space = space | {name: self(value) for name, value in used.items()}
+        cells = tuple(
+            x if self(_contents(x)) is _contents(x) else CellType(self(_contents(x))) for x in cells
+        )
+        made = FunctionType(function.__code__, space, function.__name__, tuple(map(self, defaults)), cells)
+        made.__kwdefaults__ = {name: self(value) for name, value in keywords.items()}
+        return _like(function, made)
+
+    def _changes(self, parts: list[Any]) -> bool:
+        return any(self(part) is not part for part in parts)
+
+    def _remade(self, function: Any, parts: list[Any], kind: Callable[..., Any]) -> Any:
+        return kind(*map(self, parts)) if self._changes(parts) else function
+
+
+def _contents(cell: CellType) -> Any:
+    with suppress(ValueError):  # a variable that has no value yet
+        return cell.cell_contents
+    return None
+
+
+def _like(original: Any, made: Any) -> Any:
+    """With the attributes of `functools.wraps`, from which its signature is read."""
+    vars(made).update(vars(original))
+    return made
