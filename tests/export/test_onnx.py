@@ -209,7 +209,7 @@ def test_a_transformer_is_fused_and_right_at_other_shapes(recipe, tmp_path):
     model = tiny_bert()
     small = halka.quantize(model, tokens(), recipe=recipe) if recipe else model
     predict, info = exported(small, tmp_path, tokens(1)[0])
-    assert info.operators["Attention"] == 2 and info.operators["LayerNormalization"] == 5
+    assert info.operators["MultiHeadAttention"] == 2 and info.operators["LayerNormalization"] == 5
     assert not {"Softmax", "Erf", "SkipLayerNormalization"} & info.operators.keys()
     assert not recipe or not FLOAT_KERNELS & info.operators.keys()
     graph = onnx.load(tmp_path / "model.onnx").graph
@@ -227,7 +227,7 @@ def test_a_tied_embedding_is_stored_once(recipe, bits, tmp_path):
     small = halka.quantize(tiny_gpt2(20000), tokens(), recipe=recipe)
     predict, _ = exported(small, tmp_path, tokens(2)[0])
     halka.save(small, tmp_path)
-    for name in ("model.onnx", "model.safetensors"):
+    for name in ("model.onnx", "halka.safetensors"):
         assert (tmp_path / name).stat().st_size < 1.5 * 20000 * 32 * bits / 8
     loaded, batch = halka.load(tmp_path), tokens(3, 7)[0]
     assert loaded.lm_head.store is loaded.transformer.wte.store

@@ -18,13 +18,8 @@ memory = PteRunner.memory
 
 
 @pytest.fixture(autouse=True)
-def quick(monkeypatch):
+def quick(monkeypatch, unmeasured):
     monkeypatch.setattr("halka.search.walk.MOST_RUNGS", 2)
-    monkeypatch.setattr("halka.report.latency.wait_until_idle", lambda: None)
-    monkeypatch.setattr("halka.report.latency._TURN_CALLS", 1)
-    monkeypatch.setattr("halka.report.html.frontier_plots", lambda report: [])
-    monkeypatch.setattr("halka.quantization.run.diagnose", lambda *_: {})  # whose charts are slow to draw
-    monkeypatch.setattr(PteRunner, "memory", lambda *_: None)
 
 
 def command(*arguments, code=0):
@@ -52,7 +47,8 @@ def test_a_text_classifier_from_the_command_line(tmp_path, monkeypatch):
     assert "Outside the XNNPACK delegate" in notes and "input_ids [1, up to 16]" in notes
     assert not report["details"]["notes"] and report["details"]["layers"]["classifier"]["ms"] is not None
 
-    long = "the film is very good . " * 9
+    assert "56 tokens, and the file takes at most 16" in command("predict", out, "a good film " * 18, code=1)
+    long = "the film is very good . " * 2
     (ours,) = command("predict", out, long)["predictions"]
     monkeypatch.chdir(out)
     exec(report["details"]["usage"].replace("Your text here.", long), names := {})

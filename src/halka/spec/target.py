@@ -17,7 +17,7 @@ class Target:
     """A runtime. `role` is what a layer does: linear, conv, depthwise, embedding or other."""
 
     name: str
-    suffix: str
+    file_name: str  # in an output folder
     default_recipe: str
     # (name, role, activations) -> the best weight grid of that name
     best_weights: Callable[[str, str, str | None], Format]
@@ -111,7 +111,7 @@ def _onnx_refusal(grid: Format, activations: str, weights: Format) -> str | None
 
 _ONNX = Target(
     name="onnx",
-    suffix=".onnx",
+    file_name="model.onnx",
     default_recipe="int8",
     best_weights=_onnx_weights,
     best_activations=_onnx_activations,
@@ -133,7 +133,7 @@ _ONNX = Target(
 _GGUF = replace(
     _ONNX,
     name="gguf",
-    suffix=".gguf",
+    file_name="model.gguf",
     default_recipe="q8_0",
     # K-quants need multiples of 256, which is too coarse a step for a narrow layer.
     width_multiple=lambda width: 256 if width >= 2048 and width % 256 == 0 else 32,
@@ -158,7 +158,8 @@ def _torch_activations(name: str, activations: str, weights: Format) -> Format:
 _TORCH = replace(
     _ONNX,
     name="torch",
-    suffix=".safetensors",
+    # transformers would open a model.safetensors, and fill in at random what it cannot match.
+    file_name="halka.safetensors",
     # Convolutions compute in integers only with static ranges, and the guard backs off where those hurt.
     default_recipe="int8",
     best_weights=_torch_weights,
@@ -208,7 +209,7 @@ def _xnnpack_refusal(grid: Format, activations: str, weights: Format) -> str | N
 _EXECUTORCH = replace(
     _ONNX,
     name="executorch",
-    suffix=".pte",
+    file_name="model.pte",
     best_weights=_xnnpack_weights,
     best_activations=_xnnpack_activations,
     refusal=_xnnpack_refusal,

@@ -16,7 +16,6 @@ from halka.targets.info import ExportInfo
 from halka.targets.memory import Memory
 from halka.targets.timing import Timings
 
-MODEL_STEM = "model"
 OTHER = "(other)"  # in a profile, the key of the time that belongs to no layer
 
 InputShapes = dict[str, list[int | str]]
@@ -124,7 +123,7 @@ class Runtime(ABC):
 
     @property
     def file_name(self) -> str:
-        return MODEL_STEM + self.target.suffix
+        return self.target.file_name
 
     @property
     @abstractmethod

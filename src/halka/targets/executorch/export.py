@@ -13,6 +13,7 @@ from halka.files import staged_file
 from halka.graph import Shapes, accepts, resize, size_of, tensors_of
 from halka.graph.axes import Member
 from halka.graph.calls import Inputs
+from halka.graph.guards import Guards
 from halka.layers import make_plain, working_copy
 from halka.targets.executorch import library
 from halka.targets.executorch.interface import Interface, bounded
@@ -63,11 +64,14 @@ def _fallbacks(shapes: Shapes) -> list[Shapes]:
 def _attempt(
     model: nn.Module, shapes: Shapes, most: Mapping[Member, int], interface: Interface, path: Path
 ) -> tuple[float, dict[str, int], Interface]:
-    program, operators = lower(trace(model, shapes, most), interface)
+    traced = trace(model, shapes, most)
+    program, operators = lower(traced, interface)
+    guards = Guards(traced)
     path.write_bytes(program)
-    del program
+    del traced, program
     opened = Program(path)
     calls = [x for x in _trials(shapes, opened.interface) if opened.takes(x) and accepts(model, x)]
+    calls += guards.trials(model, shapes, opened.takes)
     if not calls:
         raise ExportError("Tracing narrowed the sizes to none that the model takes.")
     with library.captured_log() as first_line:

@@ -19,6 +19,7 @@ from halka.targets.executorch.interface import METHOD, Interface
 from halka.targets.executorch.one_token import narrow_to_one_token
 from halka.targets.executorch.parts import lowerable
 from halka.targets.executorch.rewrites import name_of, passes
+from halka.targets.executorch.volumes import VolumesAsImages
 
 DELEGATE = "XnnpackBackend"
 _PRODUCTS = ("aten.linear.default", "aten.convolution.default", "aten.addmm.default", "aten.mm.default")
@@ -35,15 +36,16 @@ def trace(model: nn.Module, shapes: Shapes, most: Mapping[Member, int]) -> Expor
     with _tracing():
         call(copy, shapes.example)
         module, args, dynamic = traceable(
-            copy, shapes.example, shapes.free, lambda y: tuple(named_outputs(y).values()), most
+            copy,
+            shapes.example,
+            shapes.free,
+            lambda y: tuple(named_outputs(y).values()),
+            most,
+            [DelegatedAttention, VolumesAsImages],
         )
-        run = module.run
-
-        def attending(tensors: Any) -> Any:
-            with DelegatedAttention():  # on copies, or an input that is written to would become an output
-                return run([x.clone() for x in tensors])  # type: ignore[operator]
-
-        module.run = attending  # type: ignore[assignment]
+        run: Any = module.run
+        # On copies, or an input that is written to would become an output.
+        module.run = lambda tensors: run([x.clone() for x in tensors])  # type: ignore[assignment]
         return torch.export.export(module, args, dynamic_shapes=dynamic, strict=False)
 
 

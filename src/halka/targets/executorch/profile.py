@@ -1,7 +1,6 @@
 """Each layer's time in ExecuTorch, from the runtime's own record of events."""
 
 import re
-import tempfile
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
@@ -12,6 +11,7 @@ from torch import Tensor
 
 from halka.errors import ExportError
 from halka.graph import quietly
+from halka.scratch import scratch_folder
 from halka.targets.executorch import library
 from halka.targets.executorch.program import Program
 from halka.targets.runtime import OTHER, LayerRun, owner_of
@@ -44,8 +44,8 @@ def _events(program: Program) -> list[list[Any]]:
     """For each run, in the order in which they ended."""
     if not program.loaded.has_etdump():
         raise ExportError("This build of ExecuTorch records no events, so layers cannot be timed in it.")
-    with tempfile.TemporaryDirectory(prefix="halka-") as folder, library.captured_log(), quietly():
-        program.loaded.write_etdump_result_to_file(str(record := Path(folder, "events")))
+    with scratch_folder() as folder, library.captured_log(), quietly():
+        program.loaded.write_etdump_result_to_file(str(record := folder / "events"))
         read = library.module("devtools.etdump.serialize").deserialize_from_etdump_flatcc
         runs = read(record.read_bytes()).run_data
     return [[each.profile_event for each in run.events or () if each.profile_event] for run in runs]

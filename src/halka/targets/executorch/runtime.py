@@ -1,6 +1,5 @@
 """ExecuTorch, as the report and the search see it."""
 
-import tempfile
 from collections.abc import Callable, Collection
 from functools import cached_property, partial
 from pathlib import Path
@@ -10,6 +9,7 @@ from torch import Tensor, nn
 
 from halka.calibration import Batch
 from halka.numerics import Format
+from halka.scratch import scratch_folder
 from halka.targets.executorch import library
 from halka.targets.executorch.export import export_pte
 from halka.targets.executorch.profile import profile_layers
@@ -67,8 +67,8 @@ class PteRunner(Runner):
         return partial(self.opened.forward, self.opened.feed(batch.tensors))
 
     def memory(self, batch: Batch) -> Memory | None:
-        with tempfile.TemporaryDirectory(prefix="halka-") as scratch:
-            torch.save(self.opened.feed(batch.tensors), feed := Path(scratch, "feed.pt"))
+        with scratch_folder() as scratch:
+            torch.save(self.opened.feed(batch.tensors), feed := scratch / "feed.pt")
             return memory_of(Path(__file__).with_name("probe.py"), self.path, feed, self.threads or 0)
 
     def profile(self, batch: Batch, layers: Collection[str]) -> dict[str, LayerRun]:

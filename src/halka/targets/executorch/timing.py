@@ -1,14 +1,13 @@
 """Layers' times in XNNPACK, for the timing tables. Lowering takes seconds, so a program holds many layers."""
 
-import tempfile
 from functools import partial
-from pathlib import Path
 
 from torch import Tensor, nn
 
 from halka.errors import ExportError
 from halka.graph import Shapes, bind
 from halka.numerics import Format
+from halka.scratch import scratch_folder
 from halka.targets.executorch import library
 from halka.targets.executorch.interface import Interface
 from halka.targets.executorch.lower import lower, trace
@@ -58,8 +57,8 @@ def _measure(products: list[Product], threads: int) -> list[float]:
     model, names = _SideBySide(layers), [f"layers.{index}" for index in range(len(products))]
     inputs = bind(model, tuple(x.contiguous() for x in tensors), {})
     lowered = lower(trace(model, Shapes(inputs, ()), {}), Interface.of(inputs, dict.fromkeys(names)))
-    with tempfile.TemporaryDirectory(prefix="halka-") as scratch:
-        (path := Path(scratch, "layers.pte")).write_bytes(lowered.program)
+    with scratch_folder() as scratch:
+        (path := scratch / "layers.pte").write_bytes(lowered.program)
         runs = profile_layers(path, inputs, threads, names, runs=15)
     if not runs.keys() >= set(names):
         raise ExportError("ExecuTorch did not record a time for each layer, and a search needs those.")

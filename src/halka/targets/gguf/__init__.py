@@ -1,5 +1,6 @@
 """GGUF files for llama.cpp: writing them, running them, and checking that they are the model."""
 
+from halka.spec import get_target
 from halka.targets.gguf.llama_cpp import LlamaCpp
 from halka.targets.gguf.programs import HOW_TO_INSTALL
 from halka.targets.gguf.settings import check_decoder
@@ -8,7 +9,10 @@ from halka.targets.gguf.verify import verify_gguf
 from halka.targets.gguf.vocabulary import Vocabulary, vocabulary_of
 from halka.targets.gguf.write import file_bytes, write_gguf
 
+GGUF_FILE = get_target("gguf").file_name
+
 __all__ = [
+    "GGUF_FILE",
     "HOW_TO_INSTALL",
     "LlamaCpp",
     "Vocabulary",

@@ -3,7 +3,6 @@
 import json
 import math
 import re
-import tempfile
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -16,6 +15,7 @@ from torch import Tensor
 
 from halka.errors import DataError, ExportError
 from halka.progress import track
+from halka.scratch import scratch_folder
 from halka.targets.gguf import divergence
 from halka.targets.gguf.divergence import Comparison
 from halka.targets.gguf.header import Header, read_header
@@ -181,8 +181,8 @@ def prepared(windows: Sequence[Tensor], header: Header) -> list[Tensor]:
 
 @contextmanager
 def _scratch_file(text: str = "") -> Iterator[Path]:
-    with tempfile.TemporaryDirectory(prefix="halka-") as scratch:
-        path = Path(scratch, "input")
+    with scratch_folder() as scratch:
+        path = scratch / "input"
         path.write_bytes(text.encode(errors="replace"))
         yield path
 
@@ -190,8 +190,8 @@ def _scratch_file(text: str = "") -> Iterator[Path]:
 @contextmanager
 def _plainly_named(file: Path) -> Iterator[Path]:
     """llama-bench takes a comma for the start of another file's name."""
-    with tempfile.TemporaryDirectory(prefix="halka-") as scratch:
-        link = Path(scratch, "model.gguf")
+    with scratch_folder() as scratch:
+        link = scratch / "model.gguf"
         if "," in str(file):
             link.symlink_to(Path(file).absolute())
         yield link if link.is_symlink() else file

@@ -1,7 +1,6 @@
 """Writing a GGUF file one tensor at a time, and knowing its size beforehand."""
 
 import math
-import tempfile
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import closing, contextmanager
@@ -14,6 +13,7 @@ from halka.decoders import Decoder
 from halka.errors import require
 from halka.files import staged_file
 from halka.progress import track
+from halka.scratch import scratch_folder
 from halka.targets.gguf.settings import add_settings, check_decoder, mlp_width, mlp_widths, rope_divisors
 from halka.targets.gguf.tensors import Entry, aligned, block_stores, contents, entries
 from halka.targets.gguf.vocabulary import Vocabulary
@@ -48,8 +48,8 @@ def file_bytes(decoder: Decoder, vocabulary: Vocabulary, name: str, types: Mappi
     It is a constant plus `tensor_bytes` for each of `decoder.matrices`.
     """
     listed = _listed(decoder, types)
-    with tempfile.TemporaryDirectory(prefix="halka-") as scratch:
-        header = Path(scratch, "header")
+    with scratch_folder() as scratch:
+        header = scratch / "header"
         with _started(header, decoder, vocabulary, name, listed):
             return aligned(header.stat().st_size) + sum(aligned(entry.nbytes) for entry in listed)
 

@@ -1,6 +1,7 @@
 """Exporting a model: trace, tune, lower, write, and run the file before letting it stand."""
 
 from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -18,9 +19,11 @@ from halka.graph import (
     resize,
     size_of,
 )
+from halka.graph.guards import LARGEST_TRIED, Guards
 from halka.targets.info import ExportInfo
 from halka.targets.onnx.lower import lower
 from halka.targets.onnx.naming import name_nodes
+from halka.targets.onnx.opset import downgrade
 from halka.targets.onnx.prepare import exportable_copy
 from halka.targets.onnx.runner import Runner
 from halka.targets.onnx.skeleton import Limits, Parts, trace
@@ -30,7 +33,6 @@ from halka.targets.onnx.verify import RUNTIME, operators_after_optimization
 from halka.targets.tracing import explained, probe_example
 from halka.targets.verify import verify
 
-_LARGEST_TRIED = 1025
 INLINE_LIMIT = 2**31 - 2**26  # protobuf holds 2 GiB, and the graph needs some of it
 
 
@@ -75,14 +77,14 @@ def _attempt(model: nn.Module, shapes: Shapes, path: Path) -> tuple[float | None
 
     The error is None if the tracer fixed an axis at a size that was only chosen for tracing.
     """
-    onnx_model, limits = _build(model, shapes)
+    onnx_model, limits, guards = _build(model, shapes)
     free = []
     for axis in shapes.axes:
         name, dim = axis.members[0]
         low, high = limits[name][dim]
         if all(len(set(limits[other][own])) > 1 for other, own in axis.members):
             free.append(axis)
-            beyond = [size for size in (low - 1, (high or _LARGEST_TRIED) + 1) if 0 < size <= _LARGEST_TRIED]
+            beyond = [size for size in (low - 1, (high or LARGEST_TRIED) + 1) if 0 < size <= LARGEST_TRIED]
             if any(accepts(model, resize(shapes.example, axis.members, size)) for size in beyond):
                 raise ExportError(
                     f"The model takes another path when dimension {dim} of '{name}' "
@@ -92,15 +94,17 @@ def _attempt(model: nn.Module, shapes: Shapes, path: Path) -> tuple[float | None
             return None, [each for each in shapes.axes if each is not axis]
     write(onnx_model, path)
     del onnx_model
-    calls = Shapes(shapes.example, tuple(free), shapes.given).trials()
-    return verify(RUNTIME, Runner(path, spin=False), model, filter(partial(accepts, model), calls)), free
+    held = Shapes(shapes.example, tuple(free), shapes.given)
+    calls = chain(filter(partial(accepts, model), held.trials()), guards.trials(model, held))
+    return verify(RUNTIME, Runner(path, spin=False), model, calls), free
 
 
-def _build(model: nn.Module, shapes: Shapes) -> tuple[ir.Model, Limits]:
-    onnx_model, limits = trace(model, shapes)
+def _build(model: nn.Module, shapes: Shapes) -> tuple[ir.Model, Limits, Guards]:
+    onnx_model, limits, guards = trace(model, shapes)
     tune(onnx_model, Parts(model))
     passes.TopologicalSortPass()(onnx_model)
     passes.RemoveUnusedNodesPass()(onnx_model)
+    downgrade(onnx_model)
     lower(onnx_model, model)
     shield_float_layers(onnx_model.graph)
     passes.RemoveUnusedNodesPass()(onnx_model)
@@ -109,7 +113,7 @@ def _build(model: nn.Module, shapes: Shapes) -> tuple[ir.Model, Limits]:
     passes.ClearMetadataAndDocStringPass()(onnx_model)
     _name_axes(onnx_model.graph, shapes)
     onnx_model.producer_name, onnx_model.producer_version = "halka", None
-    return onnx_model, limits
+    return onnx_model, limits, guards
 
 
 def _name_axes(graph: ir.Graph, shapes: Shapes) -> None:

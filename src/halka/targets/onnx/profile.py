@@ -3,7 +3,6 @@
 import json
 import math
 import re
-import tempfile
 from collections import defaultdict
 from collections.abc import Collection, Mapping
 from pathlib import Path
@@ -14,6 +13,7 @@ import onnx
 import onnxruntime
 from torch import Tensor
 
+from halka.scratch import scratch_folder
 from halka.targets.onnx.naming import MARK
 from halka.targets.onnx.runner import Runner
 from halka.targets.runtime import OTHER, LayerRun, owner_of
@@ -55,9 +55,9 @@ def profile_layers(
 
 def _kernel_events(path: Path, inputs: Mapping[str, Tensor], threads: int | None) -> list[list[_Event]]:
     """For each run, an event for each node."""
-    with tempfile.TemporaryDirectory(prefix="halka-") as folder:
+    with scratch_folder() as folder:
         options = onnxruntime.SessionOptions()
-        options.enable_profiling, options.profile_file_prefix = True, str(Path(folder, "profile"))
+        options.enable_profiling, options.profile_file_prefix = True, str(folder / "profile")
         runner = Runner(path, threads, options=options)
         session = runner.session
         try:

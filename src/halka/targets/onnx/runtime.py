@@ -1,6 +1,5 @@
 """ONNX Runtime, as the report and the search see it."""
 
-import tempfile
 from collections.abc import Callable, Collection
 from functools import cached_property, partial
 from pathlib import Path
@@ -16,6 +15,7 @@ from torch import Tensor, nn
 from halka.calibration import Batch, Forward
 from halka.layers import BlockStore
 from halka.numerics import Format
+from halka.scratch import scratch_folder
 from halka.spec import get_target
 from halka.spec.target import fits_blocked_kernel, gathers_packed
 from halka.targets import runtime
@@ -85,8 +85,8 @@ class OnnxRunner(runtime.Runner):
         return partial(session.run, None, feed | step)
 
     def memory(self, batch: Batch) -> Memory | None:
-        with tempfile.TemporaryDirectory(prefix="halka-") as scratch:
-            arrays = Path(scratch, "feed.npz")
+        with scratch_folder() as scratch:
+            arrays = scratch / "feed.npz"
             np.savez(arrays, *self.opened.feed(batch.tensors).values())
             return memory_of(Path(__file__).with_name("probe.py"), self.path, arrays, self.threads or 0)
 

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from halka.graph import Shapes, call, named_outputs, quietly, size_limits, tensors_of, traceable
+from halka.graph.guards import Guards
 from halka.layers import (
     ActivationQuantizer,
     CompressedConv,
@@ -22,12 +23,13 @@ from halka.layers import (
     working_copy,
 )
 from halka.targets.onnx.recurrent import is_plain_recurrent, trace_recurrent
+from halka.targets.onnx.resize import ExactNearest
 from halka.targets.onnx.support import is_integer_conv
 
 Limits = dict[str, list[tuple[int, int | None]]]  # by input and dimension: the least and most sizes
 DOMAIN = "halka"
-# 23 has one operator for attention. Without attention, 21 opens in more runtimes.
-_OPSET, _OPSET_WITH_ATTENTION = 21, 23
+OPSET = 21  # the newest that ONNX Runtime 1.20 opens
+_OPSET_WITH_ATTENTION = 23  # where the exporter keeps it one node, for `opset.downgrade` to find
 
 
 class Parts:
@@ -83,7 +85,7 @@ def _stub(module: nn.Module, path: str) -> None:
         module.forward = stubs[type(module)]  # type: ignore[assignment]
 
 
-def trace(model: nn.Module, shapes: Shapes) -> tuple[ir.Model, Limits]:
+def trace(model: nn.Module, shapes: Shapes) -> tuple[ir.Model, Limits, Guards]:
     """The skeleton of a float32 model on the CPU, and the sizes that it holds for."""
     with torch.no_grad(), _Watch() as watch:
         outputs = list(named_outputs(call(model, shapes.example)))
@@ -92,7 +94,7 @@ def trace(model: nn.Module, shapes: Shapes) -> tuple[ir.Model, Limits]:
         _stub(module, path)
     inputs = list(tensors_of(shapes.example))
     module, args, dynamic = traceable(
-        copy, shapes.example, shapes.free, lambda y: tuple(named_outputs(y).values())
+        copy, shapes.example, shapes.free, lambda y: tuple(named_outputs(y).values()), None, [ExactNearest]
     )
     with quietly(), torch.no_grad():
         program = torch.onnx.export(
@@ -100,13 +102,17 @@ def trace(model: nn.Module, shapes: Shapes) -> tuple[ir.Model, Limits]:
             args,
             input_names=inputs,
             output_names=[f"{name}_out" if name in inputs else name for name in outputs],
-            opset_version=_OPSET_WITH_ATTENTION if watch.attends else _OPSET,
+            opset_version=_OPSET_WITH_ATTENTION if watch.attends else OPSET,
             dynamic_shapes=dynamic,
             dynamo=True,
             verbose=False,
         )
     assert program is not None and program.exported_program is not None
-    return program.model, dict(zip(inputs, size_limits(program.exported_program), strict=True))
+    return (
+        program.model,
+        dict(zip(inputs, size_limits(program.exported_program), strict=True)),
+        Guards(program.exported_program),
+    )
 
 
 class _Watch(torch.overrides.TorchFunctionMode):

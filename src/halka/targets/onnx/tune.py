@@ -16,12 +16,6 @@ def tune(onnx_model: ir.Model, parts: Parts) -> None:
     for node in list(onnx_model.graph):
         if node.op_type == "Attention":
             _merge_heads(node)
-        if node.op_type == "RotaryEmbedding" and len(node.inputs) == 3:
-            # PyTorch's exporter fuses this with angles of batch 1, which the runtime does not broadcast.
-            b.before = node
-            shape = b.op("Concat", b.op("Shape", node.inputs[0], end=1), [1, 1], axis=0)
-            for index in (1, 2):
-                node.replace_input_with(index, b.op("Expand", node.inputs[index], shape))
     for node in list(onnx_model.graph):
         if node.op_type == "Gather":
             _narrow_to_one_token(b, node, parts)

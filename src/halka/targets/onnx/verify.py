@@ -1,6 +1,5 @@
 """What is checked only of ONNX files: decoding with a cache, and what the runtime fuses."""
 
-import tempfile
 from collections import Counter
 from collections.abc import Collection
 from itertools import islice
@@ -15,6 +14,7 @@ from torch import nn
 from halka.decoders import EMBEDDING, Decoder
 from halka.errors import ExportError
 from halka.layers import ActivationQuantizer
+from halka.scratch import scratch_folder
 from halka.targets.onnx.decoding import greedy_logits
 from halka.targets.onnx.runner import Runner
 from halka.targets.verify import judge, outputs_of
@@ -45,14 +45,15 @@ def verify_decoding(path: Path, decoder: Decoder, added: Collection[nn.Module]) 
         raise ExportError("The model's logits are not finite, so the file cannot be checked.")
     # A shift of all of a token's logits means nothing, and GPT-2's is large enough to hide an error.
     parts = torch.from_numpy(np.concatenate(calls)) - exact, rounded - unrounded, exact
-    return judge(RUNTIME, "logits", *(float((x - x.mean(-1, keepdim=True)).double().norm()) for x in parts))
+    error, rounding, size = (float((x - x.mean(-1, keepdim=True)).double().norm()) for x in parts)
+    return judge(RUNTIME, "logits", error, rounding, size)
 
 
 def operators_after_optimization(path: Path) -> dict[str, int]:
     """What the runtime really runs: a count of each operator, after its own fusions."""
-    with tempfile.TemporaryDirectory(prefix="halka-") as folder:
+    with scratch_folder() as folder:
         options = onnxruntime.SessionOptions()
-        options.optimized_model_filepath = str(Path(folder, "optimized.onnx"))
+        options.optimized_model_filepath = str(folder / "optimized.onnx")
         options.add_session_config_entry("session.optimized_model_external_initializers_file_name", "weights")
         Runner(path, threads=1, options=options)
         nodes = onnx.load(options.optimized_model_filepath, load_external_data=False).graph.node

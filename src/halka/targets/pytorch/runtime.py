@@ -1,7 +1,6 @@
 """PyTorch with halka's kernels, as the report and the search see it. The file is the checkpoint."""
 
 import sys
-import tempfile
 from collections.abc import Callable, Collection
 from contextlib import suppress
 from dataclasses import dataclass
@@ -17,6 +16,7 @@ from halka.checkpoint import load_checkpoint, read_plan
 from halka.graph import named_outputs, probe_shapes
 from halka.kernels import chosen
 from halka.numerics import Format
+from halka.scratch import scratch_folder
 from halka.spec import get_target
 from halka.targets.info import ExportInfo
 from halka.targets.memory import Memory, memory_of
@@ -52,8 +52,8 @@ class TorchRunner(Runner):
         return timed_call(self.model, batch)
 
     def memory(self, batch: Batch) -> Memory | None:
-        with tempfile.TemporaryDirectory(prefix="halka-") as scratch:
-            given = Path(scratch, "given.pt")
+        with scratch_folder() as scratch:
+            given = scratch / "given.pt"
             try:
                 torch.save((self.architecture, inputs_on_cpu(self.architecture, batch)), given)
             except Exception:  # a class or a hook that only this process has

@@ -1,0 +1,59 @@
+"""Attention, RMS norms and rotary positions in opset 21. PyTorch is the oracle."""
+
+import onnx
+import onnxruntime
+import torch
+import torch.nn.functional as F
+from support import exported, relative_error, run, tokens
+from tiny_decoders import decoder_model
+from torch import nn
+
+import halka
+
+
+class Attentions(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.qkv, self.norm, self.bias = nn.Linear(16, 48), nn.RMSNorm(16), nn.Parameter(torch.randn(4, 1, 1))
+
+    def forward(self, x, mask):
+        q, k, v = (y.unflatten(-1, (4, 4)).transpose(1, 2) for y in self.qkv(self.norm(x)).chunk(3, -1))
+        keys, attend = mask[:, None, None].bool(), F.scaled_dot_product_attention
+        return (
+            attend(q, k, v),
+            attend(q, k, v, is_causal=True, scale=0.3),
+            attend(q[:, :, :2], k, v, is_causal=True),
+            attend(q, k, v, keys),
+            attend(q, k, v, keys & keys.transpose(2, 3)),  # padding sees nothing
+            attend(q, k, v, self.bias * mask[:, None, None]),
+            attend(q, k[:, :2], v[:, :2], keys, enable_gqa=True),
+            attend(q, k, v[..., :2]),
+            attend(q, k, v, keys).transpose(1, 2).flatten(2),
+        )
+
+
+def case(rows, length):
+    return {"x": torch.randn(rows, length, 16), "mask": tokens(rows, length)[0]["attention_mask"]}
+
+
+def opset_of(path):
+    return next(each.version for each in onnx.load(path).opset_import if not each.domain)
+
+
+def test_every_kind_of_attention(tmp_path):
+    model, path = Attentions().eval(), tmp_path / "model.onnx"
+    info = halka.export(model, path, case(3, 7))
+    assert opset_of(path) == 21 and not info.notes
+    assert info.operators["MultiHeadAttention"] >= 8 and info.operators["SimplifiedLayerNormalization"] == 1
+    for inputs in (case(1, 2), case(5, 19)):
+        found = onnxruntime.InferenceSession(path).run(None, {k: x.numpy() for k, x in inputs.items()})
+        for ours, exact in zip(found, model(**inputs), strict=True):
+            torch.testing.assert_close(torch.from_numpy(ours), exact, atol=1e-5, rtol=1e-4)
+
+
+def test_a_decoder_with_rotary_positions(tmp_path):
+    model = decoder_model("llama")
+    predict, _ = exported(model, tmp_path, tokens(2)[0])
+    assert opset_of(tmp_path / "model.onnx") == 21
+    for batch in (tokens(1, 5)[0], tokens(3, 20)[0]):
+        assert relative_error(predict(batch), run(model, batch)) < 1e-4
