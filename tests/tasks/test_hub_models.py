@@ -15,6 +15,7 @@ from safetensors.torch import load_file, save_file
 
 from halka.errors import DataError, ModelError
 from halka.tasks import ReadOptions, describe, load_assets, load_task, rebuild, task_for
+from halka.tasks.decoders import open_decoder
 
 KINDS = {
     "bert": "text-classification",
@@ -90,7 +91,7 @@ def test_embeddings_equal_sentence_transformers(tmp_path, pooling):
 
     folder = tiny_hub.sentence_transformer(tmp_path / "old", pooling, dense=True)
     edit(folder / "sentence_bert_config.json", do_lower_case=True)
-    prompts = {"prompts": {"query": "the film "}, "default_prompt_name": "query"}
+    prompts = {"prompts": {"query": "the film "}, "truncate_dim": 12, "default_prompt_name": "query"}
     (folder / "config_sentence_transformers.json").write_text(json.dumps(prompts))
     oracle = SentenceTransformer(str(folder), device="cpu")
     oracle.save(str(tmp_path / "new"), create_model_card=False)
@@ -99,6 +100,42 @@ def test_embeddings_equal_sentence_transformers(tmp_path, pooling):
         task = load_task(tmp_path / layout)
         expected = SentenceTransformer(str(tmp_path / layout), device="cpu").encode(texts)
         torch.testing.assert_close(answer(task.model, task.encode(texts)), torch.from_numpy(expected))
+
+
+@pytest.mark.parametrize(
+    ("file", "change", "message"),
+    [
+        ("modules.json", lambda modules: [modules[0], modules[2]], r"made of \['Transformer', 'Dense'\]"),
+        (
+            "modules.json",
+            lambda modules: [modules[0], modules[1] | {"type": "other.Pooling"}],
+            "other.Pooling",
+        ),
+        ("2_Dense/config.json", lambda config: config | {"use_residual": True}, "use_residual"),
+        (
+            "sentence_bert_config.json",
+            lambda config: config | {"processing_kwargs": {"a": 1}},
+            "processing_kwargs",
+        ),
+    ],
+)
+def test_a_module_or_setting_that_would_be_dropped_is_refused(copy_of, file, change, message):
+    folder = copy_of("embedder")
+    (folder / file).write_text(json.dumps(change(json.loads((folder / file).read_text()))))
+    with pytest.raises(ModelError, match=message):
+        load_task(folder)
+
+
+def test_an_embedder_made_of_a_language_model_is_no_language_model(copy_of, folder_of):
+    folder = copy_of("llama")
+    shutil.copy(folder_of("embedder") / "modules.json", folder)
+    with pytest.raises(ModelError, match="sentence-transformers model"):
+        open_decoder(folder, trust=False, whole=False, device=None)
+
+
+def test_a_classifier_of_many_labels_has_its_own_kind(tmp_path):
+    folder = tiny_hub.bert(tmp_path, problem_type="multi_label_classification")
+    assert load_task(folder).kind == "multi-label"
 
 
 def test_labels_follow_their_texts_through_grouping_and_splitting(task_of, write):

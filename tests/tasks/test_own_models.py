@@ -130,7 +130,7 @@ def test_directions_for_files_that_are_no_model(tmp_path, write, trust):
             load_task(path, trust=trust)
 
 
-def test_arrays_and_tables_agree(linear, tmp_path, write):
+def test_arrays_and_tables_agree(tmp_path, write):
     np.savez(tmp_path / "named.npz", x_test=X, y_test=Y)
     np.savez(tmp_path / "ordered.npz", X.astype(">i4"), np.array(Y, float)[:, None])
     np.savez_compressed(tmp_path / "one-hot.npz", Labels=np.eye(3)[Y], input=np.asfortranarray(X), other=X)
@@ -138,7 +138,7 @@ def test_arrays_and_tables_agree(linear, tmp_path, write):
     write("a.csv", "id;a;b;label;remark\n" + "".join(f"7;{a:.0f},0;{b};{y};fine\n" for (a, b), y in rows))
     write("a.jsonl", "".join(f'{{"features": {x}, "y": {y}}}\n' for x, y in rows))
     for path in tmp_path.iterdir():
-        [batch] = linear.read(path)
+        [batch] = task_for(nn.Linear(2, 3)).read(path)
         assert (batch["input"].tolist(), batch["labels"].tolist()) == (X.tolist(), Y), path
         assert batch["input"].dtype == torch.float32
 

@@ -38,9 +38,6 @@ FORMS = {
     "crlf.csv": CSV.replace("\n", "\r\n"),
     "cr.csv": CSV.replace("\n", "\r"),
     "utf16.csv": CSV.encode("utf-16"),
-    "utf16-without-mark.csv": CSV.encode("utf-16-be"),
-    "windows.csv": CSV.encode("cp1252"),
-    "nul-padded.csv": CSV.replace("film", "film\0\0"),
     "packed.csv.gz": gzip.compress(CSV.encode(), mtime=0),
     "semicolons.csv": TSV.replace("\t", ";"),
     "excel-hint.csv": "sep=;\n" + TSV.replace("\t", ";"),
@@ -70,6 +67,15 @@ FORMS = {
 @pytest.mark.parametrize("name", FORMS)
 def test_every_form_reads_like_the_clean_file(write, name):
     assert read(write(name, FORMS[name])) == ROWS
+
+
+@pytest.mark.parametrize("saved", ["cp1250", "utf-8-sig", "utf-16"])
+def test_a_named_encoding_is_for_files_without_a_mark(write, saved):
+    assert read(write("a.csv", "text;label\nfabuła, nudna;0\n", saved), encoding="cp1250") == [
+        ("fabuła, nudna", 0)
+    ]
+    with pytest.raises(DataError, match="no encoding"):
+        ReadOptions(encoding="polish")
 
 
 def test_parquet(tmp_path):
@@ -136,8 +142,12 @@ REFUSED = {
     "empty.jsonl": ("", "no rows"),
     "broken.jsonl": (JSONL + '{"text": \n', "line 4: not valid JSON"),
     "nested.jsonl": ('{"text": {"en": "a"}}', "expected text"),
-    "cyrillic.csv": ("text\nхороший фильм\n".encode("cp1251"), "line 2.*UTF-8"),
-    "binary.txt": (bytes(range(256)), "not a text file"),
+    "cyrillic.csv": ("text\nхороший фильм\n".encode("cp1251"), "line 2.*UTF-8.*--encoding"),
+    "windows.csv": (CSV.encode("cp1252"), "line 2.*--encoding"),
+    "utf16-without-mark.csv": ("text\ngood\n".encode("utf-16-le"), "line 1: a NUL byte.*--encoding"),
+    "nul-padded.csv": (CSV.replace("film", "film\0\0"), "line 4: a NUL byte.*--encoding"),
+    "binary.txt": (bytes(range(256)), "--encoding"),
+    "surrogate.jsonl": (JSONL + '{"text": "good film \\ud83d", "label": 1}', "line 4.*lone surrogate"),
     "broken.parquet": ("text\n", "not a readable Parquet"),
 }
 

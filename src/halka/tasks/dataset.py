@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from halka.errors import DataError
+from halka.errors import DataError, printable
 from halka.tasks.data.samples import spread
 
 Batch = dict[str, Tensor]
@@ -27,6 +27,7 @@ class Dataset:
     paired: bool = False  # each item is two samples
     self_labelled: bool = False  # `collate` makes the labels
     length: Callable[[Any], int] | None = field(default=None, repr=False)  # batches hold like lengths
+    places: list[str] = field(default_factory=list, repr=False)  # for each item, in the user's files
 
     @property
     def samples(self) -> int:
@@ -43,6 +44,12 @@ class Dataset:
         if not self.paired or self.targets is None:
             return None
         return torch.tensor([self.targets[index] for batch in self._batches() for index in batch])
+
+    @property
+    def places_in_order(self) -> list[str]:
+        """One for each sample, in the order in which they come; or none."""
+        order = (index for batch in self._batches() for index in batch) if self.places else ()
+        return [printable(self.places[index]) for index in order for _ in range(self._width)]
 
     def __len__(self) -> int:
         return len(self._batches())
@@ -74,7 +81,8 @@ class Dataset:
 
     def _subset(self, indices: list[int]) -> "Dataset":
         targets = None if self.targets is None else [self.targets[index] for index in indices]
-        return replace(self, items=[self.items[i] for i in indices], targets=targets, notes=list(self.notes))
+        items, places = ([each[i] for i in indices] if each else [] for each in (self.items, self.places))
+        return replace(self, items=items, targets=targets, notes=list(self.notes), places=places)
 
     def _batches(self) -> list[list[int]]:
         order = list(range(len(self.items)))

@@ -10,7 +10,7 @@ from torch import nn
 from halka.decoders import Decoder, check_family
 from halka.errors import ModelError, require
 from halka.tasks.loading import hf_task, is_output_folder, load_task, locate, task_for, title_of
-from halka.tasks.models import hf, hub
+from halka.tasks.models import embedding, hf, hub
 from halka.tasks.processors import Tokenizer
 from halka.tasks.task import Task
 
@@ -38,8 +38,14 @@ def _open(source: str | os.PathLike[str], trust: bool, whole: bool) -> tuple[Tas
     name = os.fspath(source)
     folder = locate(name, trust, weights=False)
     settings = folder and hub.read_json(folder / "config.json")
-    if folder and isinstance(settings, dict) and not is_output_folder(folder):
+    plain = folder and not is_output_folder(folder) and not (folder / "adapter_config.json").is_file()
+    if folder and plain and isinstance(settings, dict):
         hf.check_settings(settings, name, trust)
+        if modules := [kind for kind, _ in embedding.modules_of(folder)]:
+            raise ModelError(
+                f"{name} is a sentence-transformers model ({', '.join(modules)}). A GGUF file from halka "
+                "would hold only its language model, which answers otherwise. Use a target such as onnx."
+            )
         architecture = (settings.get("architectures") or [settings.get("architecture")])[0]
         if not architecture:
             raise ModelError(

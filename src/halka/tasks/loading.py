@@ -1,8 +1,10 @@
 """The three ways to a Task: from a name or path, from a module, and from an output folder."""
 
+import copy
 import inspect
 import os
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any, cast
@@ -20,7 +22,7 @@ from halka.tasks.processors import (
     load_image_processor,
     load_tokenizer,
 )
-from halka.tasks.task import SAVED_FIELDS, TASK_FILE, VERSION, Kind, Modality, Task
+from halka.tasks.task import OPTIONAL_FIELDS, SAVED_FIELDS, TASK_FILE, VERSION, Kind, Modality, Task
 
 _MODALITIES: dict[str, Modality] = {"input_ids": "text", "pixel_values": "image"}
 _FILE_SUFFIXES = {".pt", ".pth", ".pt2", ".bin", ".ckpt", ".onnx", ".safetensors", ".gguf", ".py", ".pkl"}
@@ -63,7 +65,8 @@ def task_for(model: nn.Module) -> Task:
         return _timm_task(model)
     encoder: Any = model.encoder if isinstance(model, embedding.SentenceEmbedder) else model
     if hf.is_hf(encoder):
-        return hf_task(model, encoder, encoder.config.name_or_path, trust=False)
+        task = hf_task(model, encoder, source := encoder.config.name_or_path, trust=False)
+        return _with_text_settings(task, Path(source)) if source and encoder is not model else task
     arguments, required = _arguments(model)
     return Task(model, type(model).__name__, "generic", "array", _plain(model), arguments, required)
 
@@ -83,8 +86,17 @@ def load_assets(folder: str | os.PathLike[str], model: nn.Module, *, trust: bool
         if saved["version"] > VERSION:
             raise ModelError(f"{folder} was written by a newer halka. Upgrade halka to open it.")
         processor = _restore(saved["processor"], saved["modality"], Path(folder), trust)
-        config = hub.read_json(Path(folder, "config.json"))
-        return Task(model, processor=processor, config=config, **{n: saved[n] for n in SAVED_FIELDS})
+        fields = {name: saved[name] for name in SAVED_FIELDS} | {
+            name: saved.get(name) for name in OPTIONAL_FIELDS
+        }
+        task = Task(model, processor=processor, config=hub.read_json(Path(folder, "config.json")), **fields)
+    if isinstance(processor, Plain) and processor.source:
+        processor.load = partial(_saved_function, own.with_place(processor.source, task.origin), trust)
+    if (
+        task.kind == "generic" and (task.config or {}).get("problem_type") == hf.MULTI_LABEL
+    ):  # as first stored
+        task.kind, task.labels = "multi-label", list((task.config or {}).get("id2label", {}).values())
+    return task
 
 
 def _restore(saved: dict[str, Any] | None, modality: str, folder: Path, trust: bool) -> Processor:
@@ -96,10 +108,7 @@ def _restore(saved: dict[str, Any] | None, modality: str, folder: Path, trust: b
         "timm": TimmTransform,
         "plain": Plain,
     }
-    processor = builders[settings.pop("type", "image-processor")](**settings)
-    if isinstance(processor, Plain) and processor.source:
-        processor.load = partial(_saved_function, processor.source, trust)
-    return processor
+    return builders[settings.pop("type", "image-processor")](**settings)
 
 
 def _saved_function(source: str, trust: bool) -> Callable[[Any], Any]:
@@ -128,9 +137,11 @@ def _from_folder(folder: Path, name: str, trust: bool) -> Task:
     if is_output_folder(folder):
         raise ModelError(f"{name} is an output of halka compress. Start from the original model.")
     config = hub.read_json(folder / "config.json")
-    if modules := embedding.modules_of(folder):
+    if (folder / "adapter_config.json").is_file():  # transformers applies it only if PEFT is installed
+        raise ModelError(f"{name} holds an adapter. Merge it into its base model, and save that.")
+    if embedding.is_embedder(folder, name):
         embedder = embedding.load(folder, name, trust)
-        task = hf_task(embedder, embedder.encoder, modules[0][1], trust)
+        task = hf_task(embedder, embedder.encoder, embedding.modules_of(folder)[0][1], trust)
     elif isinstance(config, dict) and "architecture" in config:
         task = _timm_task(timm_models.load(folder, name, config, trust))
     elif isinstance(config, dict) and "model_type" in config:
@@ -142,13 +153,18 @@ def _from_folder(folder: Path, name: str, trust: bool) -> Task:
             )
         task = hf_task(model, model, folder, trust)
     else:
-        adapter = (folder / "adapter_config.json").is_file()
         raise ModelError(
-            f"{name} holds only an adapter. Merge it into its base model, and save that."
-            if adapter
-            else f"{name} has no config.json of a transformers or timm model. "
+            f"{name} has no config.json of a transformers or timm model. "
             "For a model of your own, give package.module:function."
         )
+    return _with_text_settings(task, folder)
+
+
+def _with_text_settings(task: Task, folder: Path) -> Task:
+    if isinstance(task.processor, Tokenizer) and embedding.modules_of(folder):
+        settings = embedding.text_settings(folder)
+        longest = settings.pop("max_length", None) or task.processor.max_length
+        task.processor = replace(task.processor, max_length=longest, **settings)
     return task
 
 
@@ -156,17 +172,17 @@ def _from_function(source: str) -> Task:
     model, preprocess = own.call(source)
     hf.drop_cache(model)
     task = task_for(model)
-    task.name = source
+    task.name, task.origin = own.without_place(source)
     if preprocess is None:
         return task
     from_transformers = type(preprocess).__module__.startswith("transformers.")
     if from_transformers and hasattr(preprocess, "model_max_length"):
         length = task.processor.max_length if isinstance(task.processor, Tokenizer) else 512
-        task.processor, task.modality = Tokenizer(lambda _: preprocess, length), "text"
+        task.processor, task.modality = Tokenizer(lambda _: copy.deepcopy(preprocess), length), "text"
     elif from_transformers:
         task.processor, task.modality = ImageProcessor(lambda: preprocess), "image"
     else:
-        task.processor = _plain(model, source=source, load=lambda: preprocess)
+        task.processor = _plain(model, source=task.name, load=lambda: preprocess)
         task.kind = "generic" if task.kind == "causal-lm" else task.kind  # windows need a tokenizer
     return task
 
@@ -190,15 +206,12 @@ def hf_task(model: nn.Module, core: Any, source: str | Path, trust: bool) -> Tas
     modality = _MODALITIES.get(main, "array")
     processor: Processor = Plain(main, integers=True)
     if modality == "text":
-        settings = {"max_length": hf.max_length(core)}
-        if kind == "embedding" and source and embedding.modules_of(Path(source)):
-            settings |= embedding.text_settings(Path(source))
-        processor = Tokenizer(partial(load_tokenizer, source, trust), **settings)  # type: ignore[arg-type]
+        processor = Tokenizer(partial(load_tokenizer, source, trust), hf.max_length(core), source=source)
     elif modality == "image":
-        processor = ImageProcessor(partial(load_image_processor, source, trust))
-    name = Path(source).name if os.path.isdir(source) else str(source)
+        processor = ImageProcessor(partial(load_image_processor, source, trust), source)
+    name = str(source) if hub.NAME.fullmatch(str(source)) and not os.path.isdir(source) else Path(source).name
     task = Task(model, name or type(model).__name__, kind, modality, processor, arguments)
-    if kind.endswith("classification"):
+    if kind.endswith("classification") or kind == "multi-label":
         task.labels = [str(label) for _, label in sorted(core.config.id2label.items())]
     if kind == "generic" and "decoder_input_ids" in arguments:
         task.decoder_start = hf.decoder_start(core)
@@ -224,4 +237,5 @@ def _arguments(model: nn.Module) -> tuple[list[str], int]:
     except (TypeError, ValueError):
         parameters = []
     named = [p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
-    return [p.name for p in named] or ["x"], max(1, sum(p.default is p.empty for p in named))
+    packed = [f"{p.name}_0" for p in parameters if p.kind is p.VAR_POSITIONAL]
+    return [p.name for p in named] or packed or ["x"], max(1, sum(p.default is p.empty for p in named))

@@ -51,6 +51,7 @@ class Tally:
         self.paired = Paired()
         self._vectors: list[Tensor] = []
         self._answers: Counter[int] = Counter()  # the reference's
+        self._one_hot = kind == "generic"  # whether each row of labels so far names a single class
         self._unpaired: dict[int, Tensor] = {}
         self._similarities: dict[int, list[Tensor]] = defaultdict(list)
 
@@ -67,6 +68,12 @@ class Tally:
             self._add_tokens(firsts, batch.inputs.get("input_ids") if label is None else label, mask)
         elif self.kind == "embedding":
             self._add_embeddings(firsts)
+        elif self.kind == "multi-label" or (self.kind == "generic" and _is_multi_hot(label, firsts[0])):
+            if len(sides) == 2:
+                self._add_decisions(firsts, label)
+                self._add_differences(sides[0], sides[1], mask)
+            if label is not None:
+                self.notes.add(_UNFIT_LABELS)
         else:
             ids = None if label is None else class_ids(label, len(firsts[0]))
             classes = firsts[0].ndim == 2 and firsts[0].shape[1] > 1
@@ -83,6 +90,9 @@ class Tally:
         means = {key: total / count for key, (total, count) in self._means.items() if count}
         if _UNFIT_LABELS in self.notes:
             means = {key: mean for key, mean in means.items() if key[0] != "correct"}
+        if ("decisions", 0) in means:  # the labels have shown by now which of the two the answers are
+            unused = ["decisions"] if self._one_hot else ["top1", "kl"]
+            means = {key: mean for key, mean in means.items() if key[0] not in unused}
         quality = Quality(self.samples)
         for side, scores in enumerate((quality.scores, quality.reference_scores)):
             if ("correct", side) in means:
@@ -91,7 +101,7 @@ class Tally:
                 scores["perplexity"] = math.exp(min(means["loss", side], 700))
             if self.pair_scores is not None and side in self._similarities:
                 scores["spearman"] = 100 * spearman(torch.cat(self._similarities[side]), self.pair_scores)
-        for name, scale in (("top1", 100), ("top_token", 100), ("kl", 1), ("cosine", 1)):
+        for name, scale in (("top1", 100), ("top_token", 100), ("decisions", 100), ("kl", 1), ("cosine", 1)):
             if (name, 0) in means:
                 quality.agreement[name] = scale * means[name, 0]
         errors = {
@@ -140,6 +150,15 @@ class Tally:
         for side, hits in enumerate(correct):
             self._mean("correct", hits, side)
         self.paired.add("accuracy", correct[-1].int() - correct[0].int())
+
+    def _add_decisions(self, scores: list[Tensor], label: Tensor | None) -> None:
+        """scores: [batch, labels] for each model. A label holds above a logit of 0, or a probability of ½."""
+        self._one_hot &= label is not None and bool((label.sum(-1) == 1).all())
+        if self._one_hot:
+            self._add_classes(scores, None)
+        threshold = 0.5 if self.kind == "generic" and are_probabilities(scores[1]) else 0.0
+        self._mean("decisions", same := (scores[0] > threshold) == (scores[1] > threshold))
+        self.paired.add("decisions", same.sum(-1), torch.ones_like(same).sum(-1))
 
     def _add_tokens(self, logits: list[Tensor], ids: Tensor | None, mask: Tensor | None) -> None:
         """logits: [batch, tokens, vocabulary] for each model; position t predicts ids[t + 1]."""
@@ -194,6 +213,15 @@ class Tally:
             self._mean("energy", reference.square(), index)
             if index == 0 and output.ndim > 1 and output[:1].numel() > 1:
                 self._mean("cosine", F.cosine_similarity(output.flatten(1), reference.flatten(1)))
+
+
+def _is_multi_hot(label: Tensor | None, scores: Tensor) -> bool:
+    fits = label is not None and label.shape == scores.shape and scores.ndim == 2 and scores.shape[1] > 1
+    return fits and label is not None and bool(((label == 0) | (label == 1)).all())
+
+
+def are_probabilities(scores: Tensor) -> bool:
+    return bool(((scores >= 0) & (scores <= 1)).all())
 
 
 def scored_first(outputs: Outputs) -> list[Tensor]:

@@ -41,7 +41,10 @@ class Paired:
             return drop_interval(int((rows > 0).sum()), int((rows < 0).sum()), len(rows), confidence)
         if name == "top1":
             return share_interval(int(rows.sum()), len(rows), confidence)
-        answers = {"top_token": float(rows[:, -1].sum()), "neighbours": len(rows) * _NEIGHBOURS}.get(name)
+        counted = float(rows[:, -1].sum())
+        answers = {"top_token": counted, "decisions": counted, "neighbours": len(rows) * _NEIGHBOURS}.get(
+            name
+        )
         step = 100 / answers if answers else 0
         return jackknife(lambda kept: _figure(name, rows[kept]), len(rows), confidence, step)
 

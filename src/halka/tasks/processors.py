@@ -1,8 +1,10 @@
 """A model's own preprocessing: raw samples in, a batch out. Each kind can be saved and restored."""
 
-from collections.abc import Callable, Mapping, Sequence
+import json
+import shutil
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -11,12 +13,20 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from halka.errors import DataError, HalkaError, ModelError, brief, require
+from halka.errors import DataError, HalkaError, ModelError, brief, require, without_paths
 from halka.tasks.dataset import Batch
-from halka.tasks.models.hub import fetch, loading, quiet
+from halka.tasks.models.hub import fetch, loading, quiet, read_json
 
 TOKENS = "input_ids"
 SQUARE = 800, 800  # for a model that takes images of any shape
+_TOKENIZER_FILES = (
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "chat_template.jinja",
+    "additional_chat_templates",
+)
 
 
 @dataclass
@@ -28,18 +38,23 @@ class Tokenizer:
     prompt: str = ""
     lower_case: bool = False
     literal: bool = False  # as in `load_tokenizer`
+    source: str | Path | None = None  # the name or folder whose files `load` reads, if it reads any
 
     @cached_property
     def tokenizer(self) -> Any:
         return self.load(self.literal)
 
     def __call__(self, samples: Sequence[tuple[str, ...]], seq_len: int | None = None) -> Batch:
-        rows = []
-        for first, *others in samples:
-            texts = [text.lower() if self.lower_case else text for text in (self.prompt + first, *others)]
-            encoded = self.tokenizer(*texts, truncation=True, max_length=self.length(seq_len))
-            rows.append(dict(encoded))
-        return self.pad(rows)
+        most = self.length(seq_len)
+        return self.pad([self._encode(texts, truncation=True, max_length=most) for texts in samples])
+
+    def count(self, text: str) -> int:
+        """Its tokens, before any are cut."""
+        return len(self._encode((text,), verbose=False)[TOKENS])
+
+    def _encode(self, sample: tuple[str, ...], **options: Any) -> dict[str, Any]:
+        texts = [text.lower() if self.lower_case else text for text in (self.prompt + sample[0], *sample[1:])]
+        return dict(self.tokenizer(*texts, **options))
 
     def length(self, seq_len: int | None) -> int:
         longest = min(self.max_length, int(self.tokenizer.model_max_length))
@@ -70,8 +85,9 @@ class Tokenizer:
         return [row for row in rows if len(row) > 1]
 
     def save(self, folder: Path) -> dict[str, Any]:
-        with quiet():
-            self.tokenizer.save_pretrained(folder)
+        names = {*_TOKENIZER_FILES, *self.tokenizer.vocab_files_names.values()}
+        # A tokenizer keeps the settings of its last call, and would save them.
+        _ship(self.tokenizer, lambda: self.load(self.literal), self.source, names, folder)
         settings = {"max_length": self.max_length, "prompt": self.prompt, "lower_case": self.lower_case}
         return {"type": "tokenizer", **settings}
 
@@ -81,6 +97,7 @@ class ImageProcessor:
     """A transformers image processor."""
 
     load: Callable[[], Any]
+    source: str | Path | None = None  # as a `Tokenizer`'s
 
     @cached_property
     def processor(self) -> Any:
@@ -104,8 +121,8 @@ class ImageProcessor:
         return {name: value for name, value in encoded.items() if isinstance(value, Tensor)}
 
     def save(self, folder: Path) -> dict[str, Any]:
-        with quiet():
-            self.processor.save_pretrained(folder)
+        names = "preprocessor_config.json", "processor_config.json"
+        _ship(self.processor, self.load, self.source, names, folder)
         return {"type": "image-processor"}
 
 
@@ -176,6 +193,36 @@ class Plain:
 
 
 Processor = Tokenizer | ImageProcessor | TimmTransform | Plain
+
+
+def _ship(
+    loaded: Any, unused: Callable[[], Any], source: str | Path | None, names: Iterable[str], folder: Path
+) -> None:
+    """Copy a preprocessor's files as they came, less any path on the machine that saved them.
+
+    One that has no files, or brings code of its own, is saved by its library.
+    """
+    before = set(folder.iterdir())
+    if source and type(loaded).__module__.startswith("transformers."):
+        home = _folder(source, "preprocessing", trust=False)
+        for path in (home / name for name in names if (home / name).exists()):
+            copy = (
+                partial(shutil.copytree, copy_function=shutil.copyfile) if path.is_dir() else shutil.copyfile
+            )
+            copy(path, folder / path.name)
+    else:
+        with quiet():
+            unused().save_pretrained(folder)
+    for file in (path for path in set(folder.iterdir()) - before if path.name.endswith("_config.json")):
+        settings = read_json(file)
+        if (kept := {k: v for k, v in settings.items() if not _is_path_setting(k, v)}) != settings:
+            file.write_text(json.dumps(kept, indent=2, ensure_ascii=False) + "\n", encoding="utf-8")
+
+
+def _is_path_setting(name: str, value: Any) -> bool:
+    return (
+        name.endswith(("_path", "_file", "_dir")) and isinstance(value, str) and without_paths(value) != value
+    )
 
 
 def stack(rows: Sequence[Mapping[str, Any]], integers: bool) -> Batch:

@@ -14,6 +14,7 @@ from halka.tasks.data.columns import are_words, top_cells
 from halka.tasks.data.labels import Classes, with_indices
 from halka.tasks.data.options import ReadOptions
 from halka.tasks.data.samples import Samples, spread
+from halka.tasks.data.splits import tables_in
 from halka.tasks.data.tables import read_table
 from halka.tasks.data.texts import read_corpus, read_texts
 from halka.tasks.dataset import Batch, Dataset
@@ -74,7 +75,8 @@ def _reader(task: "Task", path: Path, options: ReadOptions) -> Callable[["Task",
     if not isinstance(task.processor, Plain):
         return _texts if task.modality == "text" else _images
     # A model of the user's own says nothing about its input, so the data decides.
-    if path.is_dir() or path.suffix.lower() in images.SUFFIXES or options.image_column:
+    loose = path.is_dir() and not tables_in(path, images.SUFFIXES, options)
+    if loose or path.suffix.lower() in images.SUFFIXES or options.image_column:
         return _images
     table = read_table(path, options)
     tops = top_cells(table)
@@ -90,8 +92,12 @@ def _dataset(
     task: "Task", samples: Samples, options: ReadOptions, collate: Callable[[list[Any]], Batch], size: int
 ) -> Dataset:
     samples.notes = samples.notes + _sampled(len(samples.inputs), samples.total, options)
-    samples, targets = with_indices(samples, Classes(task.labels))
-    return Dataset(samples.inputs, collate, options.batch_size or size, samples.total, samples.notes, targets)
+    task.folders = task.folders or samples.folders or None
+    samples, targets = with_indices(samples, Classes(task.labels), task.folders)
+    size = options.batch_size or size
+    return Dataset(
+        samples.inputs, collate, size, samples.total, samples.notes, targets, places=samples.places
+    )
 
 
 def _sampled(count: int, total: int, options: ReadOptions) -> list[str]:
@@ -100,7 +106,8 @@ def _sampled(count: int, total: int, options: ReadOptions) -> list[str]:
 
 def _classes(task: "Task") -> Classes | None:
     """None for a model whose answers are not classes, so that labels mean nothing to it."""
-    return Classes(task.labels) if task.labels or isinstance(task.processor, Plain) else None
+    classifies = task.kind.endswith("classification") or isinstance(task.processor, Plain)
+    return Classes(task.labels) if classifies and task.kind != "multi-label" else None
 
 
 def _arrays(task: "Task", path: Path, options: ReadOptions) -> Dataset:
@@ -112,7 +119,10 @@ def _arrays(task: "Task", path: Path, options: ReadOptions) -> Dataset:
 
 
 def _numbers(task: "Task", path: Path, options: ReadOptions) -> Dataset:
-    samples = arrays.read_numbers(read_table(path, options), options, task.arguments[0])
+    samples, columns = arrays.read_numbers(
+        read_table(path, options), options, task.arguments[0], task.columns
+    )
+    task.columns = task.columns or columns
     return _dataset(task, samples, options, task.prepare, 32)
 
 
@@ -125,6 +135,7 @@ def _images(task: "Task", path: Path, options: ReadOptions) -> Dataset:
     samples = images.read_images(path, options, _classes(task))
     if not samples.inputs:
         raise DataError(f"{path} lists no images.")
+    task.raw = "images"
     size = max(value.numel() for value in collate(samples.inputs[:1]).values())
     if isinstance(task.processor, ImageProcessor) and task.processor.keeps_shape:
         samples.notes.append("The model takes images of any shape; all were stretched to one square size.")
@@ -158,9 +169,11 @@ def _texts(task: "Task", path: Path, options: ReadOptions) -> Dataset:
             notes,
             scores,
             paired=True,
+            places=samples.places,
         )
     else:
         dataset = _dataset(task, samples, options, collate, size)
+        task.raw = "pairs" if len(samples.inputs[0]) == 2 else "texts"
     return replace(dataset, length=_length)
 
 
@@ -188,7 +201,10 @@ def _windows(task: "Task", path: Path, options: ReadOptions) -> Dataset:
     corpus = read_corpus(path, options, min(max(least, 8 * size * options.limit), most))
     windows = tokenizer.windows(corpus.inputs, size) if any(map(str.strip, corpus.inputs)) else []
     total = len(windows) * corpus.total // max(len(corpus.inputs), 1)  # an estimate if some text was not read
-    chosen = [windows[index] for index in spread(len(windows), options.limit, options.seed)]
+    indices = spread(len(windows), options.limit, options.seed)
+    chosen = [windows[index] for index in indices]
+    whole = len(corpus.inputs) == corpus.total
+    places = [f"{path.name}, window {index + 1}" for index in indices] if whole else []
     notes = corpus.notes + _sampled(len(chosen), total, options)
     if size < (options.seq_len or 0):
         notes.append(f"Windows have {size} tokens, the most that the model takes.")
@@ -199,4 +215,4 @@ def _windows(task: "Task", path: Path, options: ReadOptions) -> Dataset:
         return task.complete(batch) | ({"labels": labels} if options.labelled else {})
 
     batch_size = options.batch_size or max(1, WINDOW // size)
-    return Dataset(chosen, collate, batch_size, total, notes, self_labelled=options.labelled)
+    return Dataset(chosen, collate, batch_size, total, notes, self_labelled=options.labelled, places=places)

@@ -15,16 +15,20 @@ from torch import Tensor, nn
 from halka.errors import DataError, ModelError, brief, require
 from halka.tasks import reading
 from halka.tasks.data import arrays, images
+from halka.tasks.data.cells import checked
 from halka.tasks.data.options import ReadOptions
 from halka.tasks.dataset import Batch, Dataset
 from halka.tasks.processors import TOKENS, Plain, Processor, Tokenizer
 
-Kind = Literal["image-classification", "text-classification", "embedding", "causal-lm", "generic"]
+Kind = Literal[
+    "image-classification", "text-classification", "multi-label", "embedding", "causal-lm", "generic"
+]
 Modality = Literal["image", "text", "array"]
 
 TASK_FILE = "halka_task.json"
 VERSION = 1
 SAVED_FIELDS = "name", "kind", "modality", "arguments", "required", "labels", "decoder_start", "shapes"
+OPTIONAL_FIELDS = "columns", "folders", "origin"
 
 
 @dataclass(eq=False)
@@ -42,6 +46,10 @@ class Task:
     decoder_start: int | None = None  # the token that begins a decoder's input, if the model needs one
     shapes: dict[str, Any] | None = None  # the dtype and shape of one sample's inputs, once data was read
     config: dict[str, Any] | None = field(default=None, repr=False)  # saved as config.json
+    columns: list[str] | None = None  # of a numeric table, in the order of the model's input
+    folders: list[str] | None = field(default=None, repr=False)  # of the first data that had some
+    origin: str | None = None  # for a function in a file elsewhere: the key to that file's place
+    raw: Literal["images", "texts", "pairs"] | None = None  # what was last read from a path, but for arrays
 
     def read(self, path: str | os.PathLike[str], options: ReadOptions = ReadOptions()) -> Dataset:  # noqa: B008
         """The samples of a file or folder. docs/data.md has the formats and the rules for columns."""
@@ -63,7 +71,7 @@ class Task:
         own_function = isinstance(self.processor, Plain) and self.processor.source
         files = all(Path(each).suffix.lower() in arrays.SUFFIXES | images.SUFFIXES for each in inputs)
         if self.modality == "text" or (own_function and not files):
-            return self.prepare([(text,) for text in inputs], seq_len)
+            return self.prepare([(checked(text, "The text"),) for text in inputs], seq_len)
         paths = [Path(os.path.expanduser(each)) for each in inputs]
         for path in paths:
             if not os.path.isfile(path):
@@ -106,6 +114,7 @@ class Task:
         except ModelError:  # a model made in Python may have no tokenizer that halka can find
             processor = None
         saved = {"version": VERSION, "processor": processor} | {n: getattr(self, n) for n in SAVED_FIELDS}
+        saved |= {name: value for name in OPTIONAL_FIELDS if (value := getattr(self, name))}
         for name, content in ((TASK_FILE, saved), ("config.json", self.config)):
             if content is not None:
                 (folder / name).write_text(json.dumps(content, indent=1) + "\n", encoding="utf-8")

@@ -2,15 +2,16 @@
 
 import re
 import shutil
-import tempfile
 import zipfile
 from collections.abc import Iterable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from halka.errors import DataError, brief
+from halka.scratch import scratch_folder
 from halka.tasks.data.cells import LABELS, ROW_NUMBERS, key, listing, number, text
 from halka.tasks.data.columns import are_words, find_column, top_cells
 from halka.tasks.data.options import MAX_BINARY_BYTES, ReadOptions, check_size
@@ -41,18 +42,23 @@ def read_arrays(path: Path, options: ReadOptions, arguments: list[str], required
     for index, row in zip(chosen, rows, strict=True):
         if not all(np.isfinite(values).all() for values in row.values()):
             raise DataError(f"{path}: the sample at index {index} holds NaN or infinity.")
+    samples = Samples(rows, total, places=[f"{path.name}, index {index}" for index in chosen])
     if targets is None:
-        return Samples(rows, total)
+        return samples
     labels = [_class(targets[index]) for index in chosen]
     if None in labels:
-        return Samples(rows, total, [f"No labels: {label!r} does not hold classes."])
-    return Samples(
-        rows, total, [], [(str(c), f"{path}, {label}[{i}]") for i, c in zip(chosen, labels, strict=True)]
-    )
+        return replace(samples, notes=[f"No labels: {label!r} does not hold classes."])
+    places = [f"{path}, {label}[{index}]" for index in chosen]
+    return replace(samples, labels=list(zip(map(str, labels), places, strict=True)))
 
 
-def read_numbers(table: Table, options: ReadOptions, argument: str) -> Samples:
-    """Each row is one vector: every column of numbers but the label's and the row number's."""
+def read_numbers(
+    table: Table, options: ReadOptions, argument: str, order: list[str] | None = None
+) -> tuple[Samples, list[str] | None]:
+    """Each row is one vector: every column of numbers but the label's and the row number's.
+
+    Where the table names its columns, they come in `order`, if there is one, and their names are returned.
+    """
     label = find_column(table, "label", _label_flag(options, table.columns), lambda cells: False)
     tops = top_cells(table)
     others = [i for i, cells in enumerate(tops) if i != label and (cells or table.columns[i])]
@@ -62,21 +68,40 @@ def read_numbers(table: Table, options: ReadOptions, argument: str) -> Samples:
             f"{table.path} has no columns of numbers, only {listing(table.columns)}. For text, the model "
             "needs a tokenizer: give its name or folder, or a function that returns (model, preprocess)."
         )
+    features = _in_order(table, others, order) if order and table.named else features
     rows, total = sample(table.rows, options.limit, options.seed)
-    inputs, labels = [], []
+    samples, labels = Samples([], total, list(table.notes)), []
     for line, cells in rows:
         place = table.place(line)
         values = [_numbers(cells[i], f"{place}, column {table.columns[i]!r}") for i in features]
-        inputs.append({argument: values[0] if len(values) == 1 else np.concatenate(values, axis=None)})
+        samples.inputs.append(
+            {argument: values[0] if len(values) == 1 else np.concatenate(values, axis=None)}
+        )
+        samples.places.append(table.position(line))
         labels.append(("" if label is None else text(cells[label]), place))
-    notes = list(table.notes)
     if unused := [table.columns[i] for i in others if i not in features]:
-        notes.append(f"Left out the columns {listing(unused)}, which hold row numbers or words.")
-    if label is None or not options.wants_labels:
-        return Samples(inputs, total, notes)
-    if any(not (number(value) or 0.0).is_integer() for value, _ in labels):
-        return Samples(inputs, total, [*notes, f"No labels: {table.columns[label]!r} does not hold classes."])
-    return Samples(inputs, total, notes, labels)
+        samples.notes.append(f"Left out the columns {listing(unused)}, which are not among the inputs.")
+    if label is not None and options.wants_labels:
+        if all((number(value) or 0.0).is_integer() for value, _ in labels):
+            samples.labels = labels
+        else:
+            samples.notes.append(f"No labels: {table.columns[label]!r} does not hold classes.")
+    return samples, [table.columns[i] for i in features] if table.named else None
+
+
+def _in_order(table: Table, columns: list[int], order: list[str]) -> list[int]:
+    """A name means the column that is spelled so, or else the first that is alike but for case and spaces."""
+    left, found = list(columns), []
+    for name in order:
+        alike = [index for index in left if key(table.columns[index]) == key(name)]
+        if not alike:
+            raise DataError(
+                f"{table.path} has no column {name!r}. The model's inputs are the columns {listing(order)} "
+                f"of the data that it was calibrated on, and this file has {listing(table.columns)}."
+            )
+        found.append(next((index for index in alike if table.columns[index] == name), alike[0]))
+        left.remove(found[-1])
+    return found
 
 
 def open_arrays(path: Path) -> dict[str, np.ndarray]:
@@ -87,13 +112,13 @@ def open_arrays(path: Path) -> dict[str, np.ndarray]:
             return {"arr_0": np.asarray(np.lib.format.open_memmap(path, mode="r"))}
         with (
             zipfile.ZipFile(path) as archive,
-            tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch,
+            scratch_folder() as scratch,
         ):
             members = [member for member in archive.infolist() if member.filename.endswith(".npy")]
             check_size(f"{path}, unpacked,", sum(member.file_size for member in members), MAX_BINARY_BYTES)
             arrays = {}
             for index, member in enumerate(members):
-                with archive.open(member) as packed, Path(scratch, str(index)).open("wb") as unpacked:
+                with archive.open(member) as packed, (scratch / str(index)).open("wb") as unpacked:
                     shutil.copyfileobj(packed, unpacked)
                 arrays[member.filename[:-4]] = np.asarray(np.lib.format.open_memmap(unpacked.name, mode="r"))
             return arrays

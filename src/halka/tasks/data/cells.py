@@ -6,6 +6,8 @@ import unicodedata
 from functools import lru_cache
 from typing import Any
 
+from halka.errors import DataError
+
 # Each role's names in ranks: a later rank counts only if no column has a name from an earlier one.
 NAMES = {
     "text": (
@@ -41,6 +43,7 @@ ROW_NUMBERS = {"", "id", "idx", "index", "unnamed0", "indexlevel0"}
 LABELS = {name for rank in NAMES["label"] for name in rank}
 KNOWN = {name for ranks in (*NAMES.values(), PAIRS) for rank in ranks for name in rank}
 
+_SURROGATE = re.compile("[\\ud800-\\udfff]")
 _NUMBER = re.compile(r"[+-]?(\d+[.,]?\d*|[.,]\d+)(e[+-]?\d+)?", re.IGNORECASE)
 _GROUPED = re.compile(r"[+-]?\d{1,3}([., '])\d{3}(\1\d{3})*((?!\1)[.,]\d+)?")
 
@@ -57,7 +60,14 @@ def text(cell: Any) -> str:
         return ""
     if isinstance(cell, list) and all(isinstance(turn, dict) and "content" in turn for turn in cell):
         return "\n".join(text(turn["content"]) for turn in cell)
-    return str(cell).strip().strip("\0")
+    return str(cell).strip()
+
+
+def checked(value: str, place: str) -> str:
+    """JSON can spell half of a character, as when a text was cut inside an emoji. No tokenizer takes that."""
+    if found := _SURROGATE.search(value):
+        raise DataError(f"{place}: {found[0]!r} is half of a character (a lone surrogate). Remove it.")
+    return value
 
 
 def number(cell: Any) -> float | None:

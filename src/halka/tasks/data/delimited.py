@@ -4,8 +4,10 @@ import csv
 import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
-from itertools import chain, islice, pairwise, zip_longest
+from itertools import chain, islice, pairwise, takewhile, zip_longest
 from typing import Any
+
+import clevercsv
 
 from halka.errors import DataError
 from halka.tasks.data.cells import BLANKS, key, number
@@ -16,6 +18,7 @@ Row = tuple[int, list[str]]  # the line it starts on, and its cells
 
 _HEAD_LINES = 200
 _TITLE_ROWS = 20
+_DETECTED_LINES, _DETECTED_CHARACTERS = 50, 20_000
 _NO_DATA = re.compile(r"|sep=.?|```\w*")  # a blank row, a hint for Excel, a Markdown fence
 _TOTALS = {"total", "totals", "sum", "grandtotal"}
 
@@ -62,7 +65,7 @@ def read_delimited(
 
 
 def find_delimiter(lines: list[str], usual: str, known: set[str], others: str = ",\t;|") -> str | None:
-    """The delimiter that shows a known header, or else gives even rows; None for a single column."""
+    """The delimiter that shows a known header, or else CleverCSV's choice; None for a single column."""
     splits = {
         delimiter: [cells for cells in _reader(lines, delimiter) if any(map(str.strip, cells))]
         for delimiter in dict.fromkeys(usual + others)
@@ -72,14 +75,20 @@ def find_delimiter(lines: list[str], usual: str, known: set[str], others: str = 
             return delimiter
     if not splits[usual] or (len(splits[usual][0]) == 1 and _is_header(splits[usual][0], known)):
         return None
-    evenness = {
-        delimiter: sum(len(cells) == width for cells in rows) / len(rows)
-        for delimiter, rows in splits.items()
-        if rows and (width := _usual_width(rows)) > 1
-    }
-    # Decimal commas also split rows evenly, while semicolons and tabs hardly do so by chance.
-    best = max(evenness, key=lambda delimiter: (evenness[delimiter], delimiter != ","), default=None)
-    return best if best and evenness[best] > 0.6 else None
+    # A delimiter splits most rows alike. The commas of prose do not.
+    even = [delimiter for delimiter, rows in splits.items() if rows and _is_table(rows)]
+    if len(even) < 2:
+        return next(iter(even), None)
+    sample = "".join(line[:_DETECTED_CHARACTERS] for line in lines[:_DETECTED_LINES])
+    dialect = clevercsv.Detector().detect(sample, delimiters=even, method="consistency")
+    return dialect.delimiter if dialect and dialect.delimiter in even else even[0]
+
+
+def _is_table(rows: list[list[str]]) -> bool:
+    width = _usual_width(rows)
+    titles = takewhile(lambda cells: len(cells) != width, rows[: min(_TITLE_ROWS, len(rows) // 2)])
+    body = rows[len(list(titles)) :]
+    return width > 1 and sum(len(cells) == width for cells in body) > 0.6 * len(body)
 
 
 def _reader(lines: Iterable[str], delimiter: str, strict: bool = False, quoted: bool = True) -> Any:

@@ -16,12 +16,14 @@ from typing import Any
 import numpy as np
 
 from halka.errors import DataError, brief, require
+from halka.scratch import temporary_folder, writing_in
 from halka.tasks.data.cells import text
 from halka.tasks.data.columns import find_column, label_column, missing
 from halka.tasks.data.folders import sample_folder
 from halka.tasks.data.labels import Classes
 from halka.tasks.data.options import MAX_IMAGE_PIXELS, ReadOptions
 from halka.tasks.data.samples import Samples, sample
+from halka.tasks.data.splits import tables_in
 from halka.tasks.data.tables import Table, read_table
 
 SUFFIXES = {
@@ -55,10 +57,10 @@ class Embedded:
 
 def read_images(path: Path, options: ReadOptions, classes: Classes | None) -> Samples:
     """Each input is something that `open_image` takes."""
-    if path.is_dir():
+    if path.is_dir() and not tables_in(path, SUFFIXES, options):
         samples = sample_folder(path, SUFFIXES, "images", options, bool(classes) and options.wants_labels)
     elif path.suffix.lower() in SUFFIXES:
-        samples = Samples([path], 1)
+        samples = Samples([path], 1, places=[path.name])
     else:
         samples = _listed(read_table(path, options), options, classes)
     for source in samples.inputs:
@@ -122,7 +124,7 @@ def _listed(table: Table, options: ReadOptions, classes: Classes | None) -> Samp
     rows, total = sample(lambda: (row for row in table.rows() if row[1][column]), options.limit, options.seed)
     spool = _Spool()
     inputs: list[Path | Embedded] = []
-    labels = []
+    labels, places = [], []
     for line, cells in rows:
         cell, place = cells[column], table.place(line)
         if isinstance(cell, dict):  # as Hugging Face's data sets store images
@@ -132,7 +134,8 @@ def _listed(table: Table, options: ReadOptions, classes: Classes | None) -> Samp
             Embedded(place, spool.add(cell)) if embedded else _locate(text(cell), table.path, place)
         )
         labels.append(("" if label is None else text(cells[label]), place))
-    return Samples(inputs, total, table.notes, None if label is None else labels)
+        places.append(table.position(line))
+    return Samples(inputs, total, table.notes, None if label is None else labels, places=places)
 
 
 def _locate(name: str, table: Path, place: str) -> Path:
@@ -156,7 +159,8 @@ class _Spool:
             self._file = tempfile.TemporaryFile()  # noqa: SIM115
             weakref.finalize(self, self._file.close)
         start = self._file.seek(0, os.SEEK_END)
-        self._file.write(data)
+        with writing_in(temporary_folder()):
+            self._file.write(data)
         return partial(self._read, start, len(data))
 
     def _read(self, start: int, size: int) -> bytes:

@@ -76,12 +76,17 @@ class Classes:
         return {synset: [index + offset] for index, synset in enumerate(imagenet.label_names())}
 
 
-def with_indices(samples: Samples, classes: Classes) -> tuple[Samples, list[int] | None]:
-    """The labelled samples with their class indices; all samples and None if none has a label."""
+def with_indices(
+    samples: Samples, classes: Classes, earlier: list[str] | None = None
+) -> tuple[Samples, list[int] | None]:
+    """The labelled samples with their class indices; all samples and None if none has a label.
+
+    `earlier` are the folders of other data for this model. Where they have all of these, they number them.
+    """
     if samples.labels is None:
         return samples, None
     places = dict(reversed(samples.labels))
-    folders = samples.folders
+    folders = earlier if earlier and samples.folders and {*samples.folders} <= {*earlier} else samples.folders
     if folders and not any(map(classes.knows, folders)):
         if not (classes.anonymous and len(folders) > 1 and len(folders) == len(classes.names or folders)):
             return _noting(samples, f"No labels: the folders {listing(folders)} name no class."), None
@@ -94,16 +99,16 @@ def with_indices(samples: Samples, classes: Classes) -> tuple[Samples, list[int]
             f"{next(iter(places.values()))}: the labels are -1 and 1, but -1 means 'unlabelled'. "
             "Write the classes as 0 and 1."
         )
-    pairs = [
-        (sample, index[label])
-        for sample, (label, _) in zip(samples.inputs, samples.labels or [], strict=True)
-        if index[label] != UNLABELLED
-    ]
-    if not pairs:
+    targets = [index[label] for label, _ in samples.labels or []]
+    kept = [position for position, target in enumerate(targets) if target != UNLABELLED]
+    if not kept:
         return _noting(samples, "No labels: every one is blank or -1."), None
-    if len(pairs) < len(samples.inputs):
-        samples = _noting(samples, f"Left out {len(samples.inputs) - len(pairs):,} samples without a label.")
-    return replace(samples, inputs=[sample for sample, _ in pairs]), [label for _, label in pairs]
+    if len(kept) < len(targets):
+        samples = _noting(samples, f"Left out {len(targets) - len(kept):,} samples without a label.")
+    inputs, places_left = (
+        [each[at] for at in kept] if each else [] for each in (samples.inputs, samples.places)
+    )
+    return replace(samples, inputs=inputs, places=places_left), [targets[at] for at in kept]
 
 
 def _noting(samples: Samples, note: str) -> Samples:

@@ -26,12 +26,20 @@ class ReadOptions:
     image_column: str | None = None
     label_column: str | None = None
     labelled: bool = True  # False: labels are neither needed nor checked
+    evaluating: bool = False  # which split of a data set's folder is meant
+    encoding: str | None = None  # of text files without a byte-order mark; by default UTF-8
 
     def __post_init__(self) -> None:
         for name, least in (("samples", 1), ("batch_size", 1), ("seq_len", 2)):
             value = getattr(self, name)
             if value is not None and value < least:
                 raise DataError(f"--{name.replace('_', '-')} must be at least {least}, not {value}.")
+        try:
+            b"text".decode(self.encoding or "utf-8", errors="ignore")
+        except (LookupError, ValueError):
+            raise DataError(
+                f"--encoding {self.encoding!r} is no encoding of text. Give a name such as cp1250 or latin-1."
+            ) from None
         if self.limit > MAX_SAMPLES:
             raise DataError(f"halka reads at most {MAX_SAMPLES:,} samples; {self.limit:,} were asked for.")
 

@@ -17,6 +17,7 @@ class Samples:
     notes: list[str] = field(default_factory=list)
     labels: list[tuple[str, str]] | None = None  # for each input: its label as written, and where
     folders: list[str] = field(default_factory=list)  # if labels are folder names: all, before sampling
+    places: list[str] = field(default_factory=list)  # for each input, with no folder above the user's own
 
 
 def spread(total: int, count: int, seed: int) -> list[int]:

@@ -7,10 +7,11 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from halka.errors import DataError, brief, require
-from halka.tasks.data.cells import KNOWN, key
+from halka.errors import DataError, brief, printable, require
+from halka.tasks.data.cells import KNOWN, key, listing
 from halka.tasks.data.delimited import find_delimiter, read_delimited
 from halka.tasks.data.options import MAX_BINARY_BYTES, MAX_JSON_BYTES, ReadOptions, check_size
+from halka.tasks.data.splits import tables_in
 from halka.tasks.data.textfile import TextFile, open_text, suffix
 
 Row = tuple[int, list[Any]]
@@ -24,40 +25,77 @@ class Table:
     notes: list[str] = field(default_factory=list)
     unit: str = "line"
 
+    @property
+    def named(self) -> bool:
+        """Whether the file names its columns."""
+        return self.columns != _numbered(len(self.columns))
+
     def place(self, number: int) -> str:
         return f"{self.path}, {self.unit} {number}"
 
+    def position(self, number: int) -> str:
+        """As `place`, for a report: without the folders above."""
+        return f"{self.path.name}, {self.unit} {number}"
+
 
 def read_table(path: Path, options: ReadOptions) -> Table:
+    """A file; or the split of a data set's folder, with its shards joined."""
     given = options.text_column, options.pair_column, options.image_column, options.label_column
     known = KNOWN | {key(name) for name in given if name and not name.isdigit() and key(name) != "none"}
-    table = READERS.get(suffix(path), _lines)(path, known)
+    files = tables_in(path, (), options) if path.is_dir() else [path]
+    shards = [READERS.get(suffix(file), _lines)(file, known, options.encoding) for file in files]
+    table = shards[0] if len(shards) == 1 else _joined(shards)
     if next(table.rows(), None) is None:
         raise DataError(f"{path} has no rows of data.")
+    if path.is_dir():
+        table.notes.append(f"Read {listing([file.relative_to(path).as_posix() for file in files], 2)}.")
     return table
+
+
+def _joined(shards: list[Table]) -> Table:
+    """Rows are numbered through all shards, and their cells are matched by name."""
+    shards = [shard for shard in shards if shard.columns] or shards
+    first, names = shards[0], list(map(key, shards[0].columns))
+    if odd := next((x for x in shards if sorted(map(key, x.columns)) != sorted(names)), None):
+        raise DataError(
+            f"{odd.path} has the columns {listing(odd.columns)}, and {first.path.name} has "
+            f"{listing(first.columns)}. Give one of them."
+        )
+
+    def rows() -> Iterator[list[Any]]:
+        for shard in shards:
+            own = list(map(key, shard.columns))
+            order = range(len(own)) if own == names else list(map(own.index, names))
+            yield from ([cells[index] for index in order] for _, cells in shard.rows())
+
+    path = first.path.with_name(f"{first.path.name} to {shards[-1].path.name}")
+    return Table(path, first.columns, lambda: enumerate(rows(), 1), unit="row")
+
+
+def _numbered(count: int) -> list[str]:
+    return [str(index + 1) for index in range(count)]
 
 
 def _delimited(file: TextFile, usual: str, known: set[str]) -> Table:
     header, rows = read_delimited(file, usual, known)
-    columns = [str(index + 1) for index in range(header)] if isinstance(header, int) else header
-    return Table(file.path, columns, rows, file.notes)
+    return Table(file.path, _numbered(header) if isinstance(header, int) else header, rows)
 
 
-def _lines(path: Path, known: set[str]) -> Table:
+def _lines(path: Path, known: set[str], encoding: str | None) -> Table:
     """One sample a line, unless it has tabs throughout: spreadsheets save their tables as .txt too."""
-    file = open_text(path)
+    file = open_text(path, encoding)
     if find_delimiter([line.strip() for line in islice(file.lines(), 200)], "\t", known, others=""):
         return _delimited(file, "\t", known)
 
     def rows() -> Iterator[Row]:
         return ((number, [line.strip()]) for number, line in enumerate(file.lines(), 1) if line.strip())
 
-    return Table(path, ["1"], rows, file.notes)
+    return Table(path, ["1"], rows)
 
 
-def _json(path: Path, known: set[str]) -> Table:
+def _json(path: Path, known: set[str], encoding: str | None) -> Table:
     """JSON Lines, or else one document, whichever the suffix says: both are met under both names."""
-    file = open_text(path)
+    file = open_text(path, encoding)
     lines = list(islice(filter(str.strip, file.lines(MAX_JSON_BYTES)), 2))
     if len(lines) == 2 and _is_json(lines[0]):
 
@@ -67,7 +105,8 @@ def _json(path: Path, known: set[str]) -> Table:
                     yield number, _loads(line, path, number)
 
         return _records(file, records, "line")
-    document = _unwrap(list(_documents("".join(open_text(path, MAX_JSON_BYTES).lines(MAX_JSON_BYTES)), path)))
+    source = "".join(open_text(path, encoding, MAX_JSON_BYTES).lines(MAX_JSON_BYTES))
+    document = _unwrap(list(_documents(source, path)))
     return _records(file, lambda: enumerate(document, 1), "record")
 
 
@@ -139,10 +178,10 @@ def _records(file: TextFile, records: Callable[[], Iterator[tuple[int, Any]]], u
             cells = {key(name): cell for name, cell in fields(record).items()}
             yield number, [cells.get(name) for name in keys]
 
-    return Table(file.path, names, rows, file.notes, unit)
+    return Table(file.path, list(map(printable, names)), rows, unit=unit)
 
 
-def _parquet(path: Path, known: set[str]) -> Table:
+def _parquet(path: Path, known: set[str], encoding: str | None) -> Table:
     check_size(path, path.stat().st_size, MAX_BINARY_BYTES)
     parquet = require("pyarrow.parquet", "parquet")
     failure = require("pyarrow", "parquet").ArrowException
@@ -151,7 +190,7 @@ def _parquet(path: Path, known: set[str]) -> Table:
         try:
             with parquet.ParquetFile(path, buffer_size=1 << 20, pre_buffer=False) as file:
                 yield from file.iter_batches(batch_size=256)
-        except failure as error:
+        except (failure, UnicodeError) as error:
             raise DataError(f"{path} is not a readable Parquet file ({brief(error)}).") from error
 
     def rows() -> Iterator[Row]:
@@ -162,10 +201,10 @@ def _parquet(path: Path, known: set[str]) -> Table:
     return Table(path, first.schema.names if first else [], rows, unit="row")
 
 
-READERS: dict[str, Callable[[Path, set[str]], Table]] = {
-    ".csv": lambda path, known: _delimited(open_text(path), ",", known),
-    ".tsv": lambda path, known: _delimited(open_text(path), "\t", known),
-    ".tab": lambda path, known: _delimited(open_text(path), "\t", known),
+READERS: dict[str, Callable[[Path, set[str], str | None], Table]] = {
+    ".csv": lambda path, known, encoding: _delimited(open_text(path, encoding), ",", known),
+    ".tsv": lambda path, known, encoding: _delimited(open_text(path, encoding), "\t", known),
+    ".tab": lambda path, known, encoding: _delimited(open_text(path, encoding), "\t", known),
     ".jsonl": _json,
     ".ndjson": _json,
     ".json": _json,

@@ -1,9 +1,8 @@
-"""Opening a text file, whatever its encoding and line ends."""
+"""Opening a text file: in the encoding that its byte-order mark or the user names, or else in UTF-8."""
 
 import codecs
 import gzip
 import io
-import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -20,9 +19,7 @@ _MARKS = {
     codecs.BOM_UTF16_BE: "utf-16",
     codecs.BOM_UTF8: "utf-8",
 }
-_CONTROLS = re.compile(rb"[\x01-\x08\x0e-\x19]")
 _BLOCK = 1 << 20
-_WINDOWS = "cp1252"
 
 
 @dataclass(frozen=True)
@@ -30,17 +27,11 @@ class TextFile:
     path: Path
     encoding: str
 
-    @property
-    def notes(self) -> list[str]:
-        guessed = self.encoding == _WINDOWS
-        return [f"{self.path.name} is not UTF-8; it was read as Windows-1252."] if guessed else []
-
     def pieces(self, size: int) -> Iterator[str]:
         """The text, cut after each line end (always "\\n") and wherever a line reaches `size`."""
         with io.TextIOWrapper(_open(self.path), self.encoding) as file:
             while piece := file.readline(size):
-                # Joined files have marks in the middle, fixed-width exports pad with NUL, DOS ends in Ctrl-Z.
-                yield piece.lstrip("\ufeff").rstrip("\x1a").replace("\0", "")
+                yield piece.lstrip("\ufeff").rstrip("\x1a")  # joined files have marks inside; DOS ends in ^Z
 
     def lines(self, limit: int = MAX_ROW_CHARACTERS) -> Iterator[str]:
         for number, line in enumerate(self.pieces(limit + 1), 1):
@@ -54,52 +45,38 @@ def suffix(path: Path) -> str:
     return Path(path.name.lower().removesuffix(".gz")).suffix
 
 
-def open_text(path: Path, limit: int = MAX_TEXT_BYTES) -> TextFile:
-    """Find the encoding of `path` and check that all of the file is in it."""
+def open_text(path: Path, encoding: str | None, limit: int = MAX_TEXT_BYTES) -> TextFile:
+    """Check that all of the file is text. `encoding` is for a file without a byte-order mark."""
     check_size(path, path.stat().st_size, limit)
     with _open(path) as file:
-        head = file.read(_BLOCK)
-    declared = next((name for mark, name in _MARKS.items() if head.startswith(mark)), None) or _wide(head)
-    if not declared and len(_CONTROLS.findall(head)) > len(head) / 50 + 1:
-        raise DataError(f"{path} is not a text file.")
-    line = _first_bad_line(path, declared or "utf-8", limit)
-    if line is None:
-        return TextFile(path, declared or "utf-8")
-    if not declared and _looks_western(head) and _first_bad_line(path, _WINDOWS, limit) is None:
-        return TextFile(path, _WINDOWS)
-    raise DataError(
-        f"{path}, line {line}: not valid {(declared or 'utf-8').upper()}. Save the file as UTF-8."
-    )
+        head = file.read(4)
+    marked = next((name for mark, name in _MARKS.items() if head.startswith(mark)), None)
+    encoding = marked or encoding or "utf-8"
+    if fault := _fault(path, encoding, limit):
+        raise DataError(
+            f"{path}, {fault} in {encoding.upper()}. Save the file as UTF-8, or name its encoding with "
+            "--encoding (encoding= in Python), such as cp1252, cp1250 or utf-16-le."
+        )
+    return TextFile(path, encoding)
 
 
 def _open(path: Path) -> IO[bytes]:
     return cast(IO[bytes], gzip.open(path)) if path.suffix.lower() == ".gz" else path.open("rb")
 
 
-def _wide(head: bytes) -> str | None:
-    """UTF-16 without a mark shows as zeros in every second byte."""
-    even, odd = head[::2].count(0), head[1::2].count(0)
-    if max(even, odd) > max(len(head) / 20, 10 * min(even, odd)):
-        return "utf-16-be" if even > odd else "utf-16-le"
-    return None
-
-
-def _looks_western(head: bytes) -> bool:
-    """Accents come singly among ASCII letters. Runs of high bytes mean another script, or damaged UTF-8."""
-    runs = re.findall(rb"[\x80-\xff]+", head)
-    return sum(map(len, runs)) <= 1.4 * len(runs) and not re.search(rb"\xc3[\xa0-\xbf]|\xe2\x80", head)
-
-
-def _first_bad_line(path: Path, encoding: str, limit: int) -> int | None:
-    decoder = codecs.getincrementaldecoder(encoding)()
-    line, size = 1, 0
+def _fault(path: Path, encoding: str, limit: int) -> str | None:
+    """The first place that is no text."""
+    decoder, line, size = codecs.getincrementaldecoder(encoding)(), 1, 0
     with _open(path) as file:
         try:
             while block := file.read(_BLOCK):
-                size += len(block)
-                check_size(path, size, limit)
-                line += decoder.decode(block).count("\n")
+                check_size(path, size := size + len(block), limit)
+                before, nul, _ = decoder.decode(block).partition("\0")
+                line += before.count("\n")
+                if nul:
+                    return f"line {line}: a NUL byte, which is no text"
             decoder.decode(b"", final=True)
-        except UnicodeDecodeError as error:
-            return line + error.object[: error.start].count(b"\n")
+        except UnicodeError as error:
+            line += getattr(error, "object", b"")[: getattr(error, "start", 0)].count(b"\n")
+            return f"line {line}: not valid"
     return None

@@ -5,12 +5,13 @@ from pathlib import Path
 from typing import Any
 
 from halka.errors import DataError
-from halka.tasks.data.cells import number, text
+from halka.tasks.data.cells import checked, number, text
 from halka.tasks.data.columns import find_column, label_column, text_columns
 from halka.tasks.data.folders import list_files, sample_folder
 from halka.tasks.data.labels import Classes
 from halka.tasks.data.options import ReadOptions
 from halka.tasks.data.samples import Samples, sample
+from halka.tasks.data.splits import tables_in
 from halka.tasks.data.tables import READERS, Table, read_table
 from halka.tasks.data.textfile import open_text, suffix
 
@@ -21,8 +22,7 @@ _TEXT_SUFFIXES = {".txt", ".text", ".md", ".rst", ".raw", ".tokens"}
 
 def read_texts(path: Path, options: ReadOptions, classes: Classes | None, scored: bool = False) -> Samples:
     """Each input is a tuple of one text or two. With `scored`, the labels are the scores of pairs."""
-    if path.is_dir():
-        _refuse_tables(path)
+    if path.is_dir() and not _has_tables(path, options):
         return _documents(path, options, classes is not None and options.wants_labels)
     table = read_table(path, options)
     columns = text_columns(table, options, pairs=True)
@@ -47,14 +47,15 @@ def read_texts(path: Path, options: ReadOptions, classes: Classes | None, scored
     notes = table.notes + ([f"Skipped {skipped[0]:,} rows without text."] if skipped[0] else [])
     chosen = list(stream)
     labels = None if label is None else [(value, table.place(line)) for line, _, value in chosen]
-    return Samples([texts for _, texts, _ in chosen], total, notes, labels)
+    places = [table.position(line) for line, _, _ in chosen]
+    return Samples([texts for _, texts, _ in chosen], total, notes, labels, places=places)
 
 
 def read_corpus(path: Path, options: ReadOptions, characters: int) -> Samples:
     """Blocks of running text, about `characters` in all. A table's texts are joined by blank lines."""
     notes: list[str] = []
     pieces: Callable[[], Iterator[str]]
-    if suffix(path) in READERS and not path.is_dir():
+    if _has_tables(path, options) if path.is_dir() else suffix(path) in READERS:
         table = read_table(path, options)
         [column] = text_columns(table, options, pairs=False)
         notes = table.notes
@@ -66,10 +67,8 @@ def read_corpus(path: Path, options: ReadOptions, characters: int) -> Samples:
                     yield "\n\n"
 
     else:
-        _refuse_tables(path)
         paths, notes = list_files(path, _TEXT_SUFFIXES, "text files") if path.is_dir() else ([path], [])
-        files = [open_text(each) for each in paths]
-        notes += [note for file in files for note in file.notes][:3]
+        files = [open_text(each, options.encoding) for each in paths]
 
         def pieces() -> Iterator[str]:
             for index, file in enumerate(files):
@@ -84,7 +83,7 @@ def _documents(folder: Path, options: ReadOptions, labelled: bool) -> Samples:
     """One text a file, in a folder for each class or not."""
     samples = sample_folder(folder, _TEXT_SUFFIXES, "text files", options, labelled)
     for index, path in enumerate(samples.inputs):
-        document = next(_blocks(open_text(path).pieces(_BLOCK), _DOCUMENT), "").strip()
+        document = next(_blocks(open_text(path, options.encoding).pieces(_BLOCK), _DOCUMENT), "").strip()
         if not document:
             raise DataError(f"{path} is empty. Remove it.")
         samples.inputs[index] = (document,)
@@ -92,11 +91,15 @@ def _documents(folder: Path, options: ReadOptions, labelled: bool) -> Samples:
     return samples
 
 
-def _refuse_tables(folder: Path) -> None:
-    """A folder of tables is a data set's splits, and the text beside them is its README."""
-    tables = [path for path in sorted(folder.glob("*")) if suffix(path) in READERS.keys() - {".json"}]
-    if tables:
-        raise DataError(f"{folder} is a folder of tables. Give one of them, such as {tables[0]}.")
+def _has_tables(folder: Path, options: ReadOptions) -> bool:
+    if tables_in(folder, _TEXT_SUFFIXES, options):
+        return True
+    beside = (*sorted(folder.glob("*")), *sorted(folder.glob("data/*")))
+    if table := next((path for path in beside if suffix(path) in READERS.keys() - {".json"}), None):
+        raise DataError(
+            f"{folder} is a folder of tables and of texts. Give a folder of texts alone, or {table}."
+        )
+    return False
 
 
 def _blocks(pieces: Iterator[str], size: int = _BLOCK) -> Iterator[str]:
@@ -116,7 +119,7 @@ def _text(table: Table, line: int, cell: Any) -> str:
         raise DataError(
             f"{table.place(line)}: expected text, not {value[:60]}. Choose the column with --text-column."
         )
-    return value
+    return value if value.isascii() else checked(value, table.place(line))
 
 
 def _are_numbers(cells: list[Any]) -> bool:

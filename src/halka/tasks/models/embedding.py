@@ -48,6 +48,17 @@ class Normalize(nn.Module):
         return nn.functional.normalize(x, dim=-1)
 
 
+class Truncate(nn.Module):
+    """The first values of each embedding, as Matryoshka models are used."""
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.width = width
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x[..., : self.width]
+
+
 def _dense(step: dict[str, Any]) -> nn.Module:
     layers = nn.Sequential()
     layers.add_module("linear", nn.Linear(step["in_features"], step["out_features"], step["bias"]))
@@ -58,7 +69,34 @@ def _dense(step: dict[str, Any]) -> nn.Module:
 _STEPS: dict[str, Callable[[dict[str, Any]], nn.Module]] = {
     "Dense": _dense,
     "Normalize": lambda _: Normalize(),
+    "Truncate": lambda step: Truncate(step["width"]),
 }
+_ANY = None
+_WHOLE = {"module_input_name": ["sentence_embedding"], "module_output_name": ["sentence_embedding"]}
+# For each module, the settings that are honoured or change no output, with the values for which that is so.
+# Any other setting that has a value is refused.
+_SETTINGS: dict[str, dict[str, list[Any] | None]] = {
+    "Transformer": {
+        **dict.fromkeys(("max_seq_length", "do_lower_case", "unpad_inputs"), _ANY),
+        **dict.fromkeys(("query_length", "document_length"), _ANY),  # for other calls than `encode`
+        "transformer_task": ["feature-extraction", "sequence-classification"],
+        "module_output_name": ["token_embeddings", "scores"],
+        "modality_config": [
+            {"text": {"method": "forward", "method_output_name": name}}
+            for name in ("last_hidden_state", "logits")
+        ],
+    },
+    "Pooling": dict.fromkeys(
+        [
+            *("embedding_dimension", "word_embedding_dimension", "include_prompt", "pooling_mode"),
+            *(f"pooling_mode_{flag}" for flag in _FLAGS),
+        ],
+        _ANY,
+    ),
+    "Dense": dict.fromkeys(("in_features", "out_features", "bias", "activation_function"), _ANY) | _WHOLE,
+    "Normalize": {**_WHOLE},
+}
+_OWN_MODULE = "Wrap the model in a module of your own and give package.module:function."
 
 
 class SentenceEmbedder(nn.Module):
@@ -83,31 +121,62 @@ class SentenceEmbedder(nn.Module):
 
 
 def modules_of(folder: Path) -> list[tuple[str, Path]]:
-    """The types and folders in modules.json, if it describes an embedding model."""
+    """The types and folders in modules.json. Another library's type keeps its whole name."""
     with loading(str(folder / "modules.json")):
-        listed = read_json(folder / "modules.json", [])
-        modules = [(entry["type"].rsplit(".", 1)[-1], folder / entry["path"]) for entry in listed]
-    return modules if any(kind == "Pooling" for kind, _ in modules) else []
+        listed = [(entry["type"], folder / entry["path"]) for entry in read_json(folder / "modules.json", [])]
+    return [(x.rpartition(".")[2] if x.startswith("sentence_transformers.") else x, at) for x, at in listed]
+
+
+def is_embedder(folder: Path, name: str) -> bool:
+    """False for a folder that transformers alone loads whole. Refuses what neither would answer like."""
+    modules = modules_of(folder)
+    kinds = [kind for kind, _ in modules]
+    pools = kinds[:2] == ["Transformer", "Pooling"] and set(kinds[2:]) <= {"Dense", "Normalize"}
+    if modules and not pools and not (modules == [("Transformer", folder)] and _is_cross_encoder(folder)):
+        raise ModelError(
+            f"{name} is made of {kinds}; halka loads a Transformer and Pooling, then Dense and Normalize. "
+            + _OWN_MODULE
+        )
+    for kind, path in modules:
+        for setting, value in _settings_of(kind, path).items():
+            allowed = _SETTINGS[kind].get(setting, [])
+            if value and allowed is not _ANY and value not in allowed and not _is_harmless(value):
+                raise ModelError(
+                    f"The {kind} of {name} has {setting}={value!r}, which halka cannot follow. {_OWN_MODULE}"
+                )
+    return pools
+
+
+def _is_cross_encoder(folder: Path) -> bool:
+    return _settings_of("Transformer", folder).get("transformer_task") == "sequence-classification"
+
+
+def _is_harmless(value: Any) -> bool:
+    """Arguments for a loader that say only whether code may run, which --trust decides."""
+    return isinstance(value, dict) and value.keys() == {"trust_remote_code"}
+
+
+def _settings_of(kind: str, folder: Path) -> dict[str, Any]:
+    # Old models name the Transformer's file after their family.
+    pattern = "sentence_*_config.json" if kind == "Transformer" else "config.json"
+    return next((read_json(path) for path in sorted(folder.glob(pattern))), {})
 
 
 def load(folder: Path, name: str, trust: bool) -> SentenceEmbedder:
+    """`is_embedder` has accepted the folder."""
     modules = modules_of(folder)
-    kinds = [kind for kind, _ in modules]
-    if kinds[:2] != ["Transformer", "Pooling"] or not set(kinds[2:]) <= _STEPS.keys():
-        raise ModelError(
-            f"{name} is made of {kinds}; halka loads a Transformer and Pooling, then Dense and Normalize. "
-            "Wrap the model in a module of your own and give package.module:function."
-        )
     with loading(name):
-        pooling = read_json(modules[1][1] / "config.json", {})
+        pooling = _settings_of(*modules[1])
         if not pooling.get("include_prompt", True) and text_settings(folder)["prompt"]:
             raise ModelError(f"{name} leaves its prompt out of the pooling, which halka cannot do.")
         flagged = [mode for flag, mode in _FLAGS.items() if pooling.get(f"pooling_mode_{flag}")]
         modes = pooling.get("pooling_mode") or flagged or "mean"
         encoder = hf.load(modules[0][1], name, trust, encoder_only=True)
         steps = [_step(kind, path, name) for kind, path in modules[2:]]
+        if width := _overall(folder).get("truncate_dim"):
+            steps.append({"type": "Truncate", "width": width})
         model = SentenceEmbedder(encoder, [modes] if isinstance(modes, str) else modes, steps)
-        for layer, (kind, path) in zip(model.head, modules[2:], strict=True):
+        for layer, (kind, path) in zip(model.head, modules[2:], strict=False):
             if kind == "Dense":
                 layer.load_state_dict(read_weights(path, trust))
     return model.eval()
@@ -116,21 +185,24 @@ def load(folder: Path, name: str, trust: bool) -> SentenceEmbedder:
 def _step(kind: str, folder: Path, name: str) -> dict[str, Any]:
     if kind != "Dense":
         return {"type": kind}
-    config = read_json(folder / "config.json", {})
+    config = _settings_of(kind, folder)
     activation = config.get("activation_function", "Tanh").rsplit(".", 1)[-1]
-    if activation not in _ACTIVATIONS or config.get("use_residual"):
+    if activation not in _ACTIVATIONS:
         raise ModelError(f"{name} has a kind of Dense layer that halka cannot load: {config}.")
     sizes = {side: config[side] for side in ("in_features", "out_features")}
     return {"type": kind, **sizes, "bias": config.get("bias", True), "activation": activation}
 
 
+def _overall(folder: Path) -> dict[str, Any]:
+    return read_json(folder / "config_sentence_transformers.json", {})
+
+
 def text_settings(folder: Path) -> dict[str, Any]:
     """How sentence-transformers treats a text before its tokenizer sees it."""
-    encoder = read_json(modules_of(folder)[0][1] / "sentence_bert_config.json", {})
-    overall = read_json(folder / "config_sentence_transformers.json", {})
-    prompt = (overall.get("prompts") or {}).get(overall.get("default_prompt_name"), "")
-    length = {"max_length": encoder["max_seq_length"]} if encoder.get("max_seq_length") else {}
-    return {"prompt": prompt, "lower_case": bool(encoder.get("do_lower_case")), **length}
+    encoder, overall = _settings_of(*modules_of(folder)[0]), _overall(folder)
+    prompt = (overall.get("prompts") or {}).get(overall.get("default_prompt_name")) or ""
+    lower_case = bool(encoder.get("do_lower_case"))
+    return {"prompt": prompt, "lower_case": lower_case, "max_length": encoder.get("max_seq_length")}
 
 
 def describe(model: SentenceEmbedder) -> dict[str, Any]:

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from halka.errors import ModelError, require
+from halka.errors import ModelError, require, without_paths
 from halka.tasks.models.hub import loading, needs_trust, read_json
 from halka.tasks.models.weights import check_trained, find_weights
 
@@ -21,6 +21,7 @@ _HEADS = {
     "ForImageClassification": "image-classification",
     "ForSequenceClassification": "text-classification",
 }
+MULTI_LABEL = "multi_label_classification"
 _LOCAL_KEYS = {"_name_or_path", "name_or_path", "transformers_version", "_commit_hash", "_from_model_config"}
 _LOCAL_KEYS |= {"use_pretrained_backbone"}  # building the model would download it
 
@@ -113,8 +114,9 @@ def kind_of(model: Any) -> str:
     config = model.config
     for head, kind in _HEADS.items():
         if any(head in name for name in names):
-            one_of_many = getattr(config, "problem_type", None) in (None, "single_label_classification")
-            return kind if one_of_many and config.num_labels > 1 else "generic"
+            if (problem := getattr(config, "problem_type", None)) == MULTI_LABEL:
+                return "multi-label"
+            return kind if problem != "regression" and config.num_labels > 1 else "generic"
     causal = any(name.endswith(("ForCausalLM", "LMHeadModel")) for name in names) and model.can_generate()
     return "causal-lm" if causal and model.main_input_name == "input_ids" else "generic"
 
@@ -141,7 +143,11 @@ def plain_config(config: Any) -> dict[str, Any]:
     """All settings, so that a later default cannot change them, without what names this machine."""
 
     def clean(entries: dict[str, Any]) -> dict[str, Any]:
-        return {name: value for name, value in entries.items() if name not in _LOCAL_KEYS}
+        kept = {name: value for name, value in entries.items() if name not in _LOCAL_KEYS}
+        # Training scripts leave their folders among the settings. Labels, under their numbers, are no paths.
+        return {
+            k: without_paths(v) if isinstance(v, str) and k.isidentifier() else v for k, v in kept.items()
+        }
 
     return json.loads(config.to_json_string(use_diff=False), object_hook=clean)
 

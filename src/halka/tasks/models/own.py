@@ -1,5 +1,6 @@
 """The user's own models: a function that returns one, or a file that holds one."""
 
+import hashlib
 import importlib
 import os
 import pickle
@@ -7,6 +8,7 @@ import re
 import sys
 import zipfile
 from collections.abc import Callable
+from contextlib import suppress
 from functools import reduce
 from pathlib import Path
 from types import ModuleType
@@ -16,6 +18,9 @@ import torch
 from torch import nn
 
 from halka.errors import HalkaError, ModelError, brief
+from halka.files import cache_folder, staged_file
+from halka.layers import uncompiled
+from halka.layers.surgery import check_unscripted
 from halka.tasks.models.hub import loading, needs_trust
 
 FUNCTION = re.compile(r"(?P<module>.+\.py|[\w.]{2,}|[a-z]):(?P<function>[^\W\d][\w.]*)")
@@ -33,6 +38,7 @@ _DIRECTIONS = {
     ".safetensors": f"holds weights without an architecture. {_WRITE_A_FUNCTION}",
     ".py": "is a Python file. Add the name of the function that returns the model, as in my_model:build.",
 }
+_PLACES = "functions"  # in the cache
 _PICKLES = {".pt", ".pth", ".pt2", ".bin", ".ckpt", ".pkl", ".tar"}
 
 
@@ -58,8 +64,32 @@ def call(source: str) -> tuple[nn.Module, Callable[[Any], Any] | None]:
         raise ModelError(
             f"{source} must return an nn.Module or a pair (module, preprocess), not {type(result).__name__}."
         )
+    check_unscripted(model := uncompiled(model))
     model.float().eval()
     return model, preprocess
+
+
+def without_place(source: str) -> tuple[str, str | None]:
+    """What an output folder may say of a function; and, if that lacks its file's place, the key to it.
+
+    The place stays in this user's cache, so the folder works as before here, and tells nothing elsewhere.
+    """
+    module, function = source.rsplit(":", 1)
+    file = Path(module)
+    if not module.endswith(".py") or not (file.is_absolute() or ".." in file.parts):
+        return source, None
+    key = hashlib.sha256(os.fsencode(file.resolve()) + file.read_bytes()).hexdigest()[:32]
+    with suppress(HalkaError), staged_file(cache_folder() / _PLACES / key) as scratch:
+        scratch.write_bytes(os.fsencode(file.resolve()))
+    return f"{file.name}:{function}", key
+
+
+def with_place(source: str, key: str | None) -> str:
+    """Undo `without_place`. Where the key is not known, the file is looked for in the current folder."""
+    with suppress(OSError):
+        if key and key.isalnum() and os.path.isfile(file := (cache_folder() / _PLACES / key).read_bytes()):
+            return f"{os.fsdecode(file)}:{source.rsplit(':', 1)[1]}"
+    return source
 
 
 def _check_origin(module: ModuleType, file: Path) -> None:
