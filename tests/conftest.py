@@ -3,7 +3,7 @@ import os
 import pytest
 import torch
 
-os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+import halka  # noqa: F401  (before any test imports onnxruntime, whose telemetry it turns off)
 
 
 @pytest.fixture(autouse=True)
@@ -14,3 +14,14 @@ def seeded():
 @pytest.fixture(autouse=True, scope="session")
 def own_cache(tmp_path_factory):
     os.environ["HALKA_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture
+def unmeasured(monkeypatch):
+    """For tests that look at no time, memory or chart: those take most of a tiny model's `compress`."""
+    monkeypatch.setattr("halka.report.latency.wait_until_idle", lambda: None)
+    monkeypatch.setattr("halka.report.latency._TURN_CALLS", 1)
+    monkeypatch.setattr("halka.report.html.frontier_plots", lambda report: [])
+    monkeypatch.setattr("halka.quantization.run.diagnose", lambda *_: {})
+    for runner in ("onnx.runtime.OnnxRunner", "executorch.runtime.PteRunner", "pytorch.runtime.TorchRunner"):
+        monkeypatch.setattr(f"halka.targets.{runner}.memory", lambda *_: None)

@@ -121,8 +121,8 @@ def test_each_kind_of_bad_checkpoint_is_told_apart(saved):
     refused("halka.save did not write it", mlp())
 
 
-def test_a_hub_models_own_weights_are_not_overwritten(tmp_path):
-    save_file(mlp().state_dict(), tmp_path / "model.safetensors")
+def test_other_weights_in_a_folder_are_not_overwritten(tmp_path):
+    save_file(mlp().state_dict(), tmp_path / "halka.safetensors")
     with pytest.raises(halka.HalkaError, match="not replaced"):
         halka.save(halka.quantize(mlp()), tmp_path)
 

@@ -8,32 +8,15 @@ import numpy as np
 import pytest
 import tiny_hub
 import torch
-from typer.testing import CliRunner
+from commands import refusal, run, run_json
 
 import halka
-from halka.cli import app, compress, demo, inspect, predict
+from halka.cli import demo, inspect, predict
 from halka.cli.screen import Answer
 from halka.errors import warn
 from halka.report import Report
 from halka.spec import get_target
 from halka.tasks import load_assets, task_for
-
-
-def run(*arguments, code=0):
-    result = CliRunner().invoke(app, list(map(str, arguments)), env={"COLUMNS": "80"}, catch_exceptions=False)
-    assert result.exit_code == code, result.output
-    return result
-
-
-def run_json(*arguments):
-    return json.loads(run(*arguments, "--json").stdout)
-
-
-def refusal(*arguments):
-    result = run(*arguments, code=1)
-    assert result.stdout == ""
-    assert result.stderr.count("Error: ") == 1
-    return result.stderr.partition("Error: ")[2]
 
 
 @pytest.fixture(scope="module")
@@ -74,7 +57,7 @@ def test_help_and_version_import_no_torch():
 
 def test_the_output_folder_is_complete(out):
     names = {entry.name for entry in out.iterdir()}
-    assert names >= {"model.onnx", "model.safetensors", "recipe.yaml", "report.json", "tokenizer.json"}
+    assert names >= {"model.onnx", "halka.safetensors", "recipe.yaml", "report.json", "tokenizer.json"}
     report = Report.load(out)
     assert (report.calibration_samples, report.timing.inputs["input_ids"]) == (40, [1, 16])
 
@@ -168,8 +151,8 @@ def test_the_demos_folder_works_without_its_architecture(tmp_path, monkeypatch):
 
 
 def test_a_bad_output_folder_is_refused_before_any_work(bert, texts, monkeypatch):
-    monkeypatch.setattr(compress, "compress", lambda *args, **kwargs: pytest.fail("work began"))
-    assert "already holds model.safetensors" in refusal("compress", bert, "--data", texts, "--out", bert)
+    monkeypatch.setattr("halka.api.compress.prepare_data", lambda *args, **kwargs: pytest.fail("work began"))
+    assert "already holds" in refusal("compress", bert, "--data", texts, "--out", bert)
     assert "it is a file" in refusal("compress", bert, "--data", texts, "--out", texts)
     assert "Cannot write" in refusal("compress", bert, "--data", texts, "--out", texts / "out")
 
@@ -311,3 +294,10 @@ def test_predict_prints_valid_json_or_a_refusal_whatever_the_model_returns(tmp_p
     assert found["outputs"]["output"] == [[1.5, "-Infinity", "NaN"]]
     task.model.answer = "cat"
     assert "no tensor" in refusal("predict", "model", file)
+
+
+def test_escape_codes_reach_the_terminal_as_text(tmp_path):
+    model = tiny_hub.bert(tmp_path / "bert", id2label={0: "\x1b[2Jgone", 1: "[bold]\x1b]0;title\x07"})
+    shown = run("predict", model, "a \x1b[31m film").output + refusal("predict", "no\x1b[2J", "film")
+    assert "\x1b" not in shown and "\x07" not in shown
+    assert "\\x1b[2Jgone" in shown and "[bold]" in shown

@@ -12,6 +12,7 @@ from typer.testing import CliRunner
 import halka
 from halka.cli.app import app
 from halka.errors import BudgetError, HalkaError
+from halka.report.floor import _LIMITS
 from halka.targets.gguf import LlamaCpp
 from halka.targets.onnx.decoding import greedy
 from halka.targets.onnx.runner import Runner
@@ -197,8 +198,21 @@ def test_a_recipe_stops_at_a_time_limit_and_resumes_with_a_loader_that_shuffles(
         halka.compress(folder, loader, time_limit=1e-6, **options)
     for seed in (1, 2):
         torch.manual_seed(seed)
-        halka.compress(folder, loader, time_limit="1h", **options)
-    assert len(list((tmp_path / "state").glob("solve-*"))) == 1
+        small = halka.compress(folder, loader, time_limit="1h", **options).model
+    (state,) = (tmp_path / "state").glob("solve-*")
+    solved = {name: x.clone() for name, x in small.state_dict().items()}  # it maps the state's files
+    for file in state.glob("*.safetensors"):
+        file.write_bytes(file.read_bytes()[:100])
+    again = halka.compress(folder, loader, **options).model
+    torch.testing.assert_close(again.state_dict(), solved, rtol=0, atol=0)
+
+
+def test_the_default_backs_off_to_hold_the_floor(tmp_path, no_llama, monkeypatch):
+    folder, windows = save_decoder(tmp_path / "model", num_hidden_layers=1), [torch.randint(500, (4, 32))]
+    monkeypatch.setitem(_LIMITS, "perplexity", _LIMITS["perplexity"]._replace(most=-50))  # beyond any file
+    report = halka.compress(folder, windows, eval_data=windows, target="gguf", out=tmp_path / "out").report
+    assert set(types_in(tmp_path / "out" / "model.gguf").values()) == {"F16"}
+    assert report.floor.default_misses and "fp16" in report.floor.given_up
 
 
 def test_version_1_files_still_open():

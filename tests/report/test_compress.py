@@ -64,7 +64,7 @@ def test_every_saved_file_reopens(result, tmp_path):
     assert Report.load(folder) == result.report
     assert Recipe.load(folder / "recipe.yaml") == result.recipe
     x = torch.randn(3, 64)
-    assert torch.equal(halka.load(folder / "model.safetensors", network()).eval()(x), result.model.eval()(x))
+    assert torch.equal(halka.load(folder / "halka.safetensors", network()).eval()(x), result.model.eval()(x))
 
 
 def test_the_original_is_left_as_it_was(model, result):
@@ -72,18 +72,7 @@ def test_the_original_is_left_as_it_was(model, result):
     torch.testing.assert_close(model.state_dict(), network().state_dict(), rtol=0, atol=0)
 
 
-def test_saving_replaces_an_earlier_output_and_keeps_other_files(result, tmp_path):
-    result.save(tmp_path)
-    earlier = copy.deepcopy(result.report)
-    earlier.files.append("tokenizer.json")
-    earlier.save(tmp_path / "report.json")
-    for name in ("tokenizer.json", "notes.txt"):
-        (tmp_path / name).write_text("text")
-    result.save(tmp_path)
-    assert sorted(entry.name for entry in tmp_path.iterdir()) == sorted([*result.report.files, "notes.txt"])
-
-
-@pytest.mark.parametrize("name", ["model.safetensors", "model.onnx", "recipe.yaml"])
+@pytest.mark.parametrize("name", ["halka.safetensors", "model.onnx", "recipe.yaml"])
 def test_saving_never_overwrites_a_users_own_file(result, tmp_path, name):
     (tmp_path / name).write_text("mine")
     with pytest.raises(HalkaError, match=f"already holds {name}"):

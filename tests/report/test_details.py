@@ -162,7 +162,7 @@ def test_the_lines_convert_8_bit_inputs_and_outputs(tmp_path, monkeypatch):
 
 
 def changes(task, batch, *pairs):
-    found = Changes(task)
+    found = Changes(task, include_samples=True)
     for new, old in pairs:
         found.add(to_batch(task.model, batch), {"logits": new}, {"logits": old})
     return found.result()

@@ -181,3 +181,14 @@ def test_predict_takes_a_batch_or_arguments_and_answers_like_the_model(like):
 def test_a_metric_that_returns_no_number_is_refused():
     with pytest.raises(DataError, match="must return one number"):
         user_score(lambda predict, data: {"f1": 1}, [], dict, nn.Identity(), ZERO)
+
+
+@pytest.mark.parametrize("kind", ["multi-label", "generic"])
+def test_many_labels_agree_by_each_ones_decision(kind):
+    reference, label = torch.randn(30, 5), torch.randint(2, (30, 5)).float()
+    output = reference - 0.5  # the same top answer
+    agreement = tally_of(kind, output, reference, label).result().agreement
+    assert agreement["decisions"] == pytest.approx(
+        100 * float(((output > 0) == (reference > 0)).float().mean())
+    )
+    assert agreement["decisions"] < 95 and "top1" not in agreement

@@ -21,16 +21,8 @@ from halka.targets.pytorch import runtime
 from halka.targets.runtime import OTHER, Extent
 from halka.targets.runtimes import RUNTIMES
 
+pytestmark = pytest.mark.usefixtures("unmeasured")
 memory = runtime.TorchRunner.memory
-
-
-@pytest.fixture(autouse=True)
-def quick(monkeypatch):
-    monkeypatch.setattr("halka.report.latency.wait_until_idle", lambda: None)
-    monkeypatch.setattr("halka.report.latency._TURN_CALLS", 1)
-    monkeypatch.setattr("halka.report.html.frontier_plots", lambda report: [])
-    monkeypatch.setattr("halka.quantization.run.diagnose", lambda *_: {})  # whose charts are slow to draw
-    monkeypatch.setattr(runtime.TorchRunner, "memory", lambda *_: None)
 
 
 def command(*arguments, code=0):
@@ -44,7 +36,7 @@ def test_the_checkpoint_is_the_file_and_needs_no_graph(tmp_path, monkeypatch):
     model, data = mlp(), batches(16, 64)
     result = halka.compress(model, data[:3], eval_data=data[3:], target="torch", batch_size=5)
     result.save(tmp_path / "out")
-    report, file = result.report, tmp_path / "out" / "model.safetensors"
+    report, file = result.report, tmp_path / "out" / "halka.safetensors"
     halka.save(model, tmp_path / "float.safetensors")
     assert report.original.bytes == (tmp_path / "float.safetensors").stat().st_size
     assert report.compressed.bytes == file.stat().st_size < report.original.bytes / 2
@@ -115,7 +107,7 @@ def test_the_commands_rebuild_a_hub_model(tmp_path, monkeypatch):
     texts.write_text("\n".join(["text", *tiny_hub.sentences(12)]))
     report = command("compress", bert, "--data", texts, "--seq-len", 8, "--target", "torch", "--out", out)
     assert 0 < command("evaluate", out, "--data", texts, "--against", bert)["agreement"]["kl"] < 0.01
-    rows = command("bench", bert, out / "model.safetensors", "--seq-len", 8)["models"]
+    rows = command("bench", bert, out / "halka.safetensors", "--seq-len", 8)["models"]
     assert [row["bytes"] for row in rows] == [report[side]["bytes"] for side in ("original", "compressed")]
     assert command("inspect", out)["layers"] == report["layers"]
     monkeypatch.chdir(out)

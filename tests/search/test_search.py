@@ -1,6 +1,7 @@
 """Whole searches on a small trained network. Limits are on size, which a busy machine does not change."""
 
 import json
+import signal
 from functools import cache
 
 import numpy as np
@@ -40,7 +41,7 @@ def network():
 
 
 @pytest.fixture(autouse=True)
-def short_ladder(monkeypatch):
+def short_ladder(monkeypatch, unmeasured):
     monkeypatch.setattr("halka.search.walk.MOST_RUNGS", 3)
 
 
@@ -176,13 +177,14 @@ def command(tmp_path, monkeypatch):
     return lambda *flags: CliRunner().invoke(app, [*start, *flags], catch_exceptions=False)
 
 
-def test_ctrl_c_saves_the_best_so_far_and_a_rerun_goes_on(command, tmp_path, monkeypatch):
+def test_sigterm_saves_the_best_so_far_and_a_rerun_goes_on_from_what_is_whole(command, tmp_path, monkeypatch):
     built, quantize = [], build.Builder.quantize
 
     def interrupted(self, model, plan):
         built.append(plan)
         if len(built) == 2:
-            raise KeyboardInterrupt
+            assert callable(signal.getsignal(signal.SIGTERM))  # or the tests would end here
+            signal.raise_signal(signal.SIGTERM)
         return quantize(self, model, plan)
 
     monkeypatch.setattr(build.Builder, "quantize", interrupted)
@@ -197,14 +199,17 @@ def test_ctrl_c_saves_the_best_so_far_and_a_rerun_goes_on(command, tmp_path, mon
     )
     assert (tmp_path / "out" / "model.onnx").stat().st_size == before["rungs"][1]["bytes"]
     monkeypatch.setattr(build.Builder, "int8", lambda self: pytest.fail("it began again"))
+    damaged = max((tmp_path / "out" / ".search").rglob("halka.safetensors"))
+    damaged.write_bytes(damaged.read_bytes()[:1000])
     second = command(*flags)
     after = json.loads(second.stdout)["search"]
-    assert (second.exit_code, after["ended"], after["rungs"][:2], len(built)) == (
+    assert (second.exit_code, after["ended"], after["rungs"][0], len(built)) == (
         0,
         "finished",
-        before["rungs"],
-        3,
+        before["rungs"][0],
+        4,
     )
+    assert after["rungs"][1]["bytes"] == before["rungs"][1]["bytes"]
     assert not (tmp_path / "out" / ".search").exists()
 
 

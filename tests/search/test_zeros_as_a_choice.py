@@ -68,7 +68,7 @@ def test_a_size_is_met_with_zeros_and_the_recipe_gives_the_same_model(monkeypatc
     found = halka.compress(model, data[:8], max_size="13kB", **options)
     found.save(tmp_path / "out")
     rung = found.report.search.rungs[found.report.search.chosen]
-    assert rung.bytes == (tmp_path / "out" / "model.safetensors").stat().st_size <= 13_000
+    assert rung.bytes == (tmp_path / "out" / "halka.safetensors").stat().st_size <= 13_000
     assert rung.predicted_bytes == pytest.approx(rung.bytes, rel=0.08)
     zeros = {name: x for step in found.recipe.steps if step.prune for name, x in step.prune.zeros.items()}
     layers = {layer.name: layer.sparsity for layer in found.report.layers}

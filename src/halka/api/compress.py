@@ -1,57 +1,48 @@
 """`compress`: a model in; an exported file out, measured beside the original."""
 
 import os
-import shutil
-import tempfile
 import time
-import weakref
 from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
 import torch
 from torch import nn
 
+from halka import processes
 from halka.api.gguf import GgufBudget, compress_to_gguf, gguf_plan
-from halka.api.models import check_counts
+from halka.api.models import check_counts, long_work
 from halka.api.training import checkpoint_folder
 from halka.calibration import Forward
+from halka.checkpoint import guard_save_pretrained
 from halka.deadline import start_time
 from halka.decoders import Decoder
 from halka.errors import BudgetError, DataError, HalkaError, ModelError, RecipeError, warn
+from halka.files import claimed
 from halka.graph import selector_strings
 from halka.kernels import unannounced
 from halka.layers import ledger_of
 from halka.pipeline import check_recipe, run_recipe
 from halka.pipeline.data import is_path, prepare_data, usual_length
 from halka.pipeline.language import takes_blocks
+from halka.pipeline.output import Output, output_in, publish
 from halka.pipeline.run import checked_device
 from halka.progress import say, stage
 from halka.report import Report
 from halka.report.device import Forecast, Profile
 from halka.report.finish import finish
-from halka.report.folder import publish
 from halka.report.setting import Candidate, Setting
-from halka.report.terminal import shortfalls
-from halka.search import draw_for, search
+from halka.report.terminal import floor_missed, shortfalls
+from halka.scratch import Scratch, scratch_folder, writing_in
+from halka.search import draw_for, hold_floor, search
 from halka.spec import Budget, Recipe, get_target, validated
 from halka.targets.runtime import Extent
 from halka.targets.runtimes import RUNTIMES
 from halka.tasks import ReadOptions, Task, load_task, task_for
 from halka.tasks.metrics import Metric
 from halka.training import Lessons, frozen
-
-
-class _Finished:
-    """A temporary folder that is removed with the last `Result` that refers to it."""
-
-    def __init__(self) -> None:
-        self.path = Path(tempfile.mkdtemp(prefix="halka-"))
-        self.remove = weakref.finalize(self, shutil.rmtree, self.path, ignore_errors=True)
-
-    def __deepcopy__(self, memo: object) -> "_Finished":
-        return self
 
 
 @dataclass(eq=False, repr=False)
@@ -61,16 +52,18 @@ class Result:
     model: nn.Module
     recipe: Recipe
     report: Report
-    _files: _Finished
+    _files: Scratch  # removed with the last `Result` that refers to it
 
     def save(self, folder: str | os.PathLike[str]) -> None:
         """Write the file that was measured, the checkpoint, the recipe, the report and any preprocessor."""
-        publish(self._files.path, folder)
+        with output_in(folder, self.report.target) as output:
+            publish(self._files.path, output.folder)
 
     def __repr__(self) -> str:
         return str(self.report)
 
 
+@long_work()
 def compress(
     model: nn.Module | str | os.PathLike[str],
     data: Any = None,
@@ -104,6 +97,9 @@ def compress(
     pair_column: str | None = None,
     image_column: str | None = None,
     label_column: str | None = None,
+    encoding: str | None = None,
+    out: str | os.PathLike[str] | None = None,
+    include_samples: bool = False,
 ) -> Result:
     """Compress `model` by `recipe` or to a budget, export it, and measure the file beside the original's.
 
@@ -119,7 +115,8 @@ def compress(
             batch, or the model's own arguments, and returns what the model returns.
         target: "onnx"; "executorch" for a phone; "torch" for a checkpoint that runs on halka's kernels; or
             "gguf" for a language model that is to run in llama.cpp.
-        recipe: A name, a YAML file or a `Recipe`. By default, the target's safe recipe.
+        recipe: A name, a YAML file or a `Recipe`. By default int8, or q8_0 for GGUF, backed off as far
+            as the floor on quality needs.
         max_drop: The most points of accuracy, percent of perplexity or units of `metric` to lose.
         min_agreement: The least percentage of answers that equal the original's. It needs no labels.
         max_size: The file's most bytes, or a size such as "40MB".
@@ -140,6 +137,9 @@ def compress(
         checkpoint: A folder in which a search, training or a GGUF run is saved, and from which it resumes.
         trust: Allow remote code, and files that can unpickle.
         text_column, pair_column, image_column, label_column: The columns to read from a table.
+        encoding: That of text files without a byte-order mark, such as "cp1250". By default UTF-8.
+        out: A folder to write the result to. It is checked before the work starts, and a run resumes there.
+        include_samples: Let the report show the texts and images whose answers changed.
     """
     started, rules, runtime = start_time(), get_target(target), RUNTIMES.get(target)
     gguf = runtime is None
@@ -183,12 +183,30 @@ def compress(
         pair_column=pair_column,
         image_column=image_column,
         label_column=label_column,
+        encoding=encoding,
     )
 
+    by_default = recipe is None and budget is None
+
     with ExitStack() as stack, ExitStack() as on_failure:
-        finished = _Finished()
+        output, writes = None, not processes.rank()  # the first process writes for all
+        if out is not None and writes:
+            output = stack.enter_context(output_in(out, target, may_miss=bool(budget and runtime)))
+        if resumed and writes and not (output and resumed.resolve() == output.folder.resolve()):
+            stack.enter_context(claimed(resumed))
+            stack.enter_context(writing_in(resumed))
+        elif output and not resumed and (budget or gguf):
+            resumed = output.state()
+        finished = Scratch()
         on_failure.callback(finished.remove)
         folder = finished.path
+
+        def opened(task: Task) -> None:
+            if output:  # only now are the names of all files known
+                with scratch_folder() as assets:
+                    task.save_assets(assets)
+                    output.check([entry.name for entry in assets.iterdir()])
+
         if not (runtime and runtime.eager):
             stack.enter_context(unannounced())
         if runtime is None:
@@ -208,11 +226,13 @@ def compress(
                 threads=threads,
                 state=resumed,
                 trust=trust,
+                holds_floor=recipe is None and not (budget and budget.max_size),
+                opened=opened,
             )
             on_failure.pop_all()
-            return _result(small, report, finished)
-        task = _open(_checked(model), trust)
-        scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="halka-")))
+            return _result(small, report, finished, output)
+        opened(task := _open(_checked(model), trust))
+        scratch = stack.enter_context(scratch_folder())
         original_file, file = (home / runtime.file_name for home in (scratch, folder))
 
         reading, draw = time.perf_counter(), draw_for(task, samples) if budget else plan.draw
@@ -237,7 +257,7 @@ def compress(
         # A free batch costs a transformer's file speed and memory, and a phone reads one text at a time.
         single = (standard and task.modality == "text") or max_memory is not None
         extent = Extent(batch_size or (1 if single else None), seq_len)
-        timing = threads, *shape, standard, extent, forecast
+        timing = threads, *shape, standard, extent, forecast, include_samples
         setting = Setting(task, prepared, runtime, original_file, metric, forward, *timing)
         if budget:
             chosen = {"layers": layers, "skip": skip}
@@ -256,7 +276,12 @@ def compress(
         else:
             lessons = Lessons(prepared.training, checkpoint=resumed)
             how = {"target": target, "layers": layers, "skip": skip, "device": place, "seed": seed}
-            candidate = _follow(plan, setting, file, seconds, lessons=lessons, **how)
+            build = partial(_follow, setting, file, how | {"lessons": lessons})
+            _check_original(plan, setting)
+            candidate = hold_floor(setting, build(plan), build) if by_default else build(plan)
+            candidate.seconds += seconds
+            for note in candidate.notes:
+                warn(note)
         try:
             report = finish(setting, candidate, folder)
         except KeyboardInterrupt:
@@ -265,39 +290,51 @@ def compress(
             say("The search has ended, and its result is being saved. Ctrl-C again gives that up.")
             report = finish(setting, candidate, folder)
         on_failure.pop_all()
-    return _result(candidate.model, report, finished)
+        return _result(candidate.model, report, finished, output)
 
 
-def _result(model: nn.Module, report: Report, files: _Finished) -> Result:
-    result = Result(model, Recipe.load(ledger_of(model).recipe or {}), report, files)
-    if report.search and not report.search.met:
-        error = BudgetError(" ".join(report.search.statements))
+def _result(model: nn.Module, report: Report, files: Scratch, output: Output | None) -> Result:
+    search = report.search
+    result = Result(guard_save_pretrained(model), Recipe.load(ledger_of(model).recipe or {}), report, files)
+    if output:
+        output.deliver(files.path, missed_budget=bool(search and not search.met))
+        output.clear_state(keep_work=bool(search and search.ended != "finished"))
+    if search and not search.met:
+        error = BudgetError(" ".join(search.statements))
         error.nearest = result
         raise error
-    stopped = report.search.statements[-1:] if report.search and report.search.ended != "finished" else []
-    for line in (*shortfalls(report), *stopped):
+    stopped = search.statements[-1:] if search and search.ended != "finished" else []
+    for line in (*floor_missed(report), *shortfalls(report), *stopped):
         warn(line)
     return result
 
 
-def _follow(recipe: Recipe, setting: Setting, file: Path, seconds: float, **how: Any) -> Candidate:
-    """Run a recipe. `seconds` have gone into reading the data."""
-    if any(step.quantize and takes_blocks(step.quantize, get_target(how["target"])) for step in recipe.steps):
+def _check_original(recipe: Recipe, setting: Setting) -> None:
+    """A model that the recipe cannot take, or that cannot be exported, is refused at once."""
+    if any(step.quantize and takes_blocks(step.quantize, setting.runtime.target) for step in recipe.steps):
         Decoder(setting.task.model)  # refuses other architectures
-    setting.export_original()  # first, so that a model which cannot be exported is refused at once
+    setting.export_original()
+
+
+def _follow(setting: Setting, file: Path, how: dict[str, Any], recipe: Recipe) -> Candidate:
+    """Run a recipe, and export and evaluate its result."""
     started, example = time.perf_counter(), setting.example
     small = run_recipe(
         setting.task.model, setting.data.calibration, recipe, forward=setting.forward, example=example, **how
     )
+    for earlier in file.parent.glob(f"{file.name}*"):  # of a file that missed the floor
+        earlier.unlink()
     with stage("Exporting"):
         exported = setting.export(small, file)
-    for note in exported.notes:
-        warn(note)
-    seconds += time.perf_counter() - started
+    seconds = time.perf_counter() - started
     candidate = Candidate(small, exported.error, exported.operators, None, [], exported.notes, seconds)
     if setting.evaluation:
         outcome = setting.evaluation.measure(setting.open(file))
-        candidate.quality, candidate.changed = outcome.quality, outcome.changed
+        candidate.quality, candidate.changed, candidate.misses = (
+            outcome.quality,
+            outcome.changed,
+            outcome.misses,
+        )
         candidate.notes = [*exported.notes, *outcome.notes]
     return candidate
 

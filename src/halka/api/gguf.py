@@ -1,9 +1,11 @@
 """`compress` for the target gguf."""
 
-import tempfile
 import time
+from bisect import bisect_right
+from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import replace
+from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +14,7 @@ from pydantic import model_validator
 from torch import nn
 
 from halka.calibration import Forward
+from halka.checkpoint import CHECKPOINT
 from halka.deadline import OutOfTime, start_time, within
 from halka.decoders import Decoder
 from halka.errors import BudgetError, ModelError, RecipeError, warn
@@ -20,17 +23,19 @@ from halka.pipeline import run_recipe
 from halka.pipeline.data import default_samples, prepare_data
 from halka.pipeline.language import types_within
 from halka.pipeline.run import record_recipe, restricted
-from halka.progress import announce, stage
-from halka.quantization.decoder.choose import as_step
+from halka.progress import announce, say, stage
+from halka.quantization.decoder.choose import Damages, Types, as_step
 from halka.quantization.decoder.run import Solver, windows_of
 from halka.report import Report
 from halka.report.generation import of_one_length
 from halka.report.gguf import Solution, finish_gguf
+from halka.report.schema import Floor
 from halka.report.setting import HELD_OUT
+from halka.scratch import scratch_folder
 from halka.spec import Budget, QuantizeStep, Recipe
 from halka.targets.gguf import HOW_TO_INSTALL, LlamaCpp, check_decoder, vocabulary_of
 from halka.targets.gguf.divergence import SHORTEST
-from halka.tasks import ReadOptions, describe
+from halka.tasks import ReadOptions, Task, describe
 from halka.tasks.decoders import open_decoder
 from halka.tasks.processors import Tokenizer
 from halka.tasks.reading import WINDOW
@@ -76,8 +81,13 @@ def compress_to_gguf(
     threads: int,
     state: Path | None,
     trust: bool,
+    holds_floor: bool,
+    opened: Callable[[Task], None],
 ) -> tuple[nn.Module, Report]:
-    """Fill `folder`. The model is only loaded whole if steps before the last one need that."""
+    """Fill `folder`. The model is only loaded whole if steps before the last one need that.
+
+    `opened` is called before the work starts.
+    """
     started = start_time()
     with stage("Opening the model"):
         task, original = open_decoder(source, trust, device, whole=len(plan.steps) > 1 or forward is not None)
@@ -91,13 +101,12 @@ def compress_to_gguf(
     tokenizer = task.processor.tokenizer
     vocabulary = vocabulary_of(tokenizer, original)
     plan = restricted(plan, task.model, layers, skip)
+    opened(task)
     if LlamaCpp.find() is None:
         announce(f"llama.cpp was not found, so the file will not be verified or timed. {HOW_TO_INSTALL}")
 
     with ExitStack() as stack:
-        scratch = Path(
-            stack.enter_context(tempfile.TemporaryDirectory(prefix="halka-", ignore_cleanup_errors=True))
-        )
+        scratch = stack.enter_context(scratch_folder())
         # A loader that shuffles must give a rerun the same batches, or nothing would resume.
         stack.enter_context(torch.random.fork_rng(devices=[]))
         torch.manual_seed(options.seed)
@@ -140,21 +149,39 @@ def compress_to_gguf(
                 f"The time limit came before the last block. {again}Fewer samples take less time."
             ) from None
         last = as_step(decoder, types, step) if limit else plan.to_dict()["steps"][-1]["quantize"]
-        done = Recipe.load(plan.to_dict() | {"steps": [{"quantize": last}]})
-        record_recipe(
-            model, done, ledger_of(decoder.model), ledger_of(decoder.model).origin or describe(task.model)
-        )
-        solution = Solution(
-            task,
-            original,
-            tokenizer,
-            vocabulary,
-            solver,
-            types,
-            model,
-            limit or None,
-            time.monotonic() - started,
-        )
         notes = [*prepared.notes, *[HELD_OUT] * held_out]
-        with torch.no_grad():
-            return model, finish_gguf(solution, windows, held_out, notes, threads, folder, scratch)
+
+        def finish(step: dict[str, Any], backed_off: Floor | None = None) -> Report:
+            done, earlier = (
+                Recipe.load(plan.to_dict() | {"steps": [{"quantize": step}]}),
+                ledger_of(decoder.model),
+            )
+            record_recipe(model, done, earlier, earlier.origin or describe(task.model))
+            seconds = time.monotonic() - started
+            solution = Solution(
+                task, original, tokenizer, vocabulary, solver, types, model, limit or None, seconds
+            )
+            with torch.no_grad():
+                return finish_gguf(solution, windows, held_out, notes, threads, folder, scratch, backed_off)
+
+        report, rounded = finish(last), types
+        missed = report.floor.misses if report.floor else []
+        while holds_floor and types and report.floor and report.floor.misses:
+            say(f"{report.floor.misses[0].capitalize()}. Backing off.")
+            model = solver.solve(types := _least_damaged(types, solver.damages))
+            spared = [decoder.paths[name] for name in rounded if name not in types]
+            in_float = (
+                {"overrides": [{"layers": spared, "weights": "fp16"}]} if types else {"weights": "fp16"}
+            )
+            (folder / CHECKPOINT).unlink()
+            given_up = f"{len(spared)} of {len(rounded)} layers keep fp16 weights"
+            report = finish(last | in_float, Floor(misses=[], default_misses=missed, given_up=given_up))
+        return model, report
+
+
+def _least_damaged(types: Types, damages: Damages) -> Types:
+    """The layers that do the last tenth of the damage, up to three quarters of all. None without data."""
+    order = sorted(types, key=lambda name: damages[name][types[name]]) if damages else []
+    sums = list(accumulate(damages[name][types[name]] for name in order))
+    count = min(bisect_right(sums, sums[-1] / 10), 3 * len(order) // 4) if sums else 0
+    return {name: types[name] for name in order[:count]}

@@ -1,18 +1,30 @@
 """Saving, loading and exporting."""
 
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from torch import nn
 
 from halka.calibration import Forward, to_batch
-from halka.checkpoint import load_checkpoint, read_plan, save_checkpoint
+from halka.checkpoint import (
+    CHECKPOINT,
+    HUB_WEIGHTS,
+    checkpoint_in,
+    guard_save_pretrained,
+    load_checkpoint,
+    read_plan,
+    save_checkpoint,
+)
+from halka.deadline import interruptible
 from halka.decoders import Decoder
 from halka.errors import CheckpointError, ExportError, ModelError, RecipeError, warn
 from halka.kernels import unannounced
+from halka.layers.surgery import check_unscripted
 from halka.quantization.decoder.run import windows_of
-from halka.report.folder import CHECKPOINT
+from halka.scratch import temporary_folder, writing_in
 from halka.targets.executorch.export import export_pte
 from halka.targets.gguf.export import export_gguf
 from halka.targets.info import ExportInfo
@@ -23,15 +35,21 @@ from halka.tasks.processors import load_tokenizer
 from halka.training import frozen
 
 
-def _checkpoint_path(path: str | os.PathLike[str]) -> Path:
-    """A folder, or a path with no suffix, stands for the checkpoint in it."""
-    path = Path(path)
-    return path / CHECKPOINT if path.is_dir() or not (path.suffix or path.is_file()) else path
+@contextmanager
+def long_work() -> Iterator[None]:
+    """What every public call that takes a while runs in."""
+    with interruptible(), writing_in(temporary_folder()):
+        yield
+
+
+def _names_a_folder(path: Path) -> bool:
+    return path.is_dir() or not (path.suffix or path.is_file())
 
 
 def check_module(model: object) -> None:
     if not isinstance(model, nn.Module):
         raise ModelError(f"Expected a torch.nn.Module, got {type(model).__name__}.")
+    check_unscripted(model)
 
 
 def check_counts(**counts: Any) -> None:
@@ -41,9 +59,14 @@ def check_counts(**counts: Any) -> None:
 
 
 def save(model: nn.Module, path: str | os.PathLike[str]) -> None:
-    """Write a checkpoint, atomically: to a .safetensors file, or to model.safetensors in a folder."""
+    """Write a checkpoint, atomically: to a .safetensors file, or to halka.safetensors in a folder."""
     check_module(model)
-    file = _checkpoint_path(path)
+    file = Path(path, CHECKPOINT) if _names_a_folder(Path(path)) else Path(path)
+    if file.name in HUB_WEIGHTS and file.with_name("config.json").exists():
+        raise CheckpointError(
+            f"Beside a config.json, transformers would open {file} as a model with random weights. "
+            "Give the folder, or another name."
+        )
     if file != Path(path) and file.exists():
         try:
             read_plan(file)
@@ -51,7 +74,8 @@ def save(model: nn.Module, path: str | os.PathLike[str]) -> None:
             raise CheckpointError(
                 f"{file} is not a halka checkpoint, so it is not replaced. Use another folder."
             ) from None
-    save_checkpoint(frozen(model), file, describe(model))
+    model = frozen(model)
+    save_checkpoint(model, file, describe(model))
 
 
 def load(path: str | os.PathLike[str], model: nn.Module | None = None, *, trust: bool = False) -> nn.Module:
@@ -62,7 +86,7 @@ def load(path: str | os.PathLike[str], model: nn.Module | None = None, *, trust:
             Face or timm model needs none.
         trust: let the checkpoint name an architecture whose code is not part of those libraries.
     """
-    file = _checkpoint_path(path)
+    file = checkpoint_in(Path(path)) if _names_a_folder(Path(path)) else Path(path)
     if model is None:
         plan = read_plan(file)
         origin = plan.get("ledger", {}).get("origin")
@@ -74,7 +98,7 @@ def load(path: str | os.PathLike[str], model: nn.Module | None = None, *, trust:
         model = rebuild(origin, trust=trust)
         if hasattr(model, "config") and (file.parent / "tokenizer.json").is_file():
             model.config.name_or_path = str(file.parent.resolve())  # type: ignore[union-attr]
-    return load_checkpoint(file, model)
+    return guard_save_pretrained(load_checkpoint(file, model))
 
 
 def export(
@@ -110,7 +134,7 @@ def export(
         raise ExportError("max_batch and max_length are for .pte files. The others take any size.")
     if suffix == ".pte" and cache:
         raise ExportError("A .pte file has no key-value cache. For one, export to .gguf or .onnx.")
-    with unannounced():
+    with long_work(), unannounced():
         model = frozen(model)
         if suffix == ".gguf":
             info = _export_decoder(model, path, example, forward, tokenizer)

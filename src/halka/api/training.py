@@ -9,17 +9,20 @@ from typing import Any, Literal
 import torch
 from torch import nn
 
-from halka.api.models import check_module
+from halka.api.models import check_module, long_work
 from halka.api.transforms import finish
 from halka.calibration import Forward
+from halka.checkpoint import guard_save_pretrained
 from halka.errors import RecipeError
 from halka.graph import selector_strings
+from halka.layers import uncompiled
 from halka.pipeline.run import Selectors, run_recipe
 from halka.progress import showing_on_stderr
 from halka.spec import Recipe
 from halka.training import Lessons, Loss, freeze_model, trainable_copy
 
 
+@long_work()
 def finetune(
     model: nn.Module,
     data: Any,
@@ -88,7 +91,9 @@ def finetune(
         "skip": selector_strings(model, skip),
     }
     recipe = Recipe.load({"steps": [{"finetune": {k: v for k, v in options.items() if v is not None}}]})
-    lessons = Lessons(None, teacher, loss if callable(loss) else None, checkpoint_folder(checkpoint))
+    lessons = Lessons(
+        None, uncompiled(teacher), loss if callable(loss) else None, checkpoint_folder(checkpoint)
+    )
     with showing_on_stderr() if progress else nullcontext():
         result = run_recipe(
             model,
@@ -116,10 +121,11 @@ def make_trainable(model: nn.Module, *, layers: Selectors = None, skip: Selector
     """
     check_module(model)
     with torch.inference_mode(False):
-        return trainable_copy(model, selector_strings(model, layers), selector_strings(model, skip) or [])
+        copy = trainable_copy(model, selector_strings(model, layers), selector_strings(model, skip) or [])
+    return guard_save_pretrained(copy, trainable=True)
 
 
 def freeze(model: nn.Module) -> nn.Module:
     """Return a packed copy of a trainable model, in eval mode, with exactly the codes that it uses."""
     check_module(model)
-    return freeze_model(model)
+    return guard_save_pretrained(freeze_model(model))

@@ -7,9 +7,12 @@ from typing import Any, Literal
 import torch
 from torch import nn
 
+from halka.api.models import long_work
 from halka.calibration import Forward
+from halka.checkpoint import guard_save_pretrained
 from halka.errors import RecipeError, warn
-from halka.layers import by_reason, ledger_of, name_some
+from halka.layers import by_reason, ledger_of, name_some, uncompiled
+from halka.layers.functions import rebind_functions
 from halka.layers.ledger import NOT_SELECTED
 from halka.numerics import Calibration, Format
 from halka.pipeline.run import Selectors, run_recipe
@@ -17,6 +20,7 @@ from halka.spec import PruneStep, QuantizeStep, Recipe, validated
 from halka.spec.recipe import Method
 
 
+@long_work()
 def quantize(
     model: nn.Module,
     data: Any = None,
@@ -96,6 +100,7 @@ def quantize(
     return finish(model, result, inplace)
 
 
+@long_work()
 def prune(
     model: nn.Module,
     data: Any = None,
@@ -153,7 +158,7 @@ def prune(
 
 def finish(model: nn.Module, result: nn.Module, inplace: bool) -> nn.Module:
     """Say what is new in the result's ledger, and move the result into `model` if asked to."""
-    before, after = ledger_of(model), ledger_of(result)
+    before, after = ledger_of(model := uncompiled(model)), ledger_of(result)
     tables = {
         "Left in float": (before.left_in_float, after.left_in_float),
         "Not pruned": (before.frozen, after.frozen),
@@ -165,8 +170,9 @@ def finish(model: nn.Module, result: nn.Module, inplace: bool) -> nn.Module:
     for note in after.notes[len(before.notes) :]:
         warn(note)
     if not inplace:
-        return result
+        return guard_save_pretrained(result)
     vars(model).clear()
     vars(model).update(vars(result))
     model.__class__ = type(result)
-    return model
+    rebind_functions(model, {id(result): model})
+    return guard_save_pretrained(model)

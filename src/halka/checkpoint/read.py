@@ -3,6 +3,7 @@
 import json
 import math
 import os
+import re
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +12,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file
 from torch import Tensor, nn
 
-from halka.checkpoint.write import METADATA_KEY, VERSION, named_tensors
+from halka.checkpoint.write import CHECKPOINT, METADATA_KEY, VERSION, named_tensors
 from halka.errors import CheckpointError, HalkaError, brief
 from halka.graph import Interface, StaticModel
 from halka.layers import (
@@ -22,6 +23,7 @@ from halka.layers import (
     apply_edit,
     attach_ledger,
     compress_layer,
+    hooked,
     ledger_of,
     make_plain,
     name_some,
@@ -33,20 +35,30 @@ from halka.layers import (
 from halka.numerics import CompressedTensor, Format, Grid
 from halka.numerics.blocks import BLOCK_TYPES
 
+# In a path or an address: the wrapper of `torch.compile`, which halka takes off and some checkpoints name.
+_COMPILED = re.compile(r"[./]_orig_mod\b|\b_orig_mod\b[./]?")
+
 
 class _Mismatch(Exception):
     """The model is not the architecture that was saved."""
 
 
+def checkpoint_in(folder: Path) -> Path:
+    """Folders of version 1 have it under transformers' name."""
+    older = folder / "model.safetensors"
+    return older if older.is_file() and not (folder / CHECKPOINT).is_file() else folder / CHECKPOINT
+
+
 def read_plan(path: str | os.PathLike[str]) -> dict[str, Any]:
     if not Path(path).is_file():
-        raise CheckpointError(f"There is no checkpoint at {path}.")
+        beside = f" Its folder has one, {CHECKPOINT}." * (Path(path).parent / CHECKPOINT).is_file()
+        raise CheckpointError(f"There is no checkpoint at {path}.{beside}")
     try:
         with safe_open(path, "pt") as file:
             text = (file.metadata() or {}).get(METADATA_KEY)
         if text is None:
             raise CheckpointError(f"{path} is a safetensors file, but halka.save did not write it.")
-        plan = json.loads(text)
+        plan = json.loads(_COMPILED.sub("", text))
         newer = plan["version"] > VERSION
     except (SafetensorError, OSError, ValueError, LookupError, TypeError) as error:
         raise CheckpointError(
@@ -64,7 +76,7 @@ def load_checkpoint(path: str | os.PathLike[str], architecture: nn.Module) -> nn
     """The saved model, built on a copy of `architecture`, on the CPU. That may be pruned part of the way."""
     plan = read_plan(path)
     # Copies, so that the model does not depend on a mapped file that may later be rewritten.
-    tensors = {name: tensor.clone() for name, tensor in load_file(path).items()}
+    tensors = {_COMPILED.sub("", name): tensor.clone() for name, tensor in load_file(path).items()}
     model = unpack_sparse(working_copy(architecture).cpu())[0]
     try:
         tensors |= {name: tensors[first] for name, first in plan["ties"].items()}
@@ -142,7 +154,9 @@ def _recapture(
     model: nn.Module, graph: dict[str, Any], quantizers: dict[str, ActivationQuantizer]
 ) -> StaticModel:
     try:
-        static = StaticModel(model, Interface(graph["tensors"], graph["constants"])).lift()
+        # A graph that was saved without its gains was traced through its model's hooks.
+        marked = "gains" in graph or not hooked(model)
+        static = StaticModel(model, Interface(graph["tensors"], graph["constants"]), marked).lift()
     except Exception as error:
         raise _Mismatch(f"it cannot be captured on the saved inputs ({brief(error)})") from error
     known = {node.meta["address"] for node in static.captured_graph.nodes}
@@ -150,7 +164,7 @@ def _recapture(
         if address not in known and not address.startswith("output:"):
             raise _Mismatch(f"its graph has no operator at '{address}'")
         static.edge_quantizers[address] = quantizers[path]
-    static.io_dtype = graph["io"]
+    static.io_dtype, static.stream_gains = graph["io"], graph.get("gains", [])
     return static
 
 

@@ -9,13 +9,15 @@ from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor, nn
 
-from halka.errors import CheckpointError, brief
+from halka.errors import CheckpointError, brief, without_paths
 from halka.files import staged_file
 from halka.graph import StaticModel
 from halka.layers import ActivationQuantizer, BlockStore, CompressedLayer, WeightStore, ledger_of, stores_of
+from halka.spec import get_target
 
 VERSION = 1
 METADATA_KEY = "halka"
+CHECKPOINT = get_target("torch").file_name  # its name in a folder
 
 
 def named_tensors(model: nn.Module) -> dict[str, Tensor]:
@@ -46,12 +48,15 @@ def save_checkpoint(
     plan = _plan(model)
     plan["ties"] = ties
     plan["ledger"]["origin"] = plan["ledger"]["origin"] or origin
-    with staged_file(path) as scratch:
-        try:
+    plan["ledger"]["notes"] = list(map(without_paths, plan["ledger"]["notes"]))
+    for table in ("frozen", "left_in_float"):
+        plan["ledger"][table] = {name: without_paths(why) for name, why in plan["ledger"][table].items()}
+    try:
+        with staged_file(path) as scratch:
             save_file(tensors, scratch, {METADATA_KEY: json.dumps(plan, separators=(",", ":"))})
-        except SafetensorError as error:
-            raise CheckpointError(f"Cannot write {path}: {brief(error)}") from error
-        scratch.chmod(scratch.parent.stat().st_mode & 0o666)  # safetensors ignores the umask
+            scratch.chmod(scratch.parent.stat().st_mode & 0o666)  # safetensors ignores the umask
+    except SafetensorError as error:
+        raise CheckpointError(f"Cannot write {path}: {brief(error)}") from error
 
 
 def _plan(model: nn.Module) -> dict[str, Any]:
@@ -85,7 +90,10 @@ def _plan(model: nn.Module) -> dict[str, Any]:
                 }
             plan["layers"][name] = layer
     if isinstance(model, StaticModel):
-        plan["graph"] = asdict(model.call_interface) | {
+        plan["graph"] = {
+            "tensors": model.call_interface.tensors,
+            "constants": model.call_interface.constants,
+            "gains": model.stream_gains,
             "edges": {address: paths[quantizer] for address, quantizer in model.edge_quantizers.items()},
             "io": model.io_dtype,
         }

@@ -36,6 +36,12 @@ TextColumn = Annotated[str | None, _column("the text")]
 PairColumn = Annotated[str | None, _column("a pair's second text")]
 ImageColumn = Annotated[str | None, _column("the image")]
 LabelColumn = Annotated[str | None, _column("the label or score")]
+Encoding = Annotated[
+    str | None,
+    Option(
+        metavar="NAME", help="That of text files without a byte-order mark, such as cp1250.  [default: UTF-8]"
+    ),
+]
 
 
 def _run(command: str, arguments: dict[str, Any]) -> None:
@@ -82,7 +88,7 @@ def compress(
             metavar="NAME|FILE",
             help="A YAML file, or a name such as int8, int8-dynamic, int8-weights, int4-weights or fp16; "
             "for a language model, q4_0, iq4_nl, q4_k, q8_0 and the like.  "
-            "[default: int8, or q8_0 for gguf]",
+            "[default: int8, or q8_0 for gguf, backed off to hold a floor on quality]",
         ),
     ] = None,
     max_drop: Annotated[
@@ -140,6 +146,10 @@ def compress(
     pair_column: PairColumn = None,
     image_column: ImageColumn = None,
     label_column: LabelColumn = None,
+    encoding: Encoding = None,
+    include_samples: Annotated[
+        bool, Option("--include-samples", help="Let the report show the samples whose answers changed.")
+    ] = False,
     as_json: Json = False,
 ) -> None:
     """Compress a model by a recipe or to a budget, and measure the file beside the original."""
@@ -163,6 +173,7 @@ def evaluate(
     pair_column: PairColumn = None,
     image_column: ImageColumn = None,
     label_column: LabelColumn = None,
+    encoding: Encoding = None,
     as_json: Json = False,
 ) -> None:
     """Measure a model's quality, alone or against another's."""

@@ -1,6 +1,5 @@
 """halka bench"""
 
-import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -21,6 +20,7 @@ from halka.report.device import Profile
 from halka.report.machine import this_machine
 from halka.report.measure import measure, resize_inputs, timing_of
 from halka.report.terminal import machine_text, render_bench, render_throughput
+from halka.scratch import scratch_folder
 from halka.search.profiling import make_profile
 from halka.spec import get_target
 from halka.targets.runtime import Extent, Runtime
@@ -102,12 +102,12 @@ def _side_by_side(
         task.model.runtime if isinstance(task.model, ExportedModel) else usual for task, _ in subjects
     ]
     files, modules = [], {}
-    with tempfile.TemporaryDirectory(prefix="halka-") as scratch:
+    with scratch_folder() as scratch:
         for index, (task, batch) in enumerate(subjects):
             if isinstance(task.model, ExportedModel):
                 files.append((task.model.runner, batch))
                 continue
-            file = Path(scratch, f"{index}{usual.target.suffix}")
+            file = scratch / f"{index}-{usual.file_name}"
             tokens = batch.tensors.get("input_ids")
             extent = Extent(batch.size, None if tokens is None else tokens.shape[-1])
             with stage(f"Exporting {models[index]}"):

@@ -9,8 +9,8 @@ from torch import Tensor, nn
 from halka.cli import compress
 from halka.cli.screen import Answer
 from halka.errors import require
+from halka.pipeline.output import output_in
 from halka.progress import track
-from halka.report.folder import check_destination
 
 # The digits are 8×8. Scaled up, a call's time is arithmetic, as in a real model, and not overhead.
 SIDE = 64
@@ -81,7 +81,8 @@ def train(model: nn.Module, batches: Batches) -> None:
 
 def run(out: Path | None) -> Answer:
     if out is not None:
-        check_destination(out)
+        with output_in(out, "onnx", may_miss=True):  # refused now, if it is to be
+            pass
     torch.manual_seed(0)
     training, test = digits()
     model = DigitsNet(WIDTH)

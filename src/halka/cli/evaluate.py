@@ -43,6 +43,11 @@ def run(
     if any(map(gguf_file, subjects)):
         tasks = list(map(with_literal_tokenizer, tasks))
     share_length(tasks, options.seq_len)
+    columns, folders = (
+        next(filter(None, (getattr(x, name) for x in tasks)), None) for name in ("columns", "folders")
+    )
+    for task in tasks:  # only an output folder knows what its data's columns and classes were
+        task.columns, task.folders = task.columns or columns, task.folders or folders
     # Each model has its own preprocessing; the seed makes both draw the same samples.
     datasets = [read_evaluation(tasks[0], data, options)]
     if against is not None:

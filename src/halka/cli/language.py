@@ -1,6 +1,5 @@
 """evaluate, bench and predict, where a subject is a GGUF file."""
 
-import tempfile
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -27,6 +26,7 @@ from halka.report.machine import this_machine
 from halka.report.quality import module_predictor
 from halka.report.schema import Timing
 from halka.report.terminal import machine_text, render_throughput
+from halka.scratch import scratch_folder
 from halka.targets.gguf import HOW_TO_INSTALL, LlamaCpp, vocabulary_of, write_gguf
 from halka.targets.gguf.header import read_header
 from halka.targets.gguf.llama_cpp import Logits
@@ -103,9 +103,9 @@ def bench(models: list[str], seq_len: int | None, threads: int, trust: bool) -> 
         raise HalkaError(f"GGUF files are timed in llama.cpp, which was not found. {HOW_TO_INSTALL}")
     if others := [subject for subject in models if output_folder(subject) and not gguf_file(subject)]:
         raise ModelError(f"{others[0]} is for another runtime than llama.cpp. Bench it on its own.")
-    with tempfile.TemporaryDirectory(prefix="halka-") as scratch:
+    with scratch_folder() as scratch:
         files = [
-            gguf_file(subject) or _in_f16(subject, Path(scratch, f"{n}.gguf"), trust)
+            gguf_file(subject) or _in_f16(subject, scratch / f"{n}.gguf", trust)
             for n, subject in enumerate(models)
         ]
         prompt = min(seq_len or PROMPT_TOKENS, *(read_header(file).context for file in files))

@@ -13,7 +13,7 @@ from halka.calibration import to_batch
 from halka.cli.language import runtime_for
 from halka.cli.screen import Answer
 from halka.cli.subjects import ExportedModel, open_subject
-from halka.errors import ModelError
+from halka.errors import DataError, ModelError, warn
 from halka.report.quality import module_predictor
 from halka.targets.onnx.decoding import greedy
 from halka.targets.onnx.runtime import OnnxRunner
@@ -49,7 +49,29 @@ def _predictor(
         count = threads or torch.get_num_threads()
         return "causal-lm", lambda given: [_continued(llama.generate(file, given, _NEW_TOKENS, count))]
     task = open_subject(model, trust, threads)
-    return task.kind, lambda given: _PREDICTORS.get(task.kind, _values)(task, task.encode([given]))
+    return task.kind, lambda given: _PREDICTORS.get(task.kind, _values)(task, _encode(task, given))
+
+
+def _encode(task: Task, given: str) -> dict[str, Tensor]:
+    """A text is cut only where the original model would have it cut."""
+    inputs = task.encode([given])
+    if not isinstance(task.processor, Tokenizer):
+        return inputs
+    count, kept, bound = task.processor.count(given), inputs[TOKENS].shape[1], _bound(task)
+    if bound and kept > bound:
+        raise DataError(
+            f"The text has {count:,} tokens, and the file takes at most {bound:,}. Shorten it, or compress "
+            "the model with a larger --seq-len."
+        )
+    if kept < count and task.kind == "causal-lm":  # it would go on from the middle of the text
+        raise DataError(f"The text has {count:,} tokens, and the model takes at most {kept:,}.")
+    if kept < count:
+        warn(f"A text of {count:,} tokens was cut to {kept:,}, the most that the model reads.")
+    return inputs
+
+
+def _bound(task: Task) -> int | None:
+    return task.model.runner.longest if isinstance(task.model, ExportedModel) else None
 
 
 def _outputs(task: Task, inputs: dict[str, Tensor]) -> dict[str, Tensor]:
@@ -64,7 +86,8 @@ def _first_output(task: Task, inputs: dict[str, Tensor]) -> Tensor:
 
 def _classes(task: Task, inputs: dict[str, Tensor]) -> Iterator[Prediction]:
     for logits in _first_output(task, inputs):
-        top = logits.softmax(-1).topk(min(_TOP_CLASSES, len(logits)))
+        shares = logits.sigmoid() if task.kind == "multi-label" else logits.softmax(-1)
+        top = shares.topk(min(max(_TOP_CLASSES, int((shares > 0.5).sum())), len(logits)))
         classes = [
             {"label": (task.labels or [])[index], "index": index, "probability": probability}
             for probability, index in zip(top.values.tolist(), top.indices.tolist(), strict=True)
@@ -80,15 +103,15 @@ def _embedding(task: Task, inputs: dict[str, Tensor]) -> Iterator[Prediction]:
 def _continuation(task: Task, inputs: dict[str, Tensor]) -> Iterator[Prediction]:
     """Greedy decoding. Without a key-value cache, each token runs the whole text again."""
     assert isinstance(task.processor, Tokenizer)
-    longest, end = task.processor.length(None), task.processor.tokenizer.eos_token_id
+    longest, end = task.processor.length(_bound(task)), task.processor.tokenizer.eos_token_id
     prompt = inputs[TOKENS][0].tolist()
     runner = task.model.runner if isinstance(task.model, ExportedModel) else None
     tokens = list(prompt)
     if isinstance(runner, OnnxRunner) and runner.opened.caches:
         tokens += greedy(runner.opened, prompt, min(_NEW_TOKENS, longest + 1 - len(prompt)), [end])
     else:
-        for _ in range(_NEW_TOKENS):
-            window = task.complete(task.processor.pad([{TOKENS: tokens[-longest:]}]))
+        for _ in range(min(_NEW_TOKENS, longest + 1 - len(prompt))):
+            window = task.complete(task.processor.pad([{TOKENS: tokens}]))
             token = int(_first_output(task, window)[0, -1].argmax())
             if token == end:
                 break
@@ -119,6 +142,7 @@ def _preview(name: str, tensor: Tensor) -> str:
 _PREDICTORS: dict[str, Callable[[Task, dict[str, Tensor]], Iterator[Prediction]]] = {
     "image-classification": _classes,
     "text-classification": _classes,
+    "multi-label": _classes,
     "embedding": _embedding,
     "causal-lm": _continuation,
 }

@@ -10,17 +10,17 @@ from contextlib import contextmanager, redirect_stdout
 from typing import Any, NamedTuple
 
 import typer
-from rich.console import Console, RenderableType
+from rich.console import RenderableType
 from rich.text import Text
 
-from halka.deadline import counting_from_now
+from halka.deadline import counting_from_now, interruptible
 from halka.errors import HalkaError, HalkaWarning
-from halka.progress import showing
+from halka.progress import Screen, showing
+from halka.scratch import temporary_folder, writing_in
 
 _QUIET = {
     "HF_HUB_DISABLE_PROGRESS_BARS": "1",
     "HF_HUB_VERBOSITY": "error",
-    "ORT_DISABLE_TELEMETRY": "1",
     "TRANSFORMERS_VERBOSITY": "error",
     "TORCH_CPP_LOG_LEVEL": "ERROR",
 }
@@ -39,13 +39,20 @@ class Answer(NamedTuple):
 
 def present(command: Callable[[], Answer], as_json: bool) -> None:
     """Run a command and print its answer, or its refusal."""
-    errors = Console(stderr=True, highlight=False)
+    errors = Screen(stderr=True)
     notes: list[str] = []
     try:
         # A user's own model may print, and stdout is for the answer alone.
-        with _quiet(notes), redirect_stdout(sys.stderr), showing(errors), counting_from_now():
+        with (
+            _quiet(notes),
+            redirect_stdout(sys.stderr),
+            showing(errors),
+            counting_from_now(),
+            interruptible(),
+            writing_in(temporary_folder()),
+        ):
             answer = command()
-    except (HalkaError, OSError) as error:  # a full disk is no fault in the code either
+    except (HalkaError, OSError) as error:  # a file that is not allowed is no fault in the code either
         errors.print(Text.assemble(("Error: ", "bold red"), str(error)), soft_wrap=True)
         raise typer.Exit(1) from None
     except KeyboardInterrupt:
@@ -57,7 +64,7 @@ def present(command: Callable[[], Answer], as_json: bool) -> None:
     else:
         if hasattr(sys.stdout, "reconfigure"):  # a narrow encoding may lack × and ─
             sys.stdout.reconfigure(errors="replace")
-        Console(highlight=False).print(answer.view)
+        Screen().print(answer.view)
     for note in dict.fromkeys(notes):
         if as_json or note not in answer.told:
             errors.print(Text.assemble(("Note: ", "yellow"), note))

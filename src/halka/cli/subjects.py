@@ -8,17 +8,18 @@ from torch import Tensor, nn
 
 from halka.api.models import load
 from halka.calibration import Batch
-from halka.checkpoint import read_plan
+from halka.checkpoint import checkpoint_in, read_plan
 from halka.errors import HalkaError, ModelError, warn
+from halka.pipeline.output import NEAREST
 from halka.progress import stage
 from halka.report import Report
-from halka.report.folder import CHECKPOINT, GGUF_FILE, NEAREST
-from halka.targets.runtime import MODEL_STEM, Runner, Runtime
+from halka.targets.gguf import GGUF_FILE
+from halka.targets.runtime import Runner, Runtime
 from halka.targets.runtimes import RUNTIMES
 from halka.tasks import Task, is_output_folder, load_assets, load_task, rebuild
 from halka.tasks.decoders import with_literal_tokenizer
 from halka.tasks.models.hub import needs_trust
-from halka.tasks.models.own import FUNCTION
+from halka.tasks.models.own import FUNCTION, with_place
 from halka.tasks.processors import Tokenizer
 
 
@@ -36,7 +37,7 @@ class ExportedModel(nn.Module):
 def output_folder(subject: str) -> Path | None:
     """The output folder that `subject` is, or whose exported file it is."""
     path = Path(subject).expanduser()
-    named = path.stem == MODEL_STEM and path.name in (_runtime_of(path.parent).file_name, GGUF_FILE)
+    named = path.is_file() and path.name in (_file_in(path.parent).name, GGUF_FILE)
     folder = path.parent if named else path
     return folder if subject and is_output_folder(folder) else None
 
@@ -46,6 +47,11 @@ def _runtime_of(folder: Path) -> Runtime:
     with suppress(HalkaError, KeyError):
         return RUNTIMES[Report.load(folder).target]
     return RUNTIMES["onnx"]
+
+
+def _file_in(folder: Path) -> Path:
+    runtime = _runtime_of(folder)
+    return checkpoint_in(folder) if runtime.eager else folder / runtime.file_name
 
 
 def gguf_file(subject: str) -> Path | None:
@@ -80,32 +86,25 @@ def open_subject(subject: str, trust: bool, threads: int | None = None) -> Task:
         if gguf_file(subject):
             return with_literal_tokenizer(load_assets(folder, Checkpointed(folder), trust=trust))
         runtime = _runtime_of(folder)
-        if not (file := folder / runtime.file_name).is_file():
+        if not (file := _file_in(folder)).is_file():
             raise ModelError(f"{folder} has no {file.name} or {GGUF_FILE}. Run halka compress again.")
         runner = runtime.open(file, threads, _architecture(folder, trust) if runtime.eager else None)
-        task = load_assets(folder, ExportedModel(runtime, runner), trust=trust)
-        _cut_texts(task, runner.longest)
-        return task
+        return load_assets(folder, ExportedModel(runtime, runner), trust=trust)
 
 
 def share_length(tasks: list[Task], seq_len: int | None) -> None:
     """Models are compared on the same texts, so a file's bound on their length holds for all."""
     bounds = [task.model.runner.longest for task in tasks if isinstance(task.model, ExportedModel)]
     if longest := min(filter(None, bounds), default=None):
-        for task in tasks:
-            _cut_texts(task, longest)
+        for processor in (task.processor for task in tasks if isinstance(task.processor, Tokenizer)):
+            processor.max_length = min(processor.max_length, longest)
         if seq_len is None or seq_len > longest:
             warn(f"Texts are cut to {longest} tokens, the most that the .pte file takes.")
 
 
-def _cut_texts(task: Task, longest: int | None) -> None:
-    if longest and isinstance(task.processor, Tokenizer):
-        task.processor.max_length = min(task.processor.max_length, longest)
-
-
 def _architecture(folder: Path, trust: bool) -> nn.Module:
     """The code that a folder's checkpoint runs on."""
-    plan, source = read_plan(folder / CHECKPOINT), Report.load(folder).model
+    plan, source = read_plan(checkpoint_in(folder)), Report.load(folder).model
     if (origin := plan.get("ledger", {}).get("origin")) is not None:
         return rebuild(origin, trust=trust)
     if not FUNCTION.fullmatch(source):
@@ -115,4 +114,4 @@ def _architecture(folder: Path, trust: bool) -> nn.Module:
         )
     if not trust:
         raise needs_trust(f"Opening {folder} imports and runs {source}")
-    return load_task(source).model
+    return load_task(with_place(source, load_assets(folder, nn.Module()).origin)).model

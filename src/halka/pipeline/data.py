@@ -45,6 +45,7 @@ class EvalData:
     length: int | None
     pair_scores: Any = None
     held_out: bool = False
+    places: Sequence[str] = ()  # of each sample in the user's files, if it is from one
 
 
 @dataclass
@@ -53,6 +54,7 @@ class Data:
     evaluation: EvalData | None = None
     training: Any = None  # all that is not held out; an iterator goes on where calibration stopped
     whole: Dataset | None = None  # what they were drawn from, if they were
+    cut_to: int | None = None  # the tokens that texts from a path were cut to, if the user said
     notes: list[str] = field(default_factory=list)
 
 
@@ -78,26 +80,27 @@ def prepare_data(
     draw: Draw | None = None,
 ) -> Data:
     """Read `data`, holding part of it out if there is no `eval_data`. `stack` owns what is spooled."""
-    prepared = Data()
+    prepared, whole = Data(), bool(training or draw)
+    prepared.cut_to = options.seq_len if is_path(data) or is_path(eval_data) else None
+    hold = 0 if eval_data is not None else eval_samples or default_samples(task).held_out
+    if draw and not options.samples:
+        options = replace(options, samples=draw.calibration)
+    wanted = options.samples or default_samples(task).calibration
+    if is_path(data):  # first, since its columns and classes say what the evaluation data's mean
+        labelled = bool(hold) or any(step.loss for step in training)
+        dataset = task.read(
+            data, replace(options, samples=None if whole else wanted + hold, labelled=labelled)
+        )
     if is_path(eval_data):
-        dataset = read_evaluation(task, eval_data, replace(options, samples=eval_samples))
-        prepared.evaluation = _from_dataset(task, dataset)
-        prepared.notes += [f"Evaluation data: {note}" for note in dataset.notes]
+        tests = read_evaluation(task, eval_data, replace(options, samples=eval_samples))
+        prepared.evaluation = _from_dataset(task, tests)
+        prepared.notes += [f"Evaluation data: {note}" for note in tests.notes]
     elif eval_data is not None:
         prepared.evaluation = _from_iterable(task, eval_data, eval_samples, for_metric, forward, stack)
     if data is None:
         return prepared
 
-    if draw and not options.samples:
-        options = replace(options, samples=draw.calibration)
-    whole = bool(training or draw)
-    hold = 0 if prepared.evaluation else eval_samples or default_samples(task).held_out
     if is_path(data):
-        wanted = options.samples or default_samples(task).calibration
-        labelled = bool(hold) or any(step.loss for step in training)
-        dataset = task.read(
-            data, replace(options, samples=None if whole else wanted + hold, labelled=labelled)
-        )
         prepared.notes += [f"Data: {note}" for note in dataset.notes]
         if hold and len(dataset.items) > 1:
             spare = max(0 if whole else dataset.samples - wanted, dataset.samples // _HOLD_ONE_IN, 1)
@@ -138,11 +141,17 @@ def usual_length(task: Task, data: Data) -> int | None:
 
 def read_evaluation(task: Task, path: Any, options: ReadOptions) -> Dataset:
     samples = options.samples or default_samples(task).evaluation
-    return task.read(path, replace(options, samples=samples, labelled=True))
+    return task.read(path, replace(options, samples=samples, labelled=True, evaluating=True))
 
 
 def _from_dataset(task: Task, dataset: Dataset) -> EvalData:
-    return EvalData(dataset, lambda: iter_batches(task.model, dataset), len(dataset), dataset.pair_scores)
+    return EvalData(
+        dataset,
+        lambda: iter_batches(task.model, dataset),
+        len(dataset),
+        dataset.pair_scores,
+        places=dataset.places_in_order,
+    )
 
 
 def _from_iterable(

@@ -1,9 +1,7 @@
 """Running a recipe, or keeping to a size, on a language model that gets GGUF's block types."""
 
-import tempfile
 from collections.abc import Iterable
 from functools import cache, partial
-from pathlib import Path
 
 import torch
 from torch import nn
@@ -14,6 +12,7 @@ from halka.errors import BudgetError, RecipeError
 from halka.numerics.blocks import BLOCK_TYPES
 from halka.quantization.decoder.choose import Types, by_size, smallest
 from halka.quantization.decoder.run import Solver, windows_of
+from halka.scratch import scratch_folder
 from halka.spec import QuantizeStep, Recipe, Target
 from halka.spec.blocks import block_type
 from halka.targets.gguf import Vocabulary, file_bytes, tensor_bytes
@@ -65,8 +64,8 @@ def quantize_blocks(
     """For a model that is in memory."""
     decoder = Decoder(model, None, device)
     windows = None if batches is None else windows_of(batches, decoder)
-    with tempfile.TemporaryDirectory(prefix="halka-", ignore_cleanup_errors=True) as scratch:
-        solver = Solver(decoder, windows, step, Path(scratch), torch.initial_seed())
+    with scratch_folder() as scratch:
+        solver = Solver(decoder, windows, step, scratch, torch.initial_seed())
         return solver.solve(solver.recipe_types()).to(
             decoder.device if device else next(model.parameters()).device
         )

@@ -2,7 +2,7 @@
 
 import base64
 import io
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from typing import Annotated, Any
 
@@ -31,6 +31,7 @@ class Answer(BaseModel):
 
 class ChangedSample(BaseModel):
     number: int  # its place in the evaluation, from 1
+    place: str | None = None  # in the user's files, such as "dev.tsv, line 17"
     text: str | None = None
     image: Annotated[str, Field(pattern=r"^data:image/(png|jpeg);base64,[A-Za-z0-9+/=]+$")] | None = None
     label: str | None = None
@@ -46,8 +47,9 @@ _Candidate = tuple[float, int, Callable[[], dict[str, Any]]]
 class Changes:
     """Keeps the dozen samples that changed most. `add` takes what `Tally.add` takes."""
 
-    def __init__(self, task: Task) -> None:
-        self.task = task
+    def __init__(self, task: Task, include_samples: bool = False, places: Sequence[str] = ()) -> None:
+        """Unless `include_samples`, only their positions are kept. `places` has one for each, or none."""
+        self.task, self._include_samples, self._places = task, include_samples, places
         self._seen = 0
         self._kept: list[tuple[float, ChangedSample]] = []
 
@@ -62,9 +64,10 @@ class Changes:
             if len(self._kept) == MOST and size <= self._kept[-1][0]:
                 break
             fields = describe()
-            sample = ChangedSample(
-                number=first + row, **(fields if "text" in fields else fields | self._input(batch, row))
-            )
+            if self._include_samples and "text" not in fields:
+                fields |= self._input(batch, row)
+            place = self._places[first + row - 1] if self._places else None
+            sample = ChangedSample(number=first + row, place=place, **fields)
             self._kept = sorted([*self._kept, (size, sample)], key=lambda each: -each[0])[:MOST]
 
     def result(self) -> list[ChangedSample]:
@@ -74,8 +77,11 @@ class Changes:
     def _candidates(self, batch: Batch, new: Tensor, old: Tensor) -> Iterator[_Candidate]:
         label, tokens = label_of(batch), batch.inputs.get(TOKENS)
         ids = None if label is None else class_ids(label, len(new))
-        if self.task.kind == "causal-lm" and isinstance(tokens, Tensor) and tokens.shape == new.shape[:-1]:
+        words = self.task.kind == "causal-lm" and self._include_samples  # its answers give its text away
+        if words and isinstance(tokens, Tensor) and tokens.shape == new.shape[:-1]:
             return self._tokens(tokens.cpu(), batch.mask, new, old)
+        if self.task.kind == "multi-label":
+            return self._decisions(new, old)
         classifies = self.task.kind.endswith("classification") or (
             self.task.kind == "generic" and ids is not None
         )
@@ -84,14 +90,23 @@ class Changes:
         return _moves(batch.mask, new, old)
 
     def _classes(self, ids: Tensor | None, new: Tensor, old: Tensor) -> Iterator[_Candidate]:
-        independent = (self.task.config or {}).get("problem_type") == "multi_label_classification"
         names = dict(enumerate(self.task.labels or ()))
         for row in (new.argmax(-1) != old.argmax(-1)).nonzero()[:, 0].tolist():
             truth = None if ids is None or ids[row] < 0 else int(ids[row])
-            size, describe = _answers(
-                new[row], old[row], truth, lambda n: names.get(n, f"class {n}"), independent
-            )
+            size, describe = _answers(new[row], old[row], truth, lambda n: names.get(n, f"class {n}"))
             yield size, row, describe
+
+    def _decisions(self, new: Tensor, old: Tensor) -> Iterator[_Candidate]:
+        """In each row, the label that moved most among those whose decision changed."""
+        moved = (new.sigmoid() - old.sigmoid()).abs() * ((new > 0) != (old > 0))
+        for row in moved.any(1).nonzero()[:, 0].tolist():
+            at = int(moved[row].argmax())
+            label = self.task.labels[at] if self.task.labels else f"label {at}"
+            answers = {
+                side: Answer(name=label if x > 0 else f"not {label}", probability=float(x.abs().sigmoid()))
+                for side, x in (("original", old[row, at]), ("compressed", new[row, at]))
+            }
+            yield float(moved[row, at]), row, answers.copy
 
     def _tokens(self, tokens: Tensor, mask: Tensor | None, new: Tensor, old: Tensor) -> Iterator[_Candidate]:
         """In each text, the place where the next token changed most."""
@@ -147,10 +162,10 @@ class Changes:
 
 
 def _answers(
-    new: Tensor, old: Tensor, truth: int | None, name: Callable[[int], str], independent: bool = False
+    new: Tensor, old: Tensor, truth: int | None, name: Callable[[int], str]
 ) -> tuple[float, Callable[[], dict[str, Any]]]:
     """From two vectors of logits: how much probability moved, and a function that gives the fields."""
-    after, before = (x.sigmoid() if independent else x.softmax(-1) for x in (new, old))
+    after, before = new.softmax(-1), old.softmax(-1)
 
     def answer(logits: Tensor, shares: Tensor) -> Answer:
         top = int(logits.argmax())

@@ -72,8 +72,12 @@ def gather_details(
     timed: Batch,
     changed: Sequence[ChangedSample] = (),
     original_file: Runner | None = None,
+    seq_len: int | None = None,
 ) -> Details:
-    """`small` was made from `task.model` and exported as `file`. A part that fails becomes a note."""
+    """`small` was made from `task.model` and exported as `file`. A part that fails becomes a note.
+
+    `seq_len` is what texts were cut to, if the user said.
+    """
     details = Details(changed=list(changed))
     for name, module in small.named_modules():
         if stores_of(module) or next(module.parameters(recurse=False), None) is not None:
@@ -93,7 +97,7 @@ def gather_details(
             if batches is not None:
                 _add_drift(details, original, make_plain(working_copy(small)), origins, batches)
         with _noting(details, "The lines that load the file"):
-            details.usage = usage_lines(task, file, timed)
+            details.usage = usage_lines(task, file, timed, seq_len)
         with _noting(details, "The layers' times"):
             _add_times(details, file, timed)
             if original_file is not None:

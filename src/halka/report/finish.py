@@ -8,7 +8,7 @@ from halka.report.details import gather_details
 from halka.report.folder import write_report, write_sources
 from halka.report.machine import this_machine
 from halka.report.measure import measure, timing_of
-from halka.report.schema import Report, Totals
+from halka.report.schema import Floor, Report, Totals
 from halka.report.setting import HELD_OUT, Candidate, Setting
 from halka.report.survey import summarize_groups, survey_layers
 from halka.spec import Recipe
@@ -60,6 +60,7 @@ def finish(setting: Setting, candidate: Candidate, folder: Path) -> Report:
         timing=timing,
         quality=candidate.quality,
         held_out=setting.held_out,
+        floor=_floor(candidate),
         export_error=candidate.export_error,
         operators=candidate.operators,
         layers=survey_layers(small, timed),
@@ -70,10 +71,24 @@ def finish(setting: Setting, candidate: Candidate, folder: Path) -> Report:
         left_in_float=ledger.left_in_float,
         search=search,
         details=gather_details(
-            task, small, after, setting.data.calibration, timed, candidate.changed, before
+            task,
+            small,
+            after,
+            setting.data.calibration,
+            timed,
+            candidate.changed,
+            before,
+            setting.data.cut_to,
         ),
         notes=list(dict.fromkeys(notes)),
         files=[],
         machine=this_machine(),
     )
     return write_report(report, folder)
+
+
+def _floor(candidate: Candidate) -> Floor | None:
+    if candidate.quality is None or (candidate.search and candidate.search.budget.limits_quality):
+        return None
+    misses, earlier = ([miss.text for miss in each] for each in (candidate.misses, candidate.int8_misses))
+    return Floor(misses=misses, default_misses=earlier, given_up=candidate.given_up)

@@ -15,7 +15,8 @@ from halka.progress import stage
 from halka.quantization.decoder.choose import Types, by_recipe
 from halka.quantization.decoder.run import Solver
 from halka.report.details import Details
-from halka.report.folder import GGUF_FILE, write_report, write_sources
+from halka.report.floor import floor_misses
+from halka.report.folder import write_report, write_sources
 from halka.report.generation import (
     PROMPT_TOKENS,
     SECOND_HALVES,
@@ -24,9 +25,17 @@ from halka.report.generation import (
     time_files,
 )
 from halka.report.machine import this_machine
-from halka.report.schema import GgufSummary, Measurement, Report, Timing, Totals
+from halka.report.schema import Floor, GgufSummary, Measurement, Report, Timing, Totals
 from halka.spec import Settings
-from halka.targets.gguf import LlamaCpp, Vocabulary, file_bytes, tensor_bytes, verify_gguf, write_gguf
+from halka.targets.gguf import (
+    GGUF_FILE,
+    LlamaCpp,
+    Vocabulary,
+    file_bytes,
+    tensor_bytes,
+    verify_gguf,
+    write_gguf,
+)
 from halka.tasks import Task
 
 _LARGEST_TIMED = 10**9  # bytes of an original. Running a larger one would take more memory than all the rest
@@ -60,8 +69,9 @@ def finish_gguf(
     threads: int,
     folder: Path,
     scratch: Path,
+    backed_off: Floor | None = None,
 ) -> Report:
-    """`windows` are for evaluation, and have one length."""
+    """`windows` are for evaluation, and have one length. `backed_off` says what the floor has cost."""
     task, original, model = solution.task, solution.original, solution.model
     small, ledger = Decoder(model, None, original.device), ledger_of(model)
     file, llama = folder / GGUF_FILE, LlamaCpp.find()
@@ -75,6 +85,8 @@ def finish_gguf(
     elif windows:
         quality = quality_in_pytorch(small, windows, reference)
         notes.append("Quality was measured on the file's weights in PyTorch, and speed was not measured.")
+    misses = [miss.text for miss in floor_misses(quality)] if quality else []
+    floor = (backed_off or Floor(misses=[])).model_copy(update={"misses": misses}) if quality else None
     measured = _measure(solution, file, llama, threads, scratch, notes)
     write_sources(task, model, folder)
 
@@ -93,6 +105,7 @@ def finish_gguf(
         timing=Timing(inputs={"input_ids": [1, min(PROMPT_TOKENS, small.context)]}, threads=threads),
         quality=quality,
         held_out=held_out,
+        floor=floor,
         layers=layers,
         left_in_float=ledger.left_in_float,
         frozen=ledger.frozen,

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -18,6 +18,7 @@ from halka.graph import named_outputs, tensors_of
 from halka.pipeline.data import EvalData
 from halka.progress import stage, track
 from halka.report.changes import ChangedSample, Changes
+from halka.report.floor import Miss, floor_misses
 from halka.report.schema import Estimate
 from halka.targets.pytorch.eager import run_module
 from halka.tasks import Dataset, Task
@@ -94,6 +95,7 @@ class Outcome:
     quality: Quality
     notes: list[str]
     changed: list[ChangedSample]
+    misses: list[Miss]  # of the floor
     drop: Estimate | None = None
     agreement: Estimate | None = None
 
@@ -106,8 +108,15 @@ class Evaluation:
     """
 
     def __init__(
-        self, task: Task, data: EvalData, metric: Metric | None, example: Batch, forward: Forward | None
+        self,
+        task: Task,
+        data: EvalData,
+        metric: Metric | None,
+        example: Batch,
+        forward: Forward | None,
+        include_samples: bool = False,
     ) -> None:
+        self._include_samples = include_samples
         self.task, self.data, self.metric, self.forward = task, data, metric, forward
         self.original, self.samples = module_predictor(task.model), None
         self.sizes = Sizes(set)
@@ -150,7 +159,7 @@ class Evaluation:
     def measure(self, predictor: Predictor, confidence: float | None = None) -> Outcome:
         """`predictor` beside the original; with a `confidence`, also the estimates that a budget is about."""
         tally = Tally(self.task.kind, self.data.pair_scores if self.metric is None else None)
-        changes = Changes(self.task)
+        changes = Changes(self.task, self._include_samples, () if self.metric else self.data.places)
 
         def compare(batch: Batch) -> Outputs:
             outputs, reference = predictor(batch), self.original(batch)
@@ -170,7 +179,8 @@ class Evaluation:
                     score = self._score(compare, self.data.source)
                 quality = tally.result()
                 quality.scores["metric"], quality.reference_scores["metric"] = score, self.original_score
-            outcome = Outcome(quality, sorted(tally.notes), changes.result())
+            misses = floor_misses(self._of_answers(quality), tally.paired.interval)
+            outcome = Outcome(quality, sorted(tally.notes), changes.result(), misses)
             if confidence is not None:
                 outcome.drop, outcome.agreement = (
                     self._estimate(name, quality, tally, predictor, confidence) if name else None
@@ -181,6 +191,12 @@ class Evaluation:
                     match = self._estimate("match", quality, tally, predictor, confidence)
                     outcome.agreement = min(outcome.agreement, match, key=lambda each: each.value)
         return outcome
+
+    def _of_answers(self, quality: Quality) -> Quality:
+        """Without the top answers of a library's model that has no classes, such as a backbone."""
+        if self.task.kind != "generic" or self.task.config is None:
+            return quality
+        return replace(quality, agreement={k: v for k, v in quality.agreement.items() if k != "top1"})
 
     def _estimate(
         self, name: str, quality: Quality, tally: Tally, predictor: Predictor, confidence: float
@@ -215,5 +231,5 @@ class Evaluation:
 
 def _main_figures(quality: Quality) -> tuple[str | None, str | None]:
     scores = (name for name in ("metric", "accuracy", "perplexity", "spearman") if name in quality.scores)
-    shares = (name for name in ("top1", "top_token", "neighbours") if name in quality.agreement)
+    shares = (name for name in ("top1", "top_token", "decisions", "neighbours") if name in quality.agreement)
     return next(scores, None), next(shares, "match" if "relative_error" in quality.agreement else None)

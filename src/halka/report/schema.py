@@ -12,13 +12,13 @@ from pydantic import BaseModel, ConfigDict, ValidationError
 from halka.errors import HalkaError, brief
 from halka.files import staged_file
 from halka.layers import LayerSummary, TrainingSummary
+from halka.pipeline.output import REPORT
 from halka.report.details import Details
 from halka.spec import Budget
 from halka.tasks.metrics import Quality
 
 FORMAT = "halka-report"
 VERSION = 1
-FILE_NAME = "report.json"
 
 
 class Latency(BaseModel):
@@ -152,6 +152,14 @@ class SearchSummary(BaseModel):
     statements: list[str]  # what the result does and does not show, in plain words
 
 
+class Floor(BaseModel):
+    """How the file stands to the floor on quality. docs/commands.md gives its figures."""
+
+    misses: list[str]  # empty if it holds
+    default_misses: list[str] = []  # those of the target's usual recipe, if the run backed off from that
+    given_up: str | None = None
+
+
 class GgufSummary(BaseModel):
     verified: bool  # whether llama.cpp ran the file
     runtime_kl: float | None  # of llama.cpp's predictions, from those of the same weights in PyTorch
@@ -182,6 +190,7 @@ class Report(BaseModel):
     timing: Timing
     quality: Quality | None
     held_out: bool
+    floor: Floor | None = None  # None without quality, and where a budget sets its own limit on it
     export_error: float | None = None
     operators: dict[str, int] = {}
     layers: list[LayerSummary]
@@ -225,7 +234,7 @@ class Report(BaseModel):
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "Report":
         """Reopen a report.json, or the one in an output folder."""
-        path = Path(path, FILE_NAME) if Path(path).is_dir() else Path(path)
+        path = Path(path, REPORT) if Path(path).is_dir() else Path(path)
         return read_stored(cls, path, FORMAT, VERSION)
 
     def __str__(self) -> str:

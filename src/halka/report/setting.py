@@ -15,6 +15,7 @@ from halka.pipeline.data import Data
 from halka.progress import stage
 from halka.report.changes import ChangedSample
 from halka.report.device import Forecast
+from halka.report.floor import Miss
 from halka.report.measure import resize_inputs
 from halka.report.quality import Evaluation, Sizes, add_sizes
 from halka.report.schema import Latency, SearchSummary
@@ -41,6 +42,9 @@ class Candidate:
     notes: list[str]
     seconds: float
     search: SearchSummary | None = None
+    misses: list[Miss] = field(default_factory=list)  # of the floor on quality
+    int8_misses: list[Miss] = field(default_factory=list)  # if it was backed off from int8
+    given_up: str | None = None
 
 
 @dataclass
@@ -59,12 +63,15 @@ class Setting:
     standard: bool  # whether to time the task's standard input, and not one like the user's batches
     extent: Extent = field(default_factory=Extent)  # as far as the user gave it
     forecast: Forecast | None = None  # if latencies are for another device
+    include_samples: bool = False  # whether the report may show the user's data
 
     def __post_init__(self) -> None:
         self.example, source = self._example(), self.data.evaluation
         self.held_out = bool(source and source.held_out)
         self.evaluation = (
-            Evaluation(self.task, source, self.metric, self.example, self.forward) if source else None
+            Evaluation(self.task, source, self.metric, self.example, self.forward, self.include_samples)
+            if source
+            else None
         )
         if self.held_out:
             warn(HELD_OUT)

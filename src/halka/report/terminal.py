@@ -9,8 +9,10 @@ from rich.console import Console, Group, JustifyMethod, RenderableType
 from rich.table import Table
 from rich.text import Text
 
+from halka.errors import printable
 from halka.layers import by_reason
 from halka.report.schema import Latency, Machine, Measurement, Report, Rung, SearchSummary, Timing, Totals
+from halka.spec import get_target
 from halka.tasks.metrics import Quality
 
 # Latencies this close to each other, and sizes this close, count as the same.
@@ -31,6 +33,7 @@ DROP_UNITS = {"accuracy": " points", "spearman": " points", "perplexity": "%", "
 AGREEMENTS = {
     "top1": ("Same top answer", "{:.2f}%"),
     "top_token": ("Same top token", "{:.2f}%"),
+    "decisions": ("Same decision for a label", "{:.2f}%"),
     "neighbours": ("Nearest neighbours kept", "{:.2f}%"),
     "match": ("100% less the relative error", "{:.2f}%"),
     "kl": ("KL divergence", "{:.3g}"),
@@ -101,7 +104,7 @@ def table(headers: Sequence[str], rows: Iterable[Sequence[str | Text]], left: Se
         justify: JustifyMethod = "left" if index in left else "right"
         result.add_column(Text(header), justify=justify, overflow="fold", no_wrap=index not in left)
     for row in rows:
-        result.add_row(*(Text(cell) if isinstance(cell, str) else cell for cell in row))
+        result.add_row(*(Text(printable(cell)) if isinstance(cell, str) else cell for cell in row))
     return result
 
 
@@ -120,6 +123,12 @@ def bullets(heading: str, items: Sequence[str | Text]) -> list[RenderableType]:
     return ["", Text(heading, "bold"), grid]
 
 
+def floor_missed(report: Report) -> list[str]:
+    """The report's first line, if it is to have one before its title."""
+    misses = report.floor.misses if report.floor else []
+    return [f"The file misses the floor on quality: {'; '.join(misses)}."] * bool(misses)
+
+
 def shortfalls(report: Report) -> list[str]:
     """Plain statements of where compressing did not pay."""
     found = (
@@ -127,6 +136,9 @@ def shortfalls(report: Report) -> list[str]:
         if report.gguf and not report.gguf.verified
         else []
     )
+    if report.floor and report.floor.given_up:
+        usual = get_target(report.target).default_recipe
+        found.append(f"With {usual}, {report.floor.default_misses[0]}. So {report.floor.given_up}.")
     if report.size_ratio < SAME_SIZE:
         found.append("The compressed file is no smaller than the original.")
     before, after = (each.working_memory_bytes for each in (report.original, report.compressed))
@@ -326,6 +338,7 @@ def render_report(report: Report) -> Group:
     ]
     problems = [Text(line, "bold yellow") for line in shortfalls(report)]
     return Group(
+        *(Text(line, "bold red") for line in floor_missed(report)),
         title(report.model, report.task),
         "",
         table(["", "Original", "Compressed", "Change"], comparison_rows(report), left=(0, 3)),
@@ -383,4 +396,4 @@ def render_throughput(names: Sequence[str], measurements: Sequence[Measurement])
 def plain_text(renderable: RenderableType) -> str:
     buffer = io.StringIO()
     Console(file=buffer, width=80, color_system=None, force_jupyter=False).print(renderable)
-    return "\n".join(line.rstrip() for line in buffer.getvalue().splitlines())
+    return "\n".join(line.rstrip() for line in printable(buffer.getvalue()).splitlines())

@@ -12,15 +12,15 @@ from typing import Any
 
 from pydantic import BaseModel, ConfigDict
 
-from halka.files import staged_file
+from halka.files import sha256_of, staged_file
 from halka.report.changes import ChangedSample
-from halka.report.folder import CHECKPOINT
+from halka.report.floor import Miss
 from halka.report.schema import Rung
 from halka.search.cuts import Cuts
 from halka.search.menu import Plan
 from halka.search.noise import Noise
 
-_VERSION = 3
+_VERSION = 4
 _FILE = "journal.json"
 
 
@@ -37,6 +37,8 @@ class Attempt(BaseModel):
     notes: list[str]
     diagnosis: Any = None
     changed: list[ChangedSample] = []
+    floor_misses: list[Miss] = []
+    sha256: dict[str, str]  # of each of its files
 
     @property
     def passed(self) -> bool:
@@ -62,20 +64,23 @@ class Findings(BaseModel):
 
 
 class Journal:
-    def __init__(self, parent: Path, identity: object, file_name: str) -> None:
-        """`file_name` is that of each rung's exported file."""
+    def __init__(self, parent: Path, identity: object) -> None:
         key = hashlib.sha256(repr((_VERSION, version("halka"), identity)).encode()).hexdigest()[:16]
         self.folder, self.found = parent / f"search-{key}", Findings()
         with suppress(OSError, ValueError):
             found = Findings.model_validate_json((self.folder / _FILE).read_bytes())
-            files = (self.place(n) / x for n in range(len(found.attempts)) for x in (file_name, CHECKPOINT))
             if found.cuts and not found.cuts.complete:  # what followed rested on too little
                 found = Findings(samples=found.samples, noise=found.noise, attempts=found.attempts[:1])
-            if all(file.is_file() for file in files):
-                self.found = found
+            damaged = (n for n, each in enumerate(found.attempts) if each.sha256 != self.sums(n))
+            if (first := next(damaged, None)) is not None:  # it is built again, and what followed it
+                found.attempts, found.lesson = found.attempts[:first], None
+            self.found = found
         if self.found == Findings():
             shutil.rmtree(self.folder, ignore_errors=True)
             self.save()  # so that a folder which cannot be written is found now
+
+    def sums(self, position: int) -> dict[str, str]:
+        return {file.name: sha256_of(file) for file in self.place(position).glob("*") if file.is_file()}
 
     def place(self, position: int) -> Path:
         """The folder of an attempt's files."""

@@ -97,13 +97,15 @@ def search(
             selection,
             samples,
             seed,
+            setting.include_samples,
         )
-        journal = Journal(state, identity, setting.runtime.file_name)
+        journal = Journal(state, identity)
         run = _Search(builder, budget, journal, clock, samples, expected)
         trials, ended = run.go()
         position = trials.best
         model, attempt = trials.model(position), journal.found.attempts[position]
-    shutil.copytree(journal.place(position), folder, dirs_exist_ok=True)
+    for name in attempt.sha256:
+        shutil.copyfile(journal.place(position) / name, folder / name)
     if ended == "finished" and not attempt.passed:  # more time, or a quieter machine, deserves a fresh start
         shutil.rmtree(journal.folder)
     ledger, rungs = ledger_of(model), [each.rung for each in journal.found.attempts]
@@ -130,6 +132,7 @@ def search(
         [*attempt.notes, *trials.notes],
         clock.elapsed,
         summary,
+        attempt.floor_misses,
     )
 
 

@@ -6,11 +6,10 @@ from functools import partial
 
 from torch import nn
 
-from halka.checkpoint import load_checkpoint, save_checkpoint
+from halka.checkpoint import CHECKPOINT, load_checkpoint, save_checkpoint
 from halka.errors import ExportError, ModelError
 from halka.layers import ledger_of
 from halka.progress import say, stage
-from halka.report.folder import CHECKPOINT
 from halka.report.measure import time_runners, working_memory
 from halka.report.schema import Rung
 from halka.report.sizes import disk_bytes
@@ -206,12 +205,14 @@ class Trials:
             operators=exported.operators,
             notes=exported.notes,
             diagnosis=ledger_of(model).diagnosis,
+            sha256=self._journal.sums(position),
         )
         if setting.evaluation is not None:
             with clock.phase("evaluating", clock.left()):
                 outcome = setting.evaluation.measure(runner, confidence)
             rung.quality, rung.drop, rung.agreement = outcome.quality, outcome.drop, outcome.agreement
             attempt.notes, attempt.changed = [*attempt.notes, *outcome.notes], outcome.changed
+            attempt.floor_misses = outcome.misses
             displaces = any(each.passed for each in self._attempts)
             rung.misses += quality_misses(self._budget, rung.drop, rung.agreement, displaces)
         self._models[position] = model

@@ -1,0 +1,201 @@
+"""The output folder: which of its files are halka's to replace, and putting a result there in one step."""
+
+import hashlib
+import os
+import re
+import shutil
+import tempfile
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Literal
+
+from pydantic import BaseModel
+from safetensors import SafetensorError, safe_open
+
+from halka.checkpoint import CHECKPOINT, HUB_WEIGHTS
+from halka.errors import HalkaError
+from halka.files import claimed, sha256_of, staged
+from halka.layers import name_some
+from halka.scratch import writing_in
+from halka.spec import get_target
+from halka.tasks.task import TASK_FILE
+
+MANIFEST = "halka_files.json"
+RECIPE, REPORT, PAGE = "recipe.yaml", "report.json", "report.html"
+NEAREST = "nearest"  # the folder, inside an output, for a search that missed its budget
+_STATE = ".search"
+_IN_STATE = re.compile(r"(search|study|solve)-[0-9a-f]{16}|training-\d+\.safetensors")
+
+
+class Manifest(BaseModel):
+    """What halka wrote into a folder. docs/checkpoints.md describes the file."""
+
+    version: Literal[1] = 1
+    target: str
+    missed_budget: bool = False
+    sha256: dict[str, str]
+
+    @classmethod
+    def load(cls, folder: Path) -> "Manifest | None":
+        with suppress(OSError, ValueError):
+            return cls.model_validate_json((folder / MANIFEST).read_bytes())
+        return None
+
+    def unchanged(self, folder: Path) -> set[str]:
+        """The entries of `folder` that are as halka wrote them."""
+        listed = (entry for entry in folder.iterdir() if entry.name in self.sha256)
+        return {MANIFEST, *(entry.name for entry in listed if _digest(entry) == self.sha256[entry.name])}
+
+
+def write_manifest(folder: Path, target: str, missed_budget: bool) -> None:
+    sums = {entry.name: _digest(entry) for entry in sorted(folder.iterdir()) if entry.name != MANIFEST}
+    manifest = Manifest(target=target, missed_budget=missed_budget, sha256=sums)
+    (folder / MANIFEST).write_text(manifest.model_dump_json(indent=1) + "\n", encoding="utf-8")
+
+
+def _digest(entry: Path) -> str:
+    if entry.is_dir():
+        inside = [(each.name, _digest(each)) for each in sorted(entry.iterdir()) if not each.is_symlink()]
+        return hashlib.sha256(repr(inside).encode()).hexdigest()
+    return sha256_of(entry) if entry.is_file() else ""
+
+
+class Output:
+    """A folder that this run has claimed. `may_miss` says that the result may belong in `NEAREST`."""
+
+    def __init__(self, folder: Path, target: str, may_miss: bool) -> None:
+        self.folder, self._target, self._may_miss = folder, target, may_miss
+
+    def check(self, assets: Iterable[str] = ()) -> None:
+        """Refuse now what `deliver` would refuse. `assets` are the names of the model's own files."""
+        names = [get_target(self._target).file_name, CHECKPOINT, RECIPE, REPORT, PAGE, TASK_FILE, *assets]
+        _replaceable(self.folder, self._target, names)
+        if self._may_miss:
+            _replaceable_nearest(self.folder / NEAREST, self._target, names)
+
+    def deliver(self, source: Path, missed_budget: bool) -> Path:
+        """Publish a finished folder, and return its place. If that fails, it is kept somewhere else."""
+        nearest = self.folder / NEAREST
+        try:
+            if missed_budget:  # it must not pass for a result
+                _replaceable_nearest(nearest, self._target, ())
+            publish(source, nearest if missed_budget else self.folder)
+        except HalkaError as error:
+            raise type(error)(f"{error} The finished result is kept in {_kept(source)}.") from error
+        stale = None if missed_budget else Manifest.load(nearest)
+        if stale and stale.missed_budget and stale.target == self._target and not nearest.is_symlink():
+            _discard(nearest, stale)
+        return nearest if missed_budget else self.folder
+
+    def state(self) -> Path:
+        """The folder that a long run resumes from. All in it is a cache, so what is damaged goes."""
+        for file in (self.folder / _STATE).glob("training-*.safetensors"):
+            try:
+                with safe_open(file, "pt"):
+                    pass
+            except SafetensorError:
+                file.unlink()
+        return self.folder / _STATE
+
+    def clear_state(self, keep_work: bool = False) -> None:
+        """With `keep_work`, only if there is nothing in it to go on from."""
+        state = self.folder / _STATE
+        if not state.is_dir() or (keep_work and any(state.rglob("*.safetensors"))):
+            return
+        for entry in state.iterdir():
+            if _IN_STATE.fullmatch(entry.name):
+                _remove(entry)
+        with suppress(OSError):
+            state.rmdir()
+
+
+@contextmanager
+def output_in(folder: str | os.PathLike[str], target: str, may_miss: bool = False) -> Iterator[Output]:
+    """Claim a folder, and refuse it at once if it could not take a result."""
+    output = Output(_as_folder(Path(folder).expanduser()), target, may_miss)
+    with claimed(output.folder):
+        output.check()
+        with staged(output.folder) as scratch:  # which also clears what a killed run left
+            (scratch / "room").write_bytes(bytes(1 << 16))
+            (scratch / "room").unlink()
+        try:
+            with writing_in(output.folder):
+                yield output
+        finally:
+            output.clear_state(keep_work=True)
+
+
+def publish(source: Path, folder: Path) -> None:
+    """Copy a finished folder into a claimed one, in place of an earlier output. Other files there stay."""
+    manifest, entries = Manifest.load(source), sorted(source.iterdir())
+    assert manifest is not None
+    with staged(folder, last=REPORT) as scratch:
+        for entry in entries:
+            (shutil.copytree if entry.is_dir() else shutil.copyfile)(entry, scratch / entry.name)
+        names = [entry.name for entry in entries]
+        earlier = _replaceable(folder, manifest.target, names)  # now, since copying takes a while
+    for name in earlier - set(names):  # another model's tokenizer, say
+        _remove(folder / name)
+
+
+def _replaceable(folder: Path, target: str, names: Iterable[str]) -> set[str]:
+    """The entries that are halka's own. Raises HalkaError if writing `names` would harm any other."""
+    if not _as_folder(folder).exists():
+        return set()
+    manifest = Manifest.load(folder)
+    ours = manifest.unchanged(folder) if manifest else set()
+    if manifest and manifest.target != target and ours != {MANIFEST}:
+        raise HalkaError(
+            f"{folder} holds an output for the target {manifest.target}, which one for {target} would "
+            "replace. Choose another output folder."
+        )
+    wanted = dict.fromkeys([*names, MANIFEST])
+    if "config.json" in wanted:  # transformers would take the two for a model, and this one for the result
+        wanted |= dict.fromkeys(HUB_WEIGHTS)
+    if not (taken := [name for name in wanted if name not in ours and os.path.lexists(folder / name)]):
+        return ours
+    if manifest is None and (folder / TASK_FILE).exists():
+        raise HalkaError(
+            f"{folder} holds an output without its {MANIFEST}, so halka cannot tell its own files from "
+            "yours. Remove that output, or choose another folder."
+        )
+    raise HalkaError(
+        f"{folder} already holds {name_some(taken)}, which halka did not write, or which changed since. "
+        "Move what you want to keep, or choose another output folder."
+    )
+
+
+def _replaceable_nearest(folder: Path, target: str, names: Iterable[str]) -> None:
+    if _replaceable(folder, target, names) and (found := Manifest.load(folder)) and not found.missed_budget:
+        raise HalkaError(
+            f"{folder} holds a result of its own, and is where a search that misses its budget writes. "
+            "Move it, or choose another output folder."
+        )
+
+
+def _as_folder(folder: Path) -> Path:
+    if os.path.lexists(folder) and not folder.is_dir():
+        raise HalkaError(f"Cannot write to {folder}: it is a file, and the output is a folder.")
+    return folder
+
+
+def _discard(folder: Path, manifest: Manifest) -> None:
+    """Remove an output, unless someone has worked in its folder."""
+    if manifest.unchanged(folder) == {entry.name for entry in folder.iterdir()}:
+        _remove(folder)
+
+
+def _remove(entry: Path) -> None:
+    if entry.is_dir() and not entry.is_symlink():
+        shutil.rmtree(entry, ignore_errors=True)
+    else:
+        entry.unlink(missing_ok=True)
+
+
+def _kept(source: Path) -> Path:
+    """Move a folder out of the scratch space, within its disk, which takes no room."""
+    place = Path(tempfile.mkdtemp(prefix="halka-result-"))
+    for entry in list(source.iterdir()):
+        shutil.move(entry, place)
+    return place
