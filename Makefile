@@ -2,14 +2,28 @@
 PYTHON ?= python3
 BIN := .venv/bin
 STAMP := .venv/.installed
+FLOORS := .venv-floors
+ON_FLOORS := floors export/test_opset.py search/test_floor.py tasks/test_images.py tasks/test_data_sets.py \
+	pruning/test_structured.py training/test_meaning.py gguf/test_write.py
 
-.PHONY: demo test lint benchmark-pages setup
+.PHONY: demo test test-floors lint benchmark-pages setup
 
 demo: setup
 	$(BIN)/halka demo --out out/demo
 
 test: lint
 	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2 --dist loadfile
+
+# The oldest versions that pyproject.toml allows, and the oldest runtime that an application may have.
+# The extra executorch has a floor of its own, which is the version in constraints.txt.
+test-floors: setup
+	$(BIN)/uv venv -q --clear -p $(BIN)/python $(FLOORS)
+	$(BIN)/uv pip install -q -p $(FLOORS) --resolution lowest-direct "pytest>=8.3" "pytest-xdist>=3.6" \
+		-e ".[text,vision,gguf,kernels,parquet,demo,distributed]"
+	$(BIN)/uv venv -q -p $(BIN)/python $(FLOORS)/app
+	$(BIN)/uv pip install -q -p $(FLOORS)/app onnxruntime==1.20.0
+	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2 tests/floors
+	OMP_NUM_THREADS=1 $(FLOORS)/bin/pytest -q -n 2 --dist loadfile $(addprefix tests/,$(ON_FLOORS))
 
 lint: setup
 	$(BIN)/ruff check .

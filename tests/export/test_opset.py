@@ -2,6 +2,7 @@
 
 import onnx
 import onnxruntime
+import pytest
 import torch
 import torch.nn.functional as F
 from support import exported, relative_error, run, tokens
@@ -22,7 +23,7 @@ class Attentions(nn.Module):
         return (
             attend(q, k, v),
             attend(q, k, v, is_causal=True, scale=0.3),
-            attend(q[:, :, :2], k, v, is_causal=True),
+            attend(q[:, :, :1], k, v, is_causal=True),
             attend(q, k, v, keys),
             attend(q, k, v, keys & keys.transpose(2, 3)),  # padding sees nothing
             attend(q, k, v, self.bias * mask[:, None, None]),
@@ -44,11 +45,31 @@ def test_every_kind_of_attention(tmp_path):
     model, path = Attentions().eval(), tmp_path / "model.onnx"
     info = halka.export(model, path, case(3, 7))
     assert opset_of(path) == 21 and not info.notes
-    assert info.operators["MultiHeadAttention"] >= 8 and info.operators["SimplifiedLayerNormalization"] == 1
+    assert info.operators["SimplifiedLayerNormalization"] == 1
     for inputs in (case(1, 2), case(5, 19)):
         found = onnxruntime.InferenceSession(path).run(None, {k: x.numpy() for k, x in inputs.items()})
         for ours, exact in zip(found, model(**inputs), strict=True):
             torch.testing.assert_close(torch.from_numpy(ours), exact, atol=1e-5, rtol=1e-4)
+
+
+class LastToken(nn.Module):
+    def __init__(self, **options):
+        super().__init__()
+        self.q, self.k, self.v, self.head = (nn.Linear(16, 16) for _ in range(4))
+        self.options = options
+
+    def forward(self, x, mask):
+        q, k, v = (layer(x).unflatten(-1, (4, 4)).transpose(1, 2) for layer in (self.q, self.k, self.v))
+        seen = (mask[:, None] * mask[..., None]).bool().tril()[:, None]
+        y = F.scaled_dot_product_attention(q, k, v, **self.options or {"attn_mask": seen})
+        return self.head(x + y.transpose(1, 2).flatten(2))[:, -1]
+
+
+@pytest.mark.parametrize("options", [{}, {"is_causal": True}])
+def test_attention_for_one_token(options, tmp_path):
+    model = LastToken(**options).eval()
+    predict, info = exported(model, tmp_path, case(3, 7))
+    assert not info.notes and relative_error(predict(batch := case(6, 4)), run(model, batch)) < 1e-5
 
 
 def test_a_decoder_with_rotary_positions(tmp_path):

@@ -40,7 +40,7 @@ def test_the_checkpoint_is_the_file_and_needs_no_graph(tmp_path, monkeypatch):
     halka.save(model, tmp_path / "float.safetensors")
     assert report.original.bytes == (tmp_path / "float.safetensors").stat().st_size
     assert report.compressed.bytes == file.stat().st_size < report.original.bytes / 2
-    assert [name for name in report.files if name.startswith("model.")] == [file.name]
+    assert [name for name in report.files if name.startswith(("model.", "halka."))] == [file.name]
     assert report.timing.inputs == {"input": [5, 64]} and report.export_error == 0
     assert "Latency" in str(report) and "in PyTorch 2" in str(report) and "ONNX" not in str(report)
     assert not report.details.notes and report.details.layers["0"].ms > 0

@@ -30,7 +30,7 @@ class _Flat(nn.Module):
             call(model, with_tensors(inputs, dict(zip(names, tensors, strict=True))))
         )
 
-    def forward(self, *tensors: Tensor) -> Any:
+    def forward(self, tensors: tuple[Tensor, ...]) -> Any:  # PyTorch 2.9 cannot guard the sizes of *args
         with _symbolic_len(self.model), ExitStack() as stack:
             for spelling in self.spellings:
                 stack.enter_context(spelling())
@@ -71,7 +71,7 @@ def traceable(
     finish: Callable[[Any], Any] = lambda output: output,
     most: Mapping[tuple[str, int], int] | None = None,
     spellings: Sequence[Spelling] = (),
-) -> tuple[nn.Module, tuple[Tensor, ...], tuple[Any, ...]]:
+) -> tuple[nn.Module, tuple[Any, ...], tuple[Any, ...]]:
     """A module that takes `tensors_of(inputs)` and returns `finish(output)`; its arguments; their shapes.
 
     `free` names the dimensions to keep symbolic; the tracer may still fix some of them. `most` bounds them.
@@ -85,7 +85,7 @@ def traceable(
         {dim: Dim.AUTO(max=most[name, dim]) if most else Dim.AUTO for dim in free.get(name, ())}
         for name in tensors
     )
-    return _Flat(model, inputs, finish, spellings).eval(), tuple(tensors.values()), (shapes,)
+    return _Flat(model, inputs, finish, spellings).eval(), (tuple(tensors.values()),), (shapes,)
 
 
 def capture(model: nn.Module, inputs: Inputs, free: Mapping[str, Sequence[int]]) -> ExportedProgram:

@@ -83,9 +83,9 @@ def _image(task: Task, runner: Runner) -> Preparation | None:
         "processor = AutoImageProcessor.from_pretrained('.')",
         *_OPEN_IMAGE,
         *[f"image = image.resize({SQUARE})"] * processor.keeps_shape,
-        "pixels = processor(images=[image], return_tensors='np')",
+        "pixels = processor(images=[image])",
     ]
-    inputs = {key: f"pixels[{key!r}]" for key in given if key != "decoder_input_ids"}
+    inputs = {key: f"np.stack(pixels[{key!r}])" for key in given if key != "decoder_input_ids"}
     if task.decoder_start is not None:
         inputs["decoder_input_ids"] = f"np.array([[{task.decoder_start}]])"
     return Preparation([_PILLOW, "from transformers import AutoImageProcessor"], lines, inputs)

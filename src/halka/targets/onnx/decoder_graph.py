@@ -13,7 +13,8 @@ from halka.targets.onnx.naming import in_layer, name_nodes
 from halka.targets.onnx.runner import PAST, PRESENT
 from halka.targets.onnx.skeleton import Parts
 
-_OPSET, _IR_VERSION = 23, 10  # 23 has Attention, RotaryEmbedding and RMSNormalization
+# 23 has Attention with a cache. But ONNX Runtime 1.23 computes that wrongly, and 24 makes it refuse the file.
+_OPSET, _IR_VERSION = 24, 10
 _FLOAT, _INT64 = ir.DataType.FLOAT, ir.DataType.INT64
 _HIDDEN = -1e30  # finite, so that padding that sees no token gives no NaN
 _TOTAL = "total_sequence"  # the past and the new tokens

@@ -1,6 +1,9 @@
 """Rewrites of the skeleton that keep its answers and make ONNX Runtime faster."""
 
+from typing import Any
+
 import onnx_ir as ir
+from onnx_ir.passes import common as passes
 
 from halka.targets.onnx.builder import Builder
 from halka.targets.onnx.skeleton import DOMAIN, Parts
@@ -16,9 +19,14 @@ def tune(onnx_model: ir.Model, parts: Parts) -> None:
     for node in list(onnx_model.graph):
         if node.op_type == "Attention":
             _merge_heads(node)
+    passes.RemoveUnusedNodesPass()(onnx_model)
     for node in list(onnx_model.graph):
         if node.op_type == "Gather":
             _narrow_to_one_token(b, node, parts)
+    for node in list(onnx_model.graph):
+        if node.op_type == "Attention" and "q_num_heads" in node.attributes:
+            for position in range(3):
+                _put_tokens_first(b, node, position, parts)
     for node in onnx_model.graph:
         # The runtime would fuse this Add with its LayerNormalization into SkipLayerNormalization, whose
         # CPU kernel takes several times as long as the two apart. Sum adds the same, and is left alone.
@@ -93,6 +101,22 @@ def _merge_heads(attention: ir.Node) -> None:
         merges[0].replace_input_with(0, result)
 
 
+def _put_tokens_first(b: Builder, user: ir.Node, position: int, parts: Parts) -> None:
+    """Swap an input's batch and tokens: ahead of its projection if possible, where three share one copy."""
+    value: Any = user.inputs[position]
+    node, (batch, tokens, width) = value.producer(), value.shape
+    only_for_it = node and len(value.uses()) == 1 and not value.is_graph_output()
+    if only_for_it and node.inputs and node.inputs[0].shape and _acts_on_each_token(node, parts):
+        for index, each in enumerate(node.inputs):
+            if each is not None and each.shape is not None and len(each.shape) == 3:
+                _put_tokens_first(b, node, index, parts)
+    else:
+        b.before = user
+        user.replace_input_with(position, swapped := b.op("Transpose", value, perm=[1, 0, 2]))
+        swapped.type, value = value.type, swapped
+    value.shape = ir.Shape([tokens, batch, width])
+
+
 def _acts_on_each_token(node: ir.Node, parts: Parts) -> bool:
     """Whether a node on [batch, tokens, features] treats each token apart from the others."""
     shape = node.outputs[0].shape
@@ -130,12 +154,15 @@ def _narrow_to_one_token(b: Builder, gather: ir.Node, parts: Parts) -> None:
     if index is None or index.size != 1:
         return
     narrow = {gather}
+
+    def reads_one_token(user: ir.Node, position: int) -> bool:
+        return user in narrow and (user.op_type != "Attention" or position == 0)
+
     for node in reversed(b.graph):
         result = node.outputs[0]
-        only_for_it = (
-            result.consumers() and narrow.issuperset(result.consumers()) and not result.is_graph_output()
-        )
-        if only_for_it and _acts_on_each_token(node, parts):
+        uses = result.uses()
+        only_for_it = uses and all(reads_one_token(*use) for use in uses) and not result.is_graph_output()
+        if only_for_it and (_acts_on_each_token(node, parts) or _attends_by_query(node)):
             narrow.add(node)
     if data.producer() not in narrow:
         return
@@ -143,11 +170,26 @@ def _narrow_to_one_token(b: Builder, gather: ir.Node, parts: Parts) -> None:
     for node in [node for node in b.graph if node in narrow and node is not gather]:
         b.before = node
         for position, value in enumerate(node.inputs):
-            if value is None or value.shape is None or len(value.shape) != 3 or value.shape[1] == 1:
+            if value is None or value.shape is None:
                 continue
-            token = b.op("Gather", value, index.numpy().reshape(1), axis=1)
-            token.type, token.shape = value.type, ir.Shape([value.shape[0], 1, value.shape[2]])
-            node.replace_input_with(position, token)
-        shape = node.outputs[0].shape
-        assert shape is not None
-        node.outputs[0].shape = ir.Shape([shape[0], 1, shape[2]])
+            is_mask = node.op_type == "Attention" and position == 3
+            has_tokens = is_mask or (len(value.shape) == 3 and reads_one_token(node, position))
+            if has_tokens and value.shape[-2] != 1:
+                token = b.op("Gather", value, index.numpy().reshape(1), axis=len(value.shape) - 2)
+                token.type, token.shape = value.type, _of_one_token(value.shape)
+                node.replace_input_with(position, token)
+        node.outputs[0].shape = _of_one_token(node.outputs[0].shape)
+
+
+def _attends_by_query(node: ir.Node) -> bool:
+    """Whether it is attention in which a query's place matters only through its row of a mask."""
+    return (
+        node.op_type == "Attention"
+        and "q_num_heads" in node.attributes
+        and not node.attributes.get_int("is_causal", 0)
+        and all(x is None or len(x.shape or ()) > 1 for x in (*node.inputs, node.outputs[0]))
+    )
+
+
+def _of_one_token(shape: Any) -> ir.Shape:
+    return ir.Shape([*shape[:-2], 1, shape[-1]])
