@@ -66,6 +66,10 @@ def printable(text: str) -> str:
     return _UNPRINTABLE.sub(lambda found: ascii(found[0])[1:-1], text)
 
 
+def is_absolute_path(value: object) -> bool:
+    return isinstance(value, str) and _FOLDERS.match(value.removeprefix("file://")) is not None
+
+
 def without_paths(text: str) -> str:
     """With each absolute path cut to its last name, for what is written into a folder to hand on."""
     return _FOLDERS.sub("", text)

@@ -95,6 +95,7 @@ def writing_in(place: Path) -> Iterator[None]:
         full = next(filter(_is_full, reversed(_places)), place if _tells_of_no_space(error) else None)
         if full is None:
             raise
+        full = next((x.parent for x in full.parents if x.name.startswith(_PREFIX)), full)
         other = "set TMPDIR to" if full == temporary_folder() else "choose"
         advice = f"Make room, or {other} another place."
         raise DiskFullError(f"The disk that holds {full} is full. {advice}") from error

@@ -1,6 +1,7 @@
 """Models that are compiled, hooked, wrapped or scripted."""
 
 import copy
+from functools import partial, reduce
 
 import pytest
 import torch
@@ -33,11 +34,33 @@ def closed_over(model):
     return model
 
 
+class Timed:
+    def __init__(self, function):
+        self.function = function
+
+    def __call__(self, input):
+        return self.function(input)
+
+
+def in_an_object(model):
+    model.forward = Timed(torch.compile(model.forward, backend="eager"))
+    return model
+
+
+def over_a_list(model):
+    steps = {"layers": list(model)}
+    model.forward = lambda input: reduce(lambda x, layer: layer(x), steps["layers"], input)
+    return model
+
+
 def compiled(model):
     return torch.compile(model, backend="eager")
 
 
-@pytest.mark.parametrize("wrap", [compiled_forward, compiled_in_place, compiled_part, closed_over, compiled])
+@pytest.mark.parametrize(
+    "wrap",
+    [compiled_forward, compiled_in_place, compiled_part, closed_over, in_an_object, over_a_list, compiled],
+)
 def test_a_wrapped_model_is_compressed_like_the_plain_one(wrap):
     plain, data = mlp(), [(x, torch.zeros(32, dtype=torch.long)) for x in batches(32, 64)]
     model, x = wrap(copy.deepcopy(plain)), data[0][0]
@@ -82,6 +105,24 @@ def test_a_hook_on_the_original_runs_in_the_static_model():
     seen.clear()
     assert model_error(small, model, data[0]) < 0.05
     assert len(seen) == 2 and relative_error(*seen) < 0.05
+
+
+def test_a_hook_still_reaches_the_object_that_it_reports_to():
+    class Tap(list):
+        def hook(self, module, args, output):
+            self.append(output)
+
+    model, taps = mlp(), (Tap(), Tap())
+    taps[0].model = model
+    model[0].register_forward_hook(taps[0].hook)
+    model[1].register_forward_hook(partial(Tap.hook, taps[1]))
+    run(halka.quantize(model), torch.randn(2, 64))
+    assert list(map(len, taps)) == [1, 1]
+
+
+def test_a_scripted_part_is_left_as_it_is():
+    model = nn.Sequential(mlp(), torch.jit.script(nn.GELU()))
+    assert 0 < model_error(halka.quantize(model), model, torch.randn(8, 64)) < 0.02
 
 
 @pytest.mark.parametrize("path", ["blocks.0", "blocks.1.norm1", "stem", "stem.2"])

@@ -34,7 +34,8 @@ def everything_in(folder):
 
 @pytest.mark.parametrize("target", ["onnx", "torch"])
 def test_a_text_models_folder(target, tmp_path):
-    model, data, out = tiny_hub.bert(tmp_path / "bert"), tmp_path / "texts.txt", tmp_path / "out"
+    model = tiny_hub.bert(tmp_path / "bert", train_files=[f"{tmp_path}/a b/c.csv"], logs=tmp_path.as_uri())
+    data, out = tmp_path / "texts.txt", tmp_path / "out"
     texts = [f"{text} {text}" for text in tiny_hub.sentences(40)]
     data.write_text("\n".join(texts))
     options = {"eval_data": data, "target": target, "recipe": halka.Recipe.load(ROUGH), "seq_len": 20}

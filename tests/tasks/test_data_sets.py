@@ -1,16 +1,19 @@
 """A data set's folder, and two files of the same data."""
 
+import json
+
 import numpy as np
 import pyarrow
 import pyarrow.parquet
 import pytest
+import tiny_hub
 import torch
 from commands import refusal, run_json
 from support import mlp
 
 import halka
 from halka.errors import DataError
-from halka.tasks import ReadOptions
+from halka.tasks import ReadOptions, task_for
 from halka.tasks.data.texts import read_corpus, read_texts
 
 
@@ -50,3 +53,35 @@ def test_columns_are_matched_by_name(write, tmp_path, unmeasured):
     assert report.quality.reference_scores["accuracy"] == 100
     assert run_json("evaluate", tmp_path / "out", "--data", moved)["scores"]["accuracy"] == 100
     assert "no column 'b'" in refusal("evaluate", tmp_path / "out", "--data", saved("less.csv", [0, 2, 3]))
+
+
+@pytest.mark.parametrize(
+    "names", [("NOTES.md", "data/train.arrow"), ("about.txt", "data.json"), ("train.txt", "wiki.test.txt")]
+)
+def test_texts_that_may_not_be_the_data_are_refused(write, tmp_path, names):
+    for name in names:
+        write(name, "words")
+    with pytest.raises(DataError, match=names[1]):
+        read_texts(tmp_path, ReadOptions(), None)
+
+
+def test_subfolders_may_be_splits(write, tmp_path):
+    for name in ("train/positive/1.txt", "test/negative/2.txt", "README_zh-CN.md"):
+        write(name, name)
+    assert read_texts(tmp_path, ReadOptions(evaluating=True), None).inputs == [("test/negative/2.txt",)]
+
+
+def test_class_numbers_count_by_the_names_that_the_file_has(task_of, tmp_path):
+    features = {"info": {"features": {"label": {"names": ["positive", "negative"], "_type": "ClassLabel"}}}}
+    table = pyarrow.table({"text": ["good"], "label": [0]}, metadata={"huggingface": json.dumps(features)})
+    pyarrow.parquet.write_table(table, tmp_path / "a.parquet")
+    assert task_of("bert").read(tmp_path / "a.parquet").targets == [tiny_hub.SENTIMENTS.index("POSITIVE")]
+
+
+def test_rows_of_several_labels_reach_the_batches(write, tmp_path):
+    x, y = [[1.0, 2.0], [3.0, 4.0]], [[1, 0, 1], [0, 1, 0]]
+    np.savez(tmp_path / "a.npz", x=x, y=y)
+    write("a.json", json.dumps({"features": x, "labels": y}))
+    for path in tmp_path.iterdir():
+        [batch] = task_for(mlp(2, 4, 3)).read(path)
+        assert batch["labels"].tolist() == y

@@ -11,6 +11,7 @@ import timm
 import tiny_hub
 import torch
 import transformers
+from commands import run_json
 from safetensors.torch import load_file, save_file
 
 from halka.errors import DataError, ModelError
@@ -131,6 +132,29 @@ def test_an_embedder_made_of_a_language_model_is_no_language_model(copy_of, fold
     shutil.copy(folder_of("embedder") / "modules.json", folder)
     with pytest.raises(ModelError, match="sentence-transformers model"):
         open_decoder(folder, trust=False, whole=False, device=None)
+
+
+def test_max_seq_length_overrules_the_tokenizers_limit(copy_of):
+    edit((folder := copy_of("embedder")) / "tokenizer_config.json", model_max_length=8)
+    assert load_task(folder).encode(["good " * 40])["input_ids"].shape == (1, 24)
+
+
+def test_a_projection_that_the_architecture_lacks_is_refused(tmp_path):
+    file = tiny_hub.bert(tmp_path, "BertModel") / "model.safetensors"
+    weights = {name: x.clone() for name, x in load_file(file).items()}
+    save_file(weights | {"linear.weight": torch.randn(8, 32)}, file)
+    with pytest.raises(ModelError, match=r"linear\.weight"):
+        load_task(tmp_path)
+
+
+def test_a_cross_encoders_score_is_its_librarys(tmp_path):
+    from sentence_transformers import CrossEncoder
+
+    folder = tiny_hub.bert(tmp_path / "bert", id2label={0: "LABEL_0"})
+    (oracle := CrossEncoder(str(folder), activation_fn=torch.nn.Sigmoid())).save(str(tmp_path / "saved"))
+    (found,) = run_json("predict", tmp_path / "saved", "a good film")["predictions"]
+    logit = oracle.model(**oracle.tokenizer(["a good film"], return_tensors="pt")).logits
+    assert found["outputs"]["score"][0][0] == pytest.approx(oracle.activation_fn(logit).item(), abs=1e-5)
 
 
 def test_a_classifier_of_many_labels_has_its_own_kind(tmp_path):

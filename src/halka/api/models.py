@@ -62,7 +62,9 @@ def save(model: nn.Module, path: str | os.PathLike[str]) -> None:
     """Write a checkpoint, atomically: to a .safetensors file, or to halka.safetensors in a folder."""
     check_module(model)
     file = Path(path, CHECKPOINT) if _names_a_folder(Path(path)) else Path(path)
-    if file.name in HUB_WEIGHTS and file.with_name("config.json").exists():
+    if file.name in HUB_WEIGHTS and (
+        hasattr(model, "save_pretrained") or file.with_name("config.json").exists()
+    ):
         raise CheckpointError(
             f"Beside a config.json, transformers would open {file} as a model with random weights. "
             "Give the folder, or another name."

@@ -125,6 +125,8 @@ def _continued(text: str) -> Prediction:
 
 def _values(task: Task, inputs: dict[str, Tensor]) -> Iterator[Prediction]:
     outputs = _outputs(task, inputs)
+    if task.activation:
+        outputs["score"] = next(iter(outputs.values())).sigmoid()
     lines = [_preview(name, tensor) for name, tensor in outputs.items()]
     first = next(iter(outputs.values()))
     if first.ndim == 2 and first.shape[1] > 1:

@@ -42,11 +42,15 @@ def output_folder(subject: str) -> Path | None:
     return folder if subject and is_output_folder(folder) else None
 
 
+def _target_of(folder: Path) -> str | None:
+    """Every output has a checkpoint, so only the report tells which file is the one to run."""
+    with suppress(HalkaError):
+        return Report.load(folder).target
+    return None
+
+
 def _runtime_of(folder: Path) -> Runtime:
-    """Every output has a checkpoint, so only the report tells whether that is the file to run."""
-    with suppress(HalkaError, KeyError):
-        return RUNTIMES[Report.load(folder).target]
-    return RUNTIMES["onnx"]
+    return RUNTIMES.get(_target_of(folder) or "", RUNTIMES["onnx"])
 
 
 def _file_in(folder: Path) -> Path:
@@ -57,7 +61,9 @@ def _file_in(folder: Path) -> Path:
 def gguf_file(subject: str) -> Path | None:
     """The GGUF file that `subject` is, or that its output folder holds."""
     folder = output_folder(subject)
-    file = folder / GGUF_FILE if folder else Path(subject).expanduser()
+    file = Path(subject).expanduser()
+    if folder and file.is_dir() and _target_of(folder) not in RUNTIMES:
+        file = folder / GGUF_FILE
     return file if file.suffix.lower() == ".gguf" and file.is_file() else None
 
 

@@ -49,7 +49,8 @@ class Guards:
             asserts = [each for listed in environment.deferred_runtime_asserts.values() for each in listed]
             conditions = [each.expr for each in (*environment.guards, *asserts)]
         values = (node.meta.get("val") for node in program.graph.nodes)
-        computed = [value.node.expr for value in values if isinstance(value, torch.SymInt)]
+        sizes = (size for value in values for size in getattr(value, "shape", [value]))
+        computed = [size.node.expr for size in sizes if isinstance(size, torch.SymInt)]
         self._tests = [(x, _holds) for x in dict.fromkeys(conditions)]
         self._tests += [(x, _same_in_float32) for x in dict.fromkeys(computed) if "Float" in sympy.srepr(x)]
 

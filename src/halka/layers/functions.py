@@ -1,16 +1,21 @@
 """The functions that a model holds beside its modules: hooks, a replaced `forward`, and compiled code."""
 
+import copy
 import sys
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
-from types import CellType, FunctionType, MethodType
+from types import CellType, FunctionType, MethodType, ModuleType
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
+from torch.fx import Graph, Node
 
 # Their hooks are part of how a model computes, or are halka's own for the length of a pass.
 _LIBRARIES = ("torch", "transformers", "timm", "accelerate", "halka")
+_OF_ANY_MODULE = set(vars(nn.Module())) - {"_compiled_call_impl"}
+_OPAQUE = str, int, float, type(None), type, ModuleType, Tensor, Graph, Node
+_DEPTH = 4
 
 
 def uncompiled(value: Any) -> Any:
@@ -37,40 +42,74 @@ def hooked(model: nn.Module) -> dict[str, nn.Module]:
     }
 
 
+def shared_hooks(model: nn.Module) -> dict[int, Any]:
+    """The user's hooks, by id. A copy shares them, so that each still reaches the object it reports to."""
+    parts = {id(x) for module in model.modules() for x in (module, *vars(module).values())}
+    tables = (x for module in model.modules() for x in (module._forward_hooks, module._forward_pre_hooks))
+    return {id(x): x for table in tables for x in users_hooks(table).values() if id(x) not in parts}
+
+
 def rebind_functions(twin: nn.Module, copies: dict[int, Any]) -> None:
     """Make the functions in a model's copy use that copy. `copies` has each part by its original's id.
 
     `deepcopy` shares functions, so one that refers to the original would go on running the original.
     """
-    rebound = _Rebinder(copies)
-    for module in twin.modules():
-        tables: list[dict[Any, Any]] = [module._forward_hooks, module._forward_pre_hooks, vars(module)]
-        for table in tables:
-            table.update({key: rebound(value) for key, value in table.items() if _is_function(value)})
-        for name, value in vars(module).items():
-            if type(value) is list and any(map(_is_function, value)):
-                vars(module)[name] = list(map(rebound, value))
+    modules = list(twin.modules())
+    rebind_attributes(modules, copies)
+    rebound = _Rebinder(modules, copies, depth=0)
+    for module in modules:
+        for table in (module._forward_hooks, module._forward_pre_hooks):
+            table.update({key: rebound(hook) for key, hook in table.items()})
         own = vars(module).get("forward")
         if isinstance(own, MethodType) and own == MethodType(type(module).forward, module):
             del module.forward  # it was only compiled
 
 
-def _is_function(value: Any) -> bool:
-    return isinstance(value, FunctionType | MethodType | partial)
+def rebind_attributes(modules: list[nn.Module], copies: dict[int, Any]) -> None:
+    """A module may also reach its layers through a plain list, an object or a function."""
+    rebound = _Rebinder(modules, copies, _DEPTH)
+    for module in modules:
+        vars(module).update({k: rebound(x) for k, x in vars(module).items() if k not in _OF_ANY_MODULE})
 
 
 class _Rebinder:
-    def __init__(self, copies: dict[int, Any]) -> None:
-        self._copies, self._done = copies, dict[int, Any]()
+    """Looks `depth` levels into containers and objects, and remakes those that lead to the original."""
+
+    def __init__(self, modules: list[nn.Module], copies: dict[int, Any], depth: int) -> None:
+        self._copies, self._depth = copies, depth
+        self._done: dict[int, tuple[Any, Any]] = {
+            id(x): (x, x) for x in (*modules, *filter(_is_module, copies.values()))
+        }
 
     def __call__(self, value: Any) -> Any:
         """`value` itself, unless it is or refers to a part of the original."""
-        if not _is_function(value):
-            return self._copies.get(id(value), value)
+        if isinstance(value := self._copies.get(id(value), value), _OPAQUE):
+            return value
         if id(value) not in self._done:
-            self._done[id(value)] = value  # for a function that refers to itself
-            self._done[id(value)] = self._rebound(uncompiled(value))
-        return self._done[id(value)]
+            self._done[id(value)] = value, value  # for what refers to itself
+            is_function = isinstance(value, FunctionType | MethodType | partial)
+            self._done[id(value)] = (
+                value,
+                self._rebound(uncompiled(value)) if is_function else self._held(value),
+            )
+        return self._done[id(value)][1]
+
+    def _held(self, holder: Any) -> Any:
+        if not self._depth:
+            return holder
+        is_list = type(holder) in (list, tuple)
+        table = holder if isinstance(holder, dict) else getattr(holder, "__dict__", {})
+        items = enumerate(holder) if is_list else list(table.items())
+        self._depth -= 1
+        changed = {key: new for key, old in items if (new := self(old)) is not old}
+        self._depth += 1
+        if not changed:
+            return holder
+        if is_list:
+            return type(holder)(changed.get(index, old) for index, old in enumerate(holder))
+        made = copy.copy(holder)
+        (made if isinstance(made, dict) else vars(made)).update(changed)
+        return made
 
     def _rebound(self, function: Any) -> Any:
         if isinstance(function, MethodType):
@@ -103,6 +142,10 @@ class _Rebinder:
 
     def _remade(self, function: Any, parts: list[Any], kind: Callable[..., Any]) -> Any:
         return kind(*map(self, parts)) if self._changes(parts) else function
+
+
+def _is_module(value: Any) -> bool:
+    return isinstance(value, nn.Module)
 
 
 def _contents(cell: CellType) -> Any:

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.jit import ScriptModule
 
 from halka.errors import ModelError, brief
-from halka.layers.functions import rebind_functions, uncompiled
+from halka.layers.functions import rebind_attributes, rebind_functions, shared_hooks, uncompiled
 
 _HOOK_TABLES = (
     "_forward_hooks",
@@ -27,7 +27,7 @@ def working_copy(model: nn.Module) -> nn.Module:
     """
     if not isinstance(model, nn.Module):
         raise ModelError(f"Expected a torch.nn.Module, got {type(model).__name__}.")
-    model, memo = uncompiled(model), dict[int, Any]()
+    memo = shared_hooks(model := uncompiled(model))
     for module in model.modules():
         writes_in_forward = getattr(module, "max_norm", None) is not None
         for name, parameter in module.named_parameters(recurse=False):
@@ -45,7 +45,9 @@ def working_copy(model: nn.Module) -> nn.Module:
     except Exception as error:
         raise ModelError(f"The model cannot be copied with copy.deepcopy: {brief(error)}") from error
     for module in twin.modules():
-        module._modules.update({name: uncompiled(child) for name, child in module._modules.items()})
+        for name, child in list(module._modules.items()):
+            if uncompiled(child) is not child:
+                module._modules[name] = uncompiled(child)
     rebind_functions(twin, memo)
     twin.eval()  # an override of train() may return nothing
     return twin
@@ -85,21 +87,14 @@ def detach_from(model: nn.Module, original: nn.Module) -> None:
 
 
 def replace_modules(root: nn.Module, replacements: Mapping[nn.Module, nn.Module]) -> nn.Module:
-    """Replace modules wherever they are registered. Returns the root, which may itself be replaced."""
-    for parent in list(root.modules()):
+    """Replace modules wherever they are registered or referred to. Returns the root, or what replaces it."""
+    parents = list(root.modules())
+    for parent in parents:
         for name, child in parent._modules.items():
             if child is not None and child in replacements:
                 parent._modules[name] = replacements[child]
-        for name, value in vars(parent).items():  # a module may also keep its layers in a plain list
-            if not name.startswith("_") and type(value) in (list, tuple, dict):
-                items = list(value.values() if isinstance(value, dict) else value)
-                if any(isinstance(item, nn.Module) and item in replacements for item in items):
-                    items = [replacements.get(x, x) if isinstance(x, nn.Module) else x for x in items]
-                    vars(parent)[name] = (
-                        dict(zip(value, items, strict=True))
-                        if isinstance(value, dict)
-                        else type(value)(items)
-                    )
+    kept = [parent for parent in parents if parent not in replacements]
+    rebind_attributes(kept, {id(old): new for old, new in replacements.items()})
     return replacements.get(root, root)
 
 

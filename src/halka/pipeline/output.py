@@ -99,13 +99,16 @@ class Output:
         return self.folder / _STATE
 
     def clear_state(self, keep_work: bool = False) -> None:
-        """With `keep_work`, only if there is nothing in it to go on from."""
+        """With `keep_work`, what the last run can go on from stays."""
         state = self.folder / _STATE
-        if not state.is_dir() or (keep_work and any(state.rglob("*.safetensors"))):
+        if not state.is_dir():
             return
-        for entry in state.iterdir():
-            if _IN_STATE.fullmatch(entry.name):
-                _remove(entry)
+        entries = [entry for entry in state.iterdir() if _IN_STATE.fullmatch(entry.name)]
+        if keep_work and any(state.rglob("*.safetensors")):  # an earlier search may have shown samples
+            searches = (entry for entry in entries if entry.name.startswith("search-"))
+            entries = sorted(searches, key=lambda entry: entry.stat().st_mtime)[:-1]
+        for entry in entries:
+            _remove(entry)
         with suppress(OSError):
             state.rmdir()
 

@@ -41,7 +41,7 @@ def cut_shapes(run: Run) -> None:
         wanted = wanted_groups(channels, widths, run.names(run.selected))
         trials = TRIALS_PER_GROUP * sum(not group.frozen for group in wanted)
         study = run.batches and Study(static.lift(fold=False), run.batches, trials, run.generator)
-        share = keep and min(1, keep * flops / channels.flops())
+        share = keep and min(1, keep * flops / max(channels.flops(), 1))
         edit = cut_widths(
             original,
             channels,

@@ -37,6 +37,8 @@ def usage_lines(task: Task, runner: Runner, batch: Batch, seq_len: int | None = 
     with suppress(HalkaError):  # a model made in Python may have no preprocessing that halka can find
         prepared = _text(task, runner, seq_len) or _image(task, runner) or _plain_image(task)
     ending = [_ENDINGS[task.kind]] if task.kind in _ENDINGS else []
+    if task.activation:
+        ending.append("score = 1 / (1 + np.exp(-np.asarray(output)))")
     if task.columns:
         ending.append(f"# Each row of the input is the columns {task.columns!r}.")
     return runner.usage(batch, prepared, ending)

@@ -163,8 +163,11 @@ def _from_folder(folder: Path, name: str, trust: bool) -> Task:
 def _with_text_settings(task: Task, folder: Path) -> Task:
     if isinstance(task.processor, Tokenizer) and embedding.modules_of(folder):
         settings = embedding.text_settings(folder)
-        longest = settings.pop("max_length", None) or task.processor.max_length
-        task.processor = replace(task.processor, max_length=longest, **settings)
+        own = settings.pop("max_length")
+        longest = own or task.processor.max_length
+        task.processor = replace(task.processor, max_length=longest, own_length=bool(own), **settings)
+    if task.kind != "embedding":
+        task.activation = embedding.activation_of(folder, task.config or {}, task.name)
     return task
 
 

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from halka.errors import DataError, HalkaError, ModelError, brief, require, without_paths
+from halka.errors import DataError, HalkaError, ModelError, brief, is_absolute_path, require
 from halka.tasks.dataset import Batch
 from halka.tasks.models.hub import fetch, loading, quiet, read_json
 
@@ -37,6 +37,7 @@ class Tokenizer:
     max_length: int
     prompt: str = ""
     lower_case: bool = False
+    own_length: bool = False  # whether `max_length` overrules the tokenizer's limit
     literal: bool = False  # as in `load_tokenizer`
     source: str | Path | None = None  # the name or folder whose files `load` reads, if it reads any
 
@@ -57,7 +58,9 @@ class Tokenizer:
         return dict(self.tokenizer(*texts, **options))
 
     def length(self, seq_len: int | None) -> int:
-        longest = min(self.max_length, int(self.tokenizer.model_max_length))
+        longest = (
+            self.max_length if self.own_length else min(self.max_length, int(self.tokenizer.model_max_length))
+        )
         return min(seq_len or longest, longest)
 
     def pad(self, rows: Sequence[Mapping[str, Any]]) -> Batch:
@@ -89,7 +92,7 @@ class Tokenizer:
         # A tokenizer keeps the settings of its last call, and would save them.
         _ship(self.tokenizer, lambda: self.load(self.literal), self.source, names, folder)
         settings = {"max_length": self.max_length, "prompt": self.prompt, "lower_case": self.lower_case}
-        return {"type": "tokenizer", **settings}
+        return {"type": "tokenizer", **settings} | ({"own_length": True} if self.own_length else {})
 
 
 @dataclass
@@ -215,14 +218,8 @@ def _ship(
             unused().save_pretrained(folder)
     for file in (path for path in set(folder.iterdir()) - before if path.name.endswith("_config.json")):
         settings = read_json(file)
-        if (kept := {k: v for k, v in settings.items() if not _is_path_setting(k, v)}) != settings:
+        if (kept := {k: v for k, v in settings.items() if not is_absolute_path(v)}) != settings:
             file.write_text(json.dumps(kept, indent=2, ensure_ascii=False) + "\n", encoding="utf-8")
-
-
-def _is_path_setting(name: str, value: Any) -> bool:
-    return (
-        name.endswith(("_path", "_file", "_dir")) and isinstance(value, str) and without_paths(value) != value
-    )
 
 
 def stack(rows: Sequence[Mapping[str, Any]], integers: bool) -> Batch:

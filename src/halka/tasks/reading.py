@@ -96,7 +96,13 @@ def _dataset(
     samples, targets = with_indices(samples, Classes(task.labels), task.folders)
     size = options.batch_size or size
     return Dataset(
-        samples.inputs, collate, size, samples.total, samples.notes, targets, places=samples.places
+        samples.inputs,
+        collate,
+        size,
+        samples.total,
+        samples.notes,
+        samples.multi_hot or targets,
+        places=samples.places,
     )
 
 

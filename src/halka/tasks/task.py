@@ -28,7 +28,7 @@ Modality = Literal["image", "text", "array"]
 TASK_FILE = "halka_task.json"
 VERSION = 1
 SAVED_FIELDS = "name", "kind", "modality", "arguments", "required", "labels", "decoder_start", "shapes"
-OPTIONAL_FIELDS = "columns", "folders", "origin"
+OPTIONAL_FIELDS = "columns", "folders", "origin", "activation"
 
 
 @dataclass(eq=False)
@@ -49,6 +49,7 @@ class Task:
     columns: list[str] | None = None  # of a numeric table, in the order of the model's input
     folders: list[str] | None = field(default=None, repr=False)  # of the first data that had some
     origin: str | None = None  # for a function in a file elsewhere: the key to that file's place
+    activation: Literal["sigmoid"] | None = None  # that turns a cross-encoder's output into its score
     raw: Literal["images", "texts", "pairs"] | None = None  # what was last read from a path, but for arrays
 
     def read(self, path: str | os.PathLike[str], options: ReadOptions = ReadOptions()) -> Dataset:  # noqa: B008

@@ -45,11 +45,17 @@ def read_arrays(path: Path, options: ReadOptions, arguments: list[str], required
     samples = Samples(rows, total, places=[f"{path.name}, index {index}" for index in chosen])
     if targets is None:
         return samples
-    labels = [_class(targets[index]) for index in chosen]
-    if None in labels:
-        return replace(samples, notes=[f"No labels: {label!r} does not hold classes."])
-    places = [f"{path}, {label}[{index}]" for index in chosen]
-    return replace(samples, labels=list(zip(map(str, labels), places, strict=True)))
+    return _labelled(samples, str(label), [(targets[at], f"{path}, {label}[{at}]") for at in chosen])
+
+
+def _labelled(samples: Samples, name: str, targets: list[tuple[Any, str]]) -> Samples:
+    """`targets` are arrays, each with its place."""
+    classes = [_class(target) for target, _ in targets]
+    if None not in classes:
+        return replace(samples, labels=[(str(x), at) for x, (_, at) in zip(classes, targets, strict=True)])
+    if all(x.shape == targets[0][0].shape and x.ndim == 1 and np.isin(x, (0, 1)).all() for x, _ in targets):
+        return replace(samples, multi_hot=[x.astype(int).tolist() for x, _ in targets])
+    return replace(samples, notes=[*samples.notes, f"No labels: {name!r} does not hold classes."])
 
 
 def read_numbers(
@@ -78,12 +84,14 @@ def read_numbers(
             {argument: values[0] if len(values) == 1 else np.concatenate(values, axis=None)}
         )
         samples.places.append(table.position(line))
-        labels.append(("" if label is None else text(cells[label]), place))
+        labels.append((None if label is None else cells[label], place))
     if unused := [table.columns[i] for i in others if i not in features]:
         samples.notes.append(f"Left out the columns {listing(unused)}, which are not among the inputs.")
     if label is not None and options.wants_labels:
-        if all((number(value) or 0.0).is_integer() for value, _ in labels):
-            samples.labels = labels
+        if all(isinstance(cell, list) for cell, _ in labels):
+            samples = _labelled(samples, table.columns[label], [(_numbers(*x), x[1]) for x in labels])
+        elif all((number(text(cell)) or 0.0).is_integer() for cell, _ in labels):
+            samples.labels = [(text(cell), place) for cell, place in labels]
         else:
             samples.notes.append(f"No labels: {table.columns[label]!r} does not hold classes.")
     return samples, [table.columns[i] for i in features] if table.named else None

@@ -135,7 +135,14 @@ def _listed(table: Table, options: ReadOptions, classes: Classes | None) -> Samp
         )
         labels.append(("" if label is None else text(cells[label]), place))
         places.append(table.position(line))
-    return Samples(inputs, total, table.notes, None if label is None else labels, places=places)
+    return Samples(
+        inputs,
+        total,
+        table.notes,
+        None if label is None else labels,
+        class_names=table.names_in(label),
+        places=places,
+    )
 
 
 def _locate(name: str, table: Path, place: str) -> Path:

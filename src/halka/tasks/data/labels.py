@@ -85,7 +85,10 @@ def with_indices(
     """
     if samples.labels is None:
         return samples, None
-    places = dict(reversed(samples.labels))
+    if all(number(name) is None and len(classes.candidates(name)) == 1 for name in samples.class_names):
+        names = {str(index): name for index, name in enumerate(samples.class_names)}
+        samples = replace(samples, labels=[(names.get(label, label), at) for label, at in samples.labels])
+    places = dict(reversed(samples.labels or []))
     folders = earlier if earlier and samples.folders and {*samples.folders} <= {*earlier} else samples.folders
     if folders and not any(map(classes.knows, folders)):
         if not (classes.anonymous and len(folders) > 1 and len(folders) == len(classes.names or folders)):

@@ -16,6 +16,8 @@ class Samples:
     total: int  # before sampling
     notes: list[str] = field(default_factory=list)
     labels: list[tuple[str, str]] | None = None  # for each input: its label as written, and where
+    multi_hot: list[list[int]] | None = None  # in place of labels: for each input, 0 or 1 for each class
+    class_names: list[str] = field(default_factory=list)  # by number, if the file has them
     folders: list[str] = field(default_factory=list)  # if labels are folder names: all, before sampling
     places: list[str] = field(default_factory=list)  # for each input, with no folder above the user's own
 

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import islice
 from pathlib import Path
@@ -24,11 +25,15 @@ class Table:
     rows: Callable[[], Iterator[Row]]  # each row's number in the file, and one cell for each column
     notes: list[str] = field(default_factory=list)
     unit: str = "line"
+    class_names: dict[str, list[str]] = field(default_factory=dict)  # of the numbers in a column
 
     @property
     def named(self) -> bool:
         """Whether the file names its columns."""
         return self.columns != _numbered(len(self.columns))
+
+    def names_in(self, column: int | None) -> list[str]:
+        return [] if column is None else self.class_names.get(self.columns[column], [])
 
     def place(self, number: int) -> str:
         return f"{self.path}, {self.unit} {number}"
@@ -69,7 +74,7 @@ def _joined(shards: list[Table]) -> Table:
             yield from ([cells[index] for index in order] for _, cells in shard.rows())
 
     path = first.path.with_name(f"{first.path.name} to {shards[-1].path.name}")
-    return Table(path, first.columns, lambda: enumerate(rows(), 1), unit="row")
+    return Table(path, first.columns, lambda: enumerate(rows(), 1), unit="row", class_names=first.class_names)
 
 
 def _numbered(count: int) -> list[str]:
@@ -198,7 +203,17 @@ def _parquet(path: Path, known: set[str], encoding: str | None) -> Table:
         return enumerate((list(cells) for batch in columns for cells in zip(*batch, strict=True)), 1)
 
     first = next(batches(), None)
-    return Table(path, first.schema.names if first else [], rows, unit="row")
+    if first is None:
+        return Table(path, [], rows, unit="row")
+    return Table(path, first.schema.names, rows, unit="row", class_names=_class_names(first.schema.metadata))
+
+
+def _class_names(metadata: Any) -> dict[str, list[str]]:
+    """The Hugging Face datasets library stores classes as numbers, and their names here."""
+    with suppress(LookupError, TypeError, ValueError, AttributeError):
+        features = json.loads(metadata[b"huggingface"])["info"]["features"]
+        return {name: list(map(str, x["names"])) for name, x in features.items() if "names" in x}
+    return {}
 
 
 READERS: dict[str, Callable[[Path, set[str], str | None], Table]] = {

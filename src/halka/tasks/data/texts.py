@@ -11,7 +11,7 @@ from halka.tasks.data.folders import list_files, sample_folder
 from halka.tasks.data.labels import Classes
 from halka.tasks.data.options import ReadOptions
 from halka.tasks.data.samples import Samples, sample
-from halka.tasks.data.splits import tables_in
+from halka.tasks.data.splits import check_loose_texts, tables_in
 from halka.tasks.data.tables import READERS, Table, read_table
 from halka.tasks.data.textfile import open_text, suffix
 
@@ -48,7 +48,14 @@ def read_texts(path: Path, options: ReadOptions, classes: Classes | None, scored
     chosen = list(stream)
     labels = None if label is None else [(value, table.place(line)) for line, _, value in chosen]
     places = [table.position(line) for line, _, _ in chosen]
-    return Samples([texts for _, texts, _ in chosen], total, notes, labels, places=places)
+    return Samples(
+        [texts for _, texts, _ in chosen],
+        total,
+        notes,
+        labels,
+        class_names=table.names_in(label),
+        places=places,
+    )
 
 
 def read_corpus(path: Path, options: ReadOptions, characters: int) -> Samples:
@@ -67,7 +74,9 @@ def read_corpus(path: Path, options: ReadOptions, characters: int) -> Samples:
                     yield "\n\n"
 
     else:
-        paths, notes = list_files(path, _TEXT_SUFFIXES, "text files") if path.is_dir() else ([path], [])
+        paths, notes = (
+            list_files(path, _TEXT_SUFFIXES, "text files", options) if path.is_dir() else ([path], [])
+        )
         files = [open_text(each, options.encoding) for each in paths]
 
         def pieces() -> Iterator[str]:
@@ -94,11 +103,7 @@ def _documents(folder: Path, options: ReadOptions, labelled: bool) -> Samples:
 def _has_tables(folder: Path, options: ReadOptions) -> bool:
     if tables_in(folder, _TEXT_SUFFIXES, options):
         return True
-    beside = (*sorted(folder.glob("*")), *sorted(folder.glob("data/*")))
-    if table := next((path for path in beside if suffix(path) in READERS.keys() - {".json"}), None):
-        raise DataError(
-            f"{folder} is a folder of tables and of texts. Give a folder of texts alone, or {table}."
-        )
+    check_loose_texts(folder, _TEXT_SUFFIXES)
     return False
 
 

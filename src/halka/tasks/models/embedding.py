@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
@@ -195,6 +195,16 @@ def _step(kind: str, folder: Path, name: str) -> dict[str, Any]:
 
 def _overall(folder: Path) -> dict[str, Any]:
     return read_json(folder / "config_sentence_transformers.json", {})
+
+
+def activation_of(folder: Path, config: dict[str, Any], name: str) -> Literal["sigmoid"] | None:
+    """What a cross-encoder applies to its logits. Each release of its library stores that elsewhere."""
+    places = _overall(folder), config.get("sentence_transformers") or {}
+    named = [*(x.get("activation_fn") for x in places), config.get("sbert_ce_default_activation_function")]
+    kind = next(filter(None, named), "Identity").rpartition(".")[2]
+    if kind not in ("Identity", "Sigmoid"):
+        raise ModelError(f"{name} has the activation {kind}, which halka cannot follow. {_OWN_MODULE}")
+    return "sigmoid" if kind == "Sigmoid" else None
 
 
 def text_settings(folder: Path) -> dict[str, Any]:

@@ -4,16 +4,17 @@ import copy
 import inspect
 import json
 import pickle
+import re
 import sys
 from collections.abc import Collection
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
 from typing import Any
 
 import numpy as np
 import torch
 from torch import nn
 
-from halka.errors import ModelError, require, without_paths
+from halka.errors import ModelError, is_absolute_path, require
 from halka.tasks.models.hub import loading, needs_trust, read_json
 from halka.tasks.models.weights import check_trained, find_weights
 
@@ -21,6 +22,7 @@ _HEADS = {
     "ForImageClassification": "image-classification",
     "ForSequenceClassification": "text-classification",
 }
+_PROJECTION = re.compile(r"(linear|proj|dense|classifier|head|fc)\w*\.weight")
 MULTI_LABEL = "multi_label_classification"
 _LOCAL_KEYS = {"_name_or_path", "name_or_path", "transformers_version", "_commit_hash", "_from_model_config"}
 _LOCAL_KEYS |= {"use_pretrained_backbone"}  # building the model would download it
@@ -63,6 +65,12 @@ def load(folder: Path, name: str, trust: bool, encoder_only: bool = False) -> An
     if _has_optional_pooler(model) and (encoder_only or pooler):
         model.pooler, absent = None, absent - pooler
     check_trained(name, absent)
+    heads = sorted(filter(_PROJECTION.fullmatch, report["unexpected_keys"]))
+    if heads and not encoder_only and model.base_model is model:  # as ColBERT's
+        raise ModelError(
+            f"{name} has the weights {heads[0]}, for which a {type(model).__name__} has no layer. Load the "
+            "whole model in a function, and give package.module:function."
+        )
     drop_cache(model)
     return model.eval()
 
@@ -142,12 +150,16 @@ def decoder_start(model: Any) -> int:
 def plain_config(config: Any) -> dict[str, Any]:
     """All settings, so that a later default cannot change them, without what names this machine."""
 
+    def named(value: Any) -> Any:
+        if isinstance(value, list):
+            return list(map(named, value))
+        return (
+            PureWindowsPath(value).name if is_absolute_path(value) else value
+        )  # which splits at both slashes
+
     def clean(entries: dict[str, Any]) -> dict[str, Any]:
-        kept = {name: value for name, value in entries.items() if name not in _LOCAL_KEYS}
         # Training scripts leave their folders among the settings. Labels, under their numbers, are no paths.
-        return {
-            k: without_paths(v) if isinstance(v, str) and k.isidentifier() else v for k, v in kept.items()
-        }
+        return {k: named(v) if k.isidentifier() else v for k, v in entries.items() if k not in _LOCAL_KEYS}
 
     return json.loads(config.to_json_string(use_diff=False), object_hook=clean)
 
