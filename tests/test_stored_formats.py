@@ -1,4 +1,4 @@
-"""Output folders as the first release wrote them. Never write a fixture again: add another beside it.
+"""Output folders as each version of them was written. Never write a fixture again: add another beside it.
 
 Each folder also has case.safetensors: its input after preprocessing, and the compressed module's output.
 """
@@ -13,12 +13,14 @@ import torch
 import yaml
 from safetensors.torch import load_file
 from support import mlp, relative_error, run
+from torch import nn
 from typer.testing import CliRunner
 
 import halka
 from halka.cli import app
 from halka.cli.subjects import open_subject
 from halka.layers import ledger_of, stores_of
+from halka.pipeline.output import Manifest
 from halka.report.device import Profile
 from halka.report.html import render_html
 from halka.spec import Draw, FinetuneStep, PruneStep, QuantizeStep
@@ -58,6 +60,18 @@ def test_a_folder_prepares_its_input_and_both_its_files_answer_as_they_did(name)
         # Another CPU may tip an activation to the next code.
         assert relative_error(run(model, inputs), output) < 0.03
     assert ledger_of(checkpoint).recipe == halka.Recipe.load(folder / "recipe.yaml").to_dict()
+
+
+def test_a_folder_of_version_2_answers_as_it_did_and_knows_its_own_files():
+    folder = FIXTURES / "folder-v2" / "table"
+    inputs, task = load_file(folder / "case.safetensors"), open_subject(str(folder), trust=False)
+    output, architecture = inputs.pop("output"), nn.Sequential(*mlp(32, 64, 64), nn.ReLU(), nn.Linear(64, 8))
+    for model in (task.model, halka.load(folder, architecture)):
+        assert relative_error(run(model, inputs), output) < 0.03
+    assert task.columns[:2] == ["x0", "x1"] and halka.Report.load(folder).floor.given_up
+    assert {x.name for x in folder.iterdir()} - Manifest.load(folder).unchanged(folder) == {
+        "case.safetensors"
+    }
 
 
 def test_sparse_int8_layers_keep_their_blocks_of_zeros():

@@ -330,12 +330,8 @@ def _follow(setting: Setting, file: Path, how: dict[str, Any], recipe: Recipe) -
     candidate = Candidate(small, exported.error, exported.operators, None, [], exported.notes, seconds)
     if setting.evaluation:
         outcome = setting.evaluation.measure(setting.open(file))
-        candidate.quality, candidate.changed, candidate.misses = (
-            outcome.quality,
-            outcome.changed,
-            outcome.misses,
-        )
-        candidate.notes = [*exported.notes, *outcome.notes]
+        candidate.quality, candidate.changed = outcome.quality, outcome.changed
+        candidate.misses, candidate.notes = outcome.misses, [*exported.notes, *outcome.notes]
     return candidate
 
 

@@ -152,10 +152,8 @@ def compress_to_gguf(
         notes = [*prepared.notes, *[HELD_OUT] * held_out]
 
         def finish(step: dict[str, Any], backed_off: Floor | None = None) -> Report:
-            done, earlier = (
-                Recipe.load(plan.to_dict() | {"steps": [{"quantize": step}]}),
-                ledger_of(decoder.model),
-            )
+            done = Recipe.load(plan.to_dict() | {"steps": [{"quantize": step}]})
+            earlier = ledger_of(decoder.model)
             record_recipe(model, done, earlier, earlier.origin or describe(task.model))
             seconds = time.monotonic() - started
             solution = Solution(

@@ -92,11 +92,8 @@ class Guards:
 
 def sizes_together(sizes: Sequence[Any]) -> set[tuple[int, ...]]:
     """The values that expressions of at most one symbol have, over all usual sizes of it."""
-    symbols, codes, found = (
-        list(map(str, sympy.Tuple(*sizes).free_symbols)),
-        list(map(_compiled, sizes)),
-        set(),
-    )
+    symbols = list(map(str, sympy.Tuple(*sizes).free_symbols))
+    codes, found = list(map(_compiled, sizes)), set()
     for size in range(1, 1 + (_LARGEST_SIDE if symbols else 1)):
         with suppress(ArithmeticError, ValueError):  # no tensor has such a size
             found.add(tuple(int(eval(code, SYMPY_INTERP, dict.fromkeys(symbols, size))) for code in codes))

@@ -114,9 +114,7 @@ class StaticModel(nn.Module):
         self.copied_layers: dict[str, str] = {}
         self.edge_quantizers = nn.ModuleDict()  # by the address of the node whose output they round
         self.io_dtype: str | None = None  # of the exported file's inputs and outputs, if they are 8-bit
-        self.stream_gains: list[
-            dict[str, Any]
-        ] = []  # the `gain` of each channel, at the nodes of `addresses`
+        self.stream_gains: list[dict[str, Any]] = []  # each channel's `gain`, at some nodes' `addresses`
         self.eval()
 
     def lift(self, fold: bool = True) -> "StaticModel":

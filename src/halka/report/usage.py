@@ -105,9 +105,6 @@ def _plain_image(task: Task) -> Preparation | None:
         pixels, imports = "np.asarray(preprocess(image), np.float32)[None]", ["import importlib", _PILLOW]
     else:
         image = "image.convert('L')" if processor.grey else "image"
-        pixels, imports, lines = (
-            f"np.atleast_3d({image}).transpose(2, 0, 1)[None] / np.float32(255)",
-            [_PILLOW],
-            [],
-        )
+        pixels = f"np.atleast_3d({image}).transpose(2, 0, 1)[None] / np.float32(255)"
+        imports, lines = [_PILLOW], []
     return Preparation(imports, [*lines, *_OPEN_IMAGE, f"pixels = {pixels}"], {processor.argument: "pixels"})

@@ -86,15 +86,13 @@ def load_assets(folder: str | os.PathLike[str], model: nn.Module, *, trust: bool
         if saved["version"] > VERSION:
             raise ModelError(f"{folder} was written by a newer halka. Upgrade halka to open it.")
         processor = _restore(saved["processor"], saved["modality"], Path(folder), trust)
-        fields = {name: saved[name] for name in SAVED_FIELDS} | {
-            name: saved.get(name) for name in OPTIONAL_FIELDS
-        }
+        fields = {name: saved[name] for name in SAVED_FIELDS}
+        fields |= {name: saved.get(name) for name in OPTIONAL_FIELDS}
         task = Task(model, processor=processor, config=hub.read_json(Path(folder, "config.json")), **fields)
     if isinstance(processor, Plain) and processor.source:
         processor.load = partial(_saved_function, own.with_place(processor.source, task.origin), trust)
-    if (
-        task.kind == "generic" and (task.config or {}).get("problem_type") == hf.MULTI_LABEL
-    ):  # as first stored
+    # Folders of version 1 have such a model as generic.
+    if task.kind == "generic" and (task.config or {}).get("problem_type") == hf.MULTI_LABEL:
         task.kind, task.labels = "multi-label", list((task.config or {}).get("id2label", {}).values())
     return task
 

@@ -42,10 +42,8 @@ class Paired:
         if name == "top1":
             return share_interval(int(rows.sum()), len(rows), confidence)
         counted = float(rows[:, -1].sum())
-        answers = {"top_token": counted, "decisions": counted, "neighbours": len(rows) * _NEIGHBOURS}.get(
-            name
-        )
-        step = 100 / answers if answers else 0
+        answers = {"top_token": counted, "decisions": counted, "neighbours": len(rows) * _NEIGHBOURS}
+        step = 100 / answers[name] if answers.get(name) else 0
         return jackknife(lambda kept: _figure(name, rows[kept]), len(rows), confidence, step)
 
 

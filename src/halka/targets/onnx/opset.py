@@ -1,4 +1,4 @@
-"""Opset 23's three new operators, spelled so that ONNX Runtime 1.20 runs them, and later ones as fast.
+"""Opset 23's three new operators, spelled so that ONNX Runtime 1.20 runs them.
 
 Its other changes since opset 21 only add types.
 """

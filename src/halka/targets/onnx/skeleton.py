@@ -108,11 +108,8 @@ def trace(model: nn.Module, shapes: Shapes) -> tuple[ir.Model, Limits, Guards]:
             verbose=False,
         )
     assert program is not None and program.exported_program is not None
-    return (
-        program.model,
-        dict(zip(inputs, size_limits(program.exported_program), strict=True)),
-        Guards(program.exported_program),
-    )
+    limits = dict(zip(inputs, size_limits(program.exported_program), strict=True))
+    return program.model, limits, Guards(program.exported_program)
 
 
 class _Watch(torch.overrides.TorchFunctionMode):
