@@ -8,6 +8,7 @@ import sys
 import numpy as np
 import pytest
 import tiny_hub
+import tokenizers
 import torch
 import transformers
 from commands import run_json
@@ -16,6 +17,7 @@ from sentence_transformers import CrossEncoder, SentenceTransformer
 from support import run, tokens
 
 import halka
+from halka.tasks import load_task
 
 pytestmark = pytest.mark.usefixtures("unmeasured")
 LOADERS = transformers.AutoModelForSequenceClassification.from_pretrained, SentenceTransformer, CrossEncoder
@@ -51,6 +53,16 @@ def test_a_text_models_folder(target, tmp_path):
         for named, sample in zip(changed, shown, strict=True):
             line = int(named.place.removeprefix("texts.txt, line "))
             assert texts[line - 1].startswith(sample.text)
+
+
+def test_a_vocabulary_file_alone_also_gives_a_tokenizer_json_that_cuts_nothing(tmp_path):
+    (model := tiny_hub.bert(tmp_path / "bert")).joinpath("tokenizer.json").unlink()
+    (model / "vocab.txt").write_text("\n".join([*tiny_hub.SPECIAL.values(), *tiny_hub.WORDS]))
+    (model / "tokenizer_config.json").write_text('{"tokenizer_class": "BertTokenizer"}')
+    task = load_task(model)
+    task.encode(["a good film"], 4)
+    task.save_assets(tmp_path)
+    assert len(tokenizers.Tokenizer.from_file(str(tmp_path / "tokenizer.json")).encode("good " * 200)) == 202
 
 
 def test_save_pretrained_gives_the_compressed_model_or_an_error(tmp_path):

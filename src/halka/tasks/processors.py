@@ -91,6 +91,8 @@ class Tokenizer:
         names = {*_TOKENIZER_FILES, *self.tokenizer.vocab_files_names.values()}
         # A tokenizer keeps the settings of its last call, and would save them.
         _ship(self.tokenizer, lambda: self.load(self.literal), self.source, names, folder)
+        if not (file := folder / "tokenizer.json").exists() and hasattr(self.tokenizer, "backend_tokenizer"):
+            self.load(self.literal).backend_tokenizer.save(str(file))  # which applications read alone
         settings = {"max_length": self.max_length, "prompt": self.prompt, "lower_case": self.lower_case}
         return {"type": "tokenizer", **settings} | ({"own_length": True} if self.own_length else {})
 
