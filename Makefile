@@ -3,7 +3,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 STAMP := .venv/.installed
 FLOORS := .venv-floors
-ON_FLOORS := floors export/test_opset.py search/test_floor.py tasks/test_images.py tasks/test_data_sets.py \
+ON_FLOORS := floors export/test_opset.py search/test_floor.py tasks/test_images.py \
 	pruning/test_structured.py training/test_meaning.py gguf/test_write.py
 
 .PHONY: demo test test-floors lint benchmark-pages setup

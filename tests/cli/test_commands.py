@@ -96,7 +96,7 @@ def test_predict_gives_the_originals_probabilities_by_label(out, bert):
     assert set(probabilities(out)) == set(tiny_hub.SENTIMENTS)
 
 
-def test_an_image_model_holds_data_out_and_says_so_once(tmp_path):
+def test_an_image_model_holds_data_out_and_says_so_once(tmp_path, unmeasured):
     model, images = tiny_hub.timm_resnet(tmp_path / "model"), tiny_hub.image_folder(tmp_path / "images", 5)
     result = run("compress", model, "--data", images, "--out", tmp_path / "out")
     assert " ".join(result.output.split()).count("its scores flatter") == 1
@@ -105,7 +105,7 @@ def test_an_image_model_holds_data_out_and_says_so_once(tmp_path):
     assert "sea lion" in run("predict", tmp_path / "out", images / "cat" / "0.png").stdout
 
 
-def test_a_language_model_needs_no_data_for_its_weights(tmp_path):
+def test_a_language_model_needs_no_data_for_its_weights(tmp_path, unmeasured):
     model, out = tiny_hub.gpt2(tmp_path / "model"), tmp_path / "out"
     assert (
         "Quality was not measured" in run("compress", model, "--recipe", "int8-weights", "--out", out).stdout
@@ -129,7 +129,7 @@ def test_an_embedding_model_is_scored_on_pairs(tmp_path):
     assert np.linalg.norm(prediction["embedding"]) == pytest.approx(1)
 
 
-def test_the_demos_folder_works_without_its_architecture(tmp_path, monkeypatch):
+def test_the_demos_folder_works_without_its_architecture(tmp_path, monkeypatch, unmeasured):
     for name, value in {"SIDE": 16, "WIDTH": 8, "EPOCHS": 3}.items():
         monkeypatch.setattr(demo, name, value)
     monkeypatch.setattr("halka.search.walk.MOST_RUNGS", 2)

@@ -43,8 +43,8 @@ def test_each_convolution_is_found_after_the_runtimes_fusions(activations, tmp_p
 def test_a_classifiers_last_layers_show_as_narrowed_to_one_token(settings, tmp_path):
     model, data = tiny_bert(), tokens()
     sizes = output_sizes(model, data[0])
-    for name in ("attention.output", "intermediate", "output"):
-        sizes[f"bert.encoder.layer.1.{name}.dense"] //= 12
+    for name in ("attention.self.query", "attention.output.dense", "intermediate.dense", "output.dense"):
+        sizes[f"bert.encoder.layer.1.{name}"] //= 12
     runs = profiled(halka.quantize(model, data, **settings) if settings else model, data[0], sizes, tmp_path)
     assert {name: run.outputs for name, run in runs.items() if name != OTHER} == sizes
 
