@@ -3,8 +3,9 @@ PYTHON ?= python3
 BIN := .venv/bin
 STAMP := .venv/.installed
 FLOORS := .venv-floors
-ON_FLOORS := floors export/test_opset.py search/test_floor.py tasks/test_images.py \
-	pruning/test_structured.py training/test_meaning.py gguf/test_write.py
+ON_FLOORS := floors export/test_opset.py search/test_floor.py tasks/test_images.py tasks/test_text_files.py \
+	training/test_meaning.py gguf/test_write.py \
+	pruning/test_structured.py::test_pruned_twice_then_quantized_it_reloads_and_exports
 
 .PHONY: demo test test-floors lint benchmark-pages setup
 
@@ -39,5 +40,5 @@ setup: $(STAMP)
 $(STAMP): pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "halka needs Python 3.11 or later: make PYTHON=python3.11")'
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --disable-pip-version-check -c constraints.txt -e ".[dev]"
+	$(BIN)/python -m pip install --disable-pip-version-check --no-compile -c constraints.txt -e ".[dev]"
 	touch $@
