@@ -1,6 +1,7 @@
 """Image folders, tables of images, and the modes that photographs come in."""
 
 import io
+import json
 
 import numpy as np
 import pyarrow
@@ -10,6 +11,7 @@ import timm
 import tiny_hub
 import torch
 from PIL import Image
+from safetensors.torch import load_file
 
 from halka.errors import DataError
 from halka.tasks import ReadOptions, task_for
@@ -125,7 +127,9 @@ def test_preprocessing_is_the_models_own(task_of, folder_of, photos):
     path = photos / "cat/0.png"
     theirs = AutoImageProcessor.from_pretrained(folder_of("vit"))(Image.open(path), return_tensors="pt")
     assert torch.equal(task_of("vit").encode([str(path)])["pixel_values"], theirs["pixel_values"])
-    model = timm.create_model(f"local-dir:{folder_of('timm')}", pretrained=True).eval()
+    saved = json.loads((folder_of("timm") / "config.json").read_text())["pretrained_cfg"]
+    model = timm.create_model("test_resnet", num_classes=3, pretrained_cfg=saved).eval()
+    model.load_state_dict(load_file(folder_of("timm") / "model.safetensors"))
     x = timm.data.create_transform(**timm.data.resolve_model_data_config(model))(Image.open(path))[None]
     assert x.shape == (1, 3, 32, 32)
     assert torch.equal(task_of("timm").model(**task_of("timm").encode([str(path)])), model(x))
