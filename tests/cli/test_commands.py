@@ -152,7 +152,8 @@ def test_the_demos_folder_works_without_its_architecture(tmp_path, monkeypatch, 
 
 def test_a_bad_output_folder_is_refused_before_any_work(bert, texts, monkeypatch):
     monkeypatch.setattr("halka.api.compress.prepare_data", lambda *args, **kwargs: pytest.fail("work began"))
-    assert "already holds" in refusal("compress", bert, "--data", texts, "--out", bert)
+    said = refusal("compress", bert, "--data", texts, "--out", bert)
+    assert "already holds" in said and "config.json" in said
     assert "it is a file" in refusal("compress", bert, "--data", texts, "--out", texts)
     assert "Cannot write" in refusal("compress", bert, "--data", texts, "--out", texts / "out")
 

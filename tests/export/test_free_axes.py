@@ -43,6 +43,7 @@ PATHS = {
     "one size": lambda x: -x if x.shape[2] == 48 else x,
     "a threshold": lambda x: -x if x.shape[2] > 120 else x,
     "adaptive pooling": lambda x: F.adaptive_avg_pool2d(x, 4),
+    "a share": lambda x: x[:, :, : int(x.shape[2] * 0.7)],
     "a factor that float32 rounds": lambda x: F.interpolate(x, scale_factor=0.7),
 }
 

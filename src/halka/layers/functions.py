@@ -113,7 +113,8 @@ class _Rebinder:
 
     def _rebound(self, function: Any) -> Any:
         if isinstance(function, MethodType):
-            return self._remade(function, [function.__func__, function.__self__], MethodType)
+            parts = [function.__func__, function.__self__]
+            return MethodType(*map(self, parts)) if self._changes(parts) else function
         if isinstance(function, partial):
             if not self._changes([function.func, *function.args, *function.keywords.values()]):
                 return function
@@ -139,9 +140,6 @@ class _Rebinder:
 
     def _changes(self, parts: list[Any]) -> bool:
         return any(self(part) is not part for part in parts)
-
-    def _remade(self, function: Any, parts: list[Any], kind: Callable[..., Any]) -> Any:
-        return kind(*map(self, parts)) if self._changes(parts) else function
 
 
 def _is_module(value: Any) -> bool:

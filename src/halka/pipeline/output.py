@@ -74,8 +74,8 @@ class Output:
         if self._may_miss:
             _replaceable_nearest(self.folder / NEAREST, self._target, names)
 
-    def deliver(self, source: Path, missed_budget: bool) -> Path:
-        """Publish a finished folder, and return its place. If that fails, it is kept somewhere else."""
+    def deliver(self, source: Path, missed_budget: bool) -> None:
+        """Publish a finished folder. If that fails, it is kept somewhere else."""
         nearest = self.folder / NEAREST
         try:
             if missed_budget:  # it must not pass for a result
@@ -86,7 +86,6 @@ class Output:
         stale = None if missed_budget else Manifest.load(nearest)
         if stale and stale.missed_budget and stale.target == self._target and not nearest.is_symlink():
             _discard(nearest, stale)
-        return nearest if missed_budget else self.folder
 
     def state(self) -> Path:
         """The folder that a long run resumes from. All in it is a cache, so what is damaged goes."""

@@ -23,9 +23,7 @@ class Dataset:
     batch_size: int
     total: int  # samples in the file
     notes: list[str]
-    targets: list[Any] | None = field(
-        default=None, repr=False
-    )  # for each item: its classes, or a pair's score
+    targets: list[Any] | None = field(default=None, repr=False)  # for each item: classes, or a pair's score
     paired: bool = False  # each item is two samples
     self_labelled: bool = False  # `collate` makes the labels
     length: Callable[[Any], int] | None = field(default=None, repr=False)  # batches hold like lengths

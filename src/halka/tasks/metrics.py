@@ -156,7 +156,7 @@ class Tally:
         self._one_hot &= label is not None and bool((label.sum(-1) == 1).all())
         if self._one_hot:
             self._add_classes(scores, None)
-        threshold = 0.5 if self.kind == "generic" and are_probabilities(scores[1]) else 0.0
+        threshold = 0.5 if self.kind == "generic" and _are_probabilities(scores[1]) else 0.0
         self._mean("decisions", same := (scores[0] > threshold) == (scores[1] > threshold))
         self.paired.add("decisions", same.sum(-1), torch.ones_like(same).sum(-1))
 
@@ -220,7 +220,7 @@ def _is_multi_hot(label: Tensor | None, scores: Tensor) -> bool:
     return fits and label is not None and bool(((label == 0) | (label == 1)).all())
 
 
-def are_probabilities(scores: Tensor) -> bool:
+def _are_probabilities(scores: Tensor) -> bool:
     return bool(((scores >= 0) & (scores <= 1)).all())
 
 

@@ -34,7 +34,10 @@ def attention(
     merged = bool(q_num_heads)
     heads, shared = (q_num_heads, kv_num_heads) if merged else (q.shape[1], k.shape[1])
     scale = (q.shape[-1] // (q_num_heads or 1)) ** -0.5 if scale is None else scale
-    bias, open_rows = _bias(b, mask, is_causal, *(_length(b, x, 0 if merged else 2) for x in (q, k)))
+    bias, open_rows = _from_mask(b, mask) if mask else (None, None)
+    if is_causal and not mask:  # PyTorch takes no mask beside it
+        lengths = (_length(b, x, 0 if merged else 2) for x in (q, k))
+        bias = b.op("Trilu", b.op("Expand", _HIDDEN, b.op("Concat", *lengths, axis=0)), 1)
     if merged:
         q, k, v = (b.op("Reshape", x, [0, 0, n, -1]) for x, n in ((q, heads), (k, shared), (v, shared)))
     if heads != shared:
@@ -69,14 +72,8 @@ def _length(b: Builder, x: Any, axis: int) -> ir.Value:
     return b.op("Shape", source, start=dim, end=dim + 1)
 
 
-def _bias(
-    b: Builder, mask: ir.Value | None, is_causal: int, queries: ir.Value, keys: ir.Value
-) -> tuple[ir.Value | None, ir.Value | None]:
+def _from_mask(b: Builder, mask: ir.Value) -> tuple[ir.Value, ir.Value]:
     """What to add to the scores; and for each of their rows, 0 if it sees nothing, or else 1."""
-    if mask is None:  # PyTorch takes no mask beside is_causal
-        if not is_causal:
-            return None, None
-        return b.op("Trilu", b.op("Expand", _HIDDEN, b.op("Concat", queries, keys, axis=0)), 1), None
     bias = b.op("Where", mask, 0.0, _HIDDEN) if mask.dtype == ir.DataType.BOOL else mask
     is_open = b.op("Greater", b.op("ReduceMax", bias, [-1]), _HIDDEN)
     return b.op("Where", is_open, bias, 0.0), b.cast(is_open)

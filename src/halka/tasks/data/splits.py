@@ -63,7 +63,7 @@ def check_loose_texts(folder: Path, suffixes: Collection[str]) -> None:
     """Refuse a folder whose text files are whole splits, or lie beside what looks more like the data."""
     paths = [Path(name).relative_to(folder) for name in walk(folder)]
     texts = [path for path in paths if path.suffix.lower() in suffixes]
-    near = [path for path in paths if path.parts[:-1] in ((), ("data",)) and path not in texts[:_FEW]]
+    near = [path for path in paths if path.parts[:-1] in ((), ("data",))]
     packed = _TABLES | _OTHER_DATA if len(texts) <= _FEW else _TABLES
     if other := next((path for path in near if {suffix(path), path.suffix} & packed), None):
         raise DataError(
@@ -76,11 +76,12 @@ def check_loose_texts(folder: Path, suffixes: Collection[str]) -> None:
 
 def tables_in(folder: Path, others: Collection[str], options: ReadOptions) -> list[Path]:
     """The shards of the split to read. None if the data is the files whose suffixes are `others`."""
-    paths = [Path(name).relative_to(folder) for name in walk(folder)]
+    names = walk(folder)  # there may be a million pictures, and paths are slow to make
+    paths = [Path(x).relative_to(folder) for x in names if os.path.splitext(x)[1].lower() not in others]
     tables = [x for x in paths if suffix(x) in _TABLES or (suffix(x) == ".json" and _split_of(x))]
     if parquet := [path for path in tables if suffix(path) in _PARQUET]:
         tables = parquet  # what lies beside those is about them
-    elif any(path.suffix.lower() in others for path in paths):
+    elif len(paths) < len(names):
         return []
     splits = defaultdict(list)
     for path in tables:

@@ -153,9 +153,7 @@ def plain_config(config: Any) -> dict[str, Any]:
     def named(value: Any) -> Any:
         if isinstance(value, list):
             return list(map(named, value))
-        return (
-            PureWindowsPath(value).name if is_absolute_path(value) else value
-        )  # which splits at both slashes
+        return PureWindowsPath(value).name if is_absolute_path(value) else value  # it splits at / and \
 
     def clean(entries: dict[str, Any]) -> dict[str, Any]:
         # Training scripts leave their folders among the settings. Labels, under their numbers, are no paths.
