@@ -23,7 +23,7 @@ from halka.errors import HalkaWarning, brief
 from halka.graph import map_channels, to_static, without_cache
 from halka.graph.channels import OUTPUT
 from halka.layers import make_plain, working_copy
-from halka.pruning.trial import try_groups
+from halka.pruning.group_edits import try_groups
 
 KEEP_FLOPS, LEAST_CUT = 0.7, 0.25
 

@@ -17,10 +17,10 @@ from peers import PEERS, Job
 from runtimes import THREADS, Predict, circumstances, latencies, onnx_runtime, predict_all, pytorch
 from scores import halka_lead, score
 
+from halka.backends.onnx.backend import model_files
 from halka.errors import brief
 from halka.files import staged_file
-from halka.report.sizes import disk_bytes
-from halka.targets.onnx.runtime import model_files
+from halka.measure.costs import disk_bytes
 from halka.tasks import load_task
 
 _ROUNDS = 15

@@ -20,7 +20,7 @@ def compress(model: str, calibration: Path, evaluation: Path, samples: int, thre
 
 def main(model: str, calibration: str, evaluation: str, samples: str, out: str) -> None:
     import halka
-    from halka.targets.memory import peak_bytes
+    from halka.backends.memory import peak_bytes
 
     result = halka.compress(
         model,

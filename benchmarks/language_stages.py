@@ -16,8 +16,8 @@ from runtimes import halka_command
 from safetensors.torch import save_file
 from tokenizers import ByteLevelBPETokenizer
 
-from halka.report.machine import this_machine
-from halka.targets.gguf import LlamaCpp, vocabulary_of, write_gguf
+from halka.backends.gguf import LlamaCpp, vocabulary_of, write_gguf
+from halka.measure.machine import this_machine
 from halka.tasks import ReadOptions
 from halka.tasks.decoders import open_decoder
 

@@ -17,9 +17,9 @@ from runtimes import THREADS, circumstances, halka_command, median_ms, predict_a
 from scores import score
 from staged import parser_for, run_stages
 
+from halka.backends.executorch import probe
+from halka.backends.memory import memory_of
 from halka.report import Report
-from halka.targets.executorch import probe
-from halka.targets.memory import memory_of
 from halka.tasks import Task, load_task
 
 FLAGS = {

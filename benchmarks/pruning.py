@@ -96,12 +96,12 @@ def main() -> None:
         if samples:
             case = replace(case, source=replace(case.source, calibration_samples=samples, samples=samples))
         rows, fields = Rows(case, arguments.data, arguments.work / name), vars(case.source)
-        setting = {
+        session = {
             key: fields[key]
             for key in ("model", "calibration", "evaluation", "calibration_samples", "samples")
         }
         earlier = records.read(arguments.out).get(name, {})
-        entry = earlier if earlier.get("setting") == setting else {"setting": setting, "rows": {}}
+        entry = earlier if earlier.get("setting") == session else {"setting": session, "rows": {}}
         steps = (
             build(rows, entry, cuts, arguments.rebuild) if arguments.phase == "build" else time(rows, entry)
         )

@@ -16,10 +16,10 @@ from scores import score
 from torch import nn
 
 import halka
+from halka.backends.onnx.backend import model_files
 from halka.calibration import to_batch
-from halka.layers import ledger_of, stores_of
-from halka.report.sizes import disk_bytes
-from halka.targets.onnx.runtime import model_files
+from halka.layers import manifest_of, stores_of
+from halka.measure.costs import disk_bytes
 from halka.tasks import Dataset, Task, load_task
 
 _FILE, _CHECKPOINT, _OUTPUTS, _FACTS = "model.onnx", "model.safetensors", "outputs.npy", "built.json"
@@ -103,7 +103,7 @@ class Rows:
                 layers=cut.layers,
                 samples=self.source.calibration_samples,
             )
-        return model, {"seconds": time.perf_counter() - started, "calibrated_on": ledger_of(model).samples}
+        return model, {"seconds": time.perf_counter() - started, "calibrated_on": manifest_of(model).samples}
 
 
 def _weight_facts(model: nn.Module, cut: Cut) -> dict:

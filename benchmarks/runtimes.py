@@ -14,10 +14,10 @@ import onnxruntime
 import torch
 from feeds import Feed
 
+from halka.measure.latency import ROUNDS, time_calls
+from halka.measure.machine import this_machine
+from halka.measure.results import Latency
 from halka.progress import track
-from halka.report.latency import ROUNDS, time_calls
-from halka.report.machine import this_machine
-from halka.report.schema import Latency
 
 THREADS = int(os.environ.get("OMP_NUM_THREADS", 2))
 Predict = Callable[[Feed], np.ndarray]

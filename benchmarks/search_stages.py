@@ -98,8 +98,8 @@ def timed(run: Run) -> dict:
     methods["halka"]["bytes"] = report.compressed.bytes
     details = {"rungs": {"__all__": {"quality", "latency", "original_latency"}}, "statements": True}
     summary = report.search.model_dump(mode="json", exclude=details)
-    for row, rung in zip(summary["rungs"], report.search.rungs, strict=True):
-        row["speedup"] = rung.speedup
+    for row, candidate in zip(summary["rungs"], report.search.rungs, strict=True):
+        row["speedup"] = candidate.speedup
     entry = {"methods": methods, "search": summary, "samples": report.quality.samples}
     return (
         records.read(run.facts)

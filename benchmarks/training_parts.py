@@ -20,7 +20,7 @@ from torch import Tensor, nn
 
 import halka
 from halka.graph import named_outputs
-from halka.layers import ledger_of
+from halka.layers import manifest_of
 from halka.tasks import load_task
 
 _FLOAT_STEPS = 7500  # 8 passes
@@ -103,7 +103,7 @@ def distilbert(
     before, after = (score(each, outputs[0], labels) for each in outputs[1:])
     facts = {
         "minutes": seconds / 60,
-        "steps": ledger_of(tuned).training[-1]["steps"],
+        "steps": manifest_of(tuned).training[-1]["steps"],
         "bytes": file.stat().st_size,
     }
     return {"cut": cut, "int8": quantize, "goal": goal, "before": before, "after": after, **facts}

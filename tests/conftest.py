@@ -19,9 +19,9 @@ def own_cache(tmp_path_factory):
 @pytest.fixture
 def unmeasured(monkeypatch):
     """For tests that look at no time, memory or chart: those take most of a tiny model's `compress`."""
-    monkeypatch.setattr("halka.report.latency.wait_until_idle", lambda: None)
-    monkeypatch.setattr("halka.report.latency._TURN_CALLS", 1)
-    monkeypatch.setattr("halka.report.html.frontier_plots", lambda report: [])
+    monkeypatch.setattr("halka.measure.latency.wait_until_idle", lambda: None)
+    monkeypatch.setattr("halka.measure.latency._TURN_CALLS", 1)
+    monkeypatch.setattr("halka.report.html.pareto_plots", lambda report: [])
     monkeypatch.setattr("halka.quantization.run.diagnose", lambda *_: {})
-    for runner in ("onnx.runtime.OnnxRunner", "executorch.runtime.PteRunner", "pytorch.runtime.TorchRunner"):
-        monkeypatch.setattr(f"halka.targets.{runner}.memory", lambda *_: None)
+    for runner in ("onnx.backend.OnnxRunner", "executorch.backend.PteRunner", "pytorch.backend.TorchRunner"):
+        monkeypatch.setattr(f"halka.backends.{runner}.memory", lambda *_: None)

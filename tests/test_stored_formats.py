@@ -19,9 +19,9 @@ from typer.testing import CliRunner
 import halka
 from halka.cli import app
 from halka.cli.subjects import open_subject
-from halka.layers import ledger_of, stores_of
-from halka.pipeline.output import Manifest
-from halka.report.device import Profile
+from halka.layers import manifest_of, stores_of
+from halka.measure.profile import Profile
+from halka.pipeline.output import Checksums
 from halka.report.html import render_html
 from halka.spec import Draw, FinetuneStep, PruneStep, QuantizeStep
 
@@ -59,7 +59,7 @@ def test_a_folder_prepares_its_input_and_both_its_files_answer_as_they_did(name)
     for model in (task.model, checkpoint):
         # Another CPU may tip an activation to the next code.
         assert relative_error(run(model, inputs), output) < 0.03
-    assert ledger_of(checkpoint).recipe == halka.Recipe.load(folder / "recipe.yaml").to_dict()
+    assert manifest_of(checkpoint).recipe == halka.Recipe.load(folder / "recipe.yaml").to_dict()
 
 
 def test_a_folder_of_version_2_answers_as_it_did_and_knows_its_own_files():
@@ -69,7 +69,7 @@ def test_a_folder_of_version_2_answers_as_it_did_and_knows_its_own_files():
     for model in (task.model, halka.load(folder, architecture)):
         assert relative_error(run(model, inputs), output) < 0.03
     assert task.columns[:2] == ["x0", "x1"] and halka.Report.load(folder).floor.given_up
-    assert {x.name for x in folder.iterdir()} - Manifest.load(folder).unchanged(folder) == {
+    assert {x.name for x in folder.iterdir()} - Checksums.load(folder).unchanged(folder) == {
         "case.safetensors"
     }
 
@@ -90,10 +90,12 @@ def test_a_report_opens_with_nothing_lost(path):
     assert report.model in str(report)
 
 
-def test_a_stored_search_is_shown_with_its_rungs_and_details():
+def test_a_stored_search_is_shown_with_its_candidates_and_details():
     report = halka.Report.load(FOLDERS / "search")
     page = render_html(report)
-    assert len(report.search.rungs) > 1 and all(rung.summary in page for rung in report.search.rungs)
+    assert len(report.search.rungs) > 1 and all(
+        candidate.summary in page for candidate in report.search.rungs
+    )
     assert report.details.layers["0"].original_width == (16, 192) and "InferenceSession" in page
 
 

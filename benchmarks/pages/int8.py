@@ -34,11 +34,11 @@ def _model_section(entry: dict) -> str:
         f"{LABELS[name]} failed: `{row['failed']}`" for name, row in methods.items() if "failed" in row
     ]
     shape, peak = shape_text(entry["timed_shape"]), halka["peak_bytes"] / 1e9
-    setting = (
+    session = (
         f"Calibrated on {halka['calibration_samples']} samples of `{entry['calibration']}`, evaluated on "
         f"`{entry['evaluation']}`, timed on {shape}. halka's peak memory was {peak:.2f} GB."
     )
-    return paragraphs(f"### {entry['model']}", setting, table(header, rows), *failures)
+    return paragraphs(f"### {entry['model']}", session, table(header, rows), *failures)
 
 
 def _cells(name: str, row: dict, halka: dict) -> list[str]:

@@ -55,13 +55,13 @@ def _goal_lines(case: PruningCase, rows: list[Row]) -> list[list[str]]:
 
 
 def _section(case: PruningCase, entry: dict, rows: list[Row]) -> str:
-    setting, words = entry["setting"], case.source.fewest_words
+    session, words = entry["setting"], case.source.fewest_words
     timed = f", timed on {shape_text(entry['timed_shape'])}" if "timed_shape" in entry else ""
     long = f", each of {words} words or more," if words else ""
     text = (
-        f"`{setting['model']}`, calibrated on {setting['calibration_samples']} samples{long} of "
-        f"`{setting['calibration']}`, evaluated on {entry['rows'][BASELINE]['samples']} of "
-        f"`{setting['evaluation']}`{timed}."
+        f"`{session['model']}`, calibrated on {session['calibration_samples']} samples{long} of "
+        f"`{session['calibration']}`, evaluated on {entry['rows'][BASELINE]['samples']} of "
+        f"`{session['evaluation']}`{timed}."
     )
     lines = [_cells(*row) for row in rows]
     header = ["cut", "by", "accuracy (change)", *_COLUMNS]

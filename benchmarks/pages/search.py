@@ -72,14 +72,14 @@ def _section(name: str, entry: dict) -> str:
     )
     rows = [
         [
-            ("**{}**" if position == search["chosen"] else "{}").format(rung["summary"]),
-            f"{rung['bytes'] / 1e6:.1f}",
-            f"{rung['speedup']:.2f} ({rung['predicted_speedup']:.2f})",
-            "{:.2f} ({:.2f} to {:.2f})".format(rung["drop"]["value"], *rung["drop"]["interval"]),
-            f"{rung['agreement']['value']:.1f}",
-            "no" if rung["misses"] else "yes",
+            ("**{}**" if position == search["chosen"] else "{}").format(candidate["summary"]),
+            f"{candidate['bytes'] / 1e6:.1f}",
+            f"{candidate['speedup']:.2f} ({candidate['predicted_speedup']:.2f})",
+            "{:.2f} ({:.2f} to {:.2f})".format(candidate["drop"]["value"], *candidate["drop"]["interval"]),
+            f"{candidate['agreement']['value']:.1f}",
+            "no" if candidate["misses"] else "yes",
         ]
-        for position, rung in enumerate(search["rungs"])
+        for position, candidate in enumerate(search["rungs"])
     ]
     header = ["rung", "MB", "speed-up (predicted)", "drop (95% interval)", "agreement", "passed"]
     phases = sorted(search["seconds"].items(), key=lambda phase: -phase[1])

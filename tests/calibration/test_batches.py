@@ -8,8 +8,8 @@ from torch import nn
 from torch.utils.data import DataLoader, IterableDataset, TensorDataset
 
 import halka
-from halka.calibration import Spool, sample_rows, to_batch
-from halka.layers import ledger_of
+from halka.calibration import CalibrationData, sample_rows, to_batch
+from halka.layers import manifest_of
 
 X, Y = torch.randn(32, 64, generator=torch.Generator().manual_seed(1)), torch.arange(32)
 
@@ -103,10 +103,10 @@ def test_bad_data_is_named(data, message):
 
 
 def test_endless_data_is_cut_short_and_that_is_said(monkeypatch):
-    monkeypatch.setattr("halka.calibration.spool._MOST_BATCHES", 5)
+    monkeypatch.setattr("halka.calibration.data._MOST_BATCHES", 5)
     with pytest.warns(halka.HalkaWarning, match="first 160 samples"):
         halka.quantize(mlp(), itertools.repeat(X), activations="static")
-    assert ledger_of(halka.quantize(mlp(), itertools.repeat(X), samples=64)).samples == 64
+    assert manifest_of(halka.quantize(mlp(), itertools.repeat(X), samples=64)).samples == 64
 
 
 def test_a_spool_replays_what_a_reused_buffer_held_at_the_time():
@@ -115,9 +115,9 @@ def test_a_spool_replays_what_a_reused_buffer_held_at_the_time():
         for value in range(3):
             yield buffer.fill_(value)
 
-    with Spool(mlp(), refilled()) as spool:
+    with CalibrationData(mlp(), refilled()) as calibration:
         for _ in range(2):
-            assert [float(batch.inputs["input"].mean()) for batch in spool] == [0, 1, 2]
+            assert [float(batch.inputs["input"].mean()) for batch in calibration] == [0, 1, 2]
 
 
 @pytest.mark.parametrize("seed", range(12))

@@ -15,7 +15,7 @@ from torch import nn
 
 import halka
 from halka.files import staged
-from halka.layers import ledger_of
+from halka.layers import manifest_of
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 
@@ -40,7 +40,7 @@ def test_formats_reload_exactly_on_a_fresh_architecture(weights, tmp_path):
     before = run(fresh, x)
     halka.save(small, tmp_path / "m.safetensors")
     loaded = halka.load(tmp_path / "m.safetensors", fresh)
-    assert torch.equal(run(loaded, x), run(small, x)) and ledger_of(loaded) == ledger_of(small)
+    assert torch.equal(run(loaded, x), run(small, x)) and manifest_of(loaded) == manifest_of(small)
     assert torch.equal(run(fresh, x), before)
 
 

@@ -132,8 +132,8 @@ def test_an_embedding_model_is_scored_on_pairs(tmp_path):
 def test_the_demos_folder_works_without_its_architecture(tmp_path, monkeypatch, unmeasured):
     for name, value in {"SIDE": 16, "WIDTH": 8, "EPOCHS": 3}.items():
         monkeypatch.setattr(demo, name, value)
-    monkeypatch.setattr("halka.search.walk.MOST_RUNGS", 2)
-    monkeypatch.setattr("halka.search.distill._SHORTEST_LESSON", 1)
+    monkeypatch.setattr("halka.search.fixed_sequence.MOST_CANDIDATES", 2)
+    monkeypatch.setattr("halka.search.distill._SHORTEST_TRAINING", 1)
     monkeypatch.setattr("halka.search.distill._ENOUGH_PASSES", 1)
     report = run_json("demo", "--out", tmp_path / "out")
     quality = report["quality"]

@@ -20,7 +20,7 @@ from halka.kernels.rounding import fake_quantize
 from halka.numerics import CompressedTensor, Format, Grid, Pattern, fit_grid, grid_for_range
 from halka.numerics.block_bytes import to_bytes
 from halka.numerics.blocks import BLOCK_TYPES
-from halka.solvers.block_sweep import solve_blocks
+from halka.solvers.block_gptq import solve_blocks
 
 pytest.importorskip("numba")
 NATIVE = runnable()
@@ -256,7 +256,7 @@ def test_each_instruction_set_compiles_to_its_instructions(isa):
         ("sparse.sparse_product", (None, 2, True, True), fma),
         ("dense.direct_product", (Encoding("lookup", True, "zero", True), 1), fma),
         ("dense.float_product", (Encoding("masked"), 2, False), expand),
-        ("turning.turn", (), r"vmovup|ldr|ldp"),
+        ("transpose.turn", (), r"vmovup|ldr|ldp"),
         ("rows.round_rows", (True, False, True), r"vroundps|vrndscaleps|frintn"),
     ]
     for writer, variant, wanted in kernels:

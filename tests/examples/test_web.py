@@ -19,8 +19,8 @@ from PIL import Image
 from support import stock_session
 
 import halka
+from halka.data.images import open_image
 from halka.tasks import load_assets, load_task
-from halka.tasks.data.images import open_image
 from halka.tasks.processors import ImageProcessor, TimmTransform
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "web"

@@ -11,18 +11,18 @@ from tiny_decoders import FAMILIES, VOCABULARY, decoder_model
 from torch import nn
 
 import halka
+from halka.backends.onnx.decoder_graph import _Writer
+from halka.backends.onnx.decoding import greedy
+from halka.backends.onnx.export import export_onnx
+from halka.backends.onnx.file import OnnxFile
+from halka.backends.onnx.kv_cache import export_generator
+from halka.backends.onnx.profile import profile_layers
+from halka.backends.onnx.weights import Weight
 from halka.errors import DataError, ExportError, ModelError
 from halka.layers import BlockStore, compress_layer, make_plain, replace_modules
+from halka.measure.costs import resize_inputs
 from halka.numerics.block_bytes import to_bytes
 from halka.numerics.blocks import BLOCK_TYPES, Blocks
-from halka.report.measure import resize_inputs
-from halka.targets.onnx.decoder_graph import _Writer
-from halka.targets.onnx.decoding import greedy
-from halka.targets.onnx.export import export_onnx
-from halka.targets.onnx.generator import export_generator
-from halka.targets.onnx.profile import profile_layers
-from halka.targets.onnx.runner import Runner
-from halka.targets.onnx.weights import Weight
 
 PROMPT = [17, 300, 41, 8, 99]
 ROUNDING = 0.04  # of the activations to int8, through these models
@@ -103,7 +103,7 @@ def test_a_float_file_generates_what_transformers_does(family, path):
     assert info.files == [path] and info.error < 1e-4 and not info.notes
     assert padded_error(path, model) < 1e-4
     expected = model.generate(torch.tensor([PROMPT]), max_new_tokens=12, do_sample=False, eos_token_id=None)
-    assert PROMPT + list(greedy(Runner(path, 1), PROMPT, 12)) == expected[0].tolist()
+    assert PROMPT + list(greedy(OnnxFile(path, 1), PROMPT, 12)) == expected[0].tolist()
     assert path.stat().st_size < sum(x.nbytes for x in model.parameters()) + 30_000  # a tied table once
     onnx.checker.check_model(path, full_check=True)
 
@@ -116,7 +116,7 @@ def test_q4_0_runs_packed(family, path):
     assert not info.operators.keys() & {"MatMul", "FusedMatMul", "Gemm"} and not info.notes
     assert padded_error(path, model) < ROUNDING
     # Rounding may tip a near tie, so each token need only be about the best after those before it.
-    tokens = list(greedy(Runner(path, 1), PROMPT, 12))
+    tokens = list(greedy(OnnxFile(path, 1), PROMPT, 12))
     logits = logits_of(model, torch.tensor([PROMPT + tokens[:-1]]))[0, -12:]
     assert (logits.max(1).values - logits[range(12), tokens]).max() < 0.1
 
@@ -198,7 +198,7 @@ def test_a_pruned_half_precision_model_is_exported_and_left_as_it_was(path):
     )
     model = in_blocks(model).bfloat16()
     assert export_generator(model, path).error < ROUNDING
-    assert len(Runner(path, 1).session.get_inputs()) == 3 + 2 * 2
+    assert len(OnnxFile(path, 1).session.get_inputs()) == 3 + 2 * 2
     assert isinstance(model.lm_head.store, BlockStore) and model.lm_head.input_quantizer is None
     assert model.model.norm.weight.dtype == torch.bfloat16
 
@@ -247,10 +247,10 @@ def test_a_wrong_graph_is_caught_and_the_earlier_file_stays(fault, path, monkeyp
 
 
 def test_a_cached_file_is_run_and_profiled_like_any_other(path, monkeypatch):
-    monkeypatch.setattr("halka.targets.onnx.export.INLINE_LIMIT", 1000)
+    monkeypatch.setattr("halka.backends.onnx.export.INLINE_LIMIT", 1000)
     model = decoder_model("gpt2")
     assert [file.name for file in export_generator(model, path).files] == ["model.onnx", "model.onnx.data"]
-    runner, ids = Runner(path, 1), torch.randint(VOCABULARY, (2, 9))
+    runner, ids = OnnxFile(path, 1), torch.randint(VOCABULARY, (2, 9))
     assert runner.caches and list(runner({"input_ids": ids})) == ["logits"]
     assert relative_error(runner({"input_ids": ids})["logits"], logits_of(model, ids)) < 1e-4
     mask = torch.tensor([[0] * 3 + [1] * 6, [1] * 4 + [0] * 5])
@@ -269,7 +269,7 @@ def test_a_cached_file_is_run_and_profiled_like_any_other(path, monkeypatch):
 
 def test_greedy_stops(path):
     export_generator(decoder_model("mistral"), path)
-    runner = Runner(path, 1)
+    runner = OnnxFile(path, 1)
     tokens = list(greedy(runner, PROMPT, 6))
     assert len(tokens) == 6
     assert list(greedy(runner, PROMPT, 6, stop={tokens[3]})) == tokens[:3]
@@ -283,5 +283,5 @@ def test_block_types_are_traced_too(path):
     assert export_onnx(model, path, {"input_ids": ids}).operators["MatMulNBits"] == 7
     assert relative_error(stock_session(path)(ids), logits_of(model, ids)) < 1e-4
     assert [list(x.dims) for x in onnx.load(path).graph.initializer].count([VOCABULARY, 64]) == 1
-    with pytest.raises(ModelError, match="no cache"):
-        greedy(Runner(path, 1), PROMPT, 1)
+    with pytest.raises(ModelError, match="no KV cache"):
+        greedy(OnnxFile(path, 1), PROMPT, 1)

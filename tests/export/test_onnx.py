@@ -24,7 +24,7 @@ from torch import nn
 
 import halka
 from halka import Format
-from halka.targets.onnx.runner import Runner
+from halka.backends.onnx.file import OnnxFile
 
 FLOAT_KERNELS = {"Conv", "FusedConv", "MatMul", "FusedMatMul", "Gemm", "FusedGemm"}
 
@@ -171,7 +171,7 @@ def test_a_residual_network_runs_as_one_integer_chain_at_any_size(tmp_path):
     predict, info = exported(small, tmp_path, example)
     assert (info.operators["QLinearConv"], info.operators["QLinearAdd"]) == (5, 1)
     assert info.operators["QuantizeLinear"] == 2 and not FLOAT_KERNELS & info.operators.keys()
-    assert Runner(tmp_path / "model.onnx").shapes == {"image": ["batch", 3, "height", "width"]}
+    assert OnnxFile(tmp_path / "model.onnx").shapes == {"image": ["batch", 3, "height", "width"]}
     for shape in ((1, 3, 12, 12), (2, 3, 12, 12), (7, 3, 18, 10)):
         x = torch.randn(shape)
         assert relative_error(predict(x), run(small, x)) < 0.005
@@ -251,7 +251,7 @@ def test_a_recurrent_state_is_an_input_and_an_output(tmp_path):
     halka.export(model, tmp_path / "m.onnx", call(3, 5))
     inputs = call(7, 11)
     y, state = model(**inputs)
-    torch.testing.assert_close(list(Runner(tmp_path / "m.onnx")(inputs).values()), [y, *state])
+    torch.testing.assert_close(list(OnnxFile(tmp_path / "m.onnx")(inputs).values()), [y, *state])
 
 
 @pytest.mark.parametrize("io", ["uint8", "int8"])
@@ -260,7 +260,7 @@ def test_eight_bit_inputs_and_outputs(io, tmp_path):
     recipe = halka.Recipe.load({"steps": [{"quantize": {"activations": "static", "io": io}}]})
     halka.save(halka.quantize(model, data, recipe=recipe), tmp_path)
     predict, _ = exported(halka.load(tmp_path, model), tmp_path, data[0])
-    runner = Runner(tmp_path / "model.onnx")
+    runner = OnnxFile(tmp_path / "model.onnx")
     codes = torch.from_numpy(runner.feed({"image": data[0]})["image"])
     assert codes.dtype == predict(codes).dtype == getattr(torch, io)
     assert relative_error(runner({"image": data[0]})["output"], run(model, data[0])) < 0.03
@@ -274,7 +274,7 @@ def test_a_half_precision_model_exports_as_float32(tmp_path):
 
 
 def test_weights_past_the_limit_go_to_a_file_that_moves_with_the_folder(tmp_path, monkeypatch):
-    monkeypatch.setattr("halka.targets.onnx.export.INLINE_LIMIT", 1000)
+    monkeypatch.setattr("halka.backends.onnx.export.INLINE_LIMIT", 1000)
     small, x = halka.quantize(mlp(), activations="dynamic"), torch.randn(2, 64)
     info = halka.export(small, tmp_path / "a" / "m.onnx", x)
     assert [file.name for file in info.files] == ["m.onnx", "m.onnx.data"]
@@ -287,7 +287,7 @@ def test_a_file_that_answers_wrongly_is_never_left(tmp_path, monkeypatch):
     small = halka.quantize(mlp(), data, activations="static")
     (tmp_path / "m.onnx").write_text("earlier")
     monkeypatch.setattr(
-        "halka.targets.onnx.activations.static_parameters", lambda _: (np.float32(0.5), np.uint8(9))
+        "halka.backends.onnx.activations.static_parameters", lambda _: (np.float32(0.5), np.uint8(9))
     )
     with pytest.raises(halka.HalkaError, match="differs from the model's"):
         halka.export(small, tmp_path / "m.onnx", data[0])

@@ -4,8 +4,8 @@ from support import SmallResNet, batches, tiny_bert, tokens
 from torch import nn
 
 import halka
-from halka.targets.onnx.profile import profile_layers
-from halka.targets.runtime import OTHER
+from halka.backends.backend import OTHER
+from halka.backends.onnx.profile import profile_layers
 
 
 def output_sizes(model, batch):

@@ -10,12 +10,12 @@ from tiny_decoders import decoder_model, save_decoder, text
 from typer.testing import CliRunner
 
 import halka
+from halka.backends.gguf import LlamaCpp
+from halka.backends.onnx.decoding import greedy
+from halka.backends.onnx.file import OnnxFile
 from halka.cli.app import app
 from halka.errors import BudgetError, HalkaError
-from halka.report.floor import _LIMITS
-from halka.targets.gguf import LlamaCpp
-from halka.targets.onnx.decoding import greedy
-from halka.targets.onnx.runner import Runner
+from halka.measure.floor import _LIMITS
 from halka.tasks.decoders import open_decoder
 
 needs_llama = pytest.mark.skipif(LlamaCpp.find() is None, reason="llama.cpp is not installed")
@@ -179,7 +179,7 @@ def test_the_same_solution_generates_in_onnx_runtime(home, report, tmp_path):
     )
     assert found["details"]["notes"] == []
     model, prompt = halka.load(tmp_path / "out"), [5, 60, 7]
-    tokens = prompt + list(greedy(Runner(tmp_path / "out/model.onnx", 1), prompt, 6))
+    tokens = prompt + list(greedy(OnnxFile(tmp_path / "out/model.onnx", 1), prompt, 6))
     logits = model(torch.tensor([tokens])).logits[0, 2:-1]
     assert (logits.amax(1) - logits[range(6), tokens[3:]]).max() < 0.1
     assert command("predict", tmp_path / "out", text(6))["predictions"][0]["continuation"]
@@ -296,6 +296,6 @@ def test_the_literal_tokenizer_keeps_the_users_trust(home, monkeypatch):
 
 
 def test_a_function_must_give_a_tokenizer(monkeypatch):
-    monkeypatch.setattr("halka.tasks.models.own.call", lambda source: (decoder_model(), str.split))
+    monkeypatch.setattr("halka.models.own.call", lambda source: (decoder_model(), str.split))
     with pytest.raises(HalkaError, match=r"return \(model, tokenizer\)"):
         open_decoder("nets:build", False, None)

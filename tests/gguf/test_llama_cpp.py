@@ -7,12 +7,7 @@ import torch
 import torch.nn.functional as F
 from tiny_decoders import FAMILIES, decoder_model, narrow, pack, text, tokenizer, write
 
-from halka.deadline import OutOfTime, within
-from halka.decoders import Decoder
-from halka.errors import DataError, ExportError
-from halka.numerics.block_bytes import from_bytes, to_bytes
-from halka.numerics.blocks import BLOCK_TYPES
-from halka.targets.gguf import (
+from halka.backends.gguf import (
     LlamaCpp,
     divergence,
     programs,
@@ -23,6 +18,11 @@ from halka.targets.gguf import (
     vocabulary_of,
     write_gguf,
 )
+from halka.deadline import OutOfTime, within
+from halka.decoders import Decoder
+from halka.errors import DataError, ExportError
+from halka.numerics.block_bytes import from_bytes, to_bytes
+from halka.numerics.blocks import BLOCK_TYPES
 
 LLAMA = LlamaCpp.find()
 pytestmark = pytest.mark.skipif(LLAMA is None, reason="llama.cpp is not installed")

@@ -6,8 +6,8 @@ from halka.errors import HalkaError
 from halka.numerics.block_bytes import from_bytes, to_bytes
 from halka.numerics.blocks import BLOCK_TYPES
 from halka.quantization.decoder.damage import damages
-from halka.solvers.block_sweep import input_metric, output_metric, solve_blocks
-from halka.solvers.equalize import group_stretch
+from halka.solvers.block_gptq import input_factor, output_factor, solve_blocks
+from halka.solvers.equalize import awq_scales
 from halka.solvers.refit import agreed
 
 KINDS = pytest.mark.parametrize("kind", BLOCK_TYPES.values(), ids=BLOCK_TYPES)
@@ -33,14 +33,14 @@ def loss(error, inputs, outputs=None):
 @KINDS
 def test_the_gguf_package_decodes_exactly_the_solvers_values(kind):
     weight, inputs = torch.randn(6, 512), hessian(512)
-    swept, rounded = (solve_blocks(weight, kind, metric) for metric in (input_metric(inputs, 10**5), None))
+    by_gptq, rounded = (solve_blocks(weight, kind, metric) for metric in (input_factor(inputs, 10**5), None))
     assert gguf.GGML_QUANT_SIZES[ggml(kind)] == (kind.block, kind.block_bytes)
-    for blocks in (swept, rounded):
+    for blocks in (by_gptq, rounded):
         assert torch.equal(decoded(blocks), blocks.values())
         assert torch.equal(from_bytes(to_bytes(blocks), kind).values(), blocks.values())
         assert torch.equal(blocks.plain().dequantize(), blocks.values())
     assert (rounded.values() - weight).std() < 1.4 / 2**kind.bits * (1.3 if kind.bits > 5 else 1)
-    assert loss(swept.values() - weight, inputs) < 0.3 * loss(rounded.values() - weight, inputs)
+    assert loss(by_gptq.values() - weight, inputs) < 0.3 * loss(rounded.values() - weight, inputs)
 
 
 @pytest.mark.parametrize("name", ["q4_0", "q4_1", "q5_0", "q5_1", "q8_0"])
@@ -55,7 +55,7 @@ def test_zero_constant_tiny_and_huge_rows_stay_finite(kind):
     weight = torch.tensor([0, 0.5, -0.5, 1e-6, 1e9])[:, None] * torch.ones(256)
     inputs = hessian(256)
     inputs[3], inputs[:, 3] = 0, 0  # a dead input
-    for metric in (None, input_metric(inputs, 4)):
+    for metric in (None, input_factor(inputs, 4)):
         values = decoded(solve_blocks(weight, kind, metric))
         assert values.isfinite().all()
         assert not values[0].any()
@@ -64,7 +64,7 @@ def test_zero_constant_tiny_and_huge_rows_stay_finite(kind):
 
 def test_rows_make_up_for_each_other():
     weight, inputs, outputs = torch.randn(128, 64), hessian(64), hessian(128, rank=4)
-    metrics = input_metric(inputs, 10**5), output_metric(outputs, 10**5)
+    metrics = input_factor(inputs, 10**5), output_factor(outputs, 10**5)
     alone, both = (solve_blocks(weight, BLOCK_TYPES["q4_0"], *metrics[:n]).values() - weight for n in (1, 2))
     assert loss(both, inputs, outputs) < 0.4 * loss(alone, inputs, outputs)
 
@@ -72,7 +72,7 @@ def test_rows_make_up_for_each_other():
 def test_stretch_pays_where_a_few_inputs_are_loud_and_keeps_shared_columns_alike():
     weight, costs, kind = torch.randn(64, 128), torch.ones(128), BLOCK_TYPES["q4_0"]
     costs[::8], shared = 400, torch.arange(128) % 64
-    stretch = group_stretch([(weight, costs)], 32, shared)
+    stretch = awq_scales([(weight, costs)], 32, shared)
     assert stretch.shape == (64,)
     plain, stretched = (
         solve_blocks(weight * s, kind, None).values() / s - weight for s in (1, stretch[shared])
@@ -89,7 +89,7 @@ def test_a_correction_keeps_what_both_halves_show():
 
 def test_damage_foretells_the_solvers_loss():
     weight, inputs, rows = 0.05 * torch.randn(96, 256), hessian(256, rank=200), torch.rand(96) ** 3
-    metric = input_metric(inputs, 10**6)
+    metric = input_factor(inputs, 10**6)
     foretold = dict(zip(BLOCK_TYPES, damages(weight, rows, metric.costs, torch.zeros(256)), strict=True))
     for name in ("q3_k", "iq4_nl", "q5_1", "q8_0"):
         error = solve_blocks(weight, BLOCK_TYPES[name], metric).values() - weight

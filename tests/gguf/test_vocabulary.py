@@ -7,10 +7,10 @@ from tiny_decoders import CHAT_TEMPLATE, VOCABULARY, decoder_model, text, tokeni
 from tokenizers import Tokenizer
 from transformers import PreTrainedTokenizerFast
 
+from halka.backends.gguf import LlamaCpp, vocabulary_of, write_gguf
+from halka.backends.gguf.verify import AWKWARD
 from halka.decoders import Decoder
 from halka.errors import ModelError
-from halka.targets.gguf import LlamaCpp, vocabulary_of, write_gguf
-from halka.targets.gguf.verify import AWKWARD
 
 LLAMA = LlamaCpp.find()
 needs_llama = pytest.mark.skipif(LLAMA is None, reason="llama.cpp is not installed")

@@ -5,12 +5,7 @@ import pytest
 import torch
 from tiny_decoders import FAMILIES, decoder_model, narrow, pack, save_decoder, tokenizer, write
 
-from halka.decoders import Decoder
-from halka.errors import ExportError
-from halka.layers import WeightStore, compress_layer, pack_sparse
-from halka.numerics import CompressedTensor, Format, Grid
-from halka.numerics.blocks import BLOCK_TYPES
-from halka.targets.gguf import (
+from halka.backends.gguf import (
     HOW_TO_INSTALL,
     check_decoder,
     file_bytes,
@@ -19,6 +14,11 @@ from halka.targets.gguf import (
     vocabulary_of,
     write_gguf,
 )
+from halka.decoders import Decoder
+from halka.errors import ExportError
+from halka.layers import WeightStore, compress_layer, pack_sparse
+from halka.numerics import CompressedTensor, Format, Grid
+from halka.numerics.blocks import BLOCK_TYPES
 
 
 def tensors_in(file):

@@ -10,16 +10,16 @@ from support import batches, mlp, relative_error, run, stock_program
 from typer.testing import CliRunner
 
 import halka
+from halka.backends.executorch.backend import PteRunner
 from halka.calibration import Batch
 from halka.cli import app
-from halka.targets.executorch.runtime import PteRunner
 
 memory = PteRunner.memory
 
 
 @pytest.fixture(autouse=True)
 def quick(monkeypatch, unmeasured):
-    monkeypatch.setattr("halka.search.walk.MOST_RUNGS", 2)
+    monkeypatch.setattr("halka.search.fixed_sequence.MOST_CANDIDATES", 2)
 
 
 def command(*arguments, code=0):

@@ -10,15 +10,15 @@ from support import SmallResNet, batches, exported, mlp, relative_error, run, st
 from torch import nn
 
 import halka
+from halka.backends.backend import Extent
+from halka.backends.executorch import library, parts
+from halka.backends.executorch.attention import DelegatedAttention
+from halka.backends.executorch.interface import bounded
+from halka.backends.executorch.program import Program, use_threads
+from halka.backends.tracing import probe_example
 from halka.errors import ExportError
 from halka.layers import CompressedLayer
 from halka.numerics import Format
-from halka.targets.executorch import library, parts
-from halka.targets.executorch.attention import DelegatedAttention
-from halka.targets.executorch.interface import bounded
-from halka.targets.executorch.program import Program, use_threads
-from halka.targets.runtime import Extent
-from halka.targets.tracing import probe_example
 
 PHONE = {"target": "executorch"}
 

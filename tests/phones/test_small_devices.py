@@ -11,22 +11,22 @@ from support import batches, mlp
 from typer.testing import CliRunner
 
 import halka
+from halka.backends.memory import memory_of
+from halka.backends.onnx.backend import OnnxRunner
+from halka.backends.table import BACKENDS
+from halka.backends.timing import Product
 from halka.calibration import Batch
 from halka.cli import app
-from halka.report.device import Forecast, Profile
-from halka.targets.memory import memory_of
-from halka.targets.onnx.runtime import OnnxRunner
-from halka.targets.runtimes import RUNTIMES
-from halka.targets.timing import Product
+from halka.measure.profile import Forecast, Profile
 
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="the figures are Linux's")
 
 
 @pytest.fixture(autouse=True)
 def quick(monkeypatch):
-    monkeypatch.setattr("halka.search.walk.MOST_RUNGS", 2)
-    monkeypatch.setattr("halka.report.latency.wait_until_idle", lambda: None)
-    monkeypatch.setattr("halka.report.latency._TURN_CALLS", 1)
+    monkeypatch.setattr("halka.search.fixed_sequence.MOST_CANDIDATES", 2)
+    monkeypatch.setattr("halka.measure.latency.wait_until_idle", lambda: None)
+    monkeypatch.setattr("halka.measure.latency._TURN_CALLS", 1)
     monkeypatch.setattr("halka.quantization.run.diagnose", lambda *_: {})  # whose charts are slow to draw
 
 
@@ -81,7 +81,7 @@ def profile(tmp_path, monkeypatch):
     monkeypatch.setattr("halka.search.profiling._ROWS", (1,))
     monkeypatch.setattr("halka.search.profiling._MATRICES", ((64, 64), (256, 256)))
     monkeypatch.setattr("halka.search.profiling._MAPS", ())
-    monkeypatch.setattr("halka.targets.timing._SECONDS", 0)
+    monkeypatch.setattr("halka.backends.timing._SECONDS", 0)
     monkeypatch.setattr(OnnxRunner, "memory", lambda *_: None)
     assert "timings of ONNX Runtime" in bench("--save-profile", tmp_path / "here.json")
     return tmp_path / "here.json"
@@ -110,11 +110,11 @@ def test_latencies_are_predicted_for_the_profiles_device(profile, tmp_path):
 
 def test_a_search_goes_by_the_profile_and_not_by_this_machine(profile, monkeypatch):
     """There, only dynamic activations are fast. Here, nothing about this model is 30 times as fast."""
-    monkeypatch.setattr("halka.report.folder.write_html", lambda *_: None)
+    monkeypatch.setattr("halka.pipeline.folder.write_html", lambda *_: None)
     there = slowed(profile, lambda entry: 1 if entry["compute"] in ("dynamic", "nothing") else 1e4)
     report = halka.compress(mlp(256, 256, 64), batches(16, 256), speedup=30, profile=there).report
     assert {layer.activations for layer in report.layers} == {"dynamic int8"}
-    assert all(rung.latency.predicted for rung in report.search.rungs)
+    assert all(candidate.latency.predicted for candidate in report.search.rungs)
     assert (
         report.speedup
         >= 30
@@ -125,7 +125,7 @@ def test_a_search_goes_by_the_profile_and_not_by_this_machine(profile, monkeypat
 def test_a_layer_that_the_profile_lacks_costs_in_step_with_its_work(profile):
     stored = Profile.load(profile)
     known = next(each for each in stored.entries if (each.compute, each.inputs) == ("static", 256))
-    tables = Forecast(stored, RUNTIMES["onnx"], 1).there
+    tables = Forecast(stored, BACKENDS["onnx"], 1).there
     assert tables.ms(known.product) == known.ms
     assert tables.ms(Product("static", 512, 384, (2,), weights="int8")) == pytest.approx(6 * known.ms)
 

@@ -5,7 +5,7 @@ from support import batches, relative_error, run, stock_program, with_statistics
 from torch import nn
 
 import halka
-from halka.targets.executorch.volumes import VolumesAsImages
+from halka.backends.executorch.volumes import VolumesAsImages
 
 LAYERS = [
     nn.Conv3d(4, 6, 3),

@@ -10,7 +10,7 @@ from support import batches, model_error
 from torch import nn
 
 import halka
-from halka.layers import ledger_of
+from halka.layers import manifest_of
 
 
 @pytest.fixture
@@ -33,7 +33,7 @@ def test_every_step_works(sweep, name, tmp_path):
 def test_heads_that_share_a_bias_are_cut_alike(sweep):
     model, (batch, *_) = sweep.ARCHITECTURES["T5"].build()
     pruned = halka.prune(model, structure="heads", amount=0.5, method="random")
-    assert not ledger_of(pruned).frozen
+    assert not manifest_of(pruned).frozen
     first, second = (block.layer[1].EncDecAttention for block in pruned.decoder.block)
     assert first.n_heads == second.n_heads < 4
     sweep.check_generation(pruned, batch)
@@ -76,7 +76,7 @@ class CachingBlock(nn.Linear):
 
 def test_a_layer_that_the_cache_needs_stays():
     pruned = halka.prune(Decoder(), structure="layers", amount=0.5)
-    assert ledger_of(pruned).frozen == {"blocks.a": "the model cannot use its cache without it"}
+    assert manifest_of(pruned).frozen == {"blocks.a": "the model cannot use its cache without it"}
     assert isinstance(pruned.blocks["a"], CachingBlock)
 
 
@@ -120,5 +120,5 @@ class Standardized(nn.Linear):
 def test_a_computed_weight_is_reported():
     model = nn.Sequential(Standardized(8, 32), nn.ReLU(), nn.Linear(32, 64), nn.ReLU(), nn.Linear(64, 4))
     pruned = halka.prune(model, amount=0.5)
-    assert ledger_of(pruned).frozen == {"0": "a weight computed by div in 0"}
+    assert manifest_of(pruned).frozen == {"0": "a weight computed by div in 0"}
     assert (pruned[0].out_features, pruned[2].out_features) == (32, 32)

@@ -20,7 +20,7 @@ from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
 import halka
-from halka.layers import ledger_of
+from halka.layers import manifest_of
 
 
 class Net(nn.Module):
@@ -120,7 +120,7 @@ def masked_like(model, small):
 def test_the_cut_model_equals_the_masked_one(name, tmp_path):
     model, x = NETS[name]().double(), torch.randn(IMAGES).double()
     small = halka.prune(model, [x], amount=0.5, method="random", spread="even", repair=False)
-    assert small.a.out_channels == model.a.out_channels // 2 and not ledger_of(small).frozen
+    assert small.a.out_channels == model.a.out_channels // 2 and not manifest_of(small).frozen
     torch.testing.assert_close(run(small, x), run(masked_like(model, small), x))
     for layer in small.modules():
         if isinstance(layer, nn.Conv2d):
@@ -235,17 +235,19 @@ def test_a_batch_norm_takes_the_refits_shift_for_a_layer_without_a_bias(structur
 
 
 def test_batch_norm_is_estimated_again_only_where_it_helps():
-    from halka.calibration import Probe, Spool
+    from halka.calibration import CalibrationData, Probe
     from halka.pruning.norms import reestimate_norms
 
     model, data = nn.Sequential(nn.Linear(8, 8), nn.BatchNorm1d(8, momentum=None)), batches(64, 8)
     for x in data:
         model(x)
-    with torch.no_grad(), Spool(model.eval(), data) as spool:
-        probe, mean = Probe(model, spool, 256), model[1].running_mean.clone()
-        assert not reestimate_norms(model, spool, probe, ()) and torch.equal(model[1].running_mean, mean)
+    with torch.no_grad(), CalibrationData(model.eval(), data) as calibration:
+        probe, mean = Probe(model, calibration, 256), model[1].running_mean.clone()
+        assert not reestimate_norms(model, calibration, probe, ()) and torch.equal(
+            model[1].running_mean, mean
+        )
         model[0].weight *= 0.5
-        assert reestimate_norms(model, spool, probe, ()) and probe.error(model) < 0.15
+        assert reestimate_norms(model, calibration, probe, ()) and probe.error(model) < 0.15
 
 
 def test_the_caller_keeps_its_model_and_the_result_is_its_own():

@@ -22,7 +22,7 @@ import halka
 from halka import Format
 from halka.layers import summarize
 from halka.numerics import CompressedTensor, Pattern, fit_grid
-from halka.pruning.study import Study
+from halka.pruning.statistics import LayerStatistics
 from halka.solvers import refit_masked
 
 
@@ -91,7 +91,7 @@ def test_without_repair_the_data_still_chooses_the_zeros(method):
     assert torch.equal(weight, model[0].weight * (weight != 0))
 
 
-def test_the_one_sweep_does_not_get_round_max_error():
+def test_sparsegpt_does_not_get_round_max_error():
     steps = [
         {"prune": {"structure": "weights", "amount": 0.1}},
         {"quantize": {"weights": "int2", "max_error": 0.01}},
@@ -221,7 +221,7 @@ def test_zeros_survive_an_optimizer_and_a_second_pruning():
         assert not model[0].weight[gone].any()
 
 
-def test_a_recipe_prunes_and_rounds_in_one_sweep(monkeypatch):
+def test_a_recipe_prunes_and_rounds_jointly(monkeypatch):
     monkeypatch.setattr("halka.quantization.run.solve_weights", None)  # the second sweep, which must not run
     model, data = mlp(), correlated(128, 64)
     recipe = halka.Recipe.load(
@@ -254,11 +254,13 @@ def test_recurrent_and_transposed_layers_get_zeros_and_embeddings_do_not():
 
 
 def test_without_repair_the_statistics_are_gathered_in_parts_too(monkeypatch):
-    model, data, asked, gather = mlp(), correlated(128, 64), [], Study.gather
+    model, data, asked, gather = mlp(), correlated(128, 64), [], LayerStatistics.gather
     whole = halka.prune(model, data, structure="2:4", repair=False)
-    monkeypatch.setattr(Study, "hessian_bytes", lambda *_: 2**30)
+    monkeypatch.setattr(LayerStatistics, "hessian_bytes", lambda *_: 2**30)
     monkeypatch.setattr(
-        Study, "gather", lambda study, names, hold_out: asked.append(names) or gather(study, names, hold_out)
+        LayerStatistics,
+        "gather",
+        lambda stats, names, hold_out: asked.append(names) or gather(stats, names, hold_out),
     )
     parts = halka.prune(model, data, structure="2:4", repair=False)
     assert asked == [["0"], ["2"]] and torch.equal(run(parts, data[0]), run(whole, data[0]))

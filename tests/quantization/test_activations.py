@@ -7,7 +7,7 @@ from torch import nn
 
 import halka
 from halka.graph import StaticModel
-from halka.layers import ActivationQuantizer, CompressedConv, ledger_of
+from halka.layers import ActivationQuantizer, CompressedConv, manifest_of
 
 
 def test_an_outlier_channel_is_smoothed():
@@ -26,7 +26,7 @@ def test_an_outlier_channel_is_smoothed():
         guarded = halka.quantize(
             nn.Sequential(model, nn.Linear(32, 8)), data, activations="static", equalize=False
         )
-    assert list(ledger_of(guarded).left_in_float) == ["0"] and guarded[1].input_quantizer is not None
+    assert list(manifest_of(guarded).left_in_float) == ["0"] and guarded[1].input_quantizer is not None
 
 
 def test_outlier_rows_get_dynamic_activations():
@@ -49,7 +49,7 @@ def test_a_depthwise_convolution_with_wild_gains(undone):
     small = halka.quantize(model, data, activations="static")
     found, exact = run(small, data[0]), run(model, data[0])
     assert max(relative_error(found[:, channel], exact[:, channel]) for channel in range(8)) < 0.1
-    assert "0" not in ledger_of(small).left_in_float and (undone or "1" in ledger_of(small).left_in_float)
+    assert "0" not in manifest_of(small).left_in_float and (undone or "1" in manifest_of(small).left_in_float)
 
 
 def test_uneven_channels_between_convolutions_are_balanced_at_no_cost():
@@ -112,9 +112,9 @@ class Branching(nn.Module):
 def test_a_branch_that_calibration_never_takes():
     model = Branching()
     small = halka.quantize(model, batches(16, 4, 5), activations="static")
-    notes = " ".join(ledger_of(small).notes)
+    notes = " ".join(manifest_of(small).notes)
     assert "graph was not captured" in notes and "rare_head: called by no calibration batch" in notes
-    assert list(ledger_of(small).left_in_float) == ["rare"]
+    assert list(manifest_of(small).left_in_float) == ["rare"]
     assert small.rare_head.input_quantizer.mode == "dynamic"
     assert model_error(small, model, torch.rand(4, 4, 5) + 1) < 0.03
 

@@ -7,7 +7,7 @@ from torch import nn
 
 import halka
 from halka import Format
-from halka.layers import ledger_of
+from halka.layers import manifest_of
 from halka.numerics import quantize_tensor
 
 
@@ -42,10 +42,10 @@ def test_four_bits_take_an_eighth_in_memory_and_on_disk(tmp_path):
 
 
 @pytest.mark.parametrize("weights", ["int3", "int4", "nf4", "kmeans3", "pow2", "e2m1"])
-def test_the_sweep_beats_rounding_on_unseen_data(weights):
+def test_gptq_beats_rounding_on_unseen_data(weights):
     model, (*data, unseen) = nn.Linear(64, 32), correlated(256, 64, 5)
-    swept, rounded = (halka.quantize(model, data, weights=weights, method=m) for m in ("gptq", "round"))
-    assert model_error(swept, model, unseen) < 0.7 * model_error(rounded, model, unseen)
+    by_gptq, rounded = (halka.quantize(model, data, weights=weights, method=m) for m in ("gptq", "round"))
+    assert model_error(by_gptq, model, unseen) < 0.7 * model_error(rounded, model, unseen)
 
 
 def test_bias_correction_restores_the_mean_output():
@@ -114,7 +114,7 @@ def test_a_layer_that_overflows_fp16_stays_in_float():
     model[0].weight.data[0, 0] = 1e6
     with pytest.warns(halka.HalkaWarning, match="overflow fp16"):
         small = halka.quantize(model, weights="fp16")
-    assert list(ledger_of(small).left_in_float) == ["0"]
+    assert list(manifest_of(small).left_in_float) == ["0"]
     assert torch.equal(small[2].weight, model[2].weight.half().float())
 
 

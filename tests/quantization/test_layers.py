@@ -10,7 +10,7 @@ from torch import nn
 from torch.nn.utils import parametrizations, prune
 
 import halka
-from halka.layers import CompressedLinear, ledger_of, make_plain, summarize, working_copy
+from halka.layers import CompressedLinear, make_plain, manifest_of, summarize, working_copy
 
 
 class Scaled(nn.Linear):
@@ -172,7 +172,7 @@ class Quirky(nn.Module):
 def test_a_users_quirks_with_one_output_and_one_row_a_batch():
     model, data = Quirky(), batches(1, 16, count=64)
     small = halka.quantize(model, data, activations="static")
-    assert small.steps == [small.a, small.b] and not ledger_of(small).left_in_float and not model.taps
+    assert small.steps == [small.a, small.b] and not manifest_of(small).left_in_float and not model.taps
     x, outputs = torch.cat(data), []
     for each in (small, model):
         torch.manual_seed(1)
@@ -188,13 +188,13 @@ def test_a_weight_that_its_parent_reads_runs_in_integers_or_is_reported(activati
 
     small = halka.quantize(Net(*mlp()), batches(64, 64), activations=activations)
     integer = small.get_submodule("2").input_quantizer is not None
-    assert integer == (activations == "static") == ("2" not in ledger_of(small).left_in_float)
+    assert integer == (activations == "static") == ("2" not in manifest_of(small).left_in_float)
 
 
 def test_a_second_step_compresses_the_rest():
     small = halka.quantize(halka.quantize(mlp(), weights="int4", layers="0"), weights="fp16")
     assert [row.weights[:4] for row in summarize(small)] == ["int4", "fp16"]
-    assert not ledger_of(small).left_in_float
+    assert not manifest_of(small).left_in_float
 
 
 def test_a_large_bare_parameter_is_reported():

@@ -12,14 +12,14 @@ from support import SmallResNet, batches, first, mlp, relative_error, tiny_bert,
 from torch import nn
 
 import halka
+from halka.backends.onnx.backend import OnnxRunner
 from halka.calibration import to_batch
-from halka.layers import ledger_of
-from halka.pipeline import run_recipe
+from halka.layers import manifest_of
+from halka.measure.changes import Changes
+from halka.measure.details import gather_details
 from halka.quantization import run
-from halka.report.changes import Changes
-from halka.report.details import gather_details
 from halka.spec import Recipe
-from halka.targets.onnx.runtime import OnnxRunner
+from halka.steps import run_recipe
 from halka.tasks import load_task, task_for
 
 
@@ -32,7 +32,7 @@ def gathered(task, small, data, folder):
 def test_a_layers_own_error_is_that_of_its_output_on_float_inputs():
     model, data = mlp(), batches(40, 64)
     small = halka.quantize(model, data, weights="int4", activations="static")
-    found, x = ledger_of(small).diagnosis, data[0][:16]
+    found, x = manifest_of(small).diagnosis, data[0][:16]
     with torch.no_grad():
         hidden = model[:2](x)
         assert found["0"]["error"] == pytest.approx(relative_error(small[0](x), model[0](x)), rel=1e-4)
@@ -48,7 +48,7 @@ def test_a_layers_own_error_is_that_of_its_output_on_float_inputs():
 def test_without_data_the_error_is_the_weights(weights):
     model = mlp()
     small = halka.quantize(model, weights=weights, calibration="minmax")
-    found = ledger_of(small).diagnosis["0"]
+    found = manifest_of(small).diagnosis["0"]
     assert found["of"] == "weights" and found["inputs"] is None
     assert found["error"] == pytest.approx(
         relative_error(small[0].weight, model[0].weight.detach()), rel=1e-4
@@ -63,7 +63,7 @@ def test_without_data_the_error_is_the_weights(weights):
 def test_the_inputs_histogram_shows_a_fixed_range_and_what_it_clips():
     model, x = nn.Sequential(nn.Linear(64, 8)), torch.randn(16, 64)
     small = halka.quantize(model, [x], activations="static", calibration=(-1.0, 2.0))
-    histogram = ledger_of(small).diagnosis["0"]["inputs"]
+    histogram = manifest_of(small).diagnosis["0"]["inputs"]
     assert histogram["clip"] == pytest.approx([-1, 2], abs=0.02)
     assert histogram["clipped"] == pytest.approx(float(((x < -1) | (x > 2)).float().mean()), abs=0.005)
     assert histogram["counts"] == np.histogram(x.double().numpy(), 64)[0].tolist()

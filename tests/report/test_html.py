@@ -10,12 +10,12 @@ import pytest
 from browser import chromium
 
 from halka.errors import HalkaError
+from halka.measure.changes import Answer, ChangedSample
+from halka.measure.details import Details, Histogram, LayerDetails
+from halka.measure.results import CandidateSummary, Estimate, Latency, SearchSummary
 from halka.report import Report
-from halka.report.changes import Answer, ChangedSample
-from halka.report.details import Details, Histogram, LayerDetails
-from halka.report.frontier import frontier_plots
 from halka.report.html import render_html, write_html
-from halka.report.schema import Estimate, Latency, Rung, SearchSummary
+from halka.report.pareto import pareto_plots
 from halka.spec import Budget
 from halka.tasks.metrics import Quality
 
@@ -33,9 +33,9 @@ def quality(score, reference=91.0, name="accuracy"):
     return Quality(800, {name: score}, {name: reference}, {"top1": 97.0})
 
 
-def rung(name, size, speedup, drop, misses=(), score="accuracy"):
+def candidate(name, size, speedup, drop, misses=(), score="accuracy"):
     measured = drop is not None
-    return Rung(
+    return CandidateSummary(
         name=name,
         summary=f"summary of {name}",
         bytes=size,
@@ -74,7 +74,7 @@ def hostile():
         places.append(f"{place}:{HOSTILE}")
         return places[-1]
 
-    report = searched([rung(text("rung"), 10**7, 2, 3.0, [text("miss")])], met=False, max_drop=1)
+    report = searched([candidate(text("rung"), 10**7, 2, 3.0, [text("miss")])], met=False, max_drop=1)
     report.model, report.notes, report.machine.cpu = text("model"), [text("note")], text("cpu")
     report.left_in_float, report.frozen = {text("float"): text("why")}, {text("frozen"): text("because")}
     report.search.statements, report.search.seconds = [text("statement")], {text("spent"): 1}
@@ -152,19 +152,19 @@ def test_an_old_report_has_a_page_with_two_points():
     text = Page(render_html(report)).text
     assert all(layer.name in text for layer in report.layers if "Norm" not in layer.kind)
     assert "InferenceSession" in text and "budget" not in text
-    assert [point.label for point in frontier_plots(report)[0].points] == ["original", "compressed"]
+    assert [point.label for point in pareto_plots(report)[0].points] == ["original", "compressed"]
     report.quality = None
-    assert [plot.title for plot in frontier_plots(report)] == ["Size against latency"]
+    assert [plot.title for plot in pareto_plots(report)] == ["Size against latency"]
     assert "not measured" in Page(render_html(report)).text
 
 
-def test_the_frontier_has_each_rung_its_interval_and_the_budgets_limits():
+def test_the_pareto_front_has_each_candidate_its_interval_and_the_budgets_limits():
     rungs = [
-        rung("a", 5 * 10**7, 4, 0.5),
-        rung("b", 3 * 10**7, 8, 4.0, ["too bad"]),
-        rung("c", 10**8, 2, None),
+        candidate("a", 5 * 10**7, 4, 0.5),
+        candidate("b", 3 * 10**7, 8, 4.0, ["too bad"]),
+        candidate("c", 10**8, 2, None),
     ]
-    speed, size = frontier_plots(searched(rungs, max_drop=1, speedup=2.5, max_size="60MB"))
+    speed, size = pareto_plots(searched(rungs, max_drop=1, speedup=2.5, max_size="60MB"))
     assert [(point.x, point.y, point.interval, point.kind, point.chosen) for point in speed.points] == [
         (40, 91, None, "original", False),
         (10, 90.5, (89.75, 91), "within", True),
@@ -176,10 +176,12 @@ def test_the_frontier_has_each_rung_its_interval_and_the_budgets_limits():
 
 
 def test_a_drop_in_perplexity_is_a_rise_in_percent_and_an_infinite_one_is_not_drawn():
-    rungs = [rung(name, 10**7, 2, drop, score="perplexity") for name, drop in (("a", 10), ("b", math.inf))]
+    rungs = [
+        candidate(name, 10**7, 2, drop, score="perplexity") for name, drop in (("a", 10), ("b", math.inf))
+    ]
     report = searched(rungs, max_drop=20, min_agreement=75)
     report.quality = quality(33, 30, "perplexity")
-    score, _, agreement, _ = frontier_plots(report)
+    score, _, agreement, _ = pareto_plots(report)
     assert [point.y for point in score.points] == [30, pytest.approx(33), None]
     assert (score.y.limit, agreement.y.limit, agreement.points[1].y) == (36, 75, 79)
     assert "+10.00%" in Page(render_html(report)).text
@@ -187,7 +189,7 @@ def test_a_drop_in_perplexity_is_a_rise_in_percent_and_an_infinite_one_is_not_dr
 
 @pytest.mark.parametrize("met", [True, False])
 def test_the_verdict_and_the_statements_come_before_the_figures(met):
-    report = searched([rung("a", 10**7, 2, 0.5, [] if met else ["It loses too much."])], met, max_drop=0)
+    report = searched([candidate("a", 10**7, 2, 0.5, [] if met else ["It loses too much."])], met, max_drop=0)
     top = Page(render_html(report)).text.partition("Before and after")[0]
     assert ("was not met" in top) == ("It loses too much." in top) == (not met)
     assert "a loss of at most 0 points" in top and "cannot prove so small a drop" in top

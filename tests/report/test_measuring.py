@@ -7,10 +7,10 @@ import pytest
 import torch
 from onnx import TensorProto, helper, numpy_helper
 
+from halka.backends.onnx.backend import OnnxRunner
 from halka.calibration import Batch
-from halka.report import latency, sizes
-from halka.report.measure import resize_inputs
-from halka.targets.onnx.runtime import OnnxRunner
+from halka.measure import costs, latency
+from halka.measure.costs import resize_inputs
 
 
 def matmul_file(path, width, **options):
@@ -26,14 +26,14 @@ def matmul_file(path, width, **options):
 def test_size_counts_external_data_and_no_stray_file(tmp_path):
     path = matmul_file(tmp_path / "model.onnx", 64, save_as_external_data=True, location="weights.bin")
     (tmp_path / "model.onnx.data").write_bytes(bytes(100_000))
-    assert sizes.disk_bytes(OnnxRunner(path, 1).files) == path.stat().st_size + 64 * 64 * 4
+    assert costs.disk_bytes(OnnxRunner(path, 1).files) == path.stat().st_size + 64 * 64 * 4
 
 
 def test_gzipped_size_in_pieces_is_gzips(tmp_path):
     content = 2 * (bytes(4_400_000) + np.random.default_rng(0).bytes(100_000))
     (tmp_path / "file").write_bytes(content)
     expected = len(gzip.compress(content, 6))
-    assert sizes.gzip_bytes([tmp_path / "file"], threads=2) == pytest.approx(expected, rel=0.01)
+    assert costs.gzip_bytes([tmp_path / "file"], threads=2) == pytest.approx(expected, rel=0.01)
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="peak memory is not measured on Windows")

@@ -136,7 +136,7 @@ def test_the_next_run_clears_what_a_killed_one_left_and_spares_a_living_ones(tmp
     living = Scratch()
     assert subprocess.run([sys.executable, "-c", script, out], env=environment).returncode == -signal.SIGKILL
     assert len(list(tmp_path.glob("halka-*"))) == 2 and list(out.iterdir())
-    monkeypatch.setattr("halka.scratch._swept", set())  # as in a new process
+    monkeypatch.setattr("halka.scratch._by_gptq", set())  # as in a new process
     result().save(out)
     Scratch().remove()
     assert list(tmp_path.glob("halka-*")) == [living.path.parent]

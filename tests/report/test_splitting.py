@@ -7,8 +7,8 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 from halka.errors import DataError
-from halka.pipeline.data import prepare_data
 from halka.tasks import ReadOptions, task_for
+from halka.tasks.preparing import prepare_data
 
 
 def numbered(count):

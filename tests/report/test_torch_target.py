@@ -13,16 +13,16 @@ from torch import nn
 from typer.testing import CliRunner
 
 import halka
+from halka.backends.backend import OTHER, Extent
+from halka.backends.pytorch import backend
+from halka.backends.table import BACKENDS
 from halka.calibration import to_batch
 from halka.cli import app
 from halka.errors import ExportError
 from halka.kernels import operators
-from halka.targets.pytorch import runtime
-from halka.targets.runtime import OTHER, Extent
-from halka.targets.runtimes import RUNTIMES
 
 pytestmark = pytest.mark.usefixtures("unmeasured")
-memory = runtime.TorchRunner.memory
+memory = backend.TorchRunner.memory
 
 
 def command(*arguments, code=0):
@@ -63,7 +63,7 @@ def test_a_model_that_was_pruned_before_is_its_own_architecture(tmp_path):
 def test_a_checkpoint_that_answers_otherwise_does_not_stand(tmp_path):
     model, other = (nn.Sequential(nn.Linear(8, 8), nn.LeakyReLU(slope)) for slope in (0.1, 0.9))
     with pytest.raises(ExportError, match="does not answer like"):
-        RUNTIMES["torch"].export(
+        BACKENDS["torch"].export(
             model, tmp_path / "m.safetensors", to_batch(model, torch.randn(4, 8)), other, Extent()
         )
     assert not list(tmp_path.iterdir())
@@ -73,7 +73,7 @@ def test_a_checkpoint_that_answers_otherwise_does_not_stand(tmp_path):
 def test_a_checkpoint_is_profiled_and_runs_in_a_new_process(tmp_path):
     model, file = mlp(), tmp_path / "model.safetensors"
     halka.save(halka.quantize(model, activations="dynamic", target="torch"), file)
-    runner, batch = RUNTIMES["torch"].open(file, 1, model), to_batch(model, torch.randn(4, 64))
+    runner, batch = BACKENDS["torch"].open(file, 1, model), to_batch(model, torch.randn(4, 64))
     runs = runner.profile(batch, ["", "0", "2"])
     assert {name: each.outputs for name, each in runs.items()} == {"0": 4 * 96, "2": 4 * 16, OTHER: 0}
     assert memory(runner, batch).process > 50e6
@@ -82,7 +82,7 @@ def test_a_checkpoint_is_profiled_and_runs_in_a_new_process(tmp_path):
 
 
 def test_without_kernels_a_search_is_refused_and_a_recipe_says_so(monkeypatch):
-    for module in (runtime, operators):
+    for module in (backend, operators):
         monkeypatch.setattr(module, "chosen", lambda: "Numba is not installed")
     monkeypatch.setattr(operators, "_told", set())
     with pytest.raises(halka.HalkaError, match=r"Numba is not installed.*search"):

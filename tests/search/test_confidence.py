@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 import torch
 
-from halka.report.schema import Estimate
+from halka.measure.results import Estimate
+from halka.search.fixed_sequence import MOST_CANDIDATES, fixed_sequence
 from halka.search.verdict import quality_misses
-from halka.search.walk import MOST_RUNGS, walk
 from halka.spec import Budget
 from halka.tasks.intervals import drop_interval, share_interval
 from halka.tasks.paired import Paired
@@ -19,7 +19,7 @@ drop_interval = cache(drop_interval)
 
 
 @dataclass
-class Rung:
+class CandidateSummary:
     height: int
     true_loss: float
     passed: bool
@@ -42,22 +42,24 @@ class Simulated:
             interval=drop_interval(lost, gained, n, confidence),
         )
         agreement = Estimate(name="top1", value=100 * same / n, interval=share_interval(same, n, confidence))
-        displaces = any(rung.passed for rung in self.tested)
-        self.tested.append(Rung(height, loss, not quality_misses(self.budget, drop, agreement, displaces)))
+        displaces = any(candidate.passed for candidate in self.tested)
+        self.tested.append(
+            CandidateSummary(height, loss, not quality_misses(self.budget, drop, agreement, displaces))
+        )
         return self.tested[-1]
 
     def first(self, confidence):
         return self.test(0, self.losses[0], confidence)
 
-    def above(self, rung, confidence, distill):
-        height = rung.height + 1
+    def above(self, candidate, confidence, distill):
+        height = candidate.height + 1
         return self.test(height, self.losses[height], confidence) if height < len(self.losses) else None
 
-    def below(self, rung, confidence):
+    def below(self, candidate, confidence):
         return self.test(0, self.second_chance, confidence)
 
-    def distilled(self, rung, confidence):
-        return self.test(rung.height, self.second_chance, confidence)
+    def distilled(self, candidate, confidence):
+        return self.test(candidate.height, self.second_chance, confidence)
 
 
 def rates(budget, losses, second_chance=1.001, samples=872, gained=0.015):
@@ -65,13 +67,13 @@ def rates(budget, losses, second_chance=1.001, samples=872, gained=0.015):
     random, wrong, right = np.random.default_rng(0), 0, 0
     for _ in range(RUNS):
         trials = Simulated(budget, losses, second_chance, samples, gained, random)
-        walk(trials, budget.confidence)
-        taken = [rung.true_loss for rung in trials.tested if rung.passed]
+        fixed_sequence(trials, budget.confidence)
+        taken = [candidate.true_loss for candidate in trials.tested if candidate.passed]
         wrong, right = wrong + any(loss > 1 for loss in taken), right + (bool(taken) and max(taken) <= 1)
     return wrong / RUNS, right / RUNS
 
 
-JUST_OVER = [1.001] * MOST_RUNGS
+JUST_OVER = [1.001] * MOST_CANDIDATES
 
 
 @pytest.mark.parametrize("confidence", [0.8, 0.95])
@@ -100,11 +102,16 @@ def test_the_bound_lets_good_models_through_and_the_figure_alone_lets_bad_ones()
 
 def test_the_walk_stops_at_the_first_failure():
     trials = Simulated(Budget(max_drop=1), [0, 0, 30, 0, 0], 30, 1000, 0, np.random.default_rng(0))
-    walk(trials, None)
-    assert [(rung.height, rung.passed) for rung in trials.tested] == [(0, 1), (1, 1), (2, 0), (2, 0)]
+    fixed_sequence(trials, None)
+    assert [(candidate.height, candidate.passed) for candidate in trials.tested] == [
+        (0, 1),
+        (1, 1),
+        (2, 0),
+        (2, 0),
+    ]
 
 
-def test_a_faster_rung_needs_a_margin_and_the_first_does_not():
+def test_a_faster_candidate_needs_a_margin_and_the_first_does_not():
     drop = Estimate(name="accuracy", value=0.9, interval=(-0.4, 2.2))
     assert quality_misses(Budget(max_drop=1), drop, None, displaces=False) == []
     assert "no margin" in quality_misses(Budget(max_drop=1), drop, None, displaces=True)[0]

@@ -6,24 +6,24 @@ from support import SmallResNet, batches, correlated, mlp, model_error, run, tin
 from torch import nn
 
 import halka
-from halka.calibration import Spool, iter_batches
-from halka.pruning import Atlas, start_run
+from halka.backends.onnx import timing
+from halka.backends.timing import Product
+from halka.calibration import CalibrationData, iter_batches
+from halka.pruning import Prunables, start_run
 from halka.search.cuts import measure_cuts
 from halka.search.formats import options_for
-from halka.search.noise import measure_noise
+from halka.search.rounding import measure_rounding
 from halka.spec import PruneStep, get_target
-from halka.targets.onnx import timing
-from halka.targets.timing import Product
 
 ONNX = get_target("onnx")
 
 
 def noise_of(model, data):
     small = halka.quantize(model, data, activations="static", max_error=None, equalize=False)
-    return measure_noise(small, model, list(iter_batches(model, data)), ONNX)
+    return measure_rounding(small, model, list(iter_batches(model, data)), ONNX)
 
 
-def damage(small, model, data):
+def error(small, model, data):
     ours, exact = (torch.cat([run(each, batch) for batch in data]) for each in (small, model))
     return float((ours - exact).square().mean() / exact.var())
 
@@ -41,7 +41,7 @@ def test_a_formats_damage_is_foreseen_for_each_kind_of_layer():
                 grid = option.grid(ONNX, family.role)
                 assert (
                     0.2
-                    < damage(halka.quantize(model, data, weights=grid, layers=name), model, data) / foreseen
+                    < error(halka.quantize(model, data, weights=grid, layers=name), model, data) / foreseen
                     < 5
                 )
 
@@ -53,7 +53,7 @@ def test_a_layer_with_outlying_inputs_stands_out():
     sites = {site.layers[0]: site.static for site in noise_of(model, data).sites}
     alone = halka.quantize(model, data, activations="static", max_error=None, equalize=False, layers="2")
     assert sites["2"] > 100 * sites["0"]
-    assert sites["2"] == pytest.approx(damage(alone, model, data), rel=0.5)
+    assert sites["2"] == pytest.approx(error(alone, model, data), rel=0.5)
 
 
 def prune(model, data, **step):
@@ -62,14 +62,14 @@ def prune(model, data, **step):
 
 def test_a_widths_damage_is_foreseen():
     model, data = mlp(64, 256), correlated(128, 64, 20)
-    with Spool(model, data[:16]) as spool, torch.no_grad():
+    with CalibrationData(model, data[:16]) as calibration, torch.no_grad():
         (group,) = measure_cuts(
-            Atlas(start_run(model, spool, None, PruneStep(amount=0.5), ONNX, None)), 0.02
+            Prunables(start_run(model, calibration, None, PruneStep(amount=0.5), ONNX, None)), 0.02
         ).groups
     for index in (3, 8):
         small = prune(model, data[:16], widths={"0": group.units[index]})
         assert small[0].out_features == group.units[index]
-        assert 0.5 < damage(small, model, data[16:]) / group.damage[index] < 2
+        assert 0.5 < error(small, model, data[16:]) / group.error[index] < 2
 
 
 def test_widths_and_blocks_go_together_and_the_refit_helps(tmp_path):
@@ -85,9 +85,9 @@ def test_widths_and_blocks_go_together_and_the_refit_helps(tmp_path):
 def test_a_refit_on_few_samples_of_many_like_tokens_does_not_overfit(monkeypatch):
     model = nn.Sequential(nn.Linear(64, 128), nn.Tanh(), nn.Linear(128, 64)).eval()
     data = [torch.randn(8, 1, 64) + 0.02 * torch.randn(8, 200, 64) for _ in range(20)]
-    tested = damage(prune(model, data[:12], widths={"0": 96}), model, data[12:])
-    monkeypatch.setattr("halka.pruning.repair._CAUTIONS", (1,))
-    assert tested < 0.8 * damage(prune(model, data[:12], widths={"0": 96}), model, data[12:])
+    tested = error(prune(model, data[:12], widths={"0": 96}), model, data[12:])
+    monkeypatch.setattr("halka.pruning.reconstruction._RIDGE_STRENGTHS", (1,))
+    assert tested < 0.8 * error(prune(model, data[:12], widths={"0": 96}), model, data[12:])
 
 
 @pytest.mark.parametrize(

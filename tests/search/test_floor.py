@@ -6,7 +6,7 @@ from support import stock_session
 from torch import nn
 
 import halka
-from halka.report.floor import floor_misses
+from halka.measure.floor import floor_misses
 from halka.tasks.metrics import Quality
 
 pytestmark = pytest.mark.usefixtures("unmeasured")

@@ -42,7 +42,7 @@ def network():
 
 @pytest.fixture(autouse=True)
 def short_ladder(monkeypatch, unmeasured):
-    monkeypatch.setattr("halka.search.walk.MOST_RUNGS", 3)
+    monkeypatch.setattr("halka.search.fixed_sequence.MOST_CANDIDATES", 3)
 
 
 def search(**budget):
@@ -61,7 +61,7 @@ def file_of(result, folder):
 
 @pytest.fixture
 def short_lessons(monkeypatch):
-    monkeypatch.setattr(distill, "_SHORTEST_LESSON", 3)
+    monkeypatch.setattr(distill, "_SHORTEST_TRAINING", 3)
 
 
 def test_the_smallest_model_within_a_drop_and_its_recipe(tmp_path):
@@ -74,7 +74,7 @@ def test_the_smallest_model_within_a_drop_and_its_recipe(tmp_path):
     )
     assert chosen.drop.interval[0] < chosen.drop.value <= 1
     assert chosen.bytes == file.stat().st_size < summary.rungs[0].bytes / 1.5
-    assert not any(rung.misses for rung in summary.rungs[:-1])
+    assert not any(candidate.misses for candidate in summary.rungs[:-1])
     assert halka.Report.load(tmp_path / "found") == result.report
     assert "paired interval" in (tmp_path / "found" / "report.html").read_text()
     again = halka.compress(model, data, eval_data=test, recipe=tmp_path / "found" / "recipe.yaml")
@@ -136,7 +136,7 @@ def test_a_frozen_part_too_little_to_train_on_and_a_lone_strided_label_lose_noth
 def test_a_search_resumes_only_on_the_same_data(tmp_path, monkeypatch):
     model, data, test = problem()
     monkeypatch.setattr("halka.search.run._Search.go", lambda self: 1 / 0)
-    monkeypatch.setattr("halka.search.run._report_seconds", lambda setting: 0)
+    monkeypatch.setattr("halka.search.run._report_seconds", lambda session: 0)
     shuffled = torch.utils.data.DataLoader(torch.cat([x for x, _ in data]), 50, shuffle=True)
     for part in (test[:5], test[:5], test[5:]):
         with pytest.raises(ZeroDivisionError):
@@ -262,7 +262,7 @@ def test_a_time_that_is_too_short_for_any_file_is_called_so(command, tmp_path):
     ],
 )
 def test_a_bad_budget_is_refused_before_any_work(monkeypatch, budget, error, message):
-    monkeypatch.setattr("halka.report.setting.Setting.export", lambda *_: pytest.fail("work began"))
+    monkeypatch.setattr("halka.session.Session.export", lambda *_: pytest.fail("work began"))
     with pytest.raises(error, match=message):
         search(**budget)
 

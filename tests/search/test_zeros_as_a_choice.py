@@ -6,14 +6,14 @@ from support import SmallResNet, batches, correlated, mlp, run
 from torch import nn
 
 import halka
-from halka.calibration import Spool
+from halka.backends.pytorch import timing
+from halka.backends.pytorch.backend import TorchRunner
+from halka.backends.timing import Product, Timings, each_alone
+from halka.calibration import CalibrationData
 from halka.pruning import start_run
 from halka.search.cuts import Cuts, measure_zeros
 from halka.search.formats import AMOUNTS
 from halka.spec import PruneStep, get_target
-from halka.targets.pytorch import timing
-from halka.targets.pytorch.runtime import TorchRunner
-from halka.targets.timing import Product, Timings, each_alone
 
 
 def made_up(product, threads=1):
@@ -25,11 +25,11 @@ def made_up(product, threads=1):
 
 @pytest.fixture(autouse=True)
 def quick(monkeypatch, tmp_path):
-    monkeypatch.setattr("halka.search.walk.MOST_RUNGS", 2)
-    monkeypatch.setattr("halka.report.latency.wait_until_idle", lambda: None)
-    monkeypatch.setattr("halka.report.latency._TURN_CALLS", 1)
-    monkeypatch.setattr("halka.report.folder.write_html", lambda *_: None)
-    monkeypatch.setattr("halka.targets.timing.cache_folder", lambda: tmp_path)
+    monkeypatch.setattr("halka.search.fixed_sequence.MOST_CANDIDATES", 2)
+    monkeypatch.setattr("halka.measure.latency.wait_until_idle", lambda: None)
+    monkeypatch.setattr("halka.measure.latency._TURN_CALLS", 1)
+    monkeypatch.setattr("halka.pipeline.folder.write_html", lambda *_: None)
+    monkeypatch.setattr("halka.backends.timing.cache_folder", lambda: tmp_path)
     monkeypatch.setattr(TorchRunner, "memory", lambda *_: None)
 
 
@@ -58,7 +58,7 @@ def test_zeros_are_taken_where_the_tables_say_that_they_pay(monkeypatch):
     monkeypatch.setattr(timing, "_VERSION", 0)
     monkeypatch.setattr(timing, "_measure", lambda product, threads: made_up(product._replace(zeros=0)))
     rungs = halka.compress(model, data[:8], **options).report.search.rungs
-    assert not any("sparse" in rung.summary for rung in rungs)
+    assert not any("sparse" in candidate.summary for candidate in rungs)
 
 
 def test_a_size_is_met_with_zeros_and_the_recipe_gives_the_same_model(monkeypatch, tmp_path):
@@ -67,9 +67,9 @@ def test_a_size_is_met_with_zeros_and_the_recipe_gives_the_same_model(monkeypatc
     options = {"eval_data": data[8:], "target": "torch"}
     found = halka.compress(model, data[:8], max_size="13kB", **options)
     found.save(tmp_path / "out")
-    rung = found.report.search.rungs[found.report.search.chosen]
-    assert rung.bytes == (tmp_path / "out" / "halka.safetensors").stat().st_size <= 13_000
-    assert rung.predicted_bytes == pytest.approx(rung.bytes, rel=0.08)
+    candidate = found.report.search.rungs[found.report.search.chosen]
+    assert candidate.bytes == (tmp_path / "out" / "halka.safetensors").stat().st_size <= 13_000
+    assert candidate.predicted_bytes == pytest.approx(candidate.bytes, rel=0.08)
     zeros = {name: x for step in found.recipe.steps if step.prune for name, x in step.prune.zeros.items()}
     layers = {layer.name: layer.sparsity for layer in found.report.layers}
     assert zeros and zeros == pytest.approx({name: layers[name] for name in zeros}, abs=0.01)
@@ -81,22 +81,24 @@ def test_a_size_is_met_with_zeros_and_the_recipe_gives_the_same_model(monkeypatc
 
 def test_the_damage_of_zeros_is_foreseen():
     model, data, cuts = mlp(), correlated(128, 64, 20), Cuts()
-    with Spool(model, data[:16]) as spool, torch.no_grad():
-        measure_zeros(cuts, start_run(model, spool, None, PruneStep(amount=0.5), get_target("torch"), None))
+    with CalibrationData(model, data[:16]) as calibration, torch.no_grad():
+        measure_zeros(
+            cuts, start_run(model, calibration, None, PruneStep(amount=0.5), get_target("torch"), None)
+        )
     x = torch.cat(data[16:])
     for structure, curve in cuts.zeros["2"].items():
         step = {"structure": structure, "zeros": {"2": AMOUNTS[2]}}
         small = halka.quantize(model, data[:16], recipe={"steps": [{"prune": step}]}, target="torch")
         assert small[0].weight.all() and (small[2].weight == 0).float().mean() == AMOUNTS[2]
-        damage = (run(small, x) - run(model, x)).square().mean() / run(model, x).var()
-        assert 0.3 < damage / curve[2] < 2
+        error = (run(small, x) - run(model, x)).square().mean() / run(model, x).var()
+        assert 0.3 < error / curve[2] < 2
 
 
 def test_convolutions_are_offered_single_zeros_alone():
     model, cuts = SmallResNet(), Cuts()
-    with Spool(model, batches(8, 3, 8, 8)) as spool, torch.no_grad():
+    with CalibrationData(model, batches(8, 3, 8, 8)) as calibration, torch.no_grad():
         step = PruneStep(amount=0.5, skip="blocks")
-        measure_zeros(cuts, start_run(model, spool, None, step, get_target("torch"), None))
+        measure_zeros(cuts, start_run(model, calibration, None, step, get_target("torch"), None))
     assert {name: set(x) for name, x in cuts.zeros.items()} == {
         "stem.0": {"weights"},
         "head": {"1x4", "weights"},

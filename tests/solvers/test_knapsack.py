@@ -31,7 +31,7 @@ def test_it_finds_what_trying_every_choice_finds(seed):
 
 def test_it_takes_the_pair_that_a_greedy_choice_misses():
     sack = Knapsack()
-    for saving, damage in ((7, 6), (5, 5), (5, 5)):
-        sack.add([sack.item(2)], np.array([[0, saving], [damage, 0]]))
+    for saving, error in ((7, 6), (5, 5), (5, 5)):
+        sack.add([sack.item(2)], np.array([[0, saving], [error, 0]]))
     assert sack.solve(np.array([0, 1]), np.array([10, np.inf])) == [0, 1, 1]
     assert sack.solve(np.array([1, 0]), np.array([4, 16])) is None

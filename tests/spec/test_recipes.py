@@ -6,7 +6,7 @@ from support import SmallResNet, batches, mlp
 from torch import nn
 
 import halka
-from halka.layers import ledger_of, summarize
+from halka.layers import manifest_of, summarize
 from halka.spec import NAMED_RECIPES
 
 FIXTURE = Path(__file__).parents[1] / "fixtures" / "recipe-v1.yaml"
@@ -27,7 +27,7 @@ def test_a_version_1_recipe_that_prunes_and_trains_still_runs():
     data, recipe = batches(64, 64, count=6), FIXTURE.with_name("recipe-v1-pruning.yaml")
     small = halka.compress(mlp(), data[:5], eval_data=data[5:], recipe=recipe).model
     assert small[0].weight.shape == (48, 64) and (small[0].weight == 0).float().mean() >= 0.5
-    assert ledger_of(small).training[0]["steps"] == 4 and set(formats(small)) == {"0", "2"}
+    assert manifest_of(small).training[0]["steps"] == 4 and set(formats(small)) == {"0", "2"}
 
 
 def test_a_version_1_recipe_still_runs(tmp_path):
@@ -49,7 +49,7 @@ def test_a_version_1_recipe_still_runs(tmp_path):
 def test_the_recorded_recipe_reproduces_the_model():
     model, data = mlp(), batches(32, 64)
     small = halka.quantize(model, data, weights=halka.Format("int5", rounding="stochastic"), skip=model[0])
-    again = halka.quantize(model, data, recipe=halka.Recipe.load(ledger_of(small).recipe))
+    again = halka.quantize(model, data, recipe=halka.Recipe.load(manifest_of(small).recipe))
     assert torch.equal(small(data[0]), again(data[0]))
 
 

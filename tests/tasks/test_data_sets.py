@@ -12,9 +12,9 @@ from commands import refusal, run_json
 from support import mlp
 
 import halka
+from halka.data.texts import read_corpus, read_texts
 from halka.errors import DataError
 from halka.tasks import ReadOptions, task_for
-from halka.tasks.data.texts import read_corpus, read_texts
 
 
 @pytest.fixture

@@ -13,10 +13,10 @@ import torch
 from PIL import Image
 from safetensors.torch import load_file
 
+from halka.data import images
+from halka.data.labels import Classes
 from halka.errors import DataError
 from halka.tasks import ReadOptions, task_for
-from halka.tasks.data import images
-from halka.tasks.data.labels import Classes
 
 ORANGE, GREY, WHITE = (255, 128, 0), (128, 128, 128), (255, 255, 255)
 

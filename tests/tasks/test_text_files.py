@@ -9,12 +9,12 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 
+from halka.data.cells import number
+from halka.data.labels import Classes, with_indices
+from halka.data.options import MAX_TEXT_BYTES
+from halka.data.texts import read_corpus, read_texts
 from halka.errors import DataError
 from halka.tasks import ReadOptions
-from halka.tasks.data.cells import number
-from halka.tasks.data.labels import Classes, with_indices
-from halka.tasks.data.options import MAX_TEXT_BYTES
-from halka.tasks.data.texts import read_corpus, read_texts
 
 CLASSES = Classes(["NEGATIVE", "POSITIVE"])
 ROWS = [("a good, fun café", 1), ('the "plot" is dull', 0), ("not a bad film", 1)]

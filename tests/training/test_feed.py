@@ -10,8 +10,8 @@ from support import batches, mlp, tiny_bert, tokens
 from torch import nn
 
 import halka
-from halka.calibration import shelf
-from halka.layers import ledger_of
+from halka.calibration import cache
+from halka.layers import manifest_of
 from halka.training import feed
 
 
@@ -31,7 +31,7 @@ def steps_of(model, data, steps, **options):
     student, teacher = halka.quantize(model, weights="int4"), copy.deepcopy(model)
     trained, taught = watch(student, torch.is_grad_enabled), watch(teacher)
     tuned = halka.finetune(student, data, teacher=teacher, steps=steps, progress=False, **options)
-    return trained[1:], taught, ledger_of(tuned)  # the first call only tries the loss
+    return trained[1:], taught, manifest_of(tuned)  # the first call only tries the loss
 
 
 def ids(calls):
@@ -41,9 +41,9 @@ def ids(calls):
 @pytest.mark.parametrize("wrap", [list, iter, torch.cat])
 def test_held_back_samples_and_their_copies_are_never_trained_on(wrap):
     data = batches(25, 64)
-    trained, _, ledger = steps_of(mlp(), wrap(data + data), 30)
+    trained, _, manifest = steps_of(mlp(), wrap(data + data), 30)
     held = 100 - len(set(ids(trained)))
-    assert ledger.training[0]["held_back"] == 20 and 10 <= held <= 20
+    assert manifest.training[0]["held_back"] == 20 and 10 <= held <= 20
 
 
 def test_the_teacher_answers_each_batch_once():
@@ -63,7 +63,7 @@ def test_augmented_data_is_read_again_and_is_seeded():
 
 def test_data_larger_than_memory_and_disk_allow_is_all_used(monkeypatch):
     monkeypatch.setattr(feed, "_WINDOW_SAMPLES", 40)
-    monkeypatch.setattr(shelf, "_MOST_BYTES", 10_000)
+    monkeypatch.setattr(cache, "_MOST_BYTES", 10_000)
     seen = ids(steps_of(mlp(), batches(20, 64, count=6), 12, batch_size=20)[0])
     assert len(set(seen)) == 116 and len(seen) == 232
 
@@ -106,9 +106,9 @@ def test_padding_stays_for_a_model_that_reads_it():
 
 def test_batches_whose_first_axis_is_time_stay_whole():
     data = batches(7, 3, 8, count=5)
-    trained, _, ledger = steps_of(nn.GRU(8, 8), data, 8, batch_size=2)
+    trained, _, manifest = steps_of(nn.GRU(8, 8), data, 8, batch_size=2)
     assert all(any(torch.equal(call[0], batch) for batch in data) for call in trained)
-    assert any("cannot be run apart" in note for note in ledger.notes)
+    assert any("cannot be run apart" in note for note in manifest.notes)
 
 
 def test_forward_runs_batches_of_any_form():

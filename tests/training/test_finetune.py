@@ -22,7 +22,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import halka
 from halka.calibration import to_batch
-from halka.layers import ledger_of, summarize
+from halka.layers import manifest_of, summarize
 from halka.report import Report
 from halka.training import loop
 from halka.training.hidden import pair_states
@@ -33,7 +33,7 @@ def finetune(*args, **options):
 
 
 def summary(model):
-    return ledger_of(model).training[-1]
+    return manifest_of(model).training[-1]
 
 
 @pytest.fixture
@@ -251,7 +251,7 @@ def test_rounds_of_pruning_and_recovery_from_a_generator(tmp_path):
     model, (*data, test) = mlp(hidden=256), correlated(128, 64, count=9)
     tuned = finetune(model, iter(data), prune={"structure": "neurons", "keep_flops": 0.125}, steps=300)
     assert tuned[0].out_features == 32
-    assert [each["steps"] for each in ledger_of(tuned).training] == [100] * 3
+    assert [each["steps"] for each in manifest_of(tuned).training] == [100] * 3
     assert model_error(tuned, model, test) < model_error(
         halka.prune(model, data, keep_flops=0.125), model, test
     )
@@ -262,7 +262,7 @@ def test_rounds_of_pruning_and_recovery_from_a_generator(tmp_path):
 def test_the_recorded_recipe_makes_the_same_model(case):
     model, _, data, _ = case
     tuned = finetune(halka.quantize(model, data, weights="int2"), data, teacher=model, steps=20)
-    recipe = halka.Recipe.load(ledger_of(tuned).recipe)
+    recipe = halka.Recipe.load(manifest_of(tuned).recipe)
     assert recipe.to_dict()["steps"][1] == {"finetune": {"steps": 20}}
     assert same(halka.quantize(model, data, recipe=recipe), tuned)
 

@@ -6,7 +6,7 @@ from support import SmallResNet, batches, mlp, model_error, tiny_gpt2
 from torch import nn
 
 import halka
-from halka.layers import ledger_of
+from halka.layers import manifest_of
 
 
 def test_a_static_model_and_its_teacher_both_go_through_forward():
@@ -14,13 +14,13 @@ def test_a_static_model_and_its_teacher_both_go_through_forward():
     small = halka.quantize(model, data, activations="static")
     options = {"teacher": model, "steps": 20, "progress": False}
     tuned = halka.finetune(small, data, forward=lambda m, b: m(b).softmax(-1), **options)
-    assert ledger_of(tuned).training[0]["loss_before"] < 0.01 and model_error(tuned, model, data[0]) < 0.05
+    assert manifest_of(tuned).training[0]["loss_before"] < 0.01 and model_error(tuned, model, data[0]) < 0.05
 
 
 def test_a_language_models_labels_are_shifted_whatever_forward_returns():
     model, data = tiny_gpt2(), [{"input_ids": x, "labels": x} for x in torch.randint(96, (4, 8, 12))]
     losses = [
-        ledger_of(halka.finetune(model, data, steps=1, forward=forward, progress=False)).training[0]
+        manifest_of(halka.finetune(model, data, steps=1, forward=forward, progress=False)).training[0]
         for forward in (None, lambda m, b: m(b["input_ids"]).logits)
     ]
     assert losses[0]["loss_before"] == pytest.approx(losses[1]["loss_before"])

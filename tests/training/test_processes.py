@@ -11,7 +11,7 @@ import torch
 from support import SmallResNet, batches, correlated, mlp, relative_error, run, tiny_bert, tokens
 
 import halka
-from halka.calibration import Regression
+from halka.calibration import HessianAccumulator
 from halka.numerics import Format, RangeObserver
 
 
@@ -67,7 +67,7 @@ def test_merged_statistics_equal_those_of_all_the_data():
         torch.randn(2, 90, 3),
         torch.rand(90),
     )
-    whole, *parts = (Regression() for _ in range(3))
+    whole, *parts = (HessianAccumulator() for _ in range(3))
     ranges = [RangeObserver() for _ in range(3)]
     for seen, observer, rows in zip(
         [whole, *parts], ranges, (slice(90), slice(9), slice(9, 90)), strict=True
@@ -76,7 +76,7 @@ def test_merged_statistics_equal_those_of_all_the_data():
         observer.update(x[:, rows])
     parts[0].merge(parts[1])
     ranges[1].merge(ranges[2])
-    for moment in (Regression.hessian, Regression.cross):
+    for moment in (HessianAccumulator.hessian, HessianAccumulator.cross):
         torch.testing.assert_close(moment(parts[0], True), moment(whole, True), rtol=1e-3, atol=1e-3)
     covariance = torch.cov(x[1].T, aweights=weights, correction=0)
     torch.testing.assert_close(parts[0].hessian(centred=True)[1], covariance, rtol=1e-3, atol=1e-3)

@@ -15,6 +15,8 @@ from halka import processes
 from halka.api.gguf import GgufBudget, compress_to_gguf, gguf_plan
 from halka.api.models import check_counts, long_work
 from halka.api.training import checkpoint_folder
+from halka.backends.backend import Extent
+from halka.backends.table import BACKENDS
 from halka.calibration import Forward
 from halka.checkpoint import guard_save_pretrained
 from halka.deadline import start_time
@@ -23,26 +25,24 @@ from halka.errors import BudgetError, DataError, HalkaError, ModelError, RecipeE
 from halka.files import claimed
 from halka.graph import selector_strings
 from halka.kernels import unannounced
-from halka.layers import ledger_of
-from halka.pipeline import check_recipe, run_recipe
-from halka.pipeline.data import is_path, prepare_data, usual_length
-from halka.pipeline.language import takes_blocks
+from halka.layers import manifest_of
+from halka.measure.profile import Forecast, Profile
+from halka.pipeline.finish import finish
 from halka.pipeline.output import Output, output_in, publish
-from halka.pipeline.run import checked_device
 from halka.progress import say, stage
 from halka.report import Report
-from halka.report.device import Forecast, Profile
-from halka.report.finish import finish
-from halka.report.setting import Candidate, Setting
 from halka.report.terminal import floor_missed, shortfalls
 from halka.scratch import Scratch, scratch_folder, writing_in
 from halka.search import draw_for, hold_floor, search
+from halka.session import Candidate, Session
 from halka.spec import Budget, Recipe, get_target, validated
-from halka.targets.runtime import Extent
-from halka.targets.runtimes import RUNTIMES
+from halka.steps import check_recipe, run_recipe
+from halka.steps.block_types import takes_blocks
+from halka.steps.run import checked_device
 from halka.tasks import ReadOptions, Task, load_task, task_for
 from halka.tasks.metrics import Metric
-from halka.training import Lessons, frozen
+from halka.tasks.preparing import is_path, prepare_data, usual_length
+from halka.training import TrainingData, frozen
 
 
 @dataclass(eq=False, repr=False)
@@ -141,7 +141,7 @@ def compress(
         out: A folder to write the result to. It is checked before the work starts, and a run resumes there.
         include_samples: Let the report show the texts and images whose answers changed.
     """
-    started, rules, runtime = start_time(), get_target(target), RUNTIMES.get(target)
+    started, rules, runtime = start_time(), get_target(target), BACKENDS.get(target)
     gguf = runtime is None
     budget = _budget(
         GgufBudget if gguf else Budget,
@@ -258,12 +258,12 @@ def compress(
         single = (standard and task.modality == "text") or max_memory is not None
         extent = Extent(batch_size or (1 if single else None), seq_len)
         timing = threads, *shape, standard, extent, forecast, include_samples
-        setting = Setting(task, prepared, runtime, original_file, metric, forward, *timing)
+        session = Session(task, prepared, runtime, original_file, metric, forward, *timing)
         if budget:
             chosen = {"layers": layers, "skip": skip}
             selection = {k: selector_strings(task.model, v) or [] for k, v in chosen.items() if v is not None}
             candidate = search(
-                setting,
+                session,
                 budget,
                 folder,
                 resumed or scratch,
@@ -274,28 +274,28 @@ def compress(
                 seed=seed,
             )
         else:
-            lessons = Lessons(prepared.training, checkpoint=resumed)
+            training_data = TrainingData(prepared.training, checkpoint=resumed)
             how = {"target": target, "layers": layers, "skip": skip, "device": place, "seed": seed}
-            build = partial(_follow, setting, file, how | {"lessons": lessons})
-            _check_original(plan, setting)
-            candidate = hold_floor(setting, build(plan), build) if by_default else build(plan)
+            build = partial(_follow, session, file, how | {"training_data": training_data})
+            _check_original(plan, session)
+            candidate = hold_floor(session, build(plan), build) if by_default else build(plan)
             candidate.seconds += seconds
             for note in candidate.notes:
                 warn(note)
         try:
-            report = finish(setting, candidate, folder)
+            report = finish(session, candidate, folder)
         except KeyboardInterrupt:
             if candidate.search is None or candidate.search.ended == "interrupted":
                 raise
             say("The search has ended, and its result is being saved. Ctrl-C again gives that up.")
-            report = finish(setting, candidate, folder)
+            report = finish(session, candidate, folder)
         on_failure.pop_all()
         return _result(candidate.model, report, finished, output)
 
 
 def _result(model: nn.Module, report: Report, files: Scratch, output: Output | None) -> Result:
     search = report.search
-    result = Result(guard_save_pretrained(model), Recipe.load(ledger_of(model).recipe or {}), report, files)
+    result = Result(guard_save_pretrained(model), Recipe.load(manifest_of(model).recipe or {}), report, files)
     if output:
         output.deliver(files.path, missed_budget=bool(search and not search.met))
         output.clear_state(keep_work=bool(search and search.ended != "finished"))
@@ -309,27 +309,27 @@ def _result(model: nn.Module, report: Report, files: Scratch, output: Output | N
     return result
 
 
-def _check_original(recipe: Recipe, setting: Setting) -> None:
+def _check_original(recipe: Recipe, session: Session) -> None:
     """A model that the recipe cannot take, or that cannot be exported, is refused at once."""
-    if any(step.quantize and takes_blocks(step.quantize, setting.runtime.target) for step in recipe.steps):
-        Decoder(setting.task.model)  # refuses other architectures
-    setting.export_original()
+    if any(step.quantize and takes_blocks(step.quantize, session.runtime.target) for step in recipe.steps):
+        Decoder(session.task.model)  # refuses other architectures
+    session.export_original()
 
 
-def _follow(setting: Setting, file: Path, how: dict[str, Any], recipe: Recipe) -> Candidate:
+def _follow(session: Session, file: Path, how: dict[str, Any], recipe: Recipe) -> Candidate:
     """Run a recipe, and export and evaluate its result."""
-    started, example = time.perf_counter(), setting.example
+    started, example = time.perf_counter(), session.example
     small = run_recipe(
-        setting.task.model, setting.data.calibration, recipe, forward=setting.forward, example=example, **how
+        session.task.model, session.data.calibration, recipe, forward=session.forward, example=example, **how
     )
     for earlier in file.parent.glob(f"{file.name}*"):  # of a file that missed the floor
         earlier.unlink()
     with stage("Exporting"):
-        exported = setting.export(small, file)
+        exported = session.export(small, file)
     seconds = time.perf_counter() - started
     candidate = Candidate(small, exported.error, exported.operators, None, [], exported.notes, seconds)
-    if setting.evaluation:
-        outcome = setting.evaluation.measure(setting.open(file))
+    if session.evaluation:
+        outcome = session.evaluation.measure(session.open(file))
         candidate.quality, candidate.changed = outcome.quality, outcome.changed
         candidate.misses, candidate.notes = outcome.misses, [*exported.notes, *outcome.notes]
     return candidate

@@ -13,33 +13,33 @@ import torch
 from pydantic import model_validator
 from torch import nn
 
+from halka.backends.gguf import HOW_TO_INSTALL, LlamaCpp, check_decoder, vocabulary_of
+from halka.backends.gguf.divergence import SHORTEST
 from halka.calibration import Forward
 from halka.checkpoint import CHECKPOINT
 from halka.deadline import OutOfTime, start_time, within
 from halka.decoders import Decoder
 from halka.errors import BudgetError, ModelError, RecipeError, warn
-from halka.layers import ledger_of
-from halka.pipeline import run_recipe
-from halka.pipeline.data import default_samples, prepare_data
-from halka.pipeline.language import types_within
-from halka.pipeline.run import record_recipe, restricted
+from halka.layers import manifest_of
+from halka.measure.generation import of_one_length
+from halka.measure.results import Floor
+from halka.pipeline.gguf import Solution, finish_gguf
 from halka.progress import announce, say, stage
 from halka.quantization.decoder.choose import Damages, Types, as_step
 from halka.quantization.decoder.run import Solver, windows_of
 from halka.report import Report
-from halka.report.generation import of_one_length
-from halka.report.gguf import Solution, finish_gguf
-from halka.report.schema import Floor
-from halka.report.setting import HELD_OUT
 from halka.scratch import scratch_folder
+from halka.session import HELD_OUT
 from halka.spec import Budget, QuantizeStep, Recipe
-from halka.targets.gguf import HOW_TO_INSTALL, LlamaCpp, check_decoder, vocabulary_of
-from halka.targets.gguf.divergence import SHORTEST
+from halka.steps import run_recipe
+from halka.steps.block_types import types_within
+from halka.steps.run import record_recipe, restricted
 from halka.tasks import ReadOptions, Task, describe
 from halka.tasks.decoders import open_decoder
+from halka.tasks.preparing import default_samples, prepare_data
 from halka.tasks.processors import Tokenizer
 from halka.tasks.reading import WINDOW
-from halka.training import Lessons
+from halka.training import TrainingData
 
 
 class GgufBudget(Budget):
@@ -136,8 +136,10 @@ def compress_to_gguf(
                 if len(plan.steps) > 1:
                     earlier = plan.model_copy(update={"steps": plan.steps[:-1]})
                     how: dict[str, Any] = {"forward": forward, "device": device, "seed": options.seed}
-                    lessons = Lessons(prepared.training, checkpoint=state)
-                    pruned = run_recipe(task.model, batches, earlier, target="gguf", lessons=lessons, **how)
+                    training_data = TrainingData(prepared.training, checkpoint=state)
+                    pruned = run_recipe(
+                        task.model, batches, earlier, target="gguf", training_data=training_data, **how
+                    )
                     decoder = Decoder(pruned, None, device)
                 calibration = batches and windows_of(batches.head(step.samples), decoder)
                 solver = Solver(decoder, calibration, step, state or scratch, options.seed)  # type: ignore[arg-type]
@@ -153,7 +155,7 @@ def compress_to_gguf(
 
         def finish(step: dict[str, Any], backed_off: Floor | None = None) -> Report:
             done = Recipe.load(plan.to_dict() | {"steps": [{"quantize": step}]})
-            earlier = ledger_of(decoder.model)
+            earlier = manifest_of(decoder.model)
             record_recipe(model, done, earlier, earlier.origin or describe(task.model))
             seconds = time.monotonic() - started
             solution = Solution(
@@ -178,7 +180,7 @@ def compress_to_gguf(
 
 
 def _least_damaged(types: Types, damages: Damages) -> Types:
-    """The layers that do the last tenth of the damage, up to three quarters of all. None without data."""
+    """The layers that do the last tenth of the error, up to three quarters of all. None without data."""
     order = sorted(types, key=lambda name: damages[name][types[name]]) if damages else []
     sums = list(accumulate(damages[name][types[name]] for name in order))
     count = min(bisect_right(sums, sums[-1] / 10), 3 * len(order) // 4) if sums else 0

@@ -8,6 +8,10 @@ from typing import Any
 
 from torch import nn
 
+from halka.backends.backend import ExportInfo, Extent
+from halka.backends.executorch.export import export_pte
+from halka.backends.gguf.export import export_gguf
+from halka.backends.onnx.backend import export_file
 from halka.calibration import Forward, to_batch
 from halka.checkpoint import (
     CHECKPOINT,
@@ -25,11 +29,6 @@ from halka.kernels import unannounced
 from halka.layers.surgery import check_unscripted
 from halka.quantization.decoder.run import windows_of
 from halka.scratch import temporary_folder, writing_in
-from halka.targets.executorch.export import export_pte
-from halka.targets.gguf.export import export_gguf
-from halka.targets.info import ExportInfo
-from halka.targets.onnx.runtime import export_file
-from halka.targets.runtime import Extent
 from halka.tasks import describe, rebuild, task_for
 from halka.tasks.processors import load_tokenizer
 from halka.training import frozen
@@ -121,7 +120,7 @@ def export(
 
     Args:
         example: a GGUF file, or one with a cache, needs none.
-        cache: give a language model's ONNX file a key-value cache. By default it has one if the model's
+        cache: give a language model's ONNX file a KV cache. By default it has one if the model's
             weights are in GGUF's types.
         tokenizer: for a GGUF file: one, or its name or folder. By default, where the model was loaded from.
         max_batch, max_length: for a .pte file, which sets memory aside for its largest input: the most rows
@@ -135,7 +134,7 @@ def export(
     if suffix != ".pte" and (max_batch or max_length):
         raise ExportError("max_batch and max_length are for .pte files. The others take any size.")
     if suffix == ".pte" and cache:
-        raise ExportError("A .pte file has no key-value cache. For one, export to .gguf or .onnx.")
+        raise ExportError("A .pte file has no KV cache. For one, export to .gguf or .onnx.")
     with long_work(), unannounced():
         model = frozen(model)
         if suffix == ".gguf":

@@ -16,10 +16,10 @@ from halka.checkpoint import guard_save_pretrained
 from halka.errors import RecipeError
 from halka.graph import selector_strings
 from halka.layers import uncompiled
-from halka.pipeline.run import Selectors, run_recipe
 from halka.progress import showing_on_stderr
 from halka.spec import Recipe
-from halka.training import Lessons, Loss, freeze_model, trainable_copy
+from halka.steps.run import Selectors, run_recipe
+from halka.training import Loss, TrainingData, freeze_model, trainable_copy
 
 
 @long_work()
@@ -91,7 +91,7 @@ def finetune(
         "skip": selector_strings(model, skip),
     }
     recipe = Recipe.load({"steps": [{"finetune": {k: v for k, v in options.items() if v is not None}}]})
-    lessons = Lessons(
+    training_data = TrainingData(
         None, uncompiled(teacher), loss if callable(loss) else None, checkpoint_folder(checkpoint)
     )
     with showing_on_stderr() if progress else nullcontext():
@@ -102,7 +102,7 @@ def finetune(
             forward=forward,
             device=device,
             seed=seed,
-            lessons=lessons,
+            training_data=training_data,
         )
     return finish(model, result, inplace)
 

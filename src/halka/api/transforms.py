@@ -11,13 +11,13 @@ from halka.api.models import long_work
 from halka.calibration import Forward
 from halka.checkpoint import guard_save_pretrained
 from halka.errors import RecipeError, warn
-from halka.layers import by_reason, ledger_of, name_some, uncompiled
+from halka.layers import by_reason, manifest_of, name_some, uncompiled
 from halka.layers.functions import rebind_functions
-from halka.layers.ledger import NOT_SELECTED
+from halka.layers.manifest import NOT_SELECTED
 from halka.numerics import Calibration, Format
-from halka.pipeline.run import Selectors, run_recipe
 from halka.spec import PruneStep, QuantizeStep, Recipe, validated
 from halka.spec.recipe import Method
+from halka.steps.run import Selectors, run_recipe
 
 
 @long_work()
@@ -157,8 +157,8 @@ def prune(
 
 
 def finish(model: nn.Module, result: nn.Module, inplace: bool) -> nn.Module:
-    """Say what is new in the result's ledger, and move the result into `model` if asked to."""
-    before, after = ledger_of(model := uncompiled(model)), ledger_of(result)
+    """Say what is new in the result's manifest, and move the result into `model` if asked to."""
+    before, after = manifest_of(model := uncompiled(model)), manifest_of(result)
     tables = {
         "Left in float": (before.left_in_float, after.left_in_float),
         "Not pruned": (before.frozen, after.frozen),

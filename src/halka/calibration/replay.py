@@ -7,7 +7,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor, fx
 
-from halka.calibration.spool import Spool
+from halka.calibration.data import CalibrationData
 from halka.graph import StaticModel, map_tensors
 from halka.scratch import Scratch, writing_in
 
@@ -17,7 +17,7 @@ _SMALL = 256  # tensors of fewer values stay in memory
 class Replay:
     """Each layer can be changed before its turn, and the whole model is still run only once."""
 
-    def __init__(self, model: StaticModel, batches: Spool, numbers: Iterable[int]) -> None:
+    def __init__(self, model: StaticModel, batches: CalibrationData, numbers: Iterable[int]) -> None:
         self._interpreter = fx.Interpreter(model, graph=model.captured_graph)
         self._batches, self._device = batches, next(model.parameters()).device
         self._nodes = list(model.captured_graph.nodes)

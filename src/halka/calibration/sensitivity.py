@@ -10,9 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from halka.calibration.data import CalibrationData
 from halka.calibration.observe import without_padding
 from halka.calibration.probe import answers
-from halka.calibration.spool import Spool
 from halka.progress import track
 
 
@@ -24,7 +24,11 @@ class Sensitivity:
 
 
 def measure_sensitivity(
-    model: nn.Module, batches: Spool, numbers: Sequence[int], layers: Mapping[str, nn.Module], centred: bool
+    model: nn.Module,
+    batches: CalibrationData,
+    numbers: Sequence[int],
+    layers: Mapping[str, nn.Module],
+    centred: bool,
 ) -> dict[str, Sensitivity]:
     """Backpropagate a random direction of the output, whose square is on average the squared error."""
     found: dict[str, Sensitivity] = defaultdict(Sensitivity)

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from halka import processes
 from halka.calibration.batches import Batch
-from halka.calibration.shelf import Shelf
+from halka.calibration.cache import BatchCache
 from halka.errors import DataError
 from halka.graph import map_tensors
 
@@ -41,7 +41,7 @@ def own_numbers(numbers: Sequence[int], generator: torch.Generator | None = None
     return _Share(numbers, int, generator)
 
 
-def own_batches(batches: Shelf, generator: torch.Generator | None = None) -> _Share[Batch]:
+def own_batches(batches: BatchCache, generator: torch.Generator | None = None) -> _Share[Batch]:
     """As `own_numbers`, for all the batches."""
     return _Share(range(len(batches)), batches.__getitem__, generator)
 

@@ -79,7 +79,7 @@ class Moments:
                 own.lerp_(getattr(other, name), other.rows / max(self.rows, 1))
 
 
-class Regression:
+class HessianAccumulator:
     """The weighted means, and second moments about them, of a layer's inputs x and wanted outputs y."""
 
     def __init__(self) -> None:
@@ -105,7 +105,7 @@ class Regression:
             terms |= {"y": total[..., None], "yx": y.transpose(1, 2) @ weighted}
         self._sums |= {name: self._sums.get(name, 0) + term for name, term in terms.items()}
 
-    def merge(self, other: "Regression") -> None:
+    def merge(self, other: "HessianAccumulator") -> None:
         if self._sums and other._sums:
             theirs = dict(other._sums)
             shift = theirs.pop("origin") - self._sums["origin"]

@@ -14,7 +14,7 @@ from torch import nn
 
 from halka.checkpoint.write import CHECKPOINT, save_checkpoint
 from halka.errors import CheckpointError
-from halka.layers import ledger_of, stores_of
+from halka.layers import manifest_of, stores_of
 
 HUB_WEIGHTS = (
     "model.safetensors",
@@ -28,8 +28,8 @@ _REFUSAL = {"transformers_weights": "none: this model is compressed. Use halka.s
 
 def guard_save_pretrained(model: nn.Module, trainable: bool = False) -> nn.Module:
     """Give a compressed model, and the transformers models inside it, a `save_pretrained` that is safe."""
-    ledger = ledger_of(model)
-    if not (ledger.edits or ledger.made_plain or any(map(stores_of, model.modules()))):
+    manifest = manifest_of(model)
+    if not (manifest.edits or manifest.made_plain or any(map(stores_of, model.modules()))):
         return model
     for module in model.modules():
         vars(module).pop("save_pretrained", None)

@@ -18,14 +18,14 @@ from halka.graph import Interface, StaticModel
 from halka.layers import (
     ActivationQuantizer,
     BlockStore,
-    Ledger,
+    Manifest,
     WeightStore,
     apply_edit,
-    attach_ledger,
+    attach_manifest,
     compress_layer,
     hooked,
-    ledger_of,
     make_plain,
+    manifest_of,
     name_some,
     replace_modules,
     unpack_sparse,
@@ -80,10 +80,10 @@ def load_checkpoint(path: str | os.PathLike[str], architecture: nn.Module) -> nn
     model = unpack_sparse(working_copy(architecture).cpu())[0]
     try:
         tensors |= {name: tensors[first] for name, first in plan["ties"].items()}
-        ledger = Ledger(**plan["ledger"])
-        model = _rebuild(_edited(model, ledger), plan, tensors)
+        manifest = Manifest(**plan["ledger"])
+        model = _rebuild(_edited(model, manifest), plan, tensors)
         _fill(model, tensors)
-        attach_ledger(model, ledger)
+        attach_manifest(model, manifest)
     except _Mismatch as error:
         raise CheckpointError(
             f"{path} was saved from another architecture (a {plan['architecture']}) than this "
@@ -97,16 +97,16 @@ def load_checkpoint(path: str | os.PathLike[str], architecture: nn.Module) -> nn
     return model
 
 
-def _edited(model: nn.Module, ledger: Ledger) -> nn.Module:
+def _edited(model: nn.Module, manifest: Manifest) -> nn.Module:
     """Each edit was made after the rewrites that it names, and may change the paths of later ones."""
-    done = json.loads(json.dumps(ledger_of(model).edits))
-    for edit in ledger.edits[len(done) if ledger.edits[: len(done)] == done else 0 :]:
+    done = json.loads(json.dumps(manifest_of(model).edits))
+    for edit in manifest.edits[len(done) if manifest.edits[: len(done)] == done else 0 :]:
         model = make_plain(model, edit["made_plain"])
         try:
             apply_edit(model, edit)
         except (AttributeError, LookupError, ValueError) as error:
             raise _Mismatch(f"it cannot be pruned in the same way ({brief(error)})") from error
-    return make_plain(model, ledger.made_plain)
+    return make_plain(model, manifest.made_plain)
 
 
 def _rebuild(model: nn.Module, plan: dict[str, Any], tensors: dict[str, Tensor]) -> nn.Module:

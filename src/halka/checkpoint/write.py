@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from halka.errors import CheckpointError, brief, without_paths
 from halka.files import staged_file
 from halka.graph import StaticModel
-from halka.layers import ActivationQuantizer, BlockStore, CompressedLayer, WeightStore, ledger_of, stores_of
+from halka.layers import ActivationQuantizer, BlockStore, CompressedLayer, WeightStore, manifest_of, stores_of
 from halka.spec import get_target
 
 VERSION = 1
@@ -33,7 +33,7 @@ def named_tensors(model: nn.Module) -> dict[str, Tensor]:
 def save_checkpoint(
     model: nn.Module, path: str | os.PathLike[str], origin: dict[str, Any] | None = None
 ) -> None:
-    """`origin` describes the architecture of a model whose ledger does not."""
+    """`origin` describes the architecture of a model whose manifest does not."""
     tensors: dict[str, Tensor] = {}
     first_names: dict[Tensor, str] = {}
     ties, storages = {}, set()
@@ -69,7 +69,7 @@ def _plan(model: nn.Module) -> dict[str, Any]:
         "layers": {},
         "stores": {},
         "quantizers": {},
-        "ledger": {key: value for key, value in asdict(ledger_of(model)).items() if key != "diagnosis"},
+        "ledger": {key: value for key, value in asdict(manifest_of(model)).items() if key != "diagnosis"},
     }
     for module, name in paths.items():
         if isinstance(module, WeightStore):

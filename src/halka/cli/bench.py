@@ -8,23 +8,23 @@ from rich.console import Group
 from rich.text import Text
 from torch import Tensor
 
+from halka.backends.backend import Backend, Extent
+from halka.backends.table import BACKENDS
 from halka.calibration import Batch, to_batch
 from halka.cli import language
 from halka.cli.screen import Answer
 from halka.cli.subjects import ExportedModel, gguf_file, open_subject, share_length
 from halka.errors import DataError, HalkaError, warn
 from halka.files import staged_file
+from halka.measure.costs import measure, resize_inputs, timing_of
+from halka.measure.machine import this_machine
+from halka.measure.profile import Profile
 from halka.progress import stage
 from halka.report import Report
-from halka.report.device import Profile
-from halka.report.machine import this_machine
-from halka.report.measure import measure, resize_inputs, timing_of
 from halka.report.terminal import machine_text, render_bench, render_throughput
 from halka.scratch import scratch_folder
 from halka.search.profiling import make_profile
 from halka.spec import get_target
-from halka.targets.runtime import Extent, Runtime
-from halka.targets.runtimes import RUNTIMES
 from halka.tasks import Task
 
 
@@ -40,7 +40,7 @@ def run(
     models, threads = models or [], threads or torch.get_num_threads()
     if not models and save_profile is None:
         raise HalkaError("Name a model or a folder to measure, or give --save-profile FILE.")
-    if any(map(gguf_file, models)) or (target and get_target(target).name not in RUNTIMES):
+    if any(map(gguf_file, models)) or (target and get_target(target).name not in BACKENDS):
         if save_profile or not any(map(gguf_file, models)):
             raise HalkaError("llama.cpp has no profile, and times a float model only beside a GGUF file.")
         if batch_size != 1:
@@ -50,7 +50,7 @@ def run(
         _check_profile_path(save_profile)
     tasks = [open_subject(subject, trust, threads) for subject in models]
     files = (task.model.runtime for task in tasks if isinstance(task.model, ExportedModel))
-    runtime = RUNTIMES[target] if target else next(files, RUNTIMES["onnx"])
+    runtime = BACKENDS[target] if target else next(files, BACKENDS["onnx"])
     threads = runtime.start(threads)
     share_length(tasks, seq_len)
     subjects = list(zip(tasks, _batches(models, tasks, batch_size, seq_len), strict=True))
@@ -95,7 +95,7 @@ def _batches(models: list[str], tasks: list[Task], batch_size: int, seq_len: int
 
 
 def _side_by_side(
-    models: list[str], subjects: list[tuple[Task, Batch]], usual: Runtime, threads: int
+    models: list[str], subjects: list[tuple[Task, Batch]], usual: Backend, threads: int
 ) -> Answer:
     """`usual` runs the float models."""
     runtimes = [

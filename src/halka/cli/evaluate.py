@@ -9,19 +9,19 @@ import torch
 from rich.console import Group
 from rich.text import Text
 
+from halka.backends.pytorch.eager import torch_threads
 from halka.calibration import iter_batches
 from halka.cli import language
 from halka.cli.screen import Answer
 from halka.cli.subjects import gguf_file, open_subject, share_length
 from halka.errors import DataError, ModelError
-from halka.pipeline.data import read_evaluation
+from halka.measure.quality import module_predictor
 from halka.progress import track
-from halka.report.quality import module_predictor
 from halka.report.terminal import bullets, quality_rows, quality_text, table
-from halka.targets.pytorch.eager import torch_threads
 from halka.tasks import Dataset, ReadOptions
 from halka.tasks.decoders import with_literal_tokenizer
 from halka.tasks.metrics import Quality, Tally
+from halka.tasks.preparing import read_evaluation
 
 
 def run(

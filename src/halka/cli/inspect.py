@@ -10,12 +10,12 @@ from halka.cli.screen import Answer
 from halka.cli.subjects import open_subject, output_folder
 from halka.errors import DataError, HalkaError
 from halka.layers import LayerSummary, summarize
-from halka.pipeline.example import example_for
+from halka.measure.layers import list_layers, summarize_groups
+from halka.measure.results import GroupSummary, Totals
 from halka.report import Report
 from halka.report.listing import render_groups, render_layers
-from halka.report.schema import GroupSummary, Totals
-from halka.report.survey import summarize_groups, survey_layers
 from halka.report.terminal import bullets, render_reasons, shapes_text, title
+from halka.steps.example import example_for
 from halka.tasks import Task
 
 # Groups are found on a small input; but on more than one sample, or the batch axis could pass for another.
@@ -82,7 +82,7 @@ def _of_model(task: Task) -> Findings:
         else:
             counted = traced = _guess(task)
             notes.append("The input's shape is a guess, from the model's first layer.")
-        layers = survey_layers(model, counted)
+        layers = list_layers(model, counted)
     except HalkaError as error:
         note = (
             f"FLOPs and prunable groups are not known, for want of an input that the model runs on. {error}"

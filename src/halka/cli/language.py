@@ -8,13 +8,15 @@ from rich.console import Group
 from rich.text import Text
 from torch import Tensor
 
+from halka.backends.gguf import HOW_TO_INSTALL, LlamaCpp, vocabulary_of, write_gguf
+from halka.backends.gguf.header import read_header
+from halka.backends.gguf.llama_cpp import Logits
 from halka.calibration import Batch
 from halka.cli.screen import Answer
 from halka.cli.subjects import gguf_file, open_subject, output_folder
 from halka.decoders import Forward
 from halka.errors import HalkaError, ModelError, warn
-from halka.pipeline.data import read_evaluation
-from halka.report.generation import (
+from halka.measure.generation import (
     NEW_TOKENS,
     PROMPT_TOKENS,
     SECOND_HALVES,
@@ -22,17 +24,15 @@ from halka.report.generation import (
     quality_in_llama,
     time_files,
 )
-from halka.report.machine import this_machine
-from halka.report.quality import module_predictor
-from halka.report.schema import Timing
+from halka.measure.machine import this_machine
+from halka.measure.quality import module_predictor
+from halka.measure.results import Timing
 from halka.report.terminal import machine_text, render_throughput
 from halka.scratch import scratch_folder
-from halka.targets.gguf import HOW_TO_INSTALL, LlamaCpp, vocabulary_of, write_gguf
-from halka.targets.gguf.header import read_header
-from halka.targets.gguf.llama_cpp import Logits
 from halka.tasks import ReadOptions, Task
 from halka.tasks.decoders import open_decoder
 from halka.tasks.metrics import Quality
+from halka.tasks.preparing import read_evaluation
 from halka.tasks.processors import TOKENS, Tokenizer
 from halka.tasks.reading import WINDOW
 

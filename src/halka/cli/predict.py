@@ -9,15 +9,15 @@ from rich.padding import Padding
 from rich.text import Text
 from torch import Tensor
 
+from halka.backends.onnx.backend import OnnxRunner
+from halka.backends.onnx.decoding import greedy
+from halka.backends.pytorch.eager import torch_threads
 from halka.calibration import to_batch
 from halka.cli.language import runtime_for
 from halka.cli.screen import Answer
 from halka.cli.subjects import ExportedModel, open_subject
 from halka.errors import DataError, ModelError, warn
-from halka.report.quality import module_predictor
-from halka.targets.onnx.decoding import greedy
-from halka.targets.onnx.runtime import OnnxRunner
-from halka.targets.pytorch.eager import torch_threads
+from halka.measure.quality import module_predictor
 from halka.tasks import Task
 from halka.tasks.processors import TOKENS, Tokenizer
 
@@ -101,7 +101,7 @@ def _embedding(task: Task, inputs: dict[str, Tensor]) -> Iterator[Prediction]:
 
 
 def _continuation(task: Task, inputs: dict[str, Tensor]) -> Iterator[Prediction]:
-    """Greedy decoding. Without a key-value cache, each token runs the whole text again."""
+    """Greedy decoding. Without a KV cache, each token runs the whole text again."""
     assert isinstance(task.processor, Tokenizer)
     longest, end = task.processor.length(_bound(task)), task.processor.tokenizer.eos_token_id
     prompt = inputs[TOKENS][0].tolist()

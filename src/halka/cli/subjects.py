@@ -7,26 +7,26 @@ from pathlib import Path
 from torch import Tensor, nn
 
 from halka.api.models import load
+from halka.backends.backend import Backend, Runner
+from halka.backends.gguf import GGUF_FILE
+from halka.backends.table import BACKENDS
 from halka.calibration import Batch
 from halka.checkpoint import checkpoint_in, read_plan
 from halka.errors import HalkaError, ModelError, warn
+from halka.models.hub import needs_trust
+from halka.models.own import FUNCTION, with_place
 from halka.pipeline.output import NEAREST
 from halka.progress import stage
 from halka.report import Report
-from halka.targets.gguf import GGUF_FILE
-from halka.targets.runtime import Runner, Runtime
-from halka.targets.runtimes import RUNTIMES
 from halka.tasks import Task, is_output_folder, load_assets, load_task, rebuild
 from halka.tasks.decoders import with_literal_tokenizer
-from halka.tasks.models.hub import needs_trust
-from halka.tasks.models.own import FUNCTION, with_place
 from halka.tasks.processors import Tokenizer
 
 
 class ExportedModel(nn.Module):
     """An exported file behind a module's interface."""
 
-    def __init__(self, runtime: Runtime, runner: Runner) -> None:
+    def __init__(self, runtime: Backend, runner: Runner) -> None:
         super().__init__()
         self.runtime, self.runner = runtime, runner
 
@@ -49,8 +49,8 @@ def _target_of(folder: Path) -> str | None:
     return None
 
 
-def _runtime_of(folder: Path) -> Runtime:
-    return RUNTIMES.get(_target_of(folder) or "", RUNTIMES["onnx"])
+def _runtime_of(folder: Path) -> Backend:
+    return BACKENDS.get(_target_of(folder) or "", BACKENDS["onnx"])
 
 
 def _file_in(folder: Path) -> Path:
@@ -62,7 +62,7 @@ def gguf_file(subject: str) -> Path | None:
     """The GGUF file that `subject` is, or that its output folder holds."""
     folder = output_folder(subject)
     file = Path(subject).expanduser()
-    if folder and file.is_dir() and _target_of(folder) not in RUNTIMES:
+    if folder and file.is_dir() and _target_of(folder) not in BACKENDS:
         file = folder / GGUF_FILE
     return file if file.suffix.lower() == ".gguf" and file.is_file() else None
 

@@ -50,7 +50,7 @@ def call(model: nn.Module, inputs: Inputs) -> Any:
 
 
 def without_cache(model: nn.Module, inputs: Inputs) -> Inputs:
-    """The call with a Hugging Face model's key-value cache off: a graph cannot return one."""
+    """The call with a Hugging Face model's KV cache off: a graph cannot return one."""
     has_cache = "use_cache" in signature_of(model).parameters and inputs.get("use_cache") is None
     return {**inputs, "use_cache": False} if has_cache else inputs
 

@@ -69,7 +69,7 @@ def marking(model: nn.Module) -> Iterator[list[Mark]]:
 
 
 class HookRunner:
-    """For one call of a graph. `gains` are those by which balancing scaled a node's channels."""
+    """For one call of a graph. `gains` are those by which equalization scaled a node's channels."""
 
     def __init__(
         self, marks: list[Mark], modules: Mapping[str, nn.Module], gains: Mapping[str, list[float]]

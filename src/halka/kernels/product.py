@@ -101,7 +101,7 @@ def _turner(isa: Isa, images: int, rows: int, columns: int) -> Callable[..., int
     if min(rows, columns) < isa.lanes:
         return None
     split = images * -(-rows // isa.lanes), threads_for(images * rows * columns, threads())
-    return kernel("turning.turn", isa).bind(*split, "x", "out", rows=rows, columns=columns)
+    return kernel("transpose.turn", isa).bind(*split, "x", "out", rows=rows, columns=columns)
 
 
 def _turned(x: Tensor, turn: Callable[..., int], shape: Sequence[int]) -> Tensor:

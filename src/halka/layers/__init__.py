@@ -19,7 +19,14 @@ from halka.layers.kinds import (
     weight_names,
     write_matrix,
 )
-from halka.layers.ledger import Ledger, TrainingSummary, attach_ledger, by_reason, ledger_of, name_some
+from halka.layers.manifest import (
+    Manifest,
+    TrainingSummary,
+    attach_manifest,
+    by_reason,
+    manifest_of,
+    name_some,
+)
 from halka.layers.plain import hiding, make_plain
 from halka.layers.quantizer import ActivationQuantizer
 from halka.layers.sparse import pack_sparse, store_floats, unpack_sparse
@@ -38,11 +45,11 @@ __all__ = [
     "CompressedLinear",
     "Edit",
     "LayerSummary",
-    "Ledger",
+    "Manifest",
     "TrainingSummary",
     "WeightStore",
     "apply_edit",
-    "attach_ledger",
+    "attach_manifest",
     "bias_step",
     "by_reason",
     "check_finite",
@@ -51,8 +58,8 @@ __all__ = [
     "hiding",
     "hooked",
     "is_table",
-    "ledger_of",
     "make_plain",
+    "manifest_of",
     "name_some",
     "pack_sparse",
     "renamed",

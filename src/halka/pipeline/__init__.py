@@ -1,5 +1,1 @@
-"""Running a recipe's steps in order."""
-
-from halka.pipeline.run import check_recipe, run_recipe
-
-__all__ = ["check_recipe", "run_recipe"]
+"""The one path from a model to a measured file, and the output folder."""

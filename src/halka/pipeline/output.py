@@ -17,18 +17,19 @@ from halka.checkpoint import CHECKPOINT, HUB_WEIGHTS
 from halka.errors import HalkaError
 from halka.files import claimed, sha256_of, staged
 from halka.layers import name_some
+from halka.report.report import REPORT
 from halka.scratch import writing_in
 from halka.spec import get_target
 from halka.tasks.task import TASK_FILE
 
-MANIFEST = "halka_files.json"
-RECIPE, REPORT, PAGE = "recipe.yaml", "report.json", "report.html"
+CHECKSUMS = "halka_files.json"
+RECIPE, PAGE = "recipe.yaml", "report.html"
 NEAREST = "nearest"  # the folder, inside an output, for a search that missed its budget
 _STATE = ".search"
 _IN_STATE = re.compile(r"(search|study|solve)-[0-9a-f]{16}|training-\d+\.safetensors")
 
 
-class Manifest(BaseModel):
+class Checksums(BaseModel):
     """What halka wrote into a folder. docs/checkpoints.md describes the file."""
 
     version: Literal[1] = 1
@@ -37,21 +38,21 @@ class Manifest(BaseModel):
     sha256: dict[str, str]
 
     @classmethod
-    def load(cls, folder: Path) -> "Manifest | None":
+    def load(cls, folder: Path) -> "Checksums | None":
         with suppress(OSError, ValueError):
-            return cls.model_validate_json((folder / MANIFEST).read_bytes())
+            return cls.model_validate_json((folder / CHECKSUMS).read_bytes())
         return None
 
     def unchanged(self, folder: Path) -> set[str]:
         """The entries of `folder` that are as halka wrote them."""
         listed = (entry for entry in folder.iterdir() if entry.name in self.sha256)
-        return {MANIFEST, *(entry.name for entry in listed if _digest(entry) == self.sha256[entry.name])}
+        return {CHECKSUMS, *(entry.name for entry in listed if _digest(entry) == self.sha256[entry.name])}
 
 
-def write_manifest(folder: Path, target: str, missed_budget: bool) -> None:
-    sums = {entry.name: _digest(entry) for entry in sorted(folder.iterdir()) if entry.name != MANIFEST}
-    manifest = Manifest(target=target, missed_budget=missed_budget, sha256=sums)
-    (folder / MANIFEST).write_text(manifest.model_dump_json(indent=1) + "\n", encoding="utf-8")
+def write_checksums(folder: Path, target: str, missed_budget: bool) -> None:
+    sums = {entry.name: _digest(entry) for entry in sorted(folder.iterdir()) if entry.name != CHECKSUMS}
+    checksums = Checksums(target=target, missed_budget=missed_budget, sha256=sums)
+    (folder / CHECKSUMS).write_text(checksums.model_dump_json(indent=1) + "\n", encoding="utf-8")
 
 
 def _digest(entry: Path) -> str:
@@ -83,7 +84,7 @@ class Output:
             publish(source, nearest if missed_budget else self.folder)
         except HalkaError as error:
             raise type(error)(f"{error} The finished result is kept in {_kept(source)}.") from error
-        stale = None if missed_budget else Manifest.load(nearest)
+        stale = None if missed_budget else Checksums.load(nearest)
         if stale and stale.missed_budget and stale.target == self._target and not nearest.is_symlink():
             _discard(nearest, stale)
 
@@ -130,13 +131,13 @@ def output_in(folder: str | os.PathLike[str], target: str, may_miss: bool = Fals
 
 def publish(source: Path, folder: Path) -> None:
     """Copy a finished folder into a claimed one, in place of an earlier output. Other files there stay."""
-    manifest, entries = Manifest.load(source), sorted(source.iterdir())
-    assert manifest is not None
+    checksums, entries = Checksums.load(source), sorted(source.iterdir())
+    assert checksums is not None
     with staged(folder, last=REPORT) as scratch:
         for entry in entries:
             (shutil.copytree if entry.is_dir() else shutil.copyfile)(entry, scratch / entry.name)
         names = [entry.name for entry in entries]
-        earlier = _replaceable(folder, manifest.target, names)  # now, since copying takes a while
+        earlier = _replaceable(folder, checksums.target, names)  # now, since copying takes a while
     for name in earlier - set(names):  # another model's tokenizer, say
         _remove(folder / name)
 
@@ -145,21 +146,21 @@ def _replaceable(folder: Path, target: str, names: Iterable[str]) -> set[str]:
     """The entries that are halka's own. Raises HalkaError if writing `names` would harm any other."""
     if not _as_folder(folder).exists():
         return set()
-    manifest = Manifest.load(folder)
-    ours = manifest.unchanged(folder) if manifest else set()
-    if manifest and manifest.target != target and ours != {MANIFEST}:
+    checksums = Checksums.load(folder)
+    ours = checksums.unchanged(folder) if checksums else set()
+    if checksums and checksums.target != target and ours != {CHECKSUMS}:
         raise HalkaError(
-            f"{folder} holds an output for the target {manifest.target}, which one for {target} would "
+            f"{folder} holds an output for the target {checksums.target}, which one for {target} would "
             "replace. Choose another output folder."
         )
-    wanted = dict.fromkeys([*names, MANIFEST])
+    wanted = dict.fromkeys([*names, CHECKSUMS])
     if "config.json" in wanted:  # transformers would take the two for a model, and this one for the result
         wanted |= dict.fromkeys(HUB_WEIGHTS)
     if not (taken := [name for name in wanted if name not in ours and os.path.lexists(folder / name)]):
         return ours
-    if manifest is None and (folder / TASK_FILE).exists():
+    if checksums is None and (folder / TASK_FILE).exists():
         raise HalkaError(
-            f"{folder} holds an output without its {MANIFEST}, so halka cannot tell its own files from "
+            f"{folder} holds an output without its {CHECKSUMS}, so halka cannot tell its own files from "
             "yours. Remove that output, or choose another folder."
         )
     raise HalkaError(
@@ -169,7 +170,7 @@ def _replaceable(folder: Path, target: str, names: Iterable[str]) -> set[str]:
 
 
 def _replaceable_nearest(folder: Path, target: str, names: Iterable[str]) -> None:
-    if _replaceable(folder, target, names) and (found := Manifest.load(folder)) and not found.missed_budget:
+    if _replaceable(folder, target, names) and (found := Checksums.load(folder)) and not found.missed_budget:
         raise HalkaError(
             f"{folder} holds a result of its own, and is where a search that misses its budget writes. "
             "Move it, or choose another output folder."
@@ -182,9 +183,9 @@ def _as_folder(folder: Path) -> Path:
     return folder
 
 
-def _discard(folder: Path, manifest: Manifest) -> None:
+def _discard(folder: Path, checksums: Checksums) -> None:
     """Remove an output, unless someone has worked in its folder."""
-    if manifest.unchanged(folder) == {entry.name for entry in folder.iterdir()}:
+    if checksums.unchanged(folder) == {entry.name for entry in folder.iterdir()}:
         _remove(folder)
 
 

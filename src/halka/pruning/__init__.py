@@ -1,7 +1,7 @@
 """Pruning without training: model in, model out."""
 
-from halka.pruning.explicit import Atlas
-from halka.pruning.run import prune_model, start_run, survey_groups
-from halka.pruning.sparsify import damage_of_zeros
+from halka.pruning.explicit import Prunables
+from halka.pruning.run import find_groups, prune_model, start_run
+from halka.pruning.sparsify import sparsity_errors
 
-__all__ = ["Atlas", "damage_of_zeros", "prune_model", "start_run", "survey_groups"]
+__all__ = ["Prunables", "find_groups", "prune_model", "sparsity_errors", "start_run"]

@@ -14,9 +14,9 @@ from halka.calibration import Probe
 from halka.errors import ModelError, brief
 from halka.graph import Bypass, StaticModel, call, find_bypasses, map_channels, same_outputs
 from halka.graph.calls import Inputs
-from halka.layers import Edit, Ledger, apply_edit, working_copy
+from halka.layers import Edit, Manifest, apply_edit, working_copy
 from halka.progress import stage, track
-from halka.pruning.cache import cache_agrees, short_prompt
+from halka.pruning.kv_cache import cache_agrees, short_prompt
 
 _REMEASURED = 4  # after each removal, only so many of the cheapest are measured again
 _LAYER_INDEX = re.compile(r"layer_(idx|id|index|num|number)$")
@@ -36,7 +36,7 @@ def cut_depth(
     keep_flops: float | None,
     exact: bool,
     generator: torch.Generator,
-    ledger: Ledger,
+    manifest: Manifest,
     whole_blocks: bool,
 ) -> Edit:
     """Choose the layers to remove. Unless `exact`, it stops short of `keep_flops` rather than passing it."""
@@ -44,7 +44,7 @@ def cut_depth(
     bypasses = find_bypasses(static.captured_graph, static)
     if whole_blocks:
         bypasses = [each for each in bypasses if each.modules[-1].rpartition(".")[2].isdigit()]
-    edits = removable(model, bypasses, selected, example, ledger)
+    edits = removable(model, bypasses, selected, example, manifest)
     if not edits:
         if exact:
             raise ModelError(
@@ -58,24 +58,24 @@ def cut_depth(
 
     def price(candidate: Bypass) -> float:
         if method == "random":
-            damage = float(torch.rand((), generator=generator))
+            error = float(torch.rand((), generator=generator))
         elif probe is None:
             weights = [
                 p for path in candidate.modules for p in model.get_submodule(path).parameters() if p.ndim > 1
             ]
-            damage = float(
+            error = float(
                 torch.cat([p.flatten().float() for p in weights]).abs().pow(1 if method == "l1" else 2).mean()
             )
         else:
-            damage = bypass_damage(model, edits, [*chosen, candidate], probe) - so_far
-        return damage if goal is None or probe is None else damage / max(flops[candidate], 1)
+            error = bypass_error(model, edits, [*chosen, candidate], probe) - so_far
+        return error if goal is None or probe is None else error / max(flops[candidate], 1)
 
     so_far = 0.0
     with stage("Measuring each layer's effect"):
         prices = {candidate: price(candidate) for candidate in edits}
         while prices and len(chosen) < most and (goal is None or left > goal):
             if chosen and probe is not None and method != "random":
-                so_far = bypass_damage(model, edits, chosen, probe)
+                so_far = bypass_error(model, edits, chosen, probe)
                 prices |= {each: price(each) for each in sorted(prices, key=prices.__getitem__)[:_REMEASURED]}
             best = min(prices, key=prices.__getitem__)
             if not exact and goal is not None and left - flops[best] < goal:
@@ -87,12 +87,12 @@ def cut_depth(
                 each: cost for each, cost in prices.items() if not _empties_a_stack(model, each, chosen)
             }
     if exact and goal is not None and left > goal:
-        ledger.note(f"{left / channels.flops():.1%} of the FLOPs are left: no more layers can be removed.")
-    ledger.note("removed.", [each.modules[-1] for each in edits if each in chosen])
+        manifest.note(f"{left / channels.flops():.1%} of the FLOPs are left: no more layers can be removed.")
+    manifest.note("removed.", [each.modules[-1] for each in edits if each in chosen])
     return removal_edit(model, edits, chosen, example)
 
 
-def bypass_damage(model: nn.Module, edits: dict[Bypass, Edit], chosen: list[Bypass], probe: Probe) -> float:
+def bypass_error(model: nn.Module, edits: dict[Bypass, Edit], chosen: list[Bypass], probe: Probe) -> float:
     """The squared error of the output without these layers."""
     return probe.error(_edited(model, {"bypassed": _merged(edits, chosen)})) ** 2
 
@@ -126,7 +126,7 @@ def _selected(bypasses: list[Bypass], model: nn.Module, selected: Collection[str
 
 
 def removable(
-    model: nn.Module, bypasses: list[Bypass], selected: Collection[str], example: Inputs, ledger: Ledger
+    model: nn.Module, bypasses: list[Bypass], selected: Collection[str], example: Inputs, manifest: Manifest
 ) -> dict[Bypass, Edit]:
     """The stand-ins for each selected bypass with which the model still runs. The others are reported."""
     bypasses = _selected(bypasses, model, selected)
@@ -150,7 +150,7 @@ def removable(
         if reason is None:
             edits[each] = edit
         else:
-            ledger.frozen[each.modules[-1]] = f"the model {reason} without it"
+            manifest.frozen[each.modules[-1]] = f"the model {reason} without it"
     return edits
 
 
@@ -178,7 +178,7 @@ def _merged(edits: dict[Bypass, Edit], chosen: list[Bypass]) -> Edit:
 def _closing_gaps(model: nn.Module, bypassed: Edit, blocks: list[str], example: Inputs) -> Edit:
     """Delete the blocks from their lists, if that answers the same as bypassing them.
 
-    A key-value cache is indexed by layer, and must not have a gap, so the later layers are renumbered.
+    A KV cache is indexed by layer, and must not have a gap, so the later layers are renumbered.
     """
     deleted: dict[str, list[int]] = defaultdict(list)
     for path in blocks:

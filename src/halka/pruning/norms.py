@@ -7,13 +7,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from halka.calibration import Probe, Spool, run_checked
+from halka.calibration import CalibrationData, Probe, run_checked
 from halka.progress import track
 
 _MOST_SAMPLES = 128
 
 
-def reestimate_norms(model: nn.Module, batches: Spool, probe: Probe, skipped: Collection[str]) -> bool:
+def reestimate_norms(
+    model: nn.Module, batches: CalibrationData, probe: Probe, skipped: Collection[str]
+) -> bool:
     """Replace the running statistics by the data's, if that brings the output nearer to the original's."""
     norms: list[Any] = [
         module

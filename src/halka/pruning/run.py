@@ -6,7 +6,7 @@ from collections.abc import Mapping
 import torch
 from torch import nn
 
-from halka.calibration import Batch, Spool
+from halka.calibration import Batch, CalibrationData
 from halka.errors import ModelError
 from halka.graph import (
     ChannelGroup,
@@ -17,46 +17,46 @@ from halka.graph import (
     without_cache,
 )
 from halka.layers import (
-    attach_ledger,
+    attach_manifest,
     check_finite,
     detach_from,
     hiding,
-    ledger_of,
     make_plain,
+    manifest_of,
     pack_sparse,
     unpack_sparse,
     weight_names,
     working_copy,
 )
 from halka.numerics import Format
-from halka.pruning.explicit import Atlas
+from halka.pruning.explicit import Prunables
+from halka.pruning.group_edits import try_groups
 from halka.pruning.shapes import cut_shapes
 from halka.pruning.sparsify import add_zeros
 from halka.pruning.state import NotCaptured, Run
-from halka.pruning.trial import try_groups
 from halka.spec import PruneStep, Target
 
 
 def prune_model(
     model: nn.Module,
-    batches: Spool | None,
+    batches: CalibrationData | None,
     example: Batch | None,
     step: PruneStep,
     target: Target,
     device: torch.device | None = None,
     grids: Mapping[str, Format] | None = None,
-    atlas: Atlas | None = None,
+    prunables: Prunables | None = None,
 ) -> nn.Module:
     """A pruned copy of `model`. Without `batches`, cutting shapes needs an `example` to trace.
 
-    The layers in `grids` are rounded to those formats in the sweep that gives them their zeros. An `atlas`
-    of the same model, batches and selection saves time, and changes nothing.
+    The layers in `grids` are rounded to those formats as they get their zeros, as in SparseGPT. `prunables`
+    of the same model, batches and selection save time, and change nothing.
     """
     run = start_run(model, batches, example, step, target, device)
-    ledger = run.ledger
+    manifest = run.manifest
     try:
         if step.explicit:
-            (atlas or Atlas(run)).cut(run)
+            (prunables or Prunables(run)).cut(run)
         elif step.shapes:
             cut_shapes(run)
     except NotCaptured as error:
@@ -64,17 +64,17 @@ def prune_model(
     for pattern in step.patterns:
         add_zeros(run, pattern, grids or {})
     work = pack_sparse(run.model, run.names(run.sparse))
-    ledger.samples = max(ledger.samples, batches.samples if batches else 0)
+    manifest.samples = max(manifest.samples, batches.samples if batches else 0)
     if batches and batches.cut_short:
-        ledger.note(f"Calibration read the first {batches.samples} samples. Set samples= for more.")
-    attach_ledger(work, ledger)
+        manifest.note(f"Calibration read the first {batches.samples} samples. Set samples= for more.")
+    attach_manifest(work, manifest)
     work.eval()
     return work
 
 
 def start_run(
     model: nn.Module,
-    batches: Spool | None,
+    batches: CalibrationData | None,
     example: Batch | None,
     step: PruneStep,
     target: Target,
@@ -83,15 +83,15 @@ def start_run(
     if isinstance(model, StaticModel):
         raise ModelError("This model is statically quantized. Prune first, and quantize afterwards.")
     work, sparse = unpack_sparse(working_copy(model))
-    ledger = copy.deepcopy(ledger_of(model))
+    manifest = copy.deepcopy(manifest_of(model))
     plain = make_plain(working_copy(work))
     layers = [name for name, module in plain.named_modules() if weight_names(module)]
     selected = set(layers) if step.layers is None else matching(step.layers, layers, (work, plain), "layers")
     skipped = matching(step.skip, [name for name, _ in plain.named_modules()], (work, plain), "skip")
     selected -= skipped
     check_finite(plain)
-    ledger.made_plain += [path for path in hiding(work, layers) if path not in ledger.made_plain]
-    work = make_plain(work, ledger.made_plain).to(device)
+    manifest.made_plain += [path for path in hiding(work, layers) if path not in manifest.made_plain]
+    work = make_plain(work, manifest.made_plain).to(device)
     detach_from(work, model)
 
     if batches and (step.shapes or step.explicit):  # a graph takes lists of one length
@@ -100,11 +100,11 @@ def start_run(
         set(map(work.get_submodule, names)) for names in (selected, skipped, sparse)
     )
     return Run(
-        work, batches, example, step, target, ledger, selected_modules, skipped_modules, sparse_modules
+        work, batches, example, step, target, manifest, selected_modules, skipped_modules, sparse_modules
     )
 
 
-def survey_groups(model: nn.Module, example: Batch) -> list[ChannelGroup]:
+def find_groups(model: nn.Module, example: Batch) -> list[ChannelGroup]:
     """Every channel group of a float model, each frozen one with its reason."""
     work = make_plain(unpack_sparse(working_copy(model))[0])
     inputs = without_cache(work, example.inputs)

@@ -1,4 +1,4 @@
-"""Structured pruning: choose what goes, cut it out, and repair the rest."""
+"""Structured pruning: choose what goes, cut it out, and reconstruct the rest."""
 
 from torch import nn
 
@@ -8,7 +8,7 @@ from halka.graph import (
 )
 from halka.pruning.depth import cut_depth
 from halka.pruning.state import Run
-from halka.pruning.study import Study
+from halka.pruning.statistics import LayerStatistics
 from halka.pruning.widths import TRIALS_PER_GROUP, cut_widths, wanted_groups
 
 _DEPTH_SHARE = 1 / 3  # of the FLOPs to remove, when layers and widths are both pruned
@@ -28,33 +28,33 @@ def cut_shapes(run: Run) -> None:
         share = keep and 1 - (1 - keep) * (_DEPTH_SHARE if widths else 1)
         edit = cut_depth(
             original, static, run.names(run.selected), example, probe if by_effect and probe else None,
-            step.method or "magnitude", step.amount, share, not widths, run.generator, run.ledger,
+            step.method or "magnitude", step.amount, share, not widths, run.generator, run.manifest,
             run.target.uniform,
         )  # fmt: skip
-        study = run.batches and Study(static.lift(fold=False), run.batches, 0, run.generator)
+        stats = run.batches and LayerStatistics(static.lift(fold=False), run.batches, 0, run.generator)
         if edit.get("bypassed") or edit.get("deleted"):
-            run.apply([edit], study or None)
+            run.apply([edit], stats or None)
         original = run.snapshot()
         static = run.capture(original) if widths else static
     if widths:
         channels = map_channels(static.captured_graph)
         wanted = wanted_groups(channels, widths, run.names(run.selected))
         trials = TRIALS_PER_GROUP * sum(not group.frozen for group in wanted)
-        study = run.batches and Study(static.lift(fold=False), run.batches, trials, run.generator)
+        stats = run.batches and LayerStatistics(static.lift(fold=False), run.batches, trials, run.generator)
         share = keep and min(1, keep * flops / max(channels.flops(), 1))
         edit = cut_widths(
             original,
             channels,
             wanted,
             example,
-            study or None,
+            stats or None,
             step,
             share,
             run.target,
             run.generator,
-            run.ledger,
+            run.manifest,
         )
-        run.apply([edit], study or None)
+        run.apply([edit], stats or None)
     for name, module in run.model.named_modules():
         if module in run.selected and isinstance(module, nn.RNNBase | nn.RNNCellBase):
-            run.ledger.frozen[name] = "a recurrent layer keeps its shape; structure='weights' can prune it"
+            run.manifest.frozen[name] = "a recurrent layer keeps its shape; structure='weights' can prune it"

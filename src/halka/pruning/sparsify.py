@@ -1,4 +1,4 @@
-"""Unstructured pruning: give each layer its zeros, and repair the rest."""
+"""Unstructured pruning: give each layer its zeros, and reconstruct the rest."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -6,7 +6,7 @@ from contextlib import suppress
 import numpy as np
 from torch import Tensor, nn
 
-from halka.calibration import Regression
+from halka.calibration import HessianAccumulator
 from halka.errors import ModelError
 from halka.layers import (
     WeightStore,
@@ -19,19 +19,19 @@ from halka.layers import (
     write_matrix,
 )
 from halka.numerics import CompressedTensor, Format, Pattern, fit_grid
-from halka.pruning.repair import Repair
+from halka.pruning.reconstruction import Reconstruction
+from halka.pruning.sparsity import Sparsity, by_global_magnitude, by_measured_effect, error_curves
 from halka.pruning.state import Run, known
-from halka.pruning.study import NOT_STUDIED, Study
-from halka.pruning.zeros import Sparsity, by_global_magnitude, by_measured_effect, damage_curves
+from halka.pruning.statistics import NOT_REFITTABLE, LayerStatistics
 from halka.solvers import IllConditioned, round_to_grid
 
 
 def add_zeros(run: Run, pattern: Pattern, grids: Mapping[str, Format]) -> None:
     step, layers = run.step, _candidates(run)
     if step.zeros:
-        named = {known(name, layers, "zeros", run.ledger) for name in step.zeros}
+        named = {known(name, layers, "zeros", run.manifest) for name in step.zeros}
         layers = {name: layer for name, layer in layers.items() if name in named}
-    study = student = None
+    stats = student = None
     method = step.method or ("second-order" if run.batches else "magnitude")
     spread = step.spread or ("measured" if run.batches and not step.zeros else "even")
     if run.batches and (step.repair or step.needs_data or spread == "measured"):
@@ -42,20 +42,20 @@ def add_zeros(run: Run, pattern: Pattern, grids: Mapping[str, Format]) -> None:
             original, student = (run.capture(each).lift(fold=False) for each in (original, run.model))
         except ModelError as error:
             if len(layers) > 1:
-                run.ledger.note(
+                run.manifest.note(
                     f"The model's graph was not captured ({error}), so each layer was refitted alone."
                 )
-        study = Study(original, run.batches, 2 * len(layers), run.generator)
-    studied = [name for name in layers if study is not None and name in study.layers]
+        stats = LayerStatistics(original, run.batches, 2 * len(layers), run.generator)
+    covered = [name for name in layers if stats is not None and name in stats.layers]
     amounts = dict.fromkeys(layers, step.amount or 0.0) | step.zeros
     if pattern.keep is None and spread == "global":
         amounts = by_global_magnitude(layers, pattern, step.amount or 0.0)
-    elif pattern.keep is None and spread == "measured" and study is not None and len(studied) > 1:
-        amounts |= by_measured_effect(study, studied, pattern, step.amount or 0.0)
+    elif pattern.keep is None and spread == "measured" and stats is not None and len(covered) > 1:
+        amounts |= by_measured_effect(stats, covered, pattern, step.amount or 0.0)
 
     shapes = {name: layer.get_parameter(weight_names(layer)[0]).shape for name, layer in layers.items()}
     plans = {name: Sparsity(pattern.for_shape(shapes[name]), amounts[name], method) for name in layers}
-    run.ledger.note(
+    run.manifest.note(
         f"left dense: the pattern needs at least {pattern.columns} input channels.",
         [
             name
@@ -64,22 +64,22 @@ def add_zeros(run: Run, pattern: Pattern, grids: Mapping[str, Format]) -> None:
         ],
     )
     for name, layer in layers.items():
-        for each in weight_names(layer) if name not in studied else ():
+        for each in weight_names(layer) if name not in covered else ():
             matrix = weight_matrix(layer, each)
             write_matrix(layer, each, matrix * plans[name].mask(matrix, run.generator))
-    if study is not None and student is not None:
-        run.ledger.note(
-            f"not refitted: {NOT_STUDIED}.",
-            [name for name in layers if name not in studied],
+    if stats is not None and student is not None:
+        run.manifest.note(
+            f"not refitted: {NOT_REFITTABLE}.",
+            [name for name in layers if name not in covered],
         )
-        _solve_zeros(run, study, student, {name: plans[name] for name in studied}, grids)
+        _solve_zeros(run, stats, student, {name: plans[name] for name in covered}, grids)
     run.sparse |= set(layers.values())
 
 
-def damage_of_zeros(
+def sparsity_errors(
     run: Run, structures: Mapping[str, Sequence[str]], amounts: Sequence[float]
 ) -> Iterator[tuple[str, dict[str, list[float]]]]:
-    """For each layer, the damage of each of `amounts` in each of the `structures` that its role has."""
+    """For each layer, the error of each of `amounts` in each of the `structures` that its role has."""
     assert run.batches is not None
     roles = {name: role_of(layer) for name, layer in _candidates(run).items()}
     wanted = {name: structures[role] for name, role in roles.items() if role in structures}
@@ -89,9 +89,9 @@ def damage_of_zeros(
             model = run.capture(model).lift(fold=False)
     trials = [1, len(amounts) - 2]
     count = len(trials) * sum(map(len, wanted.values()))
-    study = Study(model, run.batches, count, run.generator, thorough=True)
-    patterns = {name: list(map(Pattern.parse, wanted[name])) for name in study.layers if name in wanted}
-    for name, curves in damage_curves(study, patterns, np.array(amounts), trials):
+    stats = LayerStatistics(model, run.batches, count, run.generator, thorough=True)
+    patterns = {name: list(map(Pattern.parse, wanted[name])) for name in stats.layers if name in wanted}
+    for name, curves in error_curves(stats, patterns, np.array(amounts), trials):
         finite = (np.nan_to_num(curve, nan=1e6, posinf=1e6).tolist() for curve in curves)
         yield name, dict(zip(wanted[name], finite, strict=True))
 
@@ -105,25 +105,31 @@ def _candidates(run: Run) -> dict[str, nn.Module]:
         if not any(layer.get_parameter(each) is table for each in weight_names(layer) for table in tables):
             layers[name] = layer
         elif role_of(layer) == "linear":
-            run.ledger.frozen[name] = "its weight is an embedding table too"
+            run.manifest.frozen[name] = "its weight is an embedding table too"
     if not layers:
         raise ModelError("Nothing to prune: no float linear, convolution or recurrent layer is selected.")
     return layers
 
 
 def _solve_zeros(
-    run: Run, study: Study, student: nn.Module, plans: dict[str, Sparsity], grids: Mapping[str, Format]
+    run: Run,
+    stats: LayerStatistics,
+    student: nn.Module,
+    plans: dict[str, Sparsity],
+    grids: Mapping[str, Format],
 ) -> None:
     packed: dict[str, CompressedTensor] = {}
 
-    def constrain(name: str, before: Tensor, wanted: Tensor, hessian: Tensor, seen: Regression) -> Tensor:
+    def constrain(
+        name: str, before: Tensor, wanted: Tensor, hessian: Tensor, seen: HessianAccumulator
+    ) -> Tensor:
         energy = hessian.diagonal(dim1=1, dim2=2) + (
-            seen.mean_x[..., 0].square() if study.has_intercept(name) else 0
+            seen.mean_x[..., 0].square() if stats.has_intercept(name) else 0
         )
         if not run.step.repair and plans[name].method not in ("second-order", "sweep"):  # they need no solve
             return before * plans[name].mask(before, run.generator, energy)
         weight = plans[name].solve(
-            before, wanted, hessian, seen.rows, study.importance(name), run.generator, energy
+            before, wanted, hessian, seen.rows, stats.importance(name), run.generator, energy
         )
         if not run.step.repair:
             return before * (weight != 0)
@@ -137,18 +143,18 @@ def _solve_zeros(
         return packed[name].dequantize()
 
     if run.step.repair:
-        Repair(study, plans, plans, constrain).run(student, plans)
-        run.reestimate_norms(study)
+        Reconstruction(stats, plans, plans, constrain).run(student, plans)
+        run.reestimate_norms(stats)
     else:
-        for name, seen in study.each(plans, hold_out=False):
+        for name, seen in stats.each(plans, hold_out=False):
             layer = run.model.get_submodule(name)
             matrix = weight_matrix(layer)
             write_matrix(
                 layer,
                 "weight",
-                constrain(name, matrix, matrix, seen.hessian(study.has_intercept(name)), seen),
+                constrain(name, matrix, matrix, seen.hessian(stats.has_intercept(name)), seen),
             )
     layers = {run.model.get_submodule(name): matrix for name, matrix in packed.items()}
     stores = {layer: compress_layer(layer, {"weight": WeightStore(x, layer)}) for layer, x in layers.items()}
-    run.ledger.with_zeros += packed
+    run.manifest.with_zeros += packed
     run.model = replace_modules(run.model, stores)

@@ -8,7 +8,7 @@ from itertools import dropwhile
 import torch
 from torch import nn
 
-from halka.calibration import Batch, Spool, run_checked
+from halka.calibration import Batch, CalibrationData, run_checked
 from halka.errors import ModelError, RecipeError
 from halka.graph import (
     StaticModel,
@@ -20,7 +20,7 @@ from halka.graph import (
 from halka.graph.calls import Inputs
 from halka.layers import (
     Edit,
-    Ledger,
+    Manifest,
     apply_edit,
     detach_from,
     stores_of,
@@ -28,8 +28,8 @@ from halka.layers import (
 )
 from halka.progress import stage
 from halka.pruning.norms import reestimate_norms
-from halka.pruning.repair import Repair
-from halka.pruning.study import NOT_STUDIED, Study
+from halka.pruning.reconstruction import Reconstruction
+from halka.pruning.statistics import NOT_REFITTABLE, LayerStatistics
 from halka.spec import PruneStep, Target
 
 
@@ -42,11 +42,11 @@ class Run:
     """`model` owns its memory, and is changed in place. Layers are held as modules: paths may change."""
 
     model: nn.Module
-    batches: Spool | None
+    batches: CalibrationData | None
     example: Batch | None
     step: PruneStep
     target: Target
-    ledger: Ledger
+    manifest: Manifest
     selected: set[nn.Module]
     skipped: set[nn.Module]
     sparse: set[nn.Module]  # to be stored without their zeros
@@ -92,17 +92,17 @@ class Run:
                 f"Changing shapes needs the model's graph, which was not captured: {error}."
             ) from error
 
-    def apply(self, edits: list[Edit], study: Study | None) -> None:
+    def apply(self, edits: list[Edit], stats: LayerStatistics | None) -> None:
         """Change the model's structure, and refit what remains. Only the first edit may cut tensors."""
         before, example = dict(self.model.named_modules()), self.calls()[0]
         expected = call(self.model, example)
         for edit in edits:
             apply_edit(self.model, edit)
-            self.ledger.edits.append(edit | {"made_plain": self.ledger.made_plain})
-            self.ledger.made_plain = []
+            self.manifest.edits.append(edit | {"made_plain": self.manifest.made_plain})
+            self.manifest.made_plain = []
         if not same_outputs(call(self.model, example), expected, values=False):
             raise ModelError("The cut model's outputs have other shapes than the original's.")
-        if study is None or not self.step.repair or not edits:
+        if stats is None or not self.step.repair or not edits:
             return
         paths = {module: name for name, module in self.model.named_modules()}
         new_names = {old: paths[module] for old, module in before.items() if module in paths}
@@ -116,16 +116,18 @@ class Run:
         }
         readers = [name for name, dims in cuts.items() if 1 in dims]
         old_names = {new: old for old, new in new_names.items()}
-        self.ledger.note(
-            f"not refitted: {NOT_STUDIED}.", [n for n in readers if old_names[n] not in study.layers]
+        self.manifest.note(
+            f"not refitted: {NOT_REFITTABLE}.", [n for n in readers if old_names[n] not in stats.layers]
         )
         # Those that run after the first one that was removed.
         later = [
-            new_names[old] for old in dropwhile(new_names.__contains__, study.layers) if old in new_names
+            new_names[old] for old in dropwhile(new_names.__contains__, stats.layers) if old in new_names
         ]
-        repair = Repair(study, {*self.names(self.selected), *readers}, old_names=old_names, kept_outputs=kept)
+        repair = Reconstruction(
+            stats, {*self.names(self.selected), *readers}, old_names=old_names, kept_outputs=kept
+        )
         repair.run(self.capture(self.model).lift(fold=False), [*readers, *later])
-        self.reestimate_norms(study)
+        self.reestimate_norms(stats)
 
     def snapshot(self) -> nn.Module:
         """The model as it is now, to stay so."""
@@ -133,18 +135,20 @@ class Run:
         detach_from(original, self.model)
         return original
 
-    def reestimate_norms(self, study: Study) -> None:
+    def reestimate_norms(self, stats: LayerStatistics) -> None:
         skipped = self.names(self.skipped)
-        if reestimate_norms(self.model, study.batches, study.probe, skipped):
-            self.ledger.note("BatchNorm's statistics were estimated again, which brought the outputs nearer.")
+        if reestimate_norms(self.model, stats.batches, stats.probe, skipped):
+            self.manifest.note(
+                "BatchNorm's statistics were estimated again, which brought the outputs nearer."
+            )
 
 
-def known(name: str, names: Collection[str], key: str, ledger: Ledger) -> str:
+def known(name: str, names: Collection[str], key: str, manifest: Manifest) -> str:
     """Refuse a name under a step's `key` that is not among `names`."""
     if name not in names:
         close = difflib.get_close_matches(name, list(names))
         hint = f"Did you mean {' or '.join(map(repr, close))}?" if close else "halka inspect lists them."
-        why = ledger.frozen.get(name)
+        why = manifest.frozen.get(name)
         raise RecipeError(
             f"'{name}' in {key} " + (f"cannot be cut: {why}." if why else f"names nothing to cut. {hint}")
         )

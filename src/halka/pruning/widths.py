@@ -13,11 +13,11 @@ from halka.errors import ModelError
 from halka.graph import ChannelGroup, ChannelMap
 from halka.graph.calls import Inputs
 from halka.graph.channels import ONE_UNIT, OUTPUT, WIDTH
-from halka.layers import Edit, Ledger
+from halka.layers import Edit, Manifest
 from halka.progress import stage, track
+from halka.pruning.group_edits import edit_for, try_groups
 from halka.pruning.ranking import Ranking, in_passes, rank, rank_without_data
-from halka.pruning.study import Study
-from halka.pruning.trial import edit_for, try_groups
+from halka.pruning.statistics import LayerStatistics
 from halka.solvers import allocate, through_measurements
 from halka.spec import PruneStep, Target
 
@@ -33,13 +33,13 @@ def wanted_groups(
 
 
 def cuttable(
-    model: nn.Module, wanted: list[ChannelGroup], example: Inputs, target: Target, ledger: Ledger
+    model: nn.Module, wanted: list[ChannelGroup], example: Inputs, target: Target, manifest: Manifest
 ) -> tuple[dict[ChannelGroup, np.ndarray], dict[ChannelGroup, re.Pattern[str]]]:
     """The numbers of units that each group may lose, and how to edit it. The rest are reported."""
     with stage("Trying each group"):
         policies = try_groups(model, [group for group in wanted if not group.frozen], example)
     # Nobody who asks for neurons means the outputs or a transformer's width, so those are not news.
-    ledger.frozen |= {g.name: g.frozen for g in wanted if g.frozen and g.frozen not in (OUTPUT, WIDTH)}
+    manifest.frozen |= {g.name: g.frozen for g in wanted if g.frozen and g.frozen not in (OUTPUT, WIDTH)}
     levels = {
         group: each for group in wanted if group in policies and len(each := _levels(group, target)) > 1
     }
@@ -51,15 +51,15 @@ def cut_widths(
     channels: ChannelMap,
     wanted: list[ChannelGroup],
     example: Inputs,
-    study: Study | None,
+    stats: LayerStatistics | None,
     step: PruneStep,
     keep_flops: float | None,
     target: Target,
     generator: torch.Generator,
-    ledger: Ledger,
+    manifest: Manifest,
 ) -> Edit:
     """Choose the units to remove. `model` stays as it is."""
-    levels, policies = cuttable(model, wanted, example, target, ledger)
+    levels, policies = cuttable(model, wanted, example, target, manifest)
     if not levels:
         raise ModelError(_nothing_to_prune(channels, wanted, step))
     groups = list(levels)
@@ -75,23 +75,23 @@ def cut_widths(
             limit,
         )
         even |= dict(zip(members, shares.astype(int), strict=True))
-    method = step.method or ("second-order" if study else "magnitude")
+    method = step.method or ("second-order" if stats else "magnitude")
     if target.uniform:  # the runtime would pad the narrower ones again
         even = {group: max(even[other] for other in groups if other.size == group.size) for group in groups}
-    measure = study is not None and step.spread != "even" and len(groups) > 1 and not target.uniform
-    rankings = _rankings(model, study, levels, even, method, measure, step.repair, generator)
+    measure = stats is not None and step.spread != "even" and len(groups) > 1 and not target.uniform
+    rankings = _rankings(model, stats, levels, even, method, measure, step.repair, generator)
 
     counts = dict(even)
     for members, cost, limit in budgets:
-        known = [group for group in members if rankings[group].damage is not None]
-        if known and not target.uniform:  # a group whose damage cannot be measured keeps its even share
+        known = [group for group in members if rankings[group].error is not None]
+        if known and not target.uniform:  # a group whose error cannot be measured keeps its even share
             options = [levels[g] if g in known else np.array([even[g]]) for g in members]
-            damage = [rankings[g].damage[levels[g]] if g in known else np.zeros(1) for g in members]  # type: ignore[index]
-            counts |= dict(zip(members, allocate(options, damage, cost, limit).astype(int), strict=True))
+            error = [rankings[g].error[levels[g]] if g in known else np.zeros(1) for g in members]  # type: ignore[index]
+            counts |= dict(zip(members, allocate(options, error, cost, limit).astype(int), strict=True))
         reached, whole = cost(np.array([counts[g] for g in members])), cost(np.zeros(len(members)))
         if reached > limit + 1e-9 * whole:
             what = "FLOPs" if keep_flops else members[0].kind
-            ledger.note(
+            manifest.note(
                 f"{reached / whole:.1%} of the {what} are left, not the {limit / whole:.1%} asked for: "
                 "every layer that can be cut is at its least width."
             )
@@ -101,7 +101,7 @@ def cut_widths(
 
 
 def _worth(members: list[ChannelGroup], cost: Callable[[np.ndarray], float], group: ChannelGroup) -> float:
-    """What the whole group costs. Damage in proportion to it makes `allocate` cut each by the same share."""
+    """What the whole group costs. Error in proportion to it makes `allocate` cut each by the same share."""
     nothing = np.zeros(len(members))
     return (cost(nothing) - cost(nothing + [each is group for each in members])) * group.size
 
@@ -142,7 +142,7 @@ def _units_left(sizes: np.ndarray, widths: np.ndarray, removed: np.ndarray) -> f
 
 def _rankings(
     model: nn.Module,
-    study: Study | None,
+    stats: LayerStatistics | None,
     levels: dict[ChannelGroup, np.ndarray],
     even: dict[ChannelGroup, int],
     method: str,
@@ -150,16 +150,16 @@ def _rankings(
     repair: bool,
     generator: torch.Generator,
 ) -> dict[ChannelGroup, Ranking]:
-    if study is None or not (measure or method in ("second-order", "activation", "taylor")):
+    if stats is None or not (measure or method in ("second-order", "activation", "taylor")):
         return {group: rank_without_data(model, group, method, generator) for group in levels}
     rankings = {}
-    for chunk, readers in in_passes(study, levels):
-        seen = study.gather(readers, measure)
+    for chunk, readers in in_passes(stats, levels):
+        seen = stats.gather(readers, measure)
         for group in track(chunk, "Ranking units"):
             most = int(levels[group][-1]) if measure else even[group]
             first = max(even[group], int(levels[group][1]))
             curve = partial(_through, sorted({first, (first + most + 1) // 2})) if measure else None
-            rankings[group] = rank(study, group, seen, method, most, curve, repair)
+            rankings[group] = rank(stats, group, seen, method, most, curve, repair)
     return rankings
 
 

@@ -7,13 +7,13 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
-from halka.calibration import Spool, Watcher, observe, own_batches, sum_up
+from halka.calibration import CalibrationData, Watcher, observe, own_batches, sum_up
 from halka.errors import RecipeError
 from halka.graph import Placement, StaticModel, place_edges
 from halka.layers import ActivationQuantizer
 from halka.numerics import Calibration, Format, RangeObserver, grid_for_range
+from halka.quantization.groups import Group
 from halka.quantization.jobs import Job
-from halka.quantization.survey import Group
 
 _IO_FORMAT = Format("int8", symmetric=False, granularity="tensor")
 
@@ -67,7 +67,7 @@ def _site(job: Job) -> _Site:
 
 
 def make_quantizers(
-    model: nn.Module, batches: Spool | None, groups: list[Group], boundary: list[str]
+    model: nn.Module, batches: CalibrationData | None, groups: list[Group], boundary: list[str]
 ) -> Edges:
     """Give each job its quantizers, and return those of the graph's edges."""
     device = next(model.parameters()).device

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from halka.calibration import Batch, ChannelStatistics, Watcher, observe
 from halka.graph import StaticModel, place_edges, scalable_streams
 from halka.quantization.jobs import Job
-from halka.solvers import equalizing_gain
+from halka.solvers import smoothquant_scales
 
 
 def balance(
@@ -31,14 +31,14 @@ def balance(
             model.edge_quantizers[address] = nn.Identity()
             watchers[model.edge_quantizers[address]] = partial(watch, seen)
     if watchers:
-        observe(model, batches, watchers, "Balancing channels")
+        observe(model, batches, watchers, "Equalizing channels")
     model.edge_quantizers.clear()
 
     for stream, seen in zip(streams, statistics, strict=True):
         reader = convs[stream.readers[0]]
         assert reader.activation_format is not None
         weight = torch.cat([_as_linear(convs[name].layer) for name in stream.readers])
-        gain = equalizing_gain(weight, seen.halves, reader.weights, reader.activation_format, static=True)
+        gain = smoothquant_scales(weight, seen.halves, reader.weights, reader.activation_format, static=True)
         if gain is not None:
             rounded = [float(f"{value:.4g}") for value in gain.tolist()]
             model.stream_gains.append({"addresses": stream.addresses, "gain": rounded})

@@ -7,12 +7,12 @@ from typing import Any
 import torch
 from torch import nn
 
-from halka.calibration import Spool, run_checked
+from halka.calibration import CalibrationData, run_checked
 from halka.errors import ModelError
 from halka.graph import named_outputs, to_static
 from halka.layers import (
     CONVS,
-    Ledger,
+    Manifest,
     hooked,
     name_some,
     role_of,
@@ -22,7 +22,11 @@ from halka.spec import QuantizeStep, Settings
 
 
 def captured(
-    model: nn.Module, batches: Spool, chosen: dict[str, Settings], step: QuantizeStep, ledger: Ledger
+    model: nn.Module,
+    batches: CalibrationData,
+    chosen: dict[str, Settings],
+    step: QuantizeStep,
+    manifest: Manifest,
 ) -> nn.Module:
     """The model as a graph, if that pays: where convolutions can hand each other integers."""
     convs = sum(
@@ -50,7 +54,7 @@ def captured(
             raise ModelError(
                 f"8-bit inputs and outputs need the model's graph, which was not captured: {error}."
             ) from error
-        ledger.note(
+        manifest.note(
             f"The model's graph was not captured ({error}), so each convolution converts from and to float "
             "on its own and BatchNorm is not folded. That is slower."
         )
@@ -58,11 +62,11 @@ def captured(
     chosen |= {name: chosen[source] for name, source in static.copied_layers.items() if source in chosen}
     static.io_dtype = step.io
     if hasattr(model, "generate"):
-        ledger.note("This static model runs a captured graph: it keeps .config, but has no generate().")
+        manifest.note("This static model runs a captured graph: it keeps .config, but has no generate().")
     return static
 
 
-def read_by_parents(model: nn.Module, batches: Spool, names: Iterable[str]) -> set[str]:
+def read_by_parents(model: nn.Module, batches: CalibrationData, names: Iterable[str]) -> set[str]:
     """The layers that are never called, because other code multiplies by their weights itself."""
     layers = {model.get_submodule(name): name for name in names}
     owners = {
@@ -85,7 +89,7 @@ def read_by_parents(model: nn.Module, batches: Spool, names: Iterable[str]) -> s
     return read - called
 
 
-def boundary_of(model: nn.Module, batches: Spool) -> list[str]:
+def boundary_of(model: nn.Module, batches: CalibrationData) -> list[str]:
     """The addresses of the model's float inputs and outputs."""
     batch = batches[0]
     outputs = named_outputs(run_checked(model, batch, 1)).values()

@@ -11,11 +11,11 @@ import torch
 from torch import Tensor, nn
 
 from halka.calibration import Batch, observe, run_checked
-from halka.calibration.spool import work_in
+from halka.calibration.data import work_in
 from halka.errors import HalkaError
 from halka.layers import weight_matrix
 from halka.numerics import Grid
-from halka.quantization.guard import compressed_layer
+from halka.quantization.float_fallback import compressed_layer
 from halka.quantization.jobs import Job
 
 WORST = 4

@@ -11,7 +11,7 @@ from halka.graph import matching
 from halka.layers import (
     CONVS,
     ActivationQuantizer,
-    Ledger,
+    Manifest,
     WeightStore,
     make_plain,
     role_of,
@@ -19,7 +19,7 @@ from halka.layers import (
     weight_names,
     working_copy,
 )
-from halka.layers.ledger import NOT_SELECTED
+from halka.layers.manifest import NOT_SELECTED
 from halka.numerics import Format, count_overflow
 from halka.spec import QuantizeStep, Settings, Target
 
@@ -68,7 +68,7 @@ class Job:
         )
 
 
-def choose_layers(model: nn.Module, step: QuantizeStep, ledger: Ledger) -> dict[str, Settings]:
+def choose_layers(model: nn.Module, step: QuantizeStep, manifest: Manifest) -> dict[str, Settings]:
     """The settings of each layer to quantize, by path. The reason for leaving out another is recorded."""
     plain = make_plain(working_copy(model))
     layers = {name: module for name, module in plain.named_modules() if weight_names(module)}
@@ -115,8 +115,8 @@ def choose_layers(model: nn.Module, step: QuantizeStep, ledger: Ledger) -> dict[
             + (why[0] if why else "no float linear, convolution, embedding or recurrent layer is selected")
             + "."
         )
-    ledger.left_in_float = {
-        name: why for name, why in (reasons | ledger.left_in_float).items() if name not in chosen
+    manifest.left_in_float = {
+        name: why for name, why in (reasons | manifest.left_in_float).items() if name not in chosen
     }
     return chosen
 
@@ -129,7 +129,7 @@ def _overflow(layer: nn.Module, weights: str | Format) -> str | None:
     return f"{count} of its weights overflow {grid.name}" if count else None
 
 
-def plan_jobs(model: nn.Module, chosen: dict[str, Settings], target: Target, ledger: Ledger) -> list[Job]:
+def plan_jobs(model: nn.Module, chosen: dict[str, Settings], target: Target, manifest: Manifest) -> list[Job]:
     """A job for each chosen layer, with its formats settled."""
     jobs = []
     for name, settings in chosen.items():
@@ -137,22 +137,22 @@ def plan_jobs(model: nn.Module, chosen: dict[str, Settings], target: Target, led
         role = role_of(layer)
         activations = target.activations_for(role, settings.activations)
         if activations and (role == "other" or (target.xnnpack and isinstance(layer, nn.Conv3d))):
-            ledger.left_in_float[name] = float_compute(f"{type(layer).__name__} has no integer kernel")
+            manifest.left_in_float[name] = float_compute(f"{type(layer).__name__} has no integer kernel")
         elif activations and (role, activations) in target.float_roles:
-            ledger.left_in_float[name] = float_compute(target.float_roles[role, activations])
-        if role not in _COMPUTING_ROLES or name in ledger.left_in_float:
+            manifest.left_in_float[name] = float_compute(target.float_roles[role, activations])
+        if role not in _COMPUTING_ROLES or name in manifest.left_in_float:
             activations = None
         job = Job(name, layer, settings, role, target.weight_format(settings.weights, role, activations))
         job.set_activations(activations, target)
         jobs.append(job)
-    _tie(jobs, target, ledger)
+    _tie(jobs, target, manifest)
     short = defaultdict(list)
     for job in jobs:
         size = job.weights.group_size
         if size and any(getattr(job.layer, name)[0].numel() % size for name in weight_names(job.layer)):
             short[size].append(job.name)
     for size, names in short.items():
-        ledger.note(f"the rows are no multiple of {size} long, so each ends in a short group.", names)
+        manifest.note(f"the rows are no multiple of {size} long, so each ends in a short group.", names)
     return jobs
 
 
@@ -160,7 +160,7 @@ def float_compute(reason: str) -> str:
     return f"computes in float, with compressed weights: {reason}"
 
 
-def _tie(jobs: list[Job], target: Target, ledger: Ledger) -> None:
+def _tie(jobs: list[Job], target: Target, manifest: Manifest) -> None:
     """Layers that share a weight share its grid: that of one which computes in integers, if any does."""
     users = defaultdict(list)
     for job in jobs:
@@ -170,6 +170,6 @@ def _tie(jobs: list[Job], target: Target, ledger: Ledger) -> None:
         for job in tied:
             job.tied = [other for other in tied if other is not job]
             if job.settings.weights != leader.settings.weights:
-                ledger.note(f"shares its weight with {leader.name}, and so its format too.", [job.name])
+                manifest.note(f"shares its weight with {leader.name}, and so its format too.", [job.name])
             job.weights = leader.weights
             job.set_activations(job.activations, target)

@@ -5,16 +5,16 @@ import copy
 import torch
 from torch import nn
 
-from halka.calibration import Spool, run_checked
+from halka.calibration import CalibrationData, run_checked
 from halka.errors import ExportError, ModelError
 from halka.graph import StaticModel
 from halka.layers import (
-    Ledger,
-    attach_ledger,
+    Manifest,
+    attach_manifest,
     detach_from,
     hiding,
-    ledger_of,
     make_plain,
+    manifest_of,
     pack_sparse,
     role_of,
     unpack_sparse,
@@ -25,9 +25,9 @@ from halka.quantization.activations import check_activation_format, make_quantiz
 from halka.quantization.balance import balance
 from halka.quantization.capturing import boundary_of, captured, read_by_parents
 from halka.quantization.diagnosis import diagnose
-from halka.quantization.guard import assemble, guard
+from halka.quantization.float_fallback import assemble, fall_back
+from halka.quantization.groups import Group, group_by_input
 from halka.quantization.jobs import Job, choose_layers, float_compute, plan_jobs
-from halka.quantization.survey import Group, survey
 from halka.quantization.weights import solve_weights, uses_data
 from halka.spec import QuantizeStep, Target
 
@@ -54,14 +54,14 @@ def check_target(step: QuantizeStep, target: Target) -> None:
                 )
 
 
-def grids_for_one_sweep(model: nn.Module, step: QuantizeStep, target: Target) -> dict[str, Format]:
-    """The formats that a pruning sweep may round to on this step's behalf, by layer.
+def grids_for_sparsegpt(model: nn.Module, step: QuantizeStep, target: Target) -> dict[str, Format]:
+    """The formats that SparseGPT may round to on this step's behalf, by layer.
 
     There are none if any activations are quantized: calibrating those rescales the weights. A layer with a
     `max_error` of its own is left to the quantize step, which measures it.
     """
     plain = make_plain(unpack_sparse(working_copy(model))[0])
-    chosen = choose_layers(plain, step, Ledger())
+    chosen = choose_layers(plain, step, Manifest())
     if any(settings.activations for settings in step.variants):
         return {}
     grids = {
@@ -74,7 +74,7 @@ def grids_for_one_sweep(model: nn.Module, step: QuantizeStep, target: Target) ->
 
 def quantize_model(
     model: nn.Module,
-    batches: Spool | None,
+    batches: CalibrationData | None,
     step: QuantizeStep,
     target: Target,
     device: torch.device | None = None,
@@ -85,43 +85,45 @@ def quantize_model(
     for settings in step.variants:
         given = settings.activation_format
         check_activation_format(Format(given) if isinstance(given, str) else given)
-    ledger = copy.deepcopy(ledger_of(model))
+    manifest = copy.deepcopy(manifest_of(model))
     work, pruned = unpack_sparse(working_copy(model))
-    chosen = choose_layers(work, step, ledger)
-    ledger.made_plain += [path for path in hiding(work, chosen) if path not in ledger.made_plain]
-    work = make_plain(work, ledger.made_plain).to(device)
+    chosen = choose_layers(work, step, manifest)
+    manifest.made_plain += [path for path in hiding(work, chosen) if path not in manifest.made_plain]
+    work = make_plain(work, manifest.made_plain).to(device)
     generator = torch.Generator().manual_seed(torch.initial_seed())
 
     boundary: list[str] = []
     if batches is not None:
         run_checked(work, batches[0], 1)
-        work = captured(work, batches, chosen, step, ledger)
+        work = captured(work, batches, chosen, step, manifest)
         boundary = boundary_of(work, batches) if step.io else []
-    jobs = plan_jobs(work, chosen, target, ledger)
+    jobs = plan_jobs(work, chosen, target, manifest)
     given_batches = batches
     if not any(job.activations or uses_data(job) for job in jobs):
         batches = None
-    groups = _groups(work, batches, jobs, generator, target, ledger)
+    groups = _groups(work, batches, jobs, generator, target, manifest)
     if batches is not None and isinstance(work, StaticModel):
         balance(work, batches, jobs, generator)
     edges = make_quantizers(work, batches, groups, boundary)
-    solve_weights(work, batches, groups, generator, ledger)
+    solve_weights(work, batches, groups, generator, manifest)
     if batches is not None:
-        ledger.samples = max(ledger.samples, batches.samples)
+        manifest.samples = max(manifest.samples, batches.samples)
         if batches.cut_short:
-            ledger.note(f"Calibration read the first {batches.samples} samples. Set samples= for more.")
-        jobs = guard(work, batches, jobs, edges, target, ledger)
+            manifest.note(f"Calibration read the first {batches.samples} samples. Set samples= for more.")
+        jobs = fall_back(work, batches, jobs, edges, target, manifest)
     if not jobs:
         name = next(iter(chosen))
-        raise ModelError(f"Nothing is left to quantize. {name or 'The layer'}: {ledger.left_in_float[name]}.")
+        raise ModelError(
+            f"Nothing is left to quantize. {name or 'The layer'}: {manifest.left_in_float[name]}."
+        )
 
-    ledger.with_zeros += [job.name for job in jobs if job.name in pruned or _looks_pruned(job)]
+    manifest.with_zeros += [job.name for job in jobs if job.name in pruned or _looks_pruned(job)]
     edges.install(work, [])
-    ledger.diagnosis |= diagnose(work, given_batches, jobs)
+    manifest.diagnosis |= diagnose(work, given_batches, jobs)
     work, _ = assemble(work, jobs, edges)
     work = pack_sparse(work, pruned)
     detach_from(work, model)
-    attach_ledger(work, ledger)
+    attach_manifest(work, manifest)
     work.eval()
     return work
 
@@ -134,31 +136,31 @@ def _looks_pruned(job: Job) -> bool:
 
 def _groups(
     model: nn.Module,
-    batches: Spool | None,
+    batches: CalibrationData | None,
     jobs: list[Job],
     generator: torch.Generator,
     target: Target,
-    ledger: Ledger,
+    manifest: Manifest,
 ) -> list[Group]:
     """All jobs, grouped by input. Those that the data never reached fall back on methods that need none."""
     if batches is None:
         return [[job] for job in jobs]
-    groups = survey(model, batches, jobs, generator)
+    groups = group_by_input(model, batches, jobs, generator)
     unseen = [job for job in jobs if not job.rows]
     hidden = read_by_parents(model, batches, [job.name for job in unseen]) if unseen else set()
     for job in (job for job in unseen if job.name in hidden and job.activations):
         job.set_activations(None, target)
-        ledger.left_in_float[job.name] = float_compute("its parent reads its weight instead of calling it")
+        manifest.left_in_float[job.name] = float_compute("its parent reads its weight instead of calling it")
     missed = [job for job in unseen if job.role not in ("embedding", "other")]
     for job in missed:
         if job.activations == "static" and job.role != "linear":
             job.set_activations(None, target)
-            ledger.left_in_float[job.name] = float_compute("no calibration batch called it")
+            manifest.left_in_float[job.name] = float_compute("no calibration batch called it")
         elif job.activations and job.settings.needs_data:
             job.set_activations("dynamic", target)
     for activations, method in (("dynamic", " and dynamic activations"), (None, "")):
         names = [job.name for job in missed if job.activations == activations]
-        ledger.note(
+        manifest.note(
             f"called by no calibration batch, so quantized without data: plain rounding{method}.", names
         )
     return groups + [[job] for job in unseen]

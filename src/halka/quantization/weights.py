@@ -10,8 +10,8 @@ from torch import Tensor, nn
 
 from halka.calibration import (
     HESSIAN_BYTES,
+    CalibrationData,
     Moments,
-    Spool,
     in_chunks,
     observe,
     own_batches,
@@ -19,12 +19,12 @@ from halka.calibration import (
     sample_rows,
     sum_up,
 )
-from halka.layers import Ledger, WeightStore, bias_step, weight_matrix, weight_names
+from halka.layers import Manifest, WeightStore, bias_step, weight_matrix, weight_names
 from halka.layers.compressed import LARGEST_BIAS_CODE
 from halka.numerics import Calibration, Grid, fit_grid
 from halka.progress import track
+from halka.quantization.groups import Group
 from halka.quantization.jobs import Job
-from halka.quantization.survey import Group
 from halka.solvers import IllConditioned, round_to_grid
 
 _FEWEST_ROWS_FOR_A_MEAN = 16
@@ -38,10 +38,10 @@ def uses_data(job: Job) -> bool:
 
 def solve_weights(
     model: nn.Module,
-    batches: Spool | None,
+    batches: CalibrationData | None,
     groups: list[Group],
     generator: torch.Generator,
-    ledger: Ledger,
+    manifest: Manifest,
 ) -> None:
     """Fill in each job's stores and bias. The model is still in float, and stays so."""
     rounded: dict[str, list[str]] = defaultdict(list)
@@ -64,7 +64,7 @@ def solve_weights(
                     job.stores[name] = solved[weight]
                 job.bias = _bias(job, seen)
     for why, names in rounded.items():
-        ledger.note(f"weights were rounded without the column sweep: {why}.", names)
+        manifest.note(f"weights were rounded without GPTQ: {why}.", names)
 
 
 def _shape(job: Job) -> tuple[int, int]:
@@ -80,7 +80,7 @@ def _hessian_bytes(job: Job) -> int:
 
 
 def _gather(
-    model: nn.Module, batches: Spool, chunk: list[Group], generator: torch.Generator
+    model: nn.Module, batches: CalibrationData, chunk: list[Group], generator: torch.Generator
 ) -> dict[Job, Moments]:
     device = next(model.parameters()).device
     moments = {
@@ -110,7 +110,7 @@ def _matrix(job: Job, name: str = "weight") -> Tensor:
 def _solve(
     job: Job, name: str, seen: Moments | None, generator: torch.Generator
 ) -> tuple[WeightStore, str | None]:
-    """The store, and why the sweep was not used if it should have been."""
+    """The store, and why GPTQ was not used if it should have been."""
     matrix, hessian = _matrix(job, name), None if seen is None else seen.hessian
     trusted = seen is not None and seen.rows >= _FEWEST_ROWS_FOR_A_MEAN
     importance = hessian.diagonal(dim1=1, dim2=2).mean(0) if trusted and hessian is not None else None

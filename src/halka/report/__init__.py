@@ -1,5 +1,5 @@
-"""Measuring exported files, and showing what was measured."""
+"""Showing what was measured: in a terminal, and as a page."""
 
-from halka.report.schema import Report
+from halka.report.report import Report
 
 __all__ = ["Report"]

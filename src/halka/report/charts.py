@@ -13,8 +13,8 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, MaxNLocator, NullLocator
 
-from halka.report.details import Histogram
-from halka.report.frontier import Plot, Point
+from halka.measure.details import Histogram
+from halka.report.pareto import Plot, Point
 
 INK, GREY, BLUE, GREEN, RED = "#1b2430", "#667180", "#2563c9", "#12805c", "#c2372b"
 _STYLE = {
@@ -63,7 +63,7 @@ def _svg(axes: Axes, key: str, description: str) -> Markup:
     return Markup('<svg viewBox="{}" role="img" aria-label="{}">').format(box, description) + Markup(body)
 
 
-def frontier_chart(plot: Plot, key: str) -> Markup:
+def pareto_chart(plot: Plot, key: str) -> Markup:
     with _axes(3.3) as axes:
         axes.grid(True)
         axes.set(xlabel=plot.x.label, ylabel=plot.y.label)

@@ -7,26 +7,28 @@ from typing import Any
 import yaml
 from rich.text import Text
 
+from halka.backends.table import BACKENDS
 from halka.files import staged_file
 from halka.layers import LayerSummary, by_reason
+from halka.measure.details import Details, LayerDetails
+from halka.measure.results import Estimate, Results
 from halka.report import terminal
-from halka.report.details import Details, LayerDetails
-from halka.report.frontier import frontier_plots
-from halka.report.schema import Estimate, Report
-from halka.report.terminal import AGREEMENTS, SCORES, change_text, latency_text, size_text
+from halka.report.pareto import pareto_plots
+from halka.report.terminal import AGREEMENTS, SCORES, change_text, latency_text
 from halka.spec import Budget
-from halka.targets.runtimes import RUNTIMES
+from halka.tasks.metrics import DROP_UNITS
+from halka.text import size_text
 
 _TONES = {"green": "good", "red": "bad"}
 
 
-def write_html(report: Report, path: str | os.PathLike[str]) -> None:
+def write_html(report: Results, path: str | os.PathLike[str]) -> None:
     page = render_html(report)
     with staged_file(path) as scratch:
         scratch.write_text(page, encoding="utf-8", errors="replace")
 
 
-def render_html(report: Report) -> str:
+def render_html(report: Results) -> str:
     import jinja2
 
     from halka.report import charts  # matplotlib is slow to import
@@ -61,7 +63,7 @@ def render_html(report: Report) -> str:
         headlines=_headlines(report),
         rows=terminal.comparison_rows(report),
         budget=report.search and _budget_text(report.search.budget, report),
-        plots=[] if report.gguf else frontier_plots(report),
+        plots=[] if report.gguf else pareto_plots(report),
         layers=[pair for pair in layers if not _is_norm(pair[0])],
         norms=[pair for pair in layers if _is_norm(pair[0])],
         worst=sorted(worst, key=lambda pair: -(pair[1].error or 0)),
@@ -69,7 +71,7 @@ def render_html(report: Report) -> str:
             "Not pruned": by_reason(report.frozen.items()),
             "Left in float": by_reason(report.left_in_float.items()),
         },
-        usage=details.usage or (RUNTIMES[report.target].usage if report.target in RUNTIMES else ""),
+        usage=details.usage or (BACKENDS[report.target].usage if report.target in BACKENDS else ""),
         recipe=yaml.safe_dump(report.recipe, sort_keys=False, default_flow_style=None, allow_unicode=True),
     )
 
@@ -78,7 +80,7 @@ def _is_norm(layer: LayerSummary) -> bool:
     return "Norm" in layer.kind and layer.flops is None
 
 
-def _headlines(report: Report) -> list[tuple[str, str | Text, str]]:
+def _headlines(report: Results) -> list[tuple[str, str | Text, str]]:
     """A label, the change, and the figures behind it: for size, latency and quality."""
     old, new = report.original, report.compressed
     size = change_text(old.bytes, new.bytes, "smaller", "larger", terminal.SAME_SIZE)
@@ -108,9 +110,16 @@ def _headlines(report: Report) -> list[tuple[str, str | Text, str]]:
     return found
 
 
-def _budget_text(budget: Budget, report: Report) -> str:
-    name = next((rung.drop.name for rung in (report.search.rungs if report.search else ()) if rung.drop), "")
-    unit = terminal.DROP_UNITS.get(name, " points").removesuffix("s" * (budget.max_drop == 1))
+def _budget_text(budget: Budget, report: Results) -> str:
+    name = next(
+        (
+            candidate.drop.name
+            for candidate in (report.search.rungs if report.search else ())
+            if candidate.drop
+        ),
+        "",
+    )
+    unit = DROP_UNITS.get(name, " points").removesuffix("s" * (budget.max_drop == 1))
     limits = [
         budget.max_drop is not None and f"a loss of at most {budget.max_drop:g}{unit}",
         budget.min_agreement and f"an agreement of at least {budget.min_agreement:g}%",
@@ -126,7 +135,7 @@ def _drop_text(drop: Estimate) -> tuple[str, str]:
     """As a change of the score, like the other tables; and its interval."""
     sign, form = (1 if drop.name == "perplexity" else -1), "{:+.3g}" if drop.name == "metric" else "{:+.2f}"
     ends = sorted(sign * end + 0.0 for end in drop.interval or ())
-    value = form.format(sign * drop.value + 0.0) + terminal.DROP_UNITS.get(drop.name, " points")
+    value = form.format(sign * drop.value + 0.0) + DROP_UNITS.get(drop.name, " points")
     return value, " to ".join(map(form.format, ends))
 
 

@@ -7,8 +7,9 @@ from rich.table import Table
 from rich.text import Text
 
 from halka.layers import LayerSummary
-from halka.report.schema import GroupSummary, Totals
-from halka.report.terminal import number_text, render_reasons, share_text, size_text, table
+from halka.measure.results import GroupSummary, Totals
+from halka.report.terminal import number_text, render_reasons, share_text, table
+from halka.text import size_text
 
 _SCREEN, _GAP = 80, 2
 _LEAST_NAME_WIDTH = 16

@@ -11,9 +11,18 @@ from rich.text import Text
 
 from halka.errors import printable
 from halka.layers import by_reason
-from halka.report.schema import Latency, Machine, Measurement, Report, Rung, SearchSummary, Timing, Totals
+from halka.measure.results import (
+    Latency,
+    Machine,
+    Measurement,
+    Results,
+    SearchSummary,
+    Timing,
+    Totals,
+)
 from halka.spec import get_target
 from halka.tasks.metrics import Quality
+from halka.text import count_text, size_text
 
 # Latencies this close to each other, and sizes this close, count as the same.
 SAME_SPEED = 1.05
@@ -29,7 +38,6 @@ SCORES: dict[str, tuple[str, str, Callable[[float, float], str]]] = {
     "spearman": ("Spearman × 100", "{:.2f}", lambda old, new: f"{new - old:+.2f} points"),
     "metric": ("Your metric", "{:.5g}", lambda old, new: f"{new - old:+.3g}"),
 }
-DROP_UNITS = {"accuracy": " points", "spearman": " points", "perplexity": "%", "metric": ""}
 AGREEMENTS = {
     "top1": ("Same top answer", "{:.2f}%"),
     "top_token": ("Same top token", "{:.2f}%"),
@@ -40,15 +48,6 @@ AGREEMENTS = {
     "cosine": ("Cosine similarity", "{:.5f}"),
     "relative_error": ("Relative error", "{:.2%}"),
 }
-
-
-def size_text(size: int | None) -> str:
-    if size is None:
-        return "not measured"
-    for unit, factor in (("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
-        if size >= factor:
-            return f"{size / factor:.{2 if size < 10 * factor else 1}f} {unit}"
-    return f"{size} B"
 
 
 def number_text(number: int) -> str:
@@ -69,10 +68,6 @@ def latency_text(latency: Latency | None) -> str:
         return "not measured"
     milliseconds = latency.median_ms
     return f"{milliseconds:,.0f} ms" if milliseconds >= 100 else f"{milliseconds:#.3g} ms"
-
-
-def count_text(count: int, noun: str) -> str:
-    return f"{count:,} {noun}" + ("" if count == 1 else "s")
 
 
 def shapes_text(shapes: Mapping[str, list[int]]) -> str:
@@ -123,13 +118,13 @@ def bullets(heading: str, items: Sequence[str | Text]) -> list[RenderableType]:
     return ["", Text(heading, "bold"), grid]
 
 
-def floor_missed(report: Report) -> list[str]:
+def floor_missed(report: Results) -> list[str]:
     """The report's first line, if it is to have one before its title."""
     misses = report.floor.misses if report.floor else []
     return [f"The file misses the floor on quality: {'; '.join(misses)}."] * bool(misses)
 
 
-def shortfalls(report: Report) -> list[str]:
+def shortfalls(report: Results) -> list[str]:
     """Plain statements of where compressing did not pay."""
     found = (
         ["The file is NOT VERIFIED: llama.cpp has not run it."]
@@ -220,7 +215,7 @@ def rate_text(rate: float | None) -> str:
     return "not measured" if rate is None else f"{rate:,.{int(rate < 100)}f}"
 
 
-def gguf_facts(report: Report) -> list[str]:
+def gguf_facts(report: Results) -> list[str]:
     """What the file is made of and, for a mix of types, what that costs in speed."""
     if (summary := report.gguf) is None:
         return []
@@ -233,17 +228,17 @@ def gguf_facts(report: Report) -> list[str]:
         )
     ours, plain = report.compressed.tokens_per_second, summary.plain
     if ours and plain and (theirs := plain.tokens_per_second):
-        damage = (summary.plain_estimated_kl or 0) / (summary.estimated_kl or math.inf)
+        error = (summary.plain_estimated_kl or 0) / (summary.estimated_kl or math.inf)
         what = "the KL divergence that rounding adds" if report.original_totals else "this KL divergence"
         facts.append(
-            f"The trade: --recipe q4_0 would have {size_text(plain.bytes)} and, by estimate, {damage:.2g}× "
+            f"The trade: --recipe q4_0 would have {size_text(plain.bytes)} and, by estimate, {error:.2g}× "
             f"{what}. It would generate {theirs.generation / ours.generation:.2f}× as fast, and "
             f"read a prompt {theirs.prompt / ours.prompt:.2f}× as fast."
         )
     return facts
 
 
-def timing_text(report: Report) -> str:
+def timing_text(report: Results) -> str:
     if report.compressed.latency is None:
         return "Speed was not measured."
     timing = report.timing
@@ -279,48 +274,39 @@ def render_reasons(heading: str, reasons: Mapping[str, str]) -> list[RenderableT
     return bullets(f"{heading} ({len(reasons)})", items)
 
 
-def rung_text(rung: Rung) -> str:
-    verdict = "; ".join(rung.misses) or "within the budget"
-    memory = (
-        "" if rung.working_memory_bytes is None else f", {size_text(rung.working_memory_bytes)} of memory"
-    )
-    speed = f"{rung.speedup:.2f}× as fast" + " (predicted)" * rung.latency.predicted
-    return f"Rung {rung.name} ({rung.summary}): {size_text(rung.bytes)}{memory}, {speed}; {verdict}."
-
-
 def render_search(search: SearchSummary) -> list[RenderableType]:
     limits_memory, predicted = bool(search.budget.max_memory), search.rungs[0].latency.predicted
     rows = [
         [
             Text(cell, "bold" if position == search.chosen else "")
             for cell in (
-                rung.summary,
-                size_text(rung.bytes),
-                *[size_text(rung.working_memory_bytes)] * limits_memory,
-                f"{rung.speedup:.2f}×",
+                candidate.summary,
+                size_text(candidate.bytes),
+                *[size_text(candidate.working_memory_bytes)] * limits_memory,
+                f"{candidate.speedup:.2f}×",
                 ""
-                if rung.drop is None
-                else format(rung.drop.value, ".3g" if rung.drop.name == "metric" else ".2f"),
-                "" if rung.agreement is None else f"{rung.agreement.value:.1f}%",
+                if candidate.drop is None
+                else format(candidate.drop.value, ".3g" if candidate.drop.name == "metric" else ".2f"),
+                "" if candidate.agreement is None else f"{candidate.agreement.value:.1f}%",
                 ("chosen" if search.met else "nearest")
                 if position == search.chosen
-                else "over" * bool(rung.misses),
+                else "over" * bool(candidate.misses),
             )
         ]
-        for position, rung in enumerate(search.rungs)
+        for position, candidate in enumerate(search.rungs)
     ]
     costs = ["Size", *["Memory"] * limits_memory, "Predicted\nspeed" if predicted else "Speed"]
-    listed = table(["Rung", *costs, "Drop", "Agrees", ""], rows, left=(0, len(costs) + 3))
+    listed = table(["Candidate", *costs, "Drop", "Agrees", ""], rows, left=(0, len(costs) + 3))
     return [listed, "", *(Text(line, "" if search.met else "bold yellow") for line in search.statements), ""]
 
 
-def comparison_rows(report: Report) -> list[list[str | Text]]:
+def comparison_rows(report: Results) -> list[list[str | Text]]:
     rows = file_rows(report.original, report.compressed, report.pytorch_latency)
     rows += pruning_rows(report.original_totals, report.totals)
     return rows + (quality_rows(report.quality) if report.quality else [])
 
 
-def render_report(report: Report) -> Group:
+def render_report(report: Results) -> Group:
     calibration = (
         count_text(report.calibration_samples, "sample") if report.calibration_samples else "no data"
     )

@@ -1,4 +1,4 @@
-"""Meeting a budget: what each choice costs, a ladder of candidates, and the walk up it."""
+"""Meeting a budget: what each choice costs, the search space, and the strategy that goes through it."""
 
 from halka.search.fallback import hold_floor
 from halka.search.run import draw_for, search

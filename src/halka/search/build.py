@@ -10,25 +10,25 @@ from typing import Any
 import torch
 from torch import nn
 
-from halka.calibration import Spool
+from halka.calibration import CalibrationData
 from halka.errors import CheckpointError
-from halka.layers import ledger_of, make_plain, renamed, unpack_sparse, weight_names, working_copy
-from halka.pipeline import run_recipe
-from halka.pruning import Atlas, start_run
+from halka.layers import make_plain, manifest_of, renamed, unpack_sparse, weight_names, working_copy
+from halka.pruning import Prunables, start_run
 from halka.pruning.state import Run
-from halka.report.setting import Setting
 from halka.search.formats import Option
-from halka.search.menu import Plan
+from halka.search.space import Plan
+from halka.session import Session
 from halka.spec import Draw, PruneStep, Recipe
-from halka.training import Lessons
+from halka.steps import run_recipe
+from halka.training import TrainingData
 
 _IN_FLOAT = "computes in float: the search found integers here not worth their cost"
 
 
 @dataclass
 class Builder:
-    setting: Setting
-    batches: Spool
+    session: Session
+    batches: CalibrationData
     training: Any
     draw: Draw
     selection: dict[str, list[str]]  # the user's `layers` and `skip`
@@ -36,11 +36,11 @@ class Builder:
     seed: int
     prune_samples: int = 0
     quantize_samples: int = 0
-    _atlas: Atlas | None = None
+    _prunables: Prunables | None = None
     _pruned: dict[str, nn.Module] = field(default_factory=dict)  # the last one, by what was cut
 
     def __post_init__(self) -> None:
-        self.original, self.target = self.setting.task.model, self.setting.runtime.target
+        self.original, self.target = self.session.task.model, self.session.runtime.target
         self.plain = make_plain(unpack_sparse(working_copy(self.original))[0])
 
     def start_pruning(self) -> Run:
@@ -51,10 +51,10 @@ class Builder:
         return start_run(self.original, batches, None, step, self.target, self.device)
 
     @property
-    def atlas(self) -> Atlas:
-        if self._atlas is None:
-            self._atlas = Atlas(self.start_pruning())
-        return self._atlas
+    def prunables(self) -> Prunables:
+        if self._prunables is None:
+            self._prunables = Prunables(self.start_pruning())
+        return self._prunables
 
     def int8(self) -> nn.Module:
         step = {"weights": "int8", "activations": "static", **self._quantize_step(), **self.selection}
@@ -73,8 +73,8 @@ class Builder:
         if not any(cuts.values()):
             return self.original
         step = {k: v for k, v in cuts.items() if v} | {"samples": samples, **self.selection}
-        atlas = self.atlas if samples == self.prune_samples else None
-        return self._run(self.original, "prune", step, atlas=atlas)
+        prunables = self.prunables if samples == self.prune_samples else None
+        return self._run(self.original, "prune", step, prunables=prunables)
 
     def _with_zeros(self, model: nn.Module, plan: Plan, samples: int) -> nn.Module:
         names, spared = self._names(model), self._spared(model, plan)
@@ -96,29 +96,36 @@ class Builder:
         for name, option in plan.formats.items():
             layer = self.plain.get_submodule(name)
             if option.activations is None and not isinstance(layer, nn.Embedding | nn.EmbeddingBag):
-                ledger_of(small).left_in_float.setdefault(names[name], _IN_FLOAT)
+                manifest_of(small).left_in_float.setdefault(names[name], _IN_FLOAT)
         return small
 
     def distill(self, model: nn.Module, plan: Plan, seconds: float, folder: Path) -> nn.Module | None:
         """None if it did not help. The recipe records the steps that there was time for."""
         step = {"hidden": plan.prunes, **self._spared(model, plan)}
-        lessons = Lessons(self.training, self.original, checkpoint=folder, paced=True)
+        training_data = TrainingData(self.training, self.original, checkpoint=folder, paced=True)
         try:
-            trained = self._run(model, "finetune", step | {"time_limit": seconds}, lessons=lessons)
+            trained = self._run(
+                model, "finetune", step | {"time_limit": seconds}, training_data=training_data
+            )
         except CheckpointError:  # it was begun on other threads, say, which round differently
             shutil.rmtree(folder)
-            trained = self._run(model, "finetune", step | {"time_limit": seconds}, lessons=lessons)
-        ledger = ledger_of(trained)
-        assert ledger.recipe is not None
-        ledger.recipe["steps"][-1] = {"finetune": step | {"pace": ledger.training[-1]["pace"]}}
-        return trained if ledger.training[-1]["best_step"] else None
+            trained = self._run(
+                model, "finetune", step | {"time_limit": seconds}, training_data=training_data
+            )
+        manifest = manifest_of(trained)
+        assert manifest.recipe is not None
+        manifest.recipe["steps"][-1] = {"finetune": step | {"pace": manifest.training[-1]["pace"]}}
+        return trained if manifest.training[-1]["best_step"] else None
 
     def _quantize_step(self) -> dict[str, Any]:
-        return {"max_error": None, "samples": self.quantize_samples}  # the search does the guard's work
+        return {
+            "max_error": None,
+            "samples": self.quantize_samples,
+        }  # the search does the float fallback's work
 
     def _names(self, model: nn.Module) -> dict[str, str]:
         """What the original's layers are called in `model`."""
-        edits = ledger_of(model).edits[len(ledger_of(self.original).edits) :]
+        edits = manifest_of(model).edits[len(manifest_of(self.original).edits) :]
         return renamed([name for name, x in self.plain.named_modules() if weight_names(x)], edits)
 
     def _spared(self, model: nn.Module, plan: Plan) -> dict[str, Any]:
@@ -135,7 +142,7 @@ class Builder:
             self.batches,
             Recipe.load({"draw": self.draw, "steps": [{kind: step}]}),
             target=self.target.name,
-            forward=self.setting.forward,
+            forward=self.session.forward,
             device=self.device,
             seed=self.seed,
             **more,

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 
 from halka.deadline import within
 
-# The phases of a rung, in order.
+# The phases of a candidate, in order.
 MEASURING = ("exporting", "timing", "evaluating")
 BUILDING = ("pruning", "quantizing", *MEASURING)
 

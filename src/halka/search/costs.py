@@ -8,14 +8,14 @@ from functools import partial
 import numpy as np
 from torch import nn
 
+from halka.backends.backend import OTHER, LayerRun, Storage
+from halka.backends.timing import BY_ROW, EMPTY_CALL, Product
 from halka.layers import role_of, weight_names
-from halka.report.machine import timings_here
-from halka.report.setting import Setting
-from halka.report.workload import Work, workload
+from halka.measure.machine import timings_here
+from halka.measure.workload import Work, workload
 from halka.search.formats import AMOUNTS, SPARSE, Option, options_for
+from halka.session import Session
 from halka.spec import Target
-from halka.targets.runtime import OTHER, LayerRun, Storage
-from halka.targets.timing import BY_ROW, EMPTY_CALL, Product
 
 _SHARES = (1 / 8, 1 / 2, 1)  # of a width, at which it is timed; the rest are interpolated
 # Narrow weights take memory and time to open. Counted as this much slower, they are used only where needed.
@@ -39,14 +39,14 @@ class _Layer:
 class Costs:
     """`model` is the original, made plain. Tables are [input widths, output widths, options]."""
 
-    def __init__(self, model: nn.Module, setting: Setting) -> None:
-        self._runtime = setting.runtime
-        self.options, forecast = options_for(self._runtime.target), setting.forecast
-        self._timings = forecast.there if forecast else timings_here(self._runtime, setting.threads)
-        slower = forecast.ratio(model, setting.timed) if forecast else 1
+    def __init__(self, model: nn.Module, session: Session) -> None:
+        self._runtime = session.runtime
+        self.options, forecast = options_for(self._runtime.target), session.forecast
+        self._timings = forecast.there if forecast else timings_here(self._runtime, session.threads)
+        slower = forecast.ratio(model, session.timed) if forecast else 1
         modules = {name: module for name, module in model.named_modules() if weight_names(module)}
-        profile = setting.open(setting.original_file).profile(setting.timed, modules)
-        called, seen = workload(model, setting.timed), set[int]()
+        profile = session.open(session.original_file).profile(session.timed, modules)
+        called, seen = workload(model, session.timed), set[int]()
         self.layers: dict[str, _Layer] = {}
         for name, module in modules.items():
             weights = [module.get_parameter(each) for each in weight_names(module)]

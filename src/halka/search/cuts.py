@@ -8,7 +8,7 @@ from pydantic import BaseModel
 from halka.deadline import OutOfTime
 from halka.errors import ModelError
 from halka.graph import ChannelGroup
-from halka.pruning import Atlas, damage_of_zeros
+from halka.pruning import Prunables, sparsity_errors
 from halka.pruning.state import Run
 from halka.search.formats import AMOUNTS, SPARSE
 
@@ -22,14 +22,14 @@ class Widths(BaseModel):
     name: str
     kind: str
     units: list[int]
-    damage: list[float]
+    error: list[float]
     shares: list[tuple[str, int, float]]  # a layer, its weight's dimension, and the group's part of that
 
 
 class Block(BaseModel):
     name: str
     modules: list[str]
-    damage: float
+    error: float
 
     def holds(self, layer: str) -> bool:
         return any(f"{layer}.".startswith(f"{path}.") for path in self.modules)
@@ -38,34 +38,34 @@ class Block(BaseModel):
 class Cuts(BaseModel):
     groups: list[Widths] = []
     blocks: list[Block] = []
-    zeros: dict[str, dict[str, list[float]]] = {}  # by layer and structure, the damage of each of `AMOUNTS`
+    zeros: dict[str, dict[str, list[float]]] = {}  # by layer and structure, the error of each of `AMOUNTS`
     frozen: dict[str, str] = {}  # why a group or block is no choice
     complete: bool = True  # whether there was time for everything
 
 
-def measure_cuts(atlas: Atlas, interest: float) -> Cuts:
-    """As much as there is time for. `interest` is about the damage that the whole model can take."""
+def measure_cuts(prunables: Prunables, interest: float) -> Cuts:
+    """As much as there is time for. `interest` is about the error that the whole model can take."""
     cuts = Cuts(complete=False)
     with suppress(OutOfTime):
-        for group, damage in atlas.width_damage(4 * interest / max(len(atlas.levels), 4)):
-            cuts.groups.append(_widths(group, atlas.levels[group], damage))
+        for group, error in prunables.width_errors(4 * interest / max(len(prunables.levels), 4)):
+            cuts.groups.append(_widths(group, prunables.levels[group], error))
         blocks = [
-            Block(name=b.modules[-1], modules=list(b.modules), damage=d) for b, d in atlas.block_damage()
+            Block(name=b.modules[-1], modules=list(b.modules), error=d) for b, d in prunables.block_errors()
         ]
-        stacks = {block.name.rpartition(".")[0]: block for block in sorted(blocks, key=lambda b: b.damage)}
+        stacks = {block.name.rpartition(".")[0]: block for block in sorted(blocks, key=lambda b: b.error)}
         # The block that matters most in each list stays, so that no list is emptied.
         cuts.blocks = [b for b in blocks if b not in stacks.values() or len(b.modules) > 1]
         cuts.complete = True
     measured = {group.name for group in cuts.groups}
-    late = [group.name for group in atlas.levels if group.name not in measured]
-    cuts.frozen = dict.fromkeys(late, "there was no time to measure it") | atlas.ledger.frozen
+    late = [group.name for group in prunables.levels if group.name not in measured]
+    cuts.frozen = dict.fromkeys(late, "there was no time to measure it") | prunables.manifest.frozen
     return cuts
 
 
 def measure_zeros(cuts: Cuts, run: Run) -> None:
     """Add as many layers to `cuts` as there is time for."""
     try:
-        for name, curves in damage_of_zeros(run, {role: list(x) for role, x in SPARSE.items()}, AMOUNTS):
+        for name, curves in sparsity_errors(run, {role: list(x) for role, x in SPARSE.items()}, AMOUNTS):
             cuts.zeros[name] = curves
     except ModelError as error:
         cuts.frozen.setdefault("", str(error).rstrip("."))
@@ -73,7 +73,7 @@ def measure_zeros(cuts: Cuts, run: Run) -> None:
         cuts.complete = False
 
 
-def _widths(group: ChannelGroup, levels: np.ndarray, damage: np.ndarray) -> Widths:
+def _widths(group: ChannelGroup, levels: np.ndarray, error: np.ndarray) -> Widths:
     if len(levels) > len(_SHARES):
         levels = np.unique([levels[np.abs(levels - group.size * (1 - share)).argmin()] for share in _SHARES])
     shares = [
@@ -85,6 +85,6 @@ def _widths(group: ChannelGroup, levels: np.ndarray, damage: np.ndarray) -> Widt
         name=group.name,
         kind=group.kind,
         units=(group.size - levels).tolist(),
-        damage=np.nan_to_num(damage[levels], nan=1e6, posinf=1e6).tolist(),
+        error=np.nan_to_num(error[levels], nan=1e6, posinf=1e6).tolist(),
         shares=shares,
     )

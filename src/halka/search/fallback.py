@@ -14,17 +14,17 @@ import torch
 from torch import nn
 
 from halka.calibration import Batch, count_flops
-from halka.calibration.spool import work_in
+from halka.calibration.data import work_in
 from halka.errors import DiskFullError, reason
 from halka.kernels import unannounced
-from halka.layers import is_table, ledger_of, make_plain, unpack_sparse, weight_names, working_copy
+from halka.layers import is_table, make_plain, manifest_of, unpack_sparse, weight_names, working_copy
 from halka.progress import say
-from halka.report.setting import Candidate, Setting
-from halka.report.terminal import count_text
 from halka.search.formats import Option, options_for
-from halka.search.noise import Noise, measure_noise
+from halka.search.rounding import RoundingErrors, measure_rounding
+from halka.session import Candidate, Session
 from halka.solvers.allocate import allocate
 from halka.spec import Recipe, Target
+from halka.text import count_text
 
 _MEASURED_TRIES = 3
 _SAMPLES, _VALUES = 64, 2**23  # to measure the layers' errors on, at the most
@@ -40,18 +40,18 @@ class _Choices(NamedTuple):
 
     layers: list[str]
     options: list[Option]
-    damage: list[float]
+    error: list[float]
     cost: list[float]
 
 
-def hold_floor(setting: Setting, candidate: Candidate, build: Callable[[Recipe], Candidate]) -> Candidate:
+def hold_floor(session: Session, candidate: Candidate, build: Callable[[Recipe], Candidate]) -> Candidate:
     """`candidate` is the int8 recipe's. `build` runs another recipe, and exports and evaluates its result."""
     if not (missed := candidate.misses):
         return candidate
     say(f"With int8, {missed[0].text}. Backing off.")
     notes, seconds = list[str](), candidate.seconds
     try:
-        choices = _measure(setting, candidate.model)
+        choices = _measure(session, candidate.model)
     except DiskFullError:
         raise
     except Exception as error:  # the formats for all layers alike need no gradient
@@ -59,22 +59,22 @@ def hold_floor(setting: Setting, candidate: Candidate, build: Callable[[Recipe],
         notes.append(f"Each layer's share of the error is not known ({reason(error)}).")
 
     def steps() -> Iterator[tuple[dict[str, Any], dict[str, Option]]]:
-        allowed, last = sum(each.damage[0] for each in choices), dict[str, Option]()
+        allowed, last = sum(each.error[0] for each in choices), dict[str, Option]()
         for _ in range(_MEASURED_TRIES if choices else 0):
             allowed *= max(_AIM * min(miss.room for miss in candidate.misses), _LEAST_KEPT)
             if (formats := _within(choices, allowed)) != last:
                 yield _with_overrides(last := formats), formats
-        yield from ((step, {}) for step in _for_all_layers(setting.runtime.target))
+        yield from ((step, {}) for step in _for_all_layers(session.runtime.target))
 
     for step, formats in steps():
         del candidate.model  # or two would be in memory
         candidate = build(Recipe.load({"steps": [{"quantize": step}]}))
         seconds += candidate.seconds
         candidate.given_up = _told(formats) or f"all layers compute in float, on {step['weights']} weights"
-        ledger, modules = ledger_of(candidate.model), dict(candidate.model.named_modules())
+        manifest, modules = manifest_of(candidate.model), dict(candidate.model.named_modules())
         for name, option in formats.items():
             if option.activations is None and name in modules and not is_table(modules[name]):
-                ledger.left_in_float.setdefault(name, _IN_FLOAT)
+                manifest.left_in_float.setdefault(name, _IN_FLOAT)
         if not candidate.misses:
             break
         say(f"Where {candidate.given_up}, {candidate.misses[0].text}.")
@@ -82,41 +82,43 @@ def hold_floor(setting: Setting, candidate: Candidate, build: Callable[[Recipe],
     return candidate
 
 
-def _measure(setting: Setting, int8: nn.Module) -> list[_Choices]:
-    spool, target, batches = setting.data.calibration, setting.runtime.target, list[Batch]()
-    assert spool is not None
-    for index in reversed(range(len(spool))):
-        batches.append(spool[index])
+def _measure(session: Session, int8: nn.Module) -> list[_Choices]:
+    calibration, target, batches = session.data.calibration, session.runtime.target, list[Batch]()
+    assert calibration is not None
+    for index in reversed(range(len(calibration))):
+        batches.append(calibration[index])
         values = sum(max(map(work_in, each.tensors.values())) for each in batches)
         if sum(each.size for each in batches) >= _SAMPLES or values >= _VALUES:
             break
     with torch.random.fork_rng(devices=[]), torch.inference_mode(False), torch.no_grad(), unannounced():
         torch.manual_seed(0)
-        plain = make_plain(unpack_sparse(working_copy(setting.task.model))[0])
+        plain = make_plain(unpack_sparse(working_copy(session.task.model))[0])
         return _choices(
-            measure_noise(int8, plain, batches, target), plain, count_flops(plain, batches[0]), target
+            measure_rounding(int8, plain, batches, target), plain, count_flops(plain, batches[0]), target
         )
 
 
-def _choices(noise: Noise, plain: nn.Module, flops: dict[str, int], target: Target) -> list[_Choices]:
+def _choices(
+    rounding: RoundingErrors, plain: nn.Module, flops: dict[str, int], target: Target
+) -> list[_Choices]:
     """A cost is the share of the model's time, plus that of its bytes."""
-    rounding: dict[str | None, dict[str, float]] = defaultdict(lambda: defaultdict(float))
-    for site in noise.sites:
+    by_mode: dict[str | None, dict[str, float]] = defaultdict(lambda: defaultdict(float))
+    for site in rounding.sites:
         for name in site.layers:
-            rounding["static"][name] += site.static / len(site.layers)
-            rounding["dynamic"][name] += site.dynamic / len(site.layers)
+            by_mode["static"][name] += site.static / len(site.layers)
+            by_mode["dynamic"][name] += site.dynamic / len(site.layers)
     found, all_weights = [], sum(x.numel() for x in plain.parameters())
-    for family in noise.families:
+    for family in rounding.families:
         layers = list(map(plain.get_submodule, family.layers))
         weights = {layer.get_parameter(name) for layer in layers for name in weight_names(layer)}
         size = sum(x.numel() for x in weights) / all_weights
         time = sum(flops.get(name, 0) for name in family.layers) / max(sum(flops.values()), 1)
         found.append(each := _Choices(family.layers, [], [], []))
-        for option, damage in zip(options_for(target)[family.role], family.weights, strict=True):
-            damage += sum(rounding[option.activations][name] for name in family.layers)
-            if option.weights in _BYTES and (not each.options or damage < each.damage[-1]):
+        for option, error in zip(options_for(target)[family.role], family.weights, strict=True):
+            error += sum(by_mode[option.activations][name] for name in family.layers)
+            if option.weights in _BYTES and (not each.options or error < each.error[-1]):
                 each.options.append(option)
-                each.damage.append(damage)
+                each.error.append(error)
                 each.cost.append(time * _TIME[option.activations] + size * _BYTES[option.weights])
     return found
 
@@ -124,11 +126,11 @@ def _choices(noise: Noise, plain: nn.Module, flops: dict[str, int], target: Targ
 def _within(choices: list[_Choices], allowed: float) -> dict[str, Option]:
     """The layers that must give way for the error to be at most `allowed`, at the least cost."""
 
-    def damage(levels: np.ndarray) -> float:
-        return sum(each.damage[int(level)] for each, level in zip(choices, levels, strict=True))
+    def error(levels: np.ndarray) -> float:
+        return sum(each.error[int(level)] for each, level in zip(choices, levels, strict=True))
 
     levels = [np.arange(len(each.options)) for each in choices]
-    chosen = allocate(levels, [np.array(each.cost) for each in choices], damage, allowed).astype(int)
+    chosen = allocate(levels, [np.array(each.cost) for each in choices], error, allowed).astype(int)
     pairs = zip(choices, chosen, strict=True)
     return {name: each.options[level] for each, level in pairs if level for name in each.layers}
 

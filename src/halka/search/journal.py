@@ -13,25 +13,25 @@ from typing import Any
 from pydantic import BaseModel, ConfigDict
 
 from halka.files import sha256_of, staged_file
-from halka.report.changes import ChangedSample
-from halka.report.floor import Miss
-from halka.report.schema import Rung
+from halka.measure.changes import ChangedSample
+from halka.measure.floor import Miss
+from halka.measure.results import CandidateSummary
 from halka.search.cuts import Cuts
-from halka.search.menu import Plan
-from halka.search.noise import Noise
+from halka.search.rounding import RoundingErrors
+from halka.search.space import Plan
 
 _VERSION = 4
 _FILE = "journal.json"
 
 
 class Attempt(BaseModel):
-    """A rung, and what its report would need."""
+    """A candidate, and what its report would need."""
 
     model_config = ConfigDict(ser_json_inf_nan="strings")
 
-    move: str  # the step of the walk that made it
+    move: str  # the move that made it
     plan: Plan
-    rung: Rung
+    candidate: CandidateSummary
     export_error: float
     operators: dict[str, int]
     notes: list[str]
@@ -42,10 +42,10 @@ class Attempt(BaseModel):
 
     @property
     def passed(self) -> bool:
-        return not self.rung.misses
+        return not self.candidate.misses
 
 
-class Lesson(BaseModel):
+class Distillation(BaseModel):
     """The distillation that is under way: a refit on `samples`, then `seconds` of training."""
 
     plan: Plan
@@ -57,10 +57,10 @@ class Findings(BaseModel):
     model_config = ConfigDict(ser_json_inf_nan="strings")
 
     samples: int | None = None  # to prune on
-    noise: Noise | None = None
+    rounding: RoundingErrors | None = None
     cuts: Cuts | None = None
     attempts: list[Attempt] = []
-    lesson: Lesson | None = None
+    distillation: Distillation | None = None
 
 
 class Journal:
@@ -70,10 +70,10 @@ class Journal:
         with suppress(OSError, ValueError):
             found = Findings.model_validate_json((self.folder / _FILE).read_bytes())
             if found.cuts and not found.cuts.complete:  # what followed rested on too little
-                found = Findings(samples=found.samples, noise=found.noise, attempts=found.attempts[:1])
+                found = Findings(samples=found.samples, rounding=found.rounding, attempts=found.attempts[:1])
             damaged = (n for n, each in enumerate(found.attempts) if each.sha256 != self.sums(n))
             if (first := next(damaged, None)) is not None:  # it is built again, and what followed it
-                found.attempts, found.lesson = found.attempts[:first], None
+                found.attempts, found.distillation = found.attempts[:first], None
             self.found = found
         if self.found == Findings():
             shutil.rmtree(self.folder, ignore_errors=True)
@@ -84,7 +84,7 @@ class Journal:
 
     def place(self, position: int) -> Path:
         """The folder of an attempt's files."""
-        return self.folder / f"rung-{position + 1}"
+        return self.folder / f"candidate-{position + 1}"
 
     def save(self) -> None:
         with staged_file(self.folder / _FILE) as scratch:

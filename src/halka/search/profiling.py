@@ -4,22 +4,22 @@ from collections.abc import Iterator, Sequence
 
 from torch import nn
 
+from halka.backends.backend import Backend
+from halka.backends.timing import EMPTY_CALL, Product
 from halka.calibration import Batch
 from halka.layers import make_plain, role_of, working_copy
+from halka.measure.machine import this_machine, timings_here
+from halka.measure.profile import FORMAT, VERSION, Entry, Profile
+from halka.measure.results import Device
+from halka.measure.workload import workload
 from halka.progress import track
-from halka.report.device import FORMAT, VERSION, Entry, Profile
-from halka.report.machine import this_machine, timings_here
-from halka.report.schema import Device
-from halka.report.workload import workload
 from halka.search.costs import variants
-from halka.targets.runtime import Runtime
-from halka.targets.timing import EMPTY_CALL, Product
 
 _ROWS, _MATRICES = (1, 16, 128), ((32, 32), (256, 256), (768, 768), (768, 3072), (3072, 768))
 _MAPS = ((16, 16), (64, 56), (128, 28), (256, 14), (512, 7))  # channels, and an image's side
 
 
-def make_profile(runtime: Runtime, threads: int, models: Sequence[tuple[nn.Module, Batch]]) -> Profile:
+def make_profile(runtime: Backend, threads: int, models: Sequence[tuple[nn.Module, Batch]]) -> Profile:
     """It has a spread of usual layers, and those of the float `models` at the widths that a search times."""
     timings = timings_here(runtime, threads)
     wanted = [

@@ -1,4 +1,4 @@
-"""The steps of the walk, for real: build a candidate, export it, time it and evaluate it."""
+"""The moves of the search, for real: build a candidate, export it, time it and evaluate it."""
 
 import shutil
 from collections.abc import Callable
@@ -8,19 +8,17 @@ from torch import nn
 
 from halka.checkpoint import CHECKPOINT, load_checkpoint, save_checkpoint
 from halka.errors import ExportError, ModelError
-from halka.layers import ledger_of
+from halka.layers import manifest_of
+from halka.measure.costs import disk_bytes, time_runners, working_memory
+from halka.measure.results import CandidateSummary
 from halka.progress import say, stage
-from halka.report.measure import time_runners, working_memory
-from halka.report.schema import Rung
-from halka.report.sizes import disk_bytes
-from halka.report.terminal import rung_text
 from halka.search.build import Builder
 from halka.search.clock import BUILDING, MEASURING, Clock
 from halka.search.distill import Distiller
 from halka.search.journal import Attempt, Journal
-from halka.search.ladder import Ladder
-from halka.search.menu import DAMAGE, Plan
-from halka.search.verdict import cost_misses, is_better, overshoot, quality_misses
+from halka.search.space import ERROR, Plan
+from halka.search.strategy import Strategy
+from halka.search.verdict import candidate_text, cost_misses, is_better, overshoot, quality_misses
 from halka.spec import Budget
 
 _BEYOND_MENDING = 1.3  # times the limit
@@ -31,15 +29,21 @@ class Trials:
     """What the journal has is replayed, so a rerun takes the same way as far as the last one came.
 
     Attributes:
-        cut_short: whether a rung was left out for want of time.
+        cut_short: whether a candidate was left out for want of time.
     """
 
     def __init__(
-        self, budget: Budget, builder: Builder, ladder: Ladder, journal: Journal, clock: Clock, pace: float
+        self,
+        budget: Budget,
+        builder: Builder,
+        strategy: Strategy,
+        journal: Journal,
+        clock: Clock,
+        pace: float,
     ) -> None:
         """`pace` is the seconds that the original takes for a sample."""
-        self._budget, self._builder, self._ladder, self._journal = budget, builder, ladder, journal
-        self._clock, self._setting = clock, builder.setting
+        self._budget, self._builder, self._strategy, self._journal = budget, builder, strategy, journal
+        self._clock, self._session = clock, builder.session
         self._attempts, self._replayed = journal.found.attempts, 0
         self._models: dict[int, nn.Module] = {}
         self.cut_short, self.notes = False, list[str]()
@@ -48,72 +52,74 @@ class Trials:
     def plain(self, model: Callable[[], nn.Module], confidence: float) -> None:
         """The int8 recipe comes first, so that there is soon something to show."""
         if self._replay("int8") is None:
-            self._measure("int8", self._ladder.plain, model(), confidence)
+            self._measure("int8", self._strategy.plain, model(), confidence)
 
     def first(self, confidence: float) -> Attempt | None:
         plain = self._attempts[0]
         if self._budget.limits_quality and self._fits(plain):
             return plain
         for misses in range(_MOST_MISSES):
-            found = self._try("first", partial(self._ladder.first, misses), confidence)
+            found = self._try("first", partial(self._strategy.first, misses), confidence)
             if found is None or self._fits(found):
                 break
         if found is None and not self._fits(plain):
-            found = self._try("closest", self._ladder.closest, confidence)
+            found = self._try("closest", self._strategy.closest, confidence)
         found = found if found and self._fits(found) else plain
         return found if self._fits(found) else None
 
-    def above(self, rung: Attempt, confidence: float, distill: bool) -> Attempt | None:
+    def above(self, candidate: Attempt, confidence: float, distill: bool) -> Attempt | None:
         if not self._budget.limits_quality:
             return None
         # A few long steps get further than many short ones that there is no time for.
-        rungs_left = self._clock.left() / self._clock.forecast(*BUILDING)
-        self._ladder.strides = 1.6 if rungs_left < 4 else 1
+        candidates_left = self._clock.left() / self._clock.forecast(*BUILDING)
+        self._strategy.strides = 1.6 if candidates_left < 4 else 1
         for _ in range(_MOST_MISSES):
-            found = self._try("above", partial(self._ladder.above, rung.plan), confidence, distill)
+            found = self._try("above", partial(self._strategy.above, candidate.plan), confidence, distill)
             if found is None or self._fits(found):
                 return found
         return None
 
-    def below(self, rung: Attempt, confidence: float) -> Attempt | None:
-        return self._try("below", partial(self._ladder.below, rung.plan), confidence)
+    def below(self, candidate: Attempt, confidence: float) -> Attempt | None:
+        return self._try("below", partial(self._strategy.below, candidate.plan), confidence)
 
-    def distilled(self, rung: Attempt, confidence: float) -> Attempt | None:
-        """A rung that is far outside is beyond mending, so one half-way back takes its place."""
+    def distilled(self, candidate: Attempt, confidence: float) -> Attempt | None:
+        """A candidate that is far outside is beyond mending, so one half-way back takes its place."""
         passed = [each.plan for each in self._attempts[: self._replayed] if each.passed]
 
         def plan() -> Plan | None:
-            hopeless = passed and overshoot(self._budget, rung.rung) > _BEYOND_MENDING
-            return (self._ladder.between(passed[-1], rung.plan) if hopeless else None) or rung.plan
+            hopeless = passed and overshoot(self._budget, candidate.candidate) > _BEYOND_MENDING
+            return (
+                self._strategy.between(passed[-1], candidate.plan) if hopeless else None
+            ) or candidate.plan
 
         return self._try("again", plan, confidence, distill=True)
 
     @property
     def best(self) -> int:
         """The position of the best attempt within the budget, or else of the nearest."""
-        rungs, best = [attempt.rung for attempt in self._attempts], 0
-        for position, rung in enumerate(rungs):
-            if bool(rung.misses) != bool(rungs[best].misses):
-                best = best if rung.misses else position
-            elif is_better(self._budget, rung, rungs[best]):
+        candidates, best = [attempt.candidate for attempt in self._attempts], 0
+        for position, candidate in enumerate(candidates):
+            if bool(candidate.misses) != bool(candidates[best].misses):
+                best = best if candidate.misses else position
+            elif is_better(self._budget, candidate, candidates[best]):
                 best = position
         return best
 
     def model(self, position: int) -> nn.Module:
         if position not in self._models:
             model = load_checkpoint(self._journal.place(position) / CHECKPOINT, self._builder.original)
-            ledger_of(model).diagnosis = self._attempts[position].diagnosis
+            manifest_of(model).diagnosis = self._attempts[position].diagnosis
             self._models[position] = model
         return self._models[position]
 
     def _fits(self, attempt: Attempt) -> bool:
-        return not cost_misses(self._budget, attempt.rung)
+        return not cost_misses(self._budget, attempt.candidate)
 
     def _replay(self, move: str) -> Attempt | None:
         if self._replayed == len(self._attempts) or self._attempts[self._replayed].move != move:
             return None
         attempt, self._replayed = self._attempts[self._replayed], self._replayed + 1
-        self._ladder.learn(attempt.plan, attempt.rung)
+        self._strategy.learn(attempt.plan, attempt.candidate)
         return attempt
 
     def _try(
@@ -122,14 +128,14 @@ class Trials:
         move += ", distilled" * distill
         if self._replayed < len(self._attempts):
             return self._replay(move)
-        clock, lesson = self._clock, self._journal.found.lesson
-        if (distill and self._budget.time_limit is None) or (lesson and not distill):
+        clock, distillation = self._clock, self._journal.found.distillation
+        if (distill and self._budget.time_limit is None) or (distillation and not distill):
             return None
         if clock.left(*BUILDING[distill:]) < 0:
             self.cut_short |= not distill
             return None
         with clock.phase("planning", clock.left(*MEASURING)):
-            plan = lesson.plan if lesson else planned()
+            plan = distillation.plan if distillation else planned()
         if plan is None:
             return None
         new = not any(plan.same_as(each.plan) for each in self._attempts)
@@ -150,7 +156,7 @@ class Trials:
         None if that would be a model which has been tried.
         """
         builder, clock, trained = self._builder, self._clock, None
-        samples = self._distiller.lesson(plan).samples if distill else builder.prune_samples
+        samples = self._distiller.distillation(plan).samples if distill else builder.prune_samples
         more = samples > builder.prune_samples
         phase = "distilling" if more else "pruning" if new and plan.prunes else "planning"
         with clock.phase(phase, clock.left(*BUILDING[1:])):
@@ -167,25 +173,25 @@ class Trials:
         return model
 
     def _measure(self, move: str, plan: Plan, model: nn.Module, confidence: float) -> Attempt:
-        setting, clock, position = self._setting, self._clock, len(self._attempts)
-        file = self._journal.place(position) / setting.runtime.file_name
+        session, clock, position = self._session, self._clock, len(self._attempts)
+        file = self._journal.place(position) / session.runtime.file_name
         shutil.rmtree(file.parent, ignore_errors=True)
         with (
             clock.phase("exporting", clock.left("exporting") + 0.3 * clock.last["exporting"]),
             stage("Exporting"),
         ):
-            exported = setting.export(model, file)
+            exported = session.export(model, file)
             if file.name != CHECKPOINT:
                 save_checkpoint(model, file.with_name(CHECKPOINT))
         with clock.phase("timing", clock.left()):
-            runner = setting.open(file)
-            files = [(each, setting.timed) for each in (setting.open(setting.original_file), runner)]
-            (before, after), _ = time_runners(files, [], setting.threads)
-            before, after = setting.latency(before, self._builder.original), setting.latency(after, model)
-            memory = working_memory(runner, setting.timed) if self._budget.max_memory else None
+            runner = session.open(file)
+            files = [(each, session.timed) for each in (session.open(session.original_file), runner)]
+            (before, after), _ = time_runners(files, [], session.threads)
+            before, after = session.latency(before, self._builder.original), session.latency(after, model)
+            memory = working_memory(runner, session.timed) if self._budget.max_memory else None
         size = disk_bytes(exported.files)
-        predicted = self._ladder.predict(plan) if position else (size, before.median_ms / after.median_ms)
-        rung = Rung(
+        predicted = self._strategy.predict(plan) if position else (size, before.median_ms / after.median_ms)
+        candidate = CandidateSummary(
             name=str(position + 1),
             summary=str(plan) + ", distilled" * self._distiller.was_distilled(model),
             bytes=size,
@@ -194,32 +200,36 @@ class Trials:
             working_memory_bytes=memory,
             predicted_bytes=predicted[0],
             predicted_speedup=predicted[1],
-            predicted_error=plan.totals[DAMAGE] ** 0.5,
+            predicted_error=plan.totals[ERROR] ** 0.5,
         )
-        rung.misses = cost_misses(self._budget, rung)
+        candidate.misses = cost_misses(self._budget, candidate)
         attempt = Attempt(
             move=move,
             plan=plan,
-            rung=rung,
+            candidate=candidate,
             export_error=exported.error,
             operators=exported.operators,
             notes=exported.notes,
-            diagnosis=ledger_of(model).diagnosis,
+            diagnosis=manifest_of(model).diagnosis,
             sha256=self._journal.sums(position),
         )
-        if setting.evaluation is not None:
+        if session.evaluation is not None:
             with clock.phase("evaluating", clock.left()):
-                outcome = setting.evaluation.measure(runner, confidence)
-            rung.quality, rung.drop, rung.agreement = outcome.quality, outcome.drop, outcome.agreement
+                outcome = session.evaluation.measure(runner, confidence)
+            candidate.quality, candidate.drop, candidate.agreement = (
+                outcome.quality,
+                outcome.drop,
+                outcome.agreement,
+            )
             attempt.notes, attempt.changed = [*attempt.notes, *outcome.notes], outcome.changed
             attempt.floor_misses = outcome.misses
             displaces = any(each.passed for each in self._attempts)
-            rung.misses += quality_misses(self._budget, rung.drop, rung.agreement, displaces)
+            candidate.misses += quality_misses(self._budget, candidate.drop, candidate.agreement, displaces)
         self._models[position] = model
         self._attempts.append(attempt)
         self._replayed += 1
         self._distiller.end()
         self._models = {self.best: self._models[self.best]} if self.best in self._models else {}
-        self._ladder.learn(plan, rung)
-        say(rung_text(rung))
+        self._strategy.learn(plan, candidate)
+        say(candidate_text(candidate))
         return attempt

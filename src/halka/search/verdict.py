@@ -1,33 +1,34 @@
-"""Whether a rung is within the budget, which is the best, and what the evidence does and does not show."""
+"""Whether a candidate is within the budget, which is the best, and what the data does and does not show."""
 
 import math
 from collections.abc import Sequence
 
 from halka.errors import BudgetError, DataError
-from halka.report.schema import Estimate, Rung
-from halka.report.terminal import DROP_UNITS, count_text, size_text
+from halka.measure.results import CandidateSummary, Estimate
 from halka.spec import Budget
 from halka.tasks.intervals import FEWEST_GROUPS, drop_interval, share_interval
+from halka.tasks.metrics import DROP_UNITS
+from halka.text import count_text, size_text
 
 _MARGIN = 0.25  # of the limit, at the most
 _SAME_COST = 1.03
 
 
-def cost_misses(budget: Budget, rung: Rung) -> list[str]:
+def cost_misses(budget: Budget, candidate: CandidateSummary) -> list[str]:
     misses = []
-    if budget.max_size and rung.bytes > budget.max_size:
-        misses.append(f"{size_text(rung.bytes)} is over {size_text(budget.max_size)}")
-    if budget.max_memory and (memory := rung.working_memory_bytes or 0) > budget.max_memory:
+    if budget.max_size and candidate.bytes > budget.max_size:
+        misses.append(f"{size_text(candidate.bytes)} is over {size_text(budget.max_size)}")
+    if budget.max_memory and (memory := candidate.working_memory_bytes or 0) > budget.max_memory:
         misses.append(f"{size_text(memory)} of working memory is over {size_text(budget.max_memory)}")
-    if budget.speedup and rung.speedup < budget.speedup:
-        misses.append(f"{rung.speedup:.2f}× as fast is under {budget.speedup:g}×")
+    if budget.speedup and candidate.speedup < budget.speedup:
+        misses.append(f"{candidate.speedup:.2f}× as fast is under {budget.speedup:g}×")
     return misses
 
 
 def quality_misses(
     budget: Budget, drop: Estimate | None, agreement: Estimate | None, displaces: bool
 ) -> list[str]:
-    """The rung that just passes is likely to have been lucky, so one that `displaces` another needs a margin.
+    """A candidate that just passes was probably lucky, so one that `displaces` another needs a margin.
 
     That is half a standard error, and no more than a quarter of the limit.
     """
@@ -71,22 +72,22 @@ def _figure(estimate: Estimate) -> str:
     return f"an agreement of {estimate.value:.2f}%"
 
 
-def is_better(budget: Budget, rung: Rung, best: Rung) -> bool:
+def is_better(budget: Budget, candidate: CandidateSummary, best: CandidateSummary) -> bool:
     """Than one that was tried before it. Both are within the budget, or neither is."""
-    if rung.misses:
-        return overshoot(budget, rung) <= overshoot(budget, best)
+    if candidate.misses:
+        return overshoot(budget, candidate) <= overshoot(budget, best)
     if not budget.limits_quality:
-        return rung.predicted_error <= best.predicted_error
-    slower, larger = best.speedup / rung.speedup, rung.bytes / best.bytes
+        return candidate.predicted_error <= best.predicted_error
+    slower, larger = best.speedup / candidate.speedup, candidate.bytes / best.bytes
     return (slower if budget.prefer == "speed" else larger) <= _SAME_COST
 
 
-def overshoot(budget: Budget, rung: Rung) -> float:
+def overshoot(budget: Budget, candidate: CandidateSummary) -> float:
     """By how many times it exceeds its limits, all multiplied; 1 within them."""
-    ratios = [rung.bytes / (budget.max_size or math.inf), (budget.speedup or 0) / rung.speedup]
-    ratios.append((rung.working_memory_bytes or 0) / (budget.max_memory or math.inf))
-    if rung.quality is not None:
-        for loss, limit, _ in _losses(budget, rung.drop, rung.agreement):
+    ratios = [candidate.bytes / (budget.max_size or math.inf), (budget.speedup or 0) / candidate.speedup]
+    ratios.append((candidate.working_memory_bytes or 0) / (budget.max_memory or math.inf))
+    if candidate.quality is not None:
+        for loss, limit, _ in _losses(budget, candidate.drop, candidate.agreement):
             ratios.append(max(loss[2 if budget.confidence else 0], 0) / max(limit, 1e-6))
     return math.prod(min(max(ratio, 1), 1e30) for ratio in ratios)
 
@@ -114,13 +115,17 @@ def check_provable(budget: Budget, samples: int, score: str | None, agreement: s
         )
 
 
-def statements(budget: Budget, rung: Rung, rungs: Sequence[Rung]) -> list[str]:
-    """About the rung that was chosen, or is the nearest."""
-    found = [f"Nothing met the budget. The nearest: {'; '.join(rung.misses)}."] if rung.misses else []
-    if rung.quality is None:
+def statements(
+    budget: Budget, candidate: CandidateSummary, candidates: Sequence[CandidateSummary]
+) -> list[str]:
+    """About the candidate that was chosen, or is the nearest."""
+    found = (
+        [f"Nothing met the budget. The nearest: {'; '.join(candidate.misses)}."] if candidate.misses else []
+    )
+    if candidate.quality is None:
         return found
-    samples = count_text(rung.quality.samples, "sample")
-    for loss, limit, estimate in _losses(budget, rung.drop, rung.agreement):
+    samples = count_text(candidate.quality.samples, "sample")
+    for loss, limit, estimate in _losses(budget, candidate.drop, candidate.agreement):
         text = f"On {samples} it has {_figure(estimate)}"
         if estimate.interval is None:
             found.append(f"{text}. This data gives no interval, so how far that may be off is not known.")
@@ -130,12 +135,29 @@ def statements(budget: Budget, rung: Rung, rungs: Sequence[Rung]) -> list[str]:
         if loss[1] <= limit < loss[2]:
             text += " That is too few samples to tell whether the true figure is within the limit."
         found.append(text)
-    error = rung.quality.agreement.get("relative_error")
-    if budget.min_agreement and error is not None and rung.agreement and rung.agreement.name == "top1":
+    error = candidate.quality.agreement.get("relative_error")
+    if (
+        budget.min_agreement
+        and error is not None
+        and candidate.agreement
+        and candidate.agreement.name == "top1"
+    ):
         found.append(
             f"The outputs were taken for class scores. Their relative error is {error:.1%}; if that is what "
             "matters, give a metric."
         )
-    if budget.limits_quality and not budget.confidence and sum(r.quality is not None for r in rungs) > 1:
+    if budget.limits_quality and not budget.confidence and sum(r.quality is not None for r in candidates) > 1:
         found.append("These samples also chose the model, so new data may show a little more loss.")
     return found
+
+
+def candidate_text(candidate: CandidateSummary) -> str:
+    verdict = "; ".join(candidate.misses) or "within the budget"
+    memory = (
+        ""
+        if candidate.working_memory_bytes is None
+        else f", {size_text(candidate.working_memory_bytes)} of memory"
+    )
+    speed = f"{candidate.speedup:.2f}× as fast" + " (predicted)" * candidate.latency.predicted
+    size = size_text(candidate.bytes)
+    return f"Candidate {candidate.name} ({candidate.summary}): {size}{memory}, {speed}; {verdict}."

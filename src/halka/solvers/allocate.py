@@ -1,4 +1,4 @@
-"""Spreading a cut over layers, so that it does the least damage."""
+"""Spreading a cut over layers, so that it does the least error."""
 
 from collections.abc import Callable, Sequence
 
@@ -7,13 +7,13 @@ import numpy as np
 
 def allocate(
     levels: Sequence[np.ndarray],
-    damage: Sequence[np.ndarray],
+    error: Sequence[np.ndarray],
     cost: Callable[[np.ndarray], float],
     budget: float,
 ) -> np.ndarray:
     """One level for each item, such that `cost(levels)` is within `budget`, or else all at their last.
 
-    Each item's levels ascend from 0, with the damage at each. The step with the least damage for the cost
+    Each item's levels ascend from 0, with the error at each. The step with the least error for the cost
     that it saves goes first. Savings are asked for anew each time, since a layer that has lost inputs saves
     less by losing outputs. Steps that turn out not to be needed are taken back.
     """
@@ -26,13 +26,13 @@ def allocate(
         return cost(trial)
 
     def price(item: int, now: float) -> float:
-        """Damage for each cost saved, over the best stretch ahead. Overshooting saves nothing."""
+        """Error for each cost saved, over the best stretch ahead. Overshooting saves nothing."""
         start = at[item]
         if start + 1 == len(levels[item]):
             return np.inf
         saved = now - cost_with(item, start + 1)
         slope = np.min(
-            (damage[item][start + 1 :] - damage[item][start]) / (levels[item][start + 1 :] - chosen[item])
+            (error[item][start + 1 :] - error[item][start]) / (levels[item][start + 1 :] - chosen[item])
         )
         step = levels[item][start + 1] - chosen[item]
         return slope * step / min(saved, now - budget) if saved > 0 else np.inf
@@ -45,7 +45,7 @@ def allocate(
         at[item] += 1
         chosen[item] = levels[item][at[item]]
     while spare := [item for item in np.flatnonzero(at).tolist() if cost_with(item, at[item] - 1) <= budget]:
-        item = max(spare, key=lambda item: damage[item][at[item]] - damage[item][at[item] - 1])
+        item = max(spare, key=lambda item: error[item][at[item]] - error[item][at[item] - 1])
         at[item] -= 1
         chosen[item] = levels[item][at[item]]
     return chosen

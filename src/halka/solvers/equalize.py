@@ -24,7 +24,7 @@ class Channels(NamedTuple):
     high: Tensor
 
 
-def equalizing_gain(
+def smoothquant_scales(
     weight: Tensor, halves: Sequence[Channels], weights: Format, activations: Format, static: bool
 ) -> Tensor | None:
     """A gain for each input channel, such that (x × gain) (weight ÷ gain)ᵀ quantizes best.
@@ -70,7 +70,7 @@ def _floored(peak: Tensor) -> Tensor:
     return peak.clamp(min=0.1 * float(live.median())) if len(live) else torch.ones_like(peak)
 
 
-def group_stretch(layers: Sequence[tuple[Tensor, Tensor]], group: int, shared: Tensor) -> Tensor:
+def awq_scales(layers: Sequence[tuple[Tensor, Tensor]], group: int, shared: Tensor) -> Tensor:
     """A factor for each column of weights that are rounded in groups, to be taken out of their common input.
 
     As in AWQ (Lin et al., 2024), a stretched column is rounded more finely and coarsens its group. A group's

@@ -160,7 +160,7 @@ _TORCH = replace(
     name="torch",
     # transformers would open a model.safetensors, and fill in at random what it cannot match.
     file_name="halka.safetensors",
-    # Convolutions compute in integers only with static ranges, and the guard backs off where those hurt.
+    # Convolutions compute in integers only with static ranges, with a float fallback where those hurt.
     default_recipe="int8",
     best_weights=_torch_weights,
     best_activations=_torch_activations,

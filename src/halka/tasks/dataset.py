@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from halka.data.samples import spread
 from halka.errors import DataError, printable
-from halka.tasks.data.samples import spread
 
 Batch = dict[str, Tensor]
 

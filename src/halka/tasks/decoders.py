@@ -9,8 +9,8 @@ from torch import nn
 
 from halka.decoders import Decoder, check_family
 from halka.errors import ModelError, require
+from halka.models import embedding, hf, hub
 from halka.tasks.loading import hf_task, is_output_folder, load_task, locate, task_for, title_of
-from halka.tasks.models import embedding, hf, hub
 from halka.tasks.processors import Tokenizer
 from halka.tasks.task import Task
 

@@ -12,7 +12,7 @@ from typing import Any, cast
 from torch import nn
 
 from halka.errors import ModelError
-from halka.tasks.models import embedding, hf, hub, own, timm_models
+from halka.models import embedding, hf, hub, own, timm_models
 from halka.tasks.processors import (
     ImageProcessor,
     Plain,

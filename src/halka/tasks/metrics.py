@@ -298,3 +298,6 @@ def _restore(outputs: Outputs, like: Any) -> Any:
         return value
 
     return rebuilt(like)
+
+
+DROP_UNITS = {"accuracy": " points", "spearman": " points", "perplexity": "%", "metric": ""}

@@ -14,8 +14,8 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from halka.errors import DataError, HalkaError, ModelError, brief, is_absolute_path, require
+from halka.models.hub import fetch, loading, quiet, read_json
 from halka.tasks.dataset import Batch
-from halka.tasks.models.hub import fetch, loading, quiet, read_json
 
 TOKENS = "input_ids"
 SQUARE = 800, 800  # for a model that takes images of any shape

@@ -7,16 +7,16 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from halka.data import arrays, images
+from halka.data.cells import LABELS, key, number
+from halka.data.columns import are_words, top_cells
+from halka.data.labels import Classes, with_indices
+from halka.data.options import ReadOptions
+from halka.data.samples import Samples, spread
+from halka.data.splits import tables_in
+from halka.data.tables import read_table
+from halka.data.texts import read_corpus, read_texts
 from halka.errors import DataError, require
-from halka.tasks.data import arrays, images
-from halka.tasks.data.cells import LABELS, key, number
-from halka.tasks.data.columns import are_words, top_cells
-from halka.tasks.data.labels import Classes, with_indices
-from halka.tasks.data.options import ReadOptions
-from halka.tasks.data.samples import Samples, spread
-from halka.tasks.data.splits import tables_in
-from halka.tasks.data.tables import read_table
-from halka.tasks.data.texts import read_corpus, read_texts
 from halka.tasks.dataset import Batch, Dataset
 from halka.tasks.processors import TOKENS, ImageProcessor, Plain, Tokenizer, stack
 

@@ -12,11 +12,11 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from halka.data import arrays, images
+from halka.data.cells import checked
+from halka.data.options import ReadOptions
 from halka.errors import DataError, ModelError, brief, require
 from halka.tasks import reading
-from halka.tasks.data import arrays, images
-from halka.tasks.data.cells import checked
-from halka.tasks.data.options import ReadOptions
 from halka.tasks.dataset import Batch, Dataset
 from halka.tasks.processors import TOKENS, Plain, Processor, Tokenizer
 

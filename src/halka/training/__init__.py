@@ -2,6 +2,6 @@
 
 from halka.training.convert import freeze_model, frozen, trainable_copy
 from halka.training.objective import Loss
-from halka.training.run import Lessons, train_model
+from halka.training.run import TrainingData, train_model
 
-__all__ = ["Lessons", "Loss", "freeze_model", "frozen", "train_model", "trainable_copy"]
+__all__ = ["Loss", "TrainingData", "freeze_model", "frozen", "train_model", "trainable_copy"]

@@ -13,7 +13,7 @@ from halka.layers import (
     CompressedConv,
     check_finite,
     detach_from,
-    ledger_of,
+    manifest_of,
     stores_of,
     uncompiled,
     working_copy,
@@ -58,7 +58,7 @@ def layers_in(model: nn.Module, layers: Sequence[str] | None, skip: Sequence[str
 
 def thaw(model: nn.Module, selected: Collection[str]) -> None:
     """Make these layers trainable in place, and nothing that another layer uses too."""
-    modules, zeros = dict(model.named_modules()), ledger_of(model).with_zeros
+    modules, zeros = dict(model.named_modules()), manifest_of(model).with_zeros
     if any(isinstance(module, BlockStore) for module in modules.values()):
         raise ModelError("Weights in GGUF's types cannot be trained. Train first, and quantize afterwards.")
     vars(model)[_FLAGS] = {name: parameter.requires_grad for name, parameter in model.named_parameters()}

@@ -12,8 +12,8 @@ import torch
 from torch import nn
 
 from halka.calibration import Batch, Forward, check_same_data, iter_batches
+from halka.calibration.cache import BatchCache
 from halka.calibration.shards import digest
-from halka.calibration.shelf import Shelf
 from halka.errors import DataError
 from halka.progress import stage
 from halka.training.rows import Batcher, Sample
@@ -38,11 +38,11 @@ class Feed:
         batch_size: int | None,
         seed: int,
         turn: int,
-        shelf: Shelf,
+        cache: BatchCache,
     ) -> None:
         """Each `turn` with one seed holds back the same samples, and gives the rest in another order."""
         self._model, self._data, self._forward, self._size = model, data, forward, batch_size
-        self._random, self._shelf = random.Random(seed), shelf
+        self._random, self._cache = random.Random(seed), cache
         with self._seeded():
             source = iter_batches(model, data, forward)
             if (example := next(source, None)) is None:
@@ -111,10 +111,10 @@ class Feed:
         """Each batch, with a number that it has again whenever it comes again."""
         complete = True
         for batch in chain(_drained(self._first), self._pass(self._source, self._seen)):
-            complete = not self._shelf.full
+            complete = not self._cache.full
             if complete:
-                self._shelf.add(batch)
-            yield batch, len(self._shelf) - 1 if complete else None
+                self._cache.add(batch)
+            yield batch, len(self._cache) - 1 if complete else None
         while True:
             with self._seeded():
                 source = iter_batches(self._model, self._data, self._forward)
@@ -127,8 +127,8 @@ class Feed:
                 break
             yield from ((batch, None) for batch in chain([first], batches))
         while True:
-            for number in self._random.sample(range(len(self._shelf)), len(self._shelf)):
-                yield self._shelf[number], number
+            for number in self._random.sample(range(len(self._cache)), len(self._cache)):
+                yield self._cache[number], number
 
 
 def _drained(batches: list[Batch]) -> Iterator[Batch]:

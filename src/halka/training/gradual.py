@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from halka.errors import ModelError
 from halka.graph import StaticModel
 from halka.layers import (
-    Ledger,
+    Manifest,
     hiding,
     is_table,
     make_plain,
@@ -25,12 +25,12 @@ RAMP = 0.6  # the share of a run in which the masks grow
 _STAGES = 30
 
 
-def with_stores(model: nn.Module, step: PruneStep, ledger: Ledger) -> tuple[nn.Module, list[str]]:
+def with_stores(model: nn.Module, step: PruneStep, manifest: Manifest) -> tuple[nn.Module, list[str]]:
     """Give each layer to prune a store, which can hold a mask. Returns the root, and the layers' names."""
     if not isinstance(model, StaticModel):
         plain = make_plain(working_copy(model))
         hidden = hiding(model, layers_in(plain, step.layers, step.skip))
-        ledger.made_plain += [path for path in hidden if path not in ledger.made_plain]
+        manifest.made_plain += [path for path in hidden if path not in manifest.made_plain]
         model = make_plain(model, hidden)
     selected, weights = layers_in(model, step.layers, step.skip), {}
     for name, module in model.named_modules():

@@ -12,8 +12,8 @@ from halka.calibration import Batch
 from halka.errors import DataError
 from halka.graph import named_outputs
 from halka.spec import FinetuneStep
+from halka.training.distillation import Teacher
 from halka.training.hidden import recorded
-from halka.training.teacher import Teacher
 
 Loss = Callable[[Any, Any], Tensor]
 Binary = Literal["logits", "probabilities"] | None

@@ -10,9 +10,9 @@ import torch
 from torch import Tensor, nn
 
 from halka.calibration import Batch, run_checked
+from halka.calibration.data import work_in
 from halka.calibration.probe import answers
 from halka.calibration.shards import digest
-from halka.calibration.spool import work_in
 from halka.errors import HalkaError
 from halka.graph import named_outputs
 

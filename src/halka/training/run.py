@@ -13,26 +13,26 @@ from torch import nn
 
 from halka import processes
 from halka.calibration import Forward
+from halka.calibration.cache import BatchCache
 from halka.calibration.shards import digest
-from halka.calibration.shelf import Shelf
 from halka.errors import HalkaError, ModelError, RecipeError, brief
-from halka.layers import Ledger, TrainingSummary, attach_ledger, is_table, ledger_of, stores_of
+from halka.layers import Manifest, TrainingSummary, attach_manifest, is_table, manifest_of, stores_of
 from halka.spec import FinetuneStep
 from halka.training.convert import freeze_model, layers_in, thaw
+from halka.training.distillation import Teacher
 from halka.training.feed import Feed
 from halka.training.gradual import Ramp, with_stores
 from halka.training.loop import Loop, Position
 from halka.training.objective import Loss, Objective
 from halka.training.optimizer import Optimizer
 from halka.training.resume import TrainingFile
-from halka.training.teacher import Teacher
 
 _LARGE_TABLE = 2**20  # values
-_GREAT_DAMAGE, _LEAST_BOLDNESS = 0.2, 0.03
+_GREAT_ERROR, _LEAST_BOLDNESS = 0.2, 0.03
 
 
 @dataclass(frozen=True)
-class Lessons:
+class TrainingData:
     """What training takes that a recipe cannot hold."""
 
     data: Any = None
@@ -45,46 +45,50 @@ class Lessons:
 def train_model(
     model: nn.Module,
     step: FinetuneStep,
-    lessons: Lessons,
+    training_data: TrainingData,
     forward: Forward | None,
     device: torch.device | None,
 ) -> nn.Module:
     """A trained copy of `model`. `step.prune`, if there is one, is of zeros."""
-    started, ledger = time.monotonic(), copy.deepcopy(ledger_of(model))
+    started, manifest = time.monotonic(), copy.deepcopy(manifest_of(model))
     work, to_prune = freeze_model(model).to(device), list[str]()
     identity: dict[str, Any] = {"model": _digest(work)}
     if step.prune:
-        work, to_prune = with_stores(work, step.prune, ledger)
-    attach_ledger(work, ledger)
+        work, to_prune = with_stores(work, step.prune, manifest)
+    attach_manifest(work, manifest)
     selected = _layers_to_train(work, step)
     with ExitStack() as stack:
         stack.enter_context(
             torch.random.fork_rng(devices=[])
         )  # the loop reseeds, in each process its own way
-        seed, turn = torch.initial_seed(), len(ledger.training)
-        feed = Feed(work, lessons.data, forward, step.batch_size, seed, turn, stack.enter_context(Shelf()))
-        _note_whole_batches(feed, step, ledger)
+        seed, turn = torch.initial_seed(), len(manifest.training)
+        feed = Feed(
+            work, training_data.data, forward, step.batch_size, seed, turn, stack.enter_context(BatchCache())
+        )
+        _note_whole_batches(feed, step, manifest)
         teacher = None
-        if lessons.teacher is not None and step.distill:
-            teacher = Teacher(lessons.teacher, work, feed.held, step.hidden, stack.enter_context(Shelf()))
+        if training_data.teacher is not None and step.distill:
+            teacher = Teacher(
+                training_data.teacher, work, feed.held, step.hidden, stack.enter_context(BatchCache())
+            )
         thaw(work, selected)
-        objective = Objective(work, step, teacher, lessons.loss, feed.held)
+        objective = Objective(work, step, teacher, training_data.loss, feed.held)
         _try_a_step(objective, feed)
         # Adam's noise grows with its rate, and would drown a small error.
-        damage = teacher.damage if teacher and not (step.prune or step.loss) else math.inf
-        optimizer = Optimizer(work, step.lr, max(_LEAST_BOLDNESS, min(1.0, damage / _GREAT_DAMAGE)))
+        error = teacher.error if teacher and not (step.prune or step.loss) else math.inf
+        optimizer = Optimizer(work, step.lr, max(_LEAST_BOLDNESS, min(1.0, error / _GREAT_ERROR)))
         file = None
-        if lessons.checkpoint is not None:
+        if training_data.checkpoint is not None:
             settings = step.model_dump(mode="json", exclude_defaults=True)
             identity |= {"data": feed.fingerprint, "settings": settings, "seed": seed}
             identity["teacher"] = (
-                _digest(lessons.teacher) if teacher and lessons.teacher is not None else None
+                _digest(training_data.teacher) if teacher and training_data.teacher is not None else None
             )
-            file = TrainingFile(lessons.checkpoint / f"training-{turn + 1}.safetensors", identity)
+            file = TrainingFile(training_data.checkpoint / f"training-{turn + 1}.safetensors", identity)
         ramp = Ramp(work, to_prune, step.prune) if step.prune else None
-        end = Loop(objective, optimizer, feed, ramp, step, file, started, lessons.paced).run()
-    ledger.with_zeros += [name for name in to_prune if name not in ledger.with_zeros]
-    _record(end, sum(batch.size for batch in feed.held), ledger)
+        end = Loop(objective, optimizer, feed, ramp, step, file, started, training_data.paced).run()
+    manifest.with_zeros += [name for name in to_prune if name not in manifest.with_zeros]
+    _record(end, sum(batch.size for batch in feed.held), manifest)
     return freeze_model(work)
 
 
@@ -102,9 +106,9 @@ def _layers_to_train(model: nn.Module, step: FinetuneStep) -> set[str]:
     return selected
 
 
-def _note_whole_batches(feed: Feed, step: FinetuneStep, ledger: Ledger) -> None:
+def _note_whole_batches(feed: Feed, step: FinetuneStep, manifest: Manifest) -> None:
     if not feed.batcher.separable and (step.batch_size or processes.count() > 1):
-        ledger.note(
+        manifest.note(
             "The batches' rows cannot be run apart, so training takes each batch as it comes, whatever "
             "batch_size is, and more processes make it no faster."
         )
@@ -124,22 +128,22 @@ def _try_a_step(objective: Objective, feed: Feed) -> None:
     objective.model.zero_grad()
 
 
-def _record(end: Position, held: int, ledger: Ledger) -> None:
+def _record(end: Position, held: int, manifest: Manifest) -> None:
     summary = TrainingSummary(
         end.step, end.seconds, held, end.first_loss, end.best_loss, end.best_step, end.pace
     )
-    ledger.training.append(asdict(summary))
+    manifest.training.append(asdict(summary))
     kept = (
         f"the best state, from step {end.best_step:,}" if end.best_step else "the weights as they were given"
     )
     if end.diverged:
-        ledger.notes.append(
+        manifest.notes.append(
             f"The loss turned NaN or inf at step {end.step:,}. Training stopped, and kept {kept}. "
             "Try a lower lr."
         )
     elif not end.step:
-        ledger.notes.append(f"The time ran out before the first training step, so the model has {kept}.")
+        manifest.notes.append(f"The time ran out before the first training step, so the model has {kept}.")
     elif not end.best_step:
-        ledger.notes.append(
+        manifest.notes.append(
             f"{end.step:,} training steps did not lower the held-back loss, so the model has {kept}."
         )

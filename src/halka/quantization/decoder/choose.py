@@ -9,8 +9,8 @@ import numpy as np
 from halka.decoders import HEAD, Decoder
 from halka.errors import BudgetError, ModelError
 from halka.graph import matching
-from halka.layers import Ledger
-from halka.layers.ledger import NOT_SELECTED
+from halka.layers import Manifest
+from halka.layers.manifest import NOT_SELECTED
 from halka.numerics.blocks import BLOCK_TYPES
 from halka.solvers.knapsack import Knapsack
 from halka.spec import QuantizeStep, Settings
@@ -23,7 +23,7 @@ Bytes = Callable[[str, str], int]  # of a layer in a block type
 _HEAD_SHARE = 0.15  # of the other layers' damage: the most that a head may add to save two bits
 
 
-def settings_of(decoder: Decoder, step: QuantizeStep, ledger: Ledger) -> dict[str, Settings]:
+def settings_of(decoder: Decoder, step: QuantizeStep, manifest: Manifest) -> dict[str, Settings]:
     """For each layer that is to be rounded. The ledger is told of the others."""
     paths = {name: decoder.paths[name] for name in decoder.matrices}
     # A tied table answers to both of its names.
@@ -40,18 +40,22 @@ def settings_of(decoder: Decoder, step: QuantizeStep, ledger: Ledger) -> dict[st
     for name, (_, columns) in decoder.matrices.items():
         settings = step.settings([override for override, names in overridden if name in names])
         if name not in selected:
-            ledger.left_in_float[paths[name]] = NOT_SELECTED
+            manifest.left_in_float[paths[name]] = NOT_SELECTED
         elif fitting(kind := block_type(settings.weights), columns):
             found[name] = settings
         elif kind:
-            ledger.left_in_float[paths[name]] = f"its rows of {columns} are no multiple of 32"
+            manifest.left_in_float[paths[name]] = f"its rows of {columns} are no multiple of 32"
     if not found and block_type(step.weights):
         raise ModelError("Nothing to quantize: no selected layer has rows that are a multiple of 32 long.")
     return found
 
 
 def by_recipe(
-    decoder: Decoder, settings: Mapping[str, Settings], head_is_free: bool, damages: Damages, ledger: Ledger
+    decoder: Decoder,
+    settings: Mapping[str, Settings],
+    head_is_free: bool,
+    damages: Damages,
+    manifest: Manifest,
 ) -> Types:
     """With `head_is_free`, the head gets 6 or 8 bits, since every logit passes through it unaveraged."""
     types, replaced = {}, defaultdict(list)
@@ -63,7 +67,7 @@ def by_recipe(
         if kind is not wanted and not (head_is_free and name == decoder.head):
             replaced[wanted.name, kind.name].append(decoder.paths[name])
     for (asked, given), paths in replaced.items():
-        ledger.note(f"{asked} needs rows that are a multiple of 256 long, so these are {given}.", paths)
+        manifest.note(f"{asked} needs rows that are a multiple of 256 long, so these are {given}.", paths)
     if head_is_free and (head := decoder.head) in types and types[head] != "q8_0":
         others = sum(damages[name][kind] for name, kind in types.items() if damages and name != head)
         harmless = not damages or damages[head]["q6_k"] <= _HEAD_SHARE * others

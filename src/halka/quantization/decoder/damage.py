@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from halka.numerics.blocks import BLOCK_TYPES
-from halka.solvers.block_sweep import round_blocks
+from halka.solvers.block_gptq import round_blocks
 
 _WEIGHTS_TRIED = 2**15
 _PEAK = 2.5  # the largest of a block of like inputs, over their root mean square

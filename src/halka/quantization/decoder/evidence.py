@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from halka.calibration.statistics import Regression
+from halka.calibration.statistics import HessianAccumulator
 
 _LOUD = 8  # times the median norm
 
@@ -33,7 +33,7 @@ class Evidence:
     """Sinks are kept apart, so that each layer can count them by their `worth` beside an ordinary token."""
 
     def __init__(self) -> None:
-        self._usual, self._sinks = Regression(), list[Tensor]()
+        self._usual, self._sinks = HessianAccumulator(), list[Tensor]()
         self._crosses: dict[int, Tensor] = {}
         self._sink_misses: list[Tensor] = []
 

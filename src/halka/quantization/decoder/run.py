@@ -17,7 +17,7 @@ from halka.decoders import HEAD, Decoder
 from halka.decoders.memory import release_memory
 from halka.errors import DataError, ModelError
 from halka.graph import matching
-from halka.layers import attach_ledger, hiding, ledger_of, stores_of
+from halka.layers import attach_manifest, hiding, manifest_of, stores_of
 from halka.numerics.blocks import BLOCK_TYPES
 from halka.progress import track
 from halka.quantization.decoder.assemble import assemble
@@ -56,17 +56,21 @@ class Solver:
         if any(map(stores_of, decoder.model.modules())):
             raise ModelError("This model is already quantized, or has zeros. Start from the float model.")
         self.decoder, self.step, self.folder, self.seed = decoder, step, folder, seed
-        self.ledger = copy.deepcopy(ledger_of(decoder.model))
-        self.settings = settings_of(decoder, step, self.ledger)
+        self.manifest = copy.deepcopy(manifest_of(decoder.model))
+        self.settings = settings_of(decoder, step, self.manifest)
         self.windows, tokens = list(windows or ()), sum(map(len, windows or ()))
         if windows is None and self.settings:
-            self.ledger.note("With no data, the weights were only rounded. Some text makes them much better.")
+            self.manifest.note(
+                "With no data, the weights were only rounded. Some text makes them much better."
+            )
         elif windows is not None and tokens < _FEWEST_TOKENS:
             raise DataError(
                 f"The data has {tokens} tokens. Give running text: 30,000 tokens is a good amount."
             )
         elif self.settings and tokens < (widest := max(columns for _, columns in decoder.matrices.values())):
-            self.ledger.note(f"{tokens:,} tokens are few for layers with {widest:,} inputs. Give more text.")
+            self.manifest.note(
+                f"{tokens:,} tokens are few for layers with {widest:,} inputs. Give more text."
+            )
         self.fingerprint = _fingerprint(decoder)
 
     @cached_property
@@ -100,11 +104,11 @@ class Solver:
             each for x in self.step.overrides if "weights" in x.model_fields_set for each in x.layers
         ]
         named = matching(selectors, head, [self.decoder.model], "overrides")
-        return by_recipe(self.decoder, self.settings, not named, self.damages, self.ledger)
+        return by_recipe(self.decoder, self.settings, not named, self.damages, self.manifest)
 
     def solve(self, types: Types) -> nn.Module:
         """The module's tensors are mapped from files in the folder."""
-        decoder, ledger = self.decoder, self.ledger
+        decoder, manifest = self.decoder, self.manifest
         choices = {
             name: Choice(BLOCK_TYPES[kind], self.settings[name].method == "gptq")
             for name, kind in types.items()
@@ -115,12 +119,12 @@ class Solver:
         release_memory()
         entries = TABLES, *map(str, range(decoder.depth))
         model = assemble(decoder, {key: x for entry in entries for key, x in journal[entry].items()}, types)
-        ledger.made_plain = [
-            *ledger_of(decoder.model).made_plain,
+        manifest.made_plain = [
+            *manifest_of(decoder.model).made_plain,
             *hiding(decoder.model, decoder.paths.values()),
         ]
-        ledger.samples = max(ledger.samples, len(self.windows))
-        attach_ledger(model, ledger)
+        manifest.samples = max(manifest.samples, len(self.windows))
+        attach_manifest(model, manifest)
         return model
 
     def blank(self, types: Types) -> nn.Module:

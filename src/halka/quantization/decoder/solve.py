@@ -19,7 +19,7 @@ from halka.quantization.decoder.evidence import Evidence, excess_loudness, find_
 from halka.quantization.decoder.journal import Journal
 from halka.quantization.decoder.stretch import stretched
 from halka.quantization.decoder.study import TABLES
-from halka.solvers.block_sweep import Metric, input_metric, output_metric, solve_blocks
+from halka.solvers.block_gptq import HessianFactor, input_factor, output_factor, solve_blocks
 from halka.solvers.refit import agreed
 
 _STREAMS = "exact", "rough"
@@ -30,7 +30,7 @@ class Choice(NamedTuple):
     """How one layer is rounded."""
 
     kind: BlockType
-    swept: bool = True
+    by_gptq: bool = True
 
 
 def solve(
@@ -80,13 +80,13 @@ def _solve_tables(
         table = decoder.read(f"{name}.weight")
         embed(tapes[0], table)
         if choice := choices.get(name):
-            metric = None
-            if findings and choice.swept:
+            factor = None
+            if findings and choice.by_gptq:
                 hessian = findings[TABLES][f"{name}.hessian"].to(decoder.device)
-                metric = input_metric(hessian, sum(map(len, findings.windows)))
+                factor = input_factor(hessian, sum(map(len, findings.windows)))
             table, parts = table.clone(), []
             for rows in table.split(_TABLE_ROWS):
-                blocks = solve_blocks(rows, choice.kind, metric)
+                blocks = solve_blocks(rows, choice.kind, factor)
                 parts.append(to_bytes(blocks))
                 rows.copy_(blocks.values())
         embed(tapes[1], table)
@@ -108,7 +108,11 @@ class _Block:
         return {f"blk.{index}.{name}": tensor for name, tensor in (self.rough | self._bytes).items()}
 
     def round(
-        self, name: str, weight: Tensor, inputs: Metric | None = None, outputs: Metric | None = None
+        self,
+        name: str,
+        weight: Tensor,
+        inputs: HessianFactor | None = None,
+        outputs: HessianFactor | None = None,
     ) -> None:
         blocks = solve_blocks(weight, self.choices[name].kind, inputs, outputs)
         self.rough[f"{name}.weight"], self._bytes[f"{name}.weight"] = blocks.values(), to_bytes(blocks)
@@ -140,11 +144,11 @@ class _Block:
         weight = self.exact.pop(f"{name}.weight")  # the exact stream is past it
         if name not in self.choices:
             return
-        if not self.choices[name].swept:
+        if not self.choices[name].by_gptq:
             self.round(name, weight)
             return
         worth, coupling = float(self.found[f"{name}.worth"]), self.found.get(f"{name}.outputs")
-        inputs = input_metric(evidence.hessian(worth), evidence.rows)
+        inputs = input_factor(evidence.hessian(worth), evidence.rows)
         halves = [
             inputs.whiten(weight @ cross if through_weight else cross) for cross in evidence.crosses(worth)
         ]
@@ -152,5 +156,5 @@ class _Block:
             weight = weight + inputs.unwhiten(agreed(*halves))
         del halves
         release_memory()
-        outputs = None if coupling is None else output_metric(coupling.float(), int(self.found["rows"]))
+        outputs = None if coupling is None else output_factor(coupling.float(), int(self.found["rows"]))
         self.round(name, weight, inputs, outputs)

@@ -15,7 +15,7 @@ from collections.abc import Collection
 import torch
 from torch import Tensor
 
-from halka.calibration.statistics import Regression
+from halka.calibration.statistics import HessianAccumulator
 from halka.decoders import EMBEDDING, HEAD, Branch, Decoder, Forward, Tape, Weights
 from halka.decoders.memory import release_memory
 from halka.progress import track
@@ -23,8 +23,8 @@ from halka.quantization.decoder.damage import damages, typical_rows
 from halka.quantization.decoder.evidence import Evidence, excess_loudness, find_sinks
 from halka.quantization.decoder.journal import Journal
 from halka.quantization.decoder.stretch import row_factors, sources_of, stretch_readers, stretch_writer
-from halka.solvers.block_sweep import input_metric, output_metric
-from halka.solvers.equalize import group_stretch
+from halka.solvers.block_gptq import input_factor, output_factor
+from halka.solvers.equalize import awq_scales
 
 TABLES = "tables"
 GROUP = 32
@@ -70,7 +70,7 @@ def _record_inputs(forward: Forward, journal: Journal, blocks: int) -> None:
 def _study_head(forward: Forward, streams: Tape, gradients: Tape, seed: int) -> Weights:
     decoder = forward.decoder
     weights, generator = decoder.part("output_norm", decoder.head), torch.Generator().manual_seed(seed)
-    table, inputs = weights[f"{decoder.head}.weight"], Regression()
+    table, inputs = weights[f"{decoder.head}.weight"], HessianAccumulator()
     variances = table.new_zeros(len(table))
     for number, stream in enumerate(streams):
         with torch.enable_grad():
@@ -102,7 +102,7 @@ def _study_tables(decoder: Decoder, journal: Journal) -> Weights:
     for name, hessian in hessians.items():
         if len(hessian) % GROUP:
             continue
-        costs, energy = input_metric(hessian, rows).costs, head["hessian"].diagonal() * (name == decoder.head)
+        costs, energy = input_factor(hessian, rows).costs, head["hessian"].diagonal() * (name == decoder.head)
         findings[f"{name}.hessian"] = hessian
         findings[f"{name}.damages"] = damages(decoder.read(f"{name}.weight"), head["shares"], costs, energy)
     return findings
@@ -112,7 +112,7 @@ class _Outputs:
     """The gradients at a layer's outputs."""
 
     def __init__(self, coupled: bool) -> None:
-        self._coupled = Regression() if coupled else None
+        self._coupled = HessianAccumulator() if coupled else None
         self._squares: Tensor | float = 0.0
         self._sums = torch.zeros(6, dtype=torch.float64)
 
@@ -191,13 +191,13 @@ def _conclude(
             continue
         rows = {name: hessians[name] for name in names}
         for name in set(names) & set(_COUPLED):
-            rows[name] = output_metric(hessians[name], evidence.rows).costs * bool(hessians[name].any())
+            rows[name] = output_factor(hessians[name], evidence.rows).costs * bool(hessians[name].any())
             findings[f"{name}.outputs"] = (hessians[name] / hessians[name].max()).nan_to_num(0).bfloat16()
         costs, energy = {}, {}
         for name in names:
             release_memory()
             hessian = evidence.hessian(float(outputs[name].worth))
-            costs[name], energy[name] = input_metric(hessian, evidence.rows).costs, hessian.diagonal().clone()
+            costs[name], energy[name] = input_factor(hessian, evidence.rows).costs, hessian.diagonal().clone()
             del hessian
         everyone = torch.arange(columns, device=decoder.device)
         shared = sources_of(decoder, branch, columns) if site == branch.writer else everyone
@@ -205,7 +205,7 @@ def _conclude(
             layers = [
                 (typical_rows(weights[f"{n}.weight"], rows[n], _ROWS_FOR_STRETCH), costs[n]) for n in names
             ]
-            stretch = findings[f"{site}.stretch"] = group_stretch(layers, GROUP, shared)
+            stretch = findings[f"{site}.stretch"] = awq_scales(layers, GROUP, shared)
             for each in (*costs.values(), *energy.values()):
                 each /= stretch[shared].square()
             if site == branch.norm:

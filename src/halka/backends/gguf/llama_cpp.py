@@ -1,0 +1,197 @@
+"""`LlamaCpp`: what stock llama.cpp makes of a file, on the CPU."""
+
+import json
+import math
+import re
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import cached_property
+from itertools import islice
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from halka.backends.gguf import divergence
+from halka.backends.gguf.divergence import Comparison
+from halka.backends.gguf.header import Header, read_header
+from halka.backends.gguf.programs import Output, find_folder, run
+from halka.errors import DataError, ExportError
+from halka.progress import track
+from halka.scratch import scratch_folder
+
+Logits = Callable[[Sequence[Tensor], int], Iterable[Tensor]]  # as `Forward.logits`
+
+_ON_CPU = "-dev", "none"
+_KEPT_FREE = 4  # places in the context that llama-completion does not let a prompt have
+
+
+@dataclass
+class Speed:
+    """Tokens a second in each round, and the most memory that llama.cpp held, where the system tells."""
+
+    prompt: list[float] = field(default_factory=list)
+    generation: list[float] = field(default_factory=list)
+    peak_bytes: int | None = None
+
+
+@dataclass(frozen=True)
+class LlamaCpp:
+    folder: Path
+
+    @classmethod
+    def find(cls) -> "LlamaCpp | None":
+        """In the folder that $HALKA_LLAMA_CPP names, or without that variable on the PATH."""
+        folder = find_folder()
+        return None if folder is None else cls(folder)
+
+    @cached_property
+    def version(self) -> str:
+        """The build's number and commit."""
+        output = run(self.folder, "llama-perplexity", "--version")
+        found = re.search(r"^version: (.+)", output.log + output.text, re.MULTILINE)
+        return found[1].strip() if found else "unknown"
+
+    def tokenize(self, file: Path, text: str) -> list[int]:
+        """As a prompt: special tokens are recognized, and BOS comes first if the file asks for that."""
+        with _scratch_file(text) as prompt:
+            output = run(self.folder, "llama-tokenize", "-m", file, "-f", prompt, "--ids", "--no-escape")
+        found = re.search(r"^\[[\d, ]*\]", output.text, re.MULTILINE)
+        if found is None:
+            raise ExportError(f"llama-tokenize gave no tokens: {output.complaint}")
+        return json.loads(found[0])
+
+    def compare(
+        self,
+        file: Path,
+        windows: Sequence[Tensor],
+        reference_logits: Logits | None,
+        threads: int,
+        batch: int = 512,
+    ) -> Comparison:
+        """Score the second half of each window. If the file asks for BOS, that replaces each first token.
+
+        llama.cpp computes `batch` tokens at once. From 32 on, a build with BLAS decodes weights to float.
+        """
+        header = read_header(file)
+        vocabulary, windows = header.vocabulary, prepared(windows, header)
+        length, totals = len(windows[0]), torch.zeros(4, dtype=torch.float64, device="cpu")
+        logits = None if reference_logits is None else iter(reference_logits(windows, length // 2))
+        step = divergence.windows_at_once(length, vocabulary)
+        for start in track(range(0, len(windows), step), "Running the file in llama.cpp"):
+            part = windows[start : start + step]
+            with _scratch_file() as base, torch.no_grad():
+                loss = divergence.write_base(base, part, vocabulary, logits and islice(logits, len(part)))
+                totals += len(part) * totals.new_tensor(
+                    [loss, *self._score(file, base, part, threads, batch)]
+                )
+        means, tokens = totals / len(windows), len(windows) * divergence.scored(length)
+        (reference, perplexity), (kl, top_token) = means[:2].exp().tolist(), means[2:].tolist()
+        if logits is None:
+            return Comparison(tokens, perplexity, None, None, None)
+        # Rounding the reference to 16 bits can leave a divergence just below zero.
+        return Comparison(tokens, perplexity, reference, kl if math.isnan(kl) else max(0.0, kl), top_token)
+
+    def speed(
+        self,
+        files: Sequence[Path],
+        threads: int,
+        prompt_tokens: int = 128,
+        new_tokens: int = 32,
+        rounds: int = 3,
+    ) -> list[Speed]:
+        """The files take turns, so that a change in the machine's load falls on them alike."""
+        speeds = [Speed() for _ in files]
+        contexts = [read_header(file).context for file in files]
+        lengths = "-p", min([prompt_tokens, *contexts]), "-n", min([new_tokens, *contexts])
+        for file, speed in track(list(zip(files, speeds, strict=True)) * rounds, "Timing in llama.cpp"):
+            options = "-t", threads, *_ON_CPU, "-ngl", 0, *lengths, "-r", 1, "-o", "jsonl", "-v"
+            with _plainly_named(file) as path:
+                output = run(self.folder, "llama-bench", "-m", path, *options, threads=threads)
+            rows = [json.loads(line) for line in output.text.splitlines() if line.startswith("{")]
+            if not rows:
+                raise ExportError(f"llama-bench gave no result: {output.complaint}")
+            for row in rows:
+                (speed.generation if row["n_gen"] else speed.prompt).append(row["avg_ts"])
+            speed.peak_bytes = max(speed.peak_bytes or 0, output.peak_bytes or 0) or None
+        return speeds
+
+    def generate(self, file: Path, prompt: str, tokens: int, threads: int) -> str:
+        """The greedy continuation of `prompt`, to which no chat template is applied.
+
+        It ends early at a token that ends the text, and at the end of the model's context.
+        """
+        context, used = read_header(file).context, len(self.tokenize(file, prompt))
+        if not 0 < used <= context - _KEPT_FREE:
+            raise DataError(
+                f"The prompt has {used:,} tokens, and this model takes 1 to {context - _KEPT_FREE:,}."
+            )
+        if tokens < 1:  # llama.cpp would take that for no limit
+            return ""
+        tokens = min(tokens, context - used)
+        options = "-c", used + tokens + _KEPT_FREE, "-n", tokens, "--temp", 0, "--repeat-penalty", 1
+        raw = "-no-cnv", "--no-escape", "--no-display-prompt", "--simple-io"
+        with _scratch_file(prompt) as path:  # -f would drop a final newline
+            output = self._run(
+                "llama-completion", file, threads, "-bf", path, *options, *raw, whole=_has_timings
+            )
+        return output.text.removesuffix("\n\n").removesuffix(" [end of text]\n")
+
+    def _score(
+        self, file: Path, base: Path, windows: list[Tensor], threads: int, batch: int
+    ) -> Iterable[float]:
+        def means(output: Output) -> Iterable[float]:
+            return divergence.read_means(output.text, len(windows)) or ()
+
+        length = len(windows[0])
+        sizes = "-c", length, "-b", length, "-ub", min(batch, length)
+        as_given = "--override-kv", "tokenizer.ggml.add_bos_token=bool:false"
+        against = "--kl-divergence", "--kl-divergence-base", base
+        return means(self._run("llama-perplexity", file, threads, *sizes, *as_given, *against, whole=means))
+
+    def _run(
+        self, name: str, file: Path, threads: int, *options: object, whole: Callable[[Output], object]
+    ) -> Output:
+        machine = "-t", threads, "-tb", threads, *_ON_CPU, "-fit", "off", "--no-warmup", "--offline"
+        arguments = "-m", file, *machine, "--log-colors", "off", *options
+        return run(self.folder, name, *arguments, threads=threads, whole=whole)
+
+
+def _has_timings(output: Output) -> bool:
+    """They are printed after the text."""
+    return "eval time" in output.log
+
+
+def prepared(windows: Sequence[Tensor], header: Header) -> list[Tensor]:
+    """The windows as llama-perplexity runs them."""
+    lengths = sorted({len(window) for window in windows})
+    if len(lengths) != 1 or not divergence.SHORTEST <= lengths[0] <= header.context:
+        raise DataError(
+            f"llama.cpp scores windows of one length, from {divergence.SHORTEST} to {header.context:,} "
+            f"tokens for this model, and these have {lengths or 'none'}."
+        )
+    stacked = torch.stack(list(windows))
+    if stacked.min() < 0 or stacked.max() >= header.vocabulary:
+        raise DataError(f"The text has tokens that are not among the file's {header.vocabulary:,}.")
+    if header.first_token is not None:
+        stacked[:, 0] = header.first_token
+    return list(stacked)
+
+
+@contextmanager
+def _scratch_file(text: str = "") -> Iterator[Path]:
+    with scratch_folder() as scratch:
+        path = scratch / "input"
+        path.write_bytes(text.encode(errors="replace"))
+        yield path
+
+
+@contextmanager
+def _plainly_named(file: Path) -> Iterator[Path]:
+    """llama-bench takes a comma for the start of another file's name."""
+    with scratch_folder() as scratch:
+        link = scratch / "model.gguf"
+        if "," in str(file):
+            link.symlink_to(Path(file).absolute())
+        yield link if link.is_symlink() else file

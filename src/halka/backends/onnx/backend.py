@@ -1,0 +1,135 @@
+"""ONNX Runtime, as the report and the search see it."""
+
+from collections.abc import Callable, Collection
+from functools import cached_property, partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+import onnxruntime
+import torch
+from onnx.external_data_helper import ExternalDataInfo, uses_external_data
+from torch import Tensor, nn
+
+from halka.backends.backend import (
+    Backend,
+    ExportInfo,
+    Extent,
+    InputShapes,
+    LayerRun,
+    Preparation,
+    Runner,
+    Storage,
+)
+from halka.backends.memory import Memory, memory_of
+from halka.backends.onnx.export import export_onnx
+from halka.backends.onnx.file import PAST, OnnxFile
+from halka.backends.onnx.kv_cache import export_generator
+from halka.backends.onnx.profile import profile_layers
+from halka.backends.onnx.timing import timings
+from halka.backends.onnx.usage import ANY_FILE, usage_lines
+from halka.backends.timing import Timings
+from halka.calibration import Batch, Forward
+from halka.layers import BlockStore
+from halka.numerics import Format
+from halka.scratch import scratch_folder
+from halka.spec import get_target
+from halka.spec.target import fits_blocked_kernel, gathers_packed
+
+# Bytes beside the codes: for each output, a scale and a bias; for packed codes, the nodes that unpack them.
+_FOR_AN_OUTPUT = {"linear": 8, "conv": 13, "depthwise": 13, "embedding": 4, "other": 8}
+_FOR_UNPACKING = 1200
+
+
+def export_file(
+    model: nn.Module, path: Path, example: Any, forward: Forward | None = None, cache: bool | None = None
+) -> ExportInfo:
+    """By default, the file has a KV cache if the model's weights are in GGUF's types."""
+    if any(isinstance(module, BlockStore) for module in model.modules()) if cache is None else cache:
+        return export_generator(model, path)
+    return export_onnx(model, path, example, forward)
+
+
+def model_files(path: Path) -> list[Path]:
+    """An ONNX file and the external data files that it names."""
+    graph = onnx.load(path, load_external_data=False).graph
+    names = {ExternalDataInfo(tensor).location for tensor in graph.initializer if uses_external_data(tensor)}
+    return [path, *(path.parent / name for name in sorted(names))]
+
+
+class OnnxRunner(Runner):
+    @cached_property
+    def opened(self) -> OnnxFile:
+        return OnnxFile(self.path, self.threads)
+
+    @property
+    def files(self) -> list[Path]:
+        return model_files(self.path)
+
+    @property
+    def dtypes(self) -> dict[str, torch.dtype]:
+        kinds = {arg.name: arg.type for arg in self.opened.session.get_inputs()}
+        return {name: torch.float32 if "float" in kind else torch.int64 for name, kind in kinds.items()}
+
+    def shapes(self, example: Batch) -> InputShapes:
+        return self.opened.shapes
+
+    def __call__(self, batch: Batch) -> dict[str, Tensor]:
+        return self.opened(batch.tensors)
+
+    def timed(self, batch: Batch) -> Callable[[], object]:
+        return partial(self.opened.session.run, None, self.opened.feed(batch.tensors))
+
+    def timed_step(self, batch: Batch) -> Callable[[], object] | None:
+        if not self.opened.caches:
+            return None
+        session, feed = self.opened.session, self.opened.feed(batch.tensors)
+        _, *present = session.run(None, feed)
+        pasts = [name for name in feed if name.startswith(PAST)]
+        step = {name: feed[name][:, -1:] for name in ("input_ids", "position_ids")}
+        step |= {name: cache[:, :, :-1].copy() for name, cache in zip(pasts, present, strict=True)}
+        return partial(session.run, None, feed | step)
+
+    def memory(self, batch: Batch) -> Memory | None:
+        with scratch_folder() as scratch:
+            arrays = scratch / "feed.npz"
+            np.savez(arrays, *self.opened.feed(batch.tensors).values())
+            return memory_of(Path(__file__).with_name("probe.py"), self.path, arrays, self.threads or 0)
+
+    def profile(self, batch: Batch, layers: Collection[str]) -> dict[str, LayerRun]:
+        return profile_layers(self.path, batch.tensors, self.threads, layers)
+
+    def usage(self, batch: Batch, prepared: Preparation | None, ending: list[str]) -> str:
+        return usage_lines(self.opened, self.path.name, batch, prepared, ending)
+
+
+class OnnxBackend(Backend):
+    target, usage = get_target("onnx"), ANY_FILE
+
+    @property
+    def label(self) -> str:
+        return f"ONNX Runtime {onnxruntime.__version__}"
+
+    @property
+    def versions(self) -> dict[str, str]:
+        return {module.__name__: module.__version__ for module in (onnx, onnxruntime)}
+
+    def export(
+        self, model: nn.Module, path: Path, example: Batch, architecture: nn.Module, extent: Extent
+    ) -> ExportInfo:
+        return export_file(model, path, example)
+
+    def open(self, path: Path, threads: int | None, architecture: nn.Module | None = None) -> OnnxRunner:
+        return OnnxRunner(path, threads)
+
+    def timings(self, machine: str, threads: int) -> Timings:
+        return timings(machine, threads)
+
+    def storage(self, grid: Format, role: str, activations: str | None, columns: int) -> Storage:
+        blocked = activations == "dynamic" and fits_blocked_kernel(grid)
+        packed = blocked or (role == "embedding" and gathers_packed(grid, columns))
+        each = grid.bits / 8 + ((2.5 if packed else 3) / grid.group_size if grid.group_size else 0)
+        # It holds the file's bytes and, unless a kernel reads them packed, the weights widened.
+        widened = 0 if packed or role == "embedding" else 4 if not activations else 2 * (grid.bits < 8)
+        return Storage(each, each + widened, _FOR_AN_OUTPUT[role], _FOR_UNPACKING * (grid.bits < 8))

@@ -1,0 +1,149 @@
+"""Exporting a model: trace, tune, lower, write, and run the file before letting it stand."""
+
+from functools import partial
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+import onnx_ir as ir
+from onnx_ir.passes import common as passes
+from torch import nn
+
+from halka.backends.backend import ExportInfo
+from halka.backends.onnx.file import OnnxFile
+from halka.backends.onnx.lower import lower
+from halka.backends.onnx.naming import name_nodes
+from halka.backends.onnx.opset import downgrade
+from halka.backends.onnx.prepare import exportable_copy
+from halka.backends.onnx.skeleton import Limits, Parts, trace
+from halka.backends.onnx.support import slow_paths
+from halka.backends.onnx.tune import shield_float_layers, tune
+from halka.backends.onnx.verify import RUNTIME, operators_after_optimization
+from halka.backends.tracing import explained, probe_example
+from halka.backends.verify import verify
+from halka.calibration import Forward
+from halka.errors import ExportError
+from halka.files import staged_file
+from halka.graph import (
+    Axis,
+    Shapes,
+    accepts,
+    resize,
+    size_of,
+)
+from halka.graph.guards import LARGEST_TRIED, Guards
+
+INLINE_LIMIT = 2**31 - 2**26  # protobuf holds 2 GiB, and the graph needs some of it
+
+
+def export_onnx(model: nn.Module, path: Path, example: Any, forward: Forward | None = None) -> ExportInfo:
+    model = exportable_copy(model)
+    probed, remarks = probe_example(model, example, forward)
+
+    failures: list[Exception] = []
+    with staged_file(path) as scratch:
+        pending = probed.fallbacks()
+        while True:
+            shapes = pending.pop(0)
+            try:
+                error, free = _attempt(model, shapes, scratch)
+                if error is not None:
+                    break
+                pending.insert(0, shapes.only(free))
+            except OSError:
+                raise
+            except Exception as failure:
+                failures.append(failure)
+                if not pending:
+                    raise explained(failures[0], "ONNX") from failures[0]
+        operators = operators_after_optimization(scratch)
+        files = [path.with_name(file.name) for file in sorted(scratch.parent.iterdir())]
+    notes = []
+    why = (
+        f"with it free, export failed. {explained(failures[0], 'ONNX')}"
+        if failures
+        else "tracing fixed that size."
+    )
+    for axis in (axis for axis in probed.axes if axis not in free):
+        name, dim = axis.members[0]
+        notes.append(
+            f"The file takes only {size_of(shapes.example, axis)} in dimension {dim} of '{name}': {why}"
+        )
+    return ExportInfo(files, error, [*notes, *remarks, *slow_paths(model)], operators)
+
+
+def _attempt(model: nn.Module, shapes: Shapes, path: Path) -> tuple[float | None, list[Axis]]:
+    """Write and verify the file. Returns its error, and the axes that stayed free.
+
+    The error is None if the tracer fixed an axis at a size that was only chosen for tracing.
+    """
+    onnx_model, limits, guards = _build(model, shapes)
+    free = []
+    for axis in shapes.axes:
+        name, dim = axis.members[0]
+        low, high = limits[name][dim]
+        if all(len(set(limits[other][own])) > 1 for other, own in axis.members):
+            free.append(axis)
+            beyond = [size for size in (low - 1, (high or LARGEST_TRIED) + 1) if 0 < size <= LARGEST_TRIED]
+            if any(accepts(model, resize(shapes.example, axis.members, size)) for size in beyond):
+                raise ExportError(
+                    f"The model takes another path when dimension {dim} of '{name}' "
+                    f"is outside {low}..{high or ''}."
+                )
+        elif size_of(shapes.example, axis) != size_of(shapes.given or shapes.example, axis):
+            return None, [each for each in shapes.axes if each is not axis]
+    write(onnx_model, path)
+    del onnx_model
+    held = Shapes(shapes.example, tuple(free), shapes.given)
+    calls = chain(filter(partial(accepts, model), held.trials()), guards.trials(model, held))
+    return verify(RUNTIME, OnnxFile(path, spin=False), model, calls), free
+
+
+def _build(model: nn.Module, shapes: Shapes) -> tuple[ir.Model, Limits, Guards]:
+    onnx_model, limits, guards = trace(model, shapes)
+    tune(onnx_model, Parts(model))
+    passes.TopologicalSortPass()(onnx_model)
+    passes.RemoveUnusedNodesPass()(onnx_model)
+    downgrade(onnx_model)
+    lower(onnx_model, model)
+    shield_float_layers(onnx_model.graph)
+    passes.RemoveUnusedNodesPass()(onnx_model)
+    passes.NameFixPass()(onnx_model)
+    name_nodes(onnx_model.graph, model)
+    passes.ClearMetadataAndDocStringPass()(onnx_model)
+    _name_axes(onnx_model.graph, shapes)
+    onnx_model.producer_name, onnx_model.producer_version = "halka", None
+    return onnx_model, limits, guards
+
+
+def _name_axes(graph: ir.Graph, shapes: Shapes) -> None:
+    """Give the tracer's symbols names that say what they are."""
+    inputs = {value.name: value for value in graph.inputs}
+    names: dict[str | None, str] = {}
+    for number, axis in enumerate(shapes.axes):
+        name, dim = axis.members[0]
+        rank = len(inputs[name].shape or ())
+        label = (
+            "batch"
+            if number == dim == 0
+            else ("height", "width")[dim - 2]
+            if rank == 4 and dim > 1
+            else "sequence"
+        )
+        for name, dim in axis.members:
+            size = inputs[name].shape[dim]  # type: ignore[index]
+            if not isinstance(size, int) and size.value not in names:
+                # Two symbols never get one name: that would promise the runtime that they are equal.
+                names[size.value] = f"{name}_{label}_{dim}" if label in names.values() else label
+    for value in (*graph.inputs, *(value for node in graph.all_nodes() for value in node.outputs)):
+        if value.shape is not None:
+            value.shape = ir.Shape(
+                [size if isinstance(size, int) else names.get(size.value) for size in value.shape]
+            )
+
+
+def write(onnx_model: ir.Model, path: Path) -> None:
+    size = sum(
+        value.const_value.nbytes for value in onnx_model.graph.initializers.values() if value.const_value
+    )
+    ir.save(onnx_model, path, external_data=f"{path.name}.data" if size > INLINE_LIMIT else None)

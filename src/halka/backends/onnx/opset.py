@@ -1,0 +1,57 @@
+"""Opset 23's three new operators, spelled so that ONNX Runtime 1.20 runs them.
+
+Its other changes since opset 21 only add types.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import onnx_ir as ir
+
+from halka.backends.onnx.attention import attention
+from halka.backends.onnx.builder import MICROSOFT, Builder
+from halka.backends.onnx.skeleton import OPSET
+
+
+def downgrade(onnx_model: ir.Model) -> None:
+    b = Builder(onnx_model.graph)
+    for node in list(onnx_model.graph.all_nodes()):
+        node.version = None
+        if not node.domain and node.op_type in _SPELLED:
+            b.before, old = node, node.outputs[0]
+            attributes = {name: each.value for name, each in node.attributes.items()}
+            new = _SPELLED[node.op_type](b, *node.inputs, **attributes)
+            new.type, new.shape = old.type, old.shape
+            if old.is_graph_output():
+                new.name = old.name
+            old.replace_all_uses_with(new, replace_graph_outputs=True)
+            node.graph.remove(node, safe=True)  # type: ignore[union-attr]
+    onnx_model.opset_imports[""] = OPSET
+
+
+def _rms_norm(
+    b: Builder, x: ir.Value, gain: ir.Value, axis: int = -1, epsilon: float = 1e-5, **_: Any
+) -> ir.Value:
+    """The form that the runtime fuses into one kernel."""
+    axes = list(range(axis, 0 if axis < 0 else len(x.shape or ())))
+    mean = b.op("ReduceMean", b.op("Pow", x, 2.0), axes)
+    return b.op("Mul", b.op("Div", x, b.op("Sqrt", b.op("Add", mean, epsilon))), gain)
+
+
+def _rotary(
+    b: Builder, x: ir.Value, cos: ir.Value, sin: ir.Value, positions: ir.Value | None = None, **options: Any
+) -> ir.Value:
+    if positions is None:  # each token has its angles, and the runtime's operator looks them up in a table
+        tokens = b.op("Concat", b.op("Shape", x, end=1), b.op("Shape", cos, start=1, end=2), axis=0)
+        rows = b.op("Shape", cos, end=2)
+        positions = b.op("Reshape", b.op("Range", 0, b.op("ReduceProd", rows, keepdims=0), 1), rows)
+        positions = b.op("Expand", positions, tokens)
+        cos, sin = (b.op("Flatten", table, axis=2) for table in (cos, sin))
+    return b.op("RotaryEmbedding", x, positions, cos, sin, domain=MICROSOFT, **options)
+
+
+_SPELLED: dict[str, Callable[..., ir.Value]] = {
+    "Attention": attention,
+    "RMSNormalization": _rms_norm,
+    "RotaryEmbedding": _rotary,
+}

@@ -1,0 +1,69 @@
+"""The lines of Python that run an ONNX file from its folder, without halka."""
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from halka.backends.backend import OWN_INPUTS, Preparation, script
+from halka.backends.onnx.file import OnnxFile
+from halka.calibration import Batch
+
+ANY_FILE = """import onnxruntime
+
+session = onnxruntime.InferenceSession('model.onnx')
+print([(each.name, each.type, each.shape) for each in session.get_inputs()])
+# outputs = session.run(None, {name: array, ...})
+"""
+_GENERATING = """import numpy as np
+import onnxruntime
+from transformers import AutoTokenizer
+
+session, tokenizer = onnxruntime.InferenceSession({name!r}), AutoTokenizer.from_pretrained('.')
+past = {{x.name: np.zeros((1, x.shape[1], 0, x.shape[3]), np.float32) for x in session.get_inputs()[3:]}}
+tokens, seen = tokenizer('Your text here.')['input_ids'], 0
+for _ in range(32):
+    feed = {{
+        'input_ids': np.array([tokens[seen:]]),
+        'attention_mask': np.ones((1, len(tokens)), np.int64),
+        'position_ids': np.arange(seen, len(tokens))[None],
+    }}
+    logits, *present = session.run(None, feed | past)
+    past, seen = dict(zip(past, present)), len(tokens)
+    tokens.append(int(logits[0, -1].argmax()))
+text = tokenizer.decode(tokens)
+"""
+
+
+def usage_lines(
+    runner: OnnxFile, name: str, batch: Batch, prepared: Preparation | None, ending: list[str]
+) -> str:
+    if runner.caches:
+        return _GENERATING.format(name=name)
+    feed = runner.feed(batch.tensors)
+    imports, lines, inputs, _ = prepared if prepared and _fits(prepared, feed) else _arrays(feed, runner)
+    entries = [f"    {key!r}: {_narrowed(inputs[key], runner, key, x.dtype)}," for key, x in feed.items()]
+    output = runner.session.get_outputs()[0].name
+    last = [f"output = session.run([{output!r}], feed)[0]"]
+    if grid := runner.io_grids.get(output):
+        last.append(f"output = (output.astype(np.float32) - {grid['zero_point']}) * {grid['scale']!r}")
+    body = [f"session = onnxruntime.InferenceSession({name!r})", *lines, "feed = {", *entries, "}", *last]
+    return script(["import onnxruntime", *imports], [*body, *ending])
+
+
+def _fits(prepared: Preparation, feed: Mapping[str, np.ndarray]) -> bool:
+    other_types = prepared.tokens and any(x.dtype != np.int64 for x in feed.values())
+    return feed.keys() <= prepared.inputs.keys() and not other_types
+
+
+def _narrowed(expression: str, runner: OnnxFile, name: str, dtype: np.dtype) -> str:
+    """The expression, on the grid of an 8-bit input."""
+    if not (grid := runner.io_grids.get(name)):
+        return expression
+    codes, limits = f"np.round({expression} / {grid['scale']!r}) + {grid['zero_point']}", np.iinfo(dtype)
+    return f"np.clip({codes}, {limits.min}, {limits.max}).astype(np.{dtype})"
+
+
+def _arrays(feed: Mapping[str, np.ndarray], runner: OnnxFile) -> Preparation:
+    dtypes = {name: "float32" if name in runner.io_grids else x.dtype for name, x in feed.items()}
+    inputs = {name: f"np.ones({x.shape}, '{dtypes[name]}')" for name, x in feed.items()}
+    return Preparation([], [OWN_INPUTS], inputs)

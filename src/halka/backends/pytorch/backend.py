@@ -1,0 +1,120 @@
+"""PyTorch with halka's kernels, as the report and the search see it. The file is the checkpoint."""
+
+import sys
+from collections.abc import Callable, Collection
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cached_property
+from importlib.metadata import PackageNotFoundError, version
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+
+from halka.backends.backend import (
+    Backend,
+    ExportInfo,
+    Extent,
+    InputShapes,
+    LayerRun,
+    Preparation,
+    Runner,
+    Storage,
+)
+from halka.backends.memory import Memory, memory_of
+from halka.backends.pytorch.eager import inputs_on_cpu, run_module, timed_call, torch_threads
+from halka.backends.pytorch.export import export_checkpoint
+from halka.backends.pytorch.profile import profile_layers
+from halka.backends.pytorch.timing import timings
+from halka.backends.pytorch.usage import ANY_FILE, usage_lines
+from halka.backends.timing import Timings
+from halka.calibration import Batch
+from halka.checkpoint import load_checkpoint, read_plan
+from halka.graph import named_outputs, probe_shapes
+from halka.kernels import chosen
+from halka.numerics import Format
+from halka.scratch import scratch_folder
+from halka.spec import get_target
+
+
+@dataclass(eq=False)
+class TorchRunner(Runner):
+    architecture: nn.Module
+
+    @cached_property
+    def model(self) -> nn.Module:
+        return load_checkpoint(self.path, self.architecture)
+
+    def shapes(self, example: Batch) -> InputShapes:
+        shapes: InputShapes = {name: list(x.shape) for name, x in example.tensors.items()}
+        for number, axis in enumerate(probe_shapes(self.model, inputs_on_cpu(self.model, example)).axes):
+            for name, dim in axis.members:
+                shapes[name][dim] = "batch" if number == axis.members[0][1] == 0 else f"axis_{number}"
+        return shapes
+
+    def __call__(self, batch: Batch) -> dict[str, Tensor]:
+        with torch_threads(self.threads):
+            return named_outputs(run_module(self.model, batch))
+
+    def timed(self, batch: Batch) -> Callable[[], object]:
+        return timed_call(self.model, batch)
+
+    def memory(self, batch: Batch) -> Memory | None:
+        with scratch_folder() as scratch:
+            given = scratch / "given.pt"
+            try:
+                torch.save((self.architecture, inputs_on_cpu(self.architecture, batch)), given)
+            except Exception:  # a class or a hook that only this process has
+                return None
+            probe, threads = Path(__file__).with_name("probe.py"), self.threads or torch.get_num_threads()
+            return memory_of(probe, self.path, given, threads, *sys.path)
+
+    def profile(self, batch: Batch, layers: Collection[str]) -> dict[str, LayerRun]:
+        with torch_threads(self.threads):
+            return profile_layers(self.model, batch, layers)
+
+    def usage(self, batch: Batch, prepared: Preparation | None, ending: list[str]) -> str:
+        rebuilds = read_plan(self.path)["ledger"]["origin"] is not None
+        return usage_lines(self.model, rebuilds, batch, prepared, ending)
+
+
+class TorchBackend(Backend):
+    target, usage, eager, process_seconds = get_target("torch"), ANY_FILE, True, 10.0
+
+    @property
+    def label(self) -> str:
+        found = chosen()
+        return f"PyTorch {torch.__version__} ({'no' if isinstance(found, str) else found.name} kernels)"
+
+    @property
+    def versions(self) -> dict[str, str]:
+        found = {"torch": str(torch.__version__)}
+        with suppress(PackageNotFoundError):
+            found["numba"] = version("numba")
+        return found
+
+    @property
+    def handicap(self) -> str | None:
+        found = chosen()
+        slow = "Compressed layers run on the reference path here, which is slower than float"
+        return f"{slow}: {found}." if isinstance(found, str) else None
+
+    def export(
+        self, model: nn.Module, path: Path, example: Batch, architecture: nn.Module, extent: Extent
+    ) -> ExportInfo:
+        return export_checkpoint(model, path, example, architecture)
+
+    def open(self, path: Path, threads: int | None, architecture: nn.Module | None = None) -> TorchRunner:
+        assert architecture is not None
+        return TorchRunner(path, threads, architecture)
+
+    def timings(self, machine: str, threads: int) -> Timings:
+        return timings((machine, self.label, self.versions, version("halka")), threads)
+
+    def storage(self, grid: Format, role: str, activations: str | None, columns: int) -> Storage:
+        # A group has a scale of 2 bytes and a zero point of 1; otherwise each output has a scale of 4.
+        for_a_group = 3 / grid.group_size if grid.group_size else 0
+        scale = (4 + (not grid.symmetric)) * (grid.scaled and not grid.group_size)
+        each = grid.bits / 8 + for_a_group
+        packed = 0 if role == "embedding" else 1 if activations else each
+        return Storage(each, each + packed, scale + 4 * (role != "embedding"))

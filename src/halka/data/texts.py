@@ -1,0 +1,131 @@
+"""Texts, pairs of texts, and running text for language models."""
+
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+from halka.data.cells import checked, number, text
+from halka.data.columns import find_column, label_column, text_columns
+from halka.data.folders import list_files, sample_folder
+from halka.data.labels import Classes
+from halka.data.options import ReadOptions
+from halka.data.samples import Samples, sample
+from halka.data.splits import check_loose_texts, tables_in
+from halka.data.tables import READERS, Table, read_table
+from halka.data.textfile import open_text, suffix
+from halka.errors import DataError
+
+_BLOCK = 16_384  # characters of running text that are sampled as one
+_DOCUMENT = 200_000  # characters of a file that are kept: more than an encoder takes
+_TEXT_SUFFIXES = {".txt", ".text", ".md", ".rst", ".raw", ".tokens"}
+
+
+def read_texts(path: Path, options: ReadOptions, classes: Classes | None, scored: bool = False) -> Samples:
+    """Each input is a tuple of one text or two. With `scored`, the labels are the scores of pairs."""
+    if path.is_dir() and not _has_tables(path, options):
+        return _documents(path, options, classes is not None and options.wants_labels)
+    table = read_table(path, options)
+    columns = text_columns(table, options, pairs=True)
+    label, limit = None, options.limit
+    if scored and len(columns) == 2:
+        limit = max(1, limit // 2)  # an embedding model takes each sentence of a pair as one sample
+        if options.wants_labels:
+            label = find_column(table, "score", options.label_column, _are_numbers, columns)
+    elif classes is not None:
+        label = label_column(table, options, columns, classes.knows)
+
+    def rows() -> Iterator[tuple[int, tuple[str, ...], str]]:
+        for line, cells in table.rows():
+            texts = tuple(_text(table, line, cells[column]) for column in columns)
+            if all(texts):
+                yield line, texts, "" if label is None else text(cells[label])
+            else:
+                skipped[0] += 1
+
+    skipped = [0]
+    stream, total = sample(rows, limit, options.seed)
+    notes = table.notes + ([f"Skipped {skipped[0]:,} rows without text."] if skipped[0] else [])
+    chosen = list(stream)
+    labels = None if label is None else [(value, table.place(line)) for line, _, value in chosen]
+    places = [table.position(line) for line, _, _ in chosen]
+    return Samples(
+        [texts for _, texts, _ in chosen],
+        total,
+        notes,
+        labels,
+        class_names=table.names_in(label),
+        places=places,
+    )
+
+
+def read_corpus(path: Path, options: ReadOptions, characters: int) -> Samples:
+    """Blocks of running text, about `characters` in all. A table's texts are joined by blank lines."""
+    notes: list[str] = []
+    pieces: Callable[[], Iterator[str]]
+    if _has_tables(path, options) if path.is_dir() else suffix(path) in READERS:
+        table = read_table(path, options)
+        [column] = text_columns(table, options, pairs=False)
+        notes = table.notes
+
+        def pieces() -> Iterator[str]:
+            for line, cells in table.rows():
+                if document := _text(table, line, cells[column]):
+                    yield from (document[at : at + _BLOCK] for at in range(0, len(document), _BLOCK))
+                    yield "\n\n"
+
+    else:
+        paths, notes = (
+            list_files(path, _TEXT_SUFFIXES, "text files", options) if path.is_dir() else ([path], [])
+        )
+        files = [open_text(each, options.encoding) for each in paths]
+
+        def pieces() -> Iterator[str]:
+            for index, file in enumerate(files):
+                yield "\n\n" if index else ""
+                yield from file.pieces(_BLOCK)
+
+    stream, total = sample(lambda: _blocks(pieces()), max(1, characters // _BLOCK), options.seed)
+    return Samples(list(stream), total, notes)
+
+
+def _documents(folder: Path, options: ReadOptions, labelled: bool) -> Samples:
+    """One text a file, in a folder for each class or not."""
+    samples = sample_folder(folder, _TEXT_SUFFIXES, "text files", options, labelled)
+    for index, path in enumerate(samples.inputs):
+        document = next(_blocks(open_text(path, options.encoding).pieces(_BLOCK), _DOCUMENT), "").strip()
+        if not document:
+            raise DataError(f"{path} is empty. Remove it.")
+        samples.inputs[index] = (document,)
+    samples.notes.append("Each file is one text.")
+    return samples
+
+
+def _has_tables(folder: Path, options: ReadOptions) -> bool:
+    if tables_in(folder, _TEXT_SUFFIXES, options):
+        return True
+    check_loose_texts(folder, _TEXT_SUFFIXES)
+    return False
+
+
+def _blocks(pieces: Iterator[str], size: int = _BLOCK) -> Iterator[str]:
+    block = ""
+    for piece in pieces:
+        block += piece
+        if len(block) >= size:
+            yield block
+            block = ""
+    if block:
+        yield block
+
+
+def _text(table: Table, line: int, cell: Any) -> str:
+    value = text(cell)
+    if isinstance(cell, dict | list | bytes) and value == str(cell):
+        raise DataError(
+            f"{table.place(line)}: expected text, not {value[:60]}. Choose the column with --text-column."
+        )
+    return value if value.isascii() else checked(value, table.place(line))
+
+
+def _are_numbers(cells: list[Any]) -> bool:
+    return all(number(cell) is not None for cell in cells)

@@ -1,0 +1,1 @@
+"""The quality, latency, memory and size of an exported file."""

@@ -1,0 +1,195 @@
+"""Refitting a pruned model to the original, layer after layer, so that later layers absorb earlier error."""
+
+import math
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, field
+from operator import attrgetter
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.fx import Node
+
+from halka.calibration import HessianAccumulator, Replay, own_numbers, sample_rows, sum_up, without_padding
+from halka.graph import StaticModel, is_residual_add
+from halka.graph.lift import batch_norm_after
+from halka.graph.rules import arguments, operands
+from halka.layers import weight_matrix
+from halka.progress import track
+from halka.pruning.statistics import REFIT_DAMPING, LayerStatistics
+from halka.solvers import damped, refit_masked, regress, ridge
+
+# (layer's name, its weight now, the weight that would be best, Hessian, statistics) -> its new weight
+Constraint = Callable[[str, Tensor, Tensor, Tensor, HessianAccumulator], Tensor]
+_ONE_IN = 4  # of the batches, to test a refit on
+_RIDGE_STRENGTHS = (1, 5, 25, 125, 625)
+_MASSIVE = 2  # times the median norm
+
+
+@dataclass
+class Reconstruction:
+    """`stats` is of the original."""
+
+    stats: LayerStatistics
+    layers: Collection[str]  # of the pruned model: those that may change
+    constrained: Collection[str] = ()
+    constrain: Constraint | None = None
+    old_names: Mapping[str, str] = field(default_factory=dict)  # where a layer's path has changed
+    kept_outputs: Mapping[str, Tensor] = field(default_factory=dict)
+
+    def run(self, student: nn.Module, changed: Collection[str]) -> None:
+        """Write to the student's tensors. Layers that come before all of `changed` are left alone."""
+        teacher = self.stats.model
+        if not (isinstance(student, StaticModel) and isinstance(teacher, StaticModel)):
+            self._each_alone(student)
+            return
+        theirs = {node.target: node for node in teacher.captured_graph.find_nodes(op="call_module")}
+        reached: set[Node] = set()
+        for node in student.captured_graph.nodes:
+            if (node.op == "call_module" and node.target in changed) or not reached.isdisjoint(
+                node.all_input_nodes
+            ):
+                reached.add(node)
+        nodes = [
+            node
+            for node in student.captured_graph.find_nodes(op="call_module")
+            if node in reached and node.target in self.layers and self._old(node.target) in self.stats.layers
+        ]
+        norms = student.norms_after_layers()
+        batches = self.stats.batches
+        numbers = own_numbers(range(len(batches)))
+        with Replay(teacher, batches, numbers) as original, Replay(student, batches, numbers) as pruned:
+            for node in track(nodes, "Refitting layers"):
+                name = str(node.target)
+                seen, held = self._gather(student, node, theirs[self._old(name)], pruned, original)
+                strength = _ridge_strength(student.get_submodule(name), seen, held, name in norms)
+                seen.merge(held)
+                self._solve(student, name, seen, norms.get(name), strength)
+
+    def _old(self, name: Any) -> str:
+        return self.old_names.get(name, name)
+
+    def _each_alone(self, student: nn.Module) -> None:
+        """Without a graph, each layer sees the original's inputs, and makes up for its own error only."""
+        names = [name for name in self.constrained if name in self.stats.layers]
+        for name, seen in track(self.stats.each(names, hold_out=False), "Refitting layers", len(names)):
+            self._solve(student, name, seen, None, None)
+
+    def _gather(
+        self, student: StaticModel, node: Node, twin: Node, pruned: Replay, original: Replay
+    ) -> tuple[HessianAccumulator, HessianAccumulator]:
+        """The statistics of most batches, and of the rest."""
+        stats, name, old = self.stats, str(node.target), str(twin.target)
+        layer, seen, held = student.get_submodule(name), HessianAccumulator(), HessianAccumulator()
+        (ours, gain), (theirs, _) = _residual(node, student), _residual(twin, stats.model)
+        extra = ([ours], [theirs]) if ours is not None and theirs is not None else ([], [])
+        linear, kept = isinstance(layer, nn.Linear), self.kept_outputs.get(name, slice(None))
+        streams = (
+            pruned.advance(node, [operands(node)[0], *extra[0]]),
+            original.advance(twin.next, [twin, *extra[1]]),
+        )
+        numbers = own_numbers(range(len(stats.batches)), stats.generator)
+        for number, (x, *residual), (y, *exact) in zip(numbers, *streams, strict=True):
+            mask = stats.batches.mask(number) if linear else None
+
+            def as_rows(tensor: Tensor, mask: Tensor | None = mask) -> Tensor:
+                tensor = without_padding(tensor, mask) if linear else tensor.movedim(1, -1)
+                return tensor.reshape(-1, tensor.shape[-1])
+
+            weights = stats.token_weights(old, number)
+            share = stats.share(old) if weights is None else 1  # a sample would miss the few that matter
+            rows, chosen = sample_rows(layer, without_padding(x, mask), share, stats.generator)
+            wanted = as_rows(y)[chosen][:, kept].float()
+            if residual:  # what the bypass has lost so far, the branch can put back
+                bypass = as_rows(exact[0])[chosen][:, kept]
+                if linear:
+                    weights = _without_massive_activations(bypass + wanted) * (
+                        1 if weights is None else weights
+                    )
+                wanted = wanted + (bypass - as_rows(residual[0])[chosen]) * gain
+            wanted = wanted.view(len(wanted), len(rows), -1).transpose(0, 1)
+            (held if number % _ONE_IN == 1 else seen).update(rows, wanted, weights)
+        sum_up([seen, held], next(layer.parameters()).device)
+        return seen, held
+
+    def _solve(
+        self,
+        student: nn.Module,
+        name: str,
+        seen: HessianAccumulator,
+        norm: str | None,
+        strength: float | None,
+    ) -> None:
+        """`strength` multiplies the refit's pull toward the weights as they are. None means no refit."""
+        refit = strength is not None
+        layer: Any = student.get_submodule(name)
+        centred = layer.bias is not None or norm is not None
+        before, hessian = weight_matrix(layer).clone(), seen.hessian(centred)
+        damping = ridge(hessian, seen.rows, REFIT_DAMPING)
+        weight = regress(before, hessian, seen.cross(centred), strength * damping) if strength else before
+        if self.constrain is not None and name in self.constrained:
+            weight = self.constrain(name, before, weight, hessian, seen)
+        elif not before.all():  # it was pruned earlier
+            weight = refit_masked(weight, damped(hessian, damping), before != 0, before)
+        if not weight.to(layer.weight.dtype).isfinite().all():
+            weight = before * (weight != 0)
+
+        def mean_output(matrix: Tensor) -> Tensor:
+            return (matrix.view(len(hessian), -1, matrix.shape[1]) @ seen.mean_x).flatten()
+
+        layer.weight.copy_(weight.view(layer.weight.shape))
+        if centred:
+            mean = seen.mean_y.flatten() if refit else mean_output(before) + layer.bias
+            if layer.bias is not None:
+                layer.bias.copy_(mean - mean_output(weight))
+            else:
+                student.get_buffer(f"{norm}.running_mean").sub_(mean - mean_output(weight))
+
+
+def _ridge_strength(
+    layer: nn.Module, seen: HessianAccumulator, held: HessianAccumulator, normed: bool
+) -> float:
+    """The multiple of the usual damping with which a refit on `seen` does best on `held`.
+
+    The tokens or patches of one sample are alike, so few of a deep layer's rows are independent.
+    """
+    if not held.rows:
+        return 1
+    centred, before = layer.bias is not None or normed, weight_matrix(layer)
+    hessian, cross, test = seen.hessian(centred), seen.cross(centred), held.hessian(centred)
+    damping, least, best = ridge(hessian, seen.rows, REFIT_DAMPING), math.inf, 1
+    for strength in _RIDGE_STRENGTHS:
+        weight = regress(before, hessian, cross, strength * damping).view(cross.shape)
+        error = float(((weight @ test - 2 * held.cross(centred)) * weight).sum(dtype=torch.float64))
+        if centred:
+            error += float((held.mean_y - seen.mean_y - weight @ (held.mean_x - seen.mean_x)).square().sum())
+        if not error < least:
+            break
+        least, best = error, strength
+    return best
+
+
+def _without_massive_activations(stream: Tensor) -> Tensor:
+    """[tokens, width] -> a weight for each token, such that a few huge ones do not decide the fit.
+
+    Transformers keep some tokens at many times the usual norm, and the next layer normalizes them.
+    """
+    squares = stream.float().square().sum(1)
+    return (_MASSIVE**2 * squares.median() / squares).nan_to_num(1).clamp(1e-6, 1)
+
+
+def _residual(node: Node, model: nn.Module) -> tuple[Node | None, Tensor | float]:
+    """What is added to the layer's output, if that is known by then; and the layer's units for one of its."""
+    end = node
+    gain: Tensor | float = 1.0
+    if (norm := batch_norm_after(node, model.get_submodule(str(node.target)))) is not None:
+        end, given = norm, arguments(norm)
+        scale = (attrgetter(given["running_var"].target)(model).float() + given["eps"]).rsqrt()
+        scale = scale if given["weight"] is None else scale * attrgetter(given["weight"].target)(model)
+        # A channel that the norm all but switches off cannot carry a correction.
+        gain = scale / (scale.square() + (0.1 * scale.abs().median()) ** 2 + 1e-30)
+    users = list(end.users)
+    if len(users) != 1 or not is_residual_add(users[0]) or users[0].kwargs.get("alpha", 1) != 1:
+        return None, gain
+    other = next(source for source in operands(users[0]) if source is not end)
+    return other if other < node else None, gain

@@ -1,0 +1,118 @@
+"""Measuring what each layer's quantization does to the output, and backing off where it is too much."""
+
+from collections.abc import Iterable
+
+from torch import nn
+
+from halka.calibration import Batch, Probe
+from halka.layers import ActivationQuantizer, Manifest, compress_layer, replace_modules
+from halka.progress import stage
+from halka.quantization.activations import Edges
+from halka.quantization.jobs import Job, float_compute
+from halka.spec import Target
+
+AUTOMATIC_LIMIT = 0.05
+_PROBE_SAMPLES = 24
+
+
+def compressed_layer(job: Job) -> nn.Module:
+    return compress_layer(
+        job.layer,
+        job.stores,
+        bias=job.bias,
+        gain=job.gain,
+        input_quantizer=job.input_quantizer,
+        output_quantizer=job.output_quantizer,
+    )
+
+
+def assemble(model: nn.Module, jobs: list[Job], edges: Edges) -> tuple[nn.Module, dict[nn.Module, nn.Module]]:
+    """Put these jobs' compressed layers into the model. Returns its root, and the way back."""
+    built = {job.layer: compressed_layer(job) for job in jobs}
+    edges.install(model, jobs)
+    return replace_modules(model, built), {new: old for old, new in built.items()}
+
+
+def limit_of(job: Job) -> float | None:
+    """Whoever asks for fewer than 8 bits, or fixes the range, has accepted the error."""
+    given = job.settings.max_error
+    if given != "auto":
+        return given  # type: ignore[return-value]
+    grids = [job.weights, job.activation_format or job.weights]
+    is_int8 = all(grid.kind == "int" and grid.bits == 8 and grid.rounding == "nearest" for grid in grids)
+    return AUTOMATIC_LIMIT if is_int8 and isinstance(job.settings.calibration, str) else None
+
+
+class _Probe:
+    def __init__(self, model: nn.Module, edges: Edges, batches: Iterable[Batch]) -> None:
+        edges.install(model, [])
+        self.model, self.edges, self.probe = model, edges, Probe(model, batches, _PROBE_SAMPLES)
+
+    def error(self, jobs: list[Job]) -> float:
+        """How far the output moves when these jobs alone are compressed."""
+        root, back = assemble(self.model, jobs, self.edges)
+        try:
+            return self.probe.error(root)
+        finally:
+            replace_modules(root, back)
+
+
+def fall_back(
+    model: nn.Module,
+    batches: Iterable[Batch],
+    jobs: list[Job],
+    edges: Edges,
+    target: Target,
+    manifest: Manifest,
+) -> list[Job]:
+    """Back off each layer that alone moves the output by more than its limit. Returns the jobs left."""
+    limits = {job: limit for job in jobs if (limit := limit_of(job)) is not None}
+    if not limits:
+        return jobs
+    dropped = set()
+    with stage("Measuring each layer's error", len(limits)) as advance:
+        probe = _Probe(model, edges, batches)
+        # Errors add up, so a set of layers within the limit clears all its members.
+        pending = [list(limits)]
+        while pending:
+            suspects = pending.pop()
+            error = probe.error(suspects)
+            if error > min(limits[job] for job in suspects):
+                if len(suspects) > 1:
+                    half = len(suspects) // 2
+                    pending += [suspects[half:], suspects[:half]]
+                    continue
+                if not _back_off(suspects[0], error, limits[suspects[0]], probe, target, manifest):
+                    dropped.add(suspects[0])
+            for _ in suspects:
+                advance()
+    return [job for job in jobs if job not in dropped]
+
+
+def _back_off(
+    job: Job, error: float, limit: float, probe: _Probe, target: Target, manifest: Manifest
+) -> bool:
+    """Give up as little as will do: static ranges, then integer arithmetic, then (False) everything."""
+
+    def why(what: str) -> str:
+        return f"{what} moved the model's output by {error:.1%} (max_error is {limit:.1%})"
+
+    if job.activations == "static" and job.role == "linear":
+        reason = why("a static range")
+        job.set_activations("dynamic", target)
+        assert job.activation_format is not None
+        job.input_quantizer = ActivationQuantizer(job.activation_format)
+        if (error := probe.error([job])) <= limit:
+            manifest.note(f"has dynamic activations: {reason}.", [job.name])
+            return True
+    if job.activations:
+        manifest.left_in_float[job.name] = float_compute(why("integer activations"))
+        job.set_activations(None, target)
+        job.input_quantizer = job.output_quantizer = None
+        if (error := probe.error([job])) <= limit:
+            return True
+    if job.tied:
+        manifest.note(f"{why('its weight')}, but it is tied to {job.tied[0].name} and stays.", [job.name])
+        return True
+    manifest.left_in_float[job.name] = why(f"{job.weights.name} weights")
+    return False

@@ -1,0 +1,169 @@
+"""A report's files as points of quality against latency and size, ready to draw."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Literal
+
+from halka.measure.results import Estimate, Results
+from halka.report.terminal import AGREEMENTS, SCORES
+
+Kind = Literal["original", "within", "outside"]
+# The first that a report has is drawn. Each with its value for the original.
+_AGREEMENTS = {"top1": 100, "top_token": 100, "neighbours": 100, "match": 100, "cosine": 1}
+
+
+@dataclass(frozen=True)
+class Point:
+    label: str
+    kind: Kind
+    x: float
+    y: float | None  # None if it was not evaluated
+    interval: tuple[float, float] | None = None
+    chosen: bool = False
+
+
+@dataclass(frozen=True)
+class Axis:
+    label: str
+    limit: float | None = None  # the budget's
+    less_is_better: bool = True
+
+
+@dataclass(frozen=True)
+class Plot:
+    title: str
+    x: Axis
+    y: Axis
+    points: list[Point]
+
+
+@dataclass(frozen=True)
+class _File:
+    label: str
+    kind: Kind
+    ms: float
+    bytes: int
+    drop: Estimate | None = None
+    agreement: Estimate | None = None
+    chosen: bool = False
+
+
+_Values = list[tuple[float | None, tuple[float, float] | None]]  # for each file: a value, and its interval
+
+
+def pareto_plots(report: Results) -> list[Plot]:
+    """Each measure of quality against latency and against size; with none, size against latency."""
+    files, budget = _files(report), report.search and report.search.budget
+    unit, factor = ("MB", 1e6) if report.original.bytes >= 1e6 else ("kB", 1e3)
+    slowest = report.original.ms / budget.speedup if budget and budget.speedup else None
+    largest = budget.max_size / factor if budget and budget.max_size else None
+    latency = "Predicted latency" if report.timing.predicted_for else "Latency"
+    costs = {
+        "latency": (Axis(f"{latency} (ms)", slowest), [file.ms for file in files]),
+        "size": (Axis(f"Size ({unit})", largest), [file.bytes / factor for file in files]),
+    }
+    measures = _score(report, files)
+    if not measures or (budget and budget.min_agreement):
+        measures |= _agreement(files, budget.min_agreement if budget else None)
+    if not measures:
+        axis, sizes = costs.pop("size")
+        measures = {"Size": (axis, [(size, None) for size in sizes])}
+    return [
+        Plot(f"{measure} against {cost}", x, y, list(map(_point, files, xs, ys)))
+        for measure, (y, ys) in measures.items()
+        for cost, (x, xs) in costs.items()
+    ]
+
+
+def _point(file: _File, x: float, measured: tuple[float | None, tuple[float, float] | None]) -> Point:
+    y, interval = measured
+    y = y if y is not None and math.isfinite(y) else None
+    drawn = y is not None and interval is not None and all(map(math.isfinite, interval))
+    return Point(file.label, file.kind, x, y, interval if drawn else None, file.chosen)
+
+
+def _files(report: Results) -> list[_File]:
+    original = _File("original", "original", report.original.ms, report.original.bytes)
+    if report.search is None:
+        file = _File("compressed", "within", report.compressed.ms, report.compressed.bytes)
+        return [original, replace(file, drop=_drop_of(report), agreement=_agreement_of(report), chosen=True)]
+    return [original] + [
+        _File(
+            str(index + 1),
+            "outside" if candidate.misses else "within",
+            original.ms / candidate.speedup,
+            candidate.bytes,
+            candidate.drop,
+            candidate.agreement,
+            index == report.search.chosen,
+        )
+        for index, candidate in enumerate(report.search.rungs)
+    ]
+
+
+def _drop_of(report: Results) -> Estimate | None:
+    quality = report.quality
+    if quality is None or not (
+        names := [name for name in quality.scores if name in quality.reference_scores]
+    ):
+        return None
+    name = "metric" if "metric" in names else names[0]
+    old, new = quality.reference_scores[name], quality.scores[name]
+    return Estimate(
+        name=name,
+        value=100 * (new / old - 1) if name == "perplexity" else old - new,
+        interval=quality.accuracy_drop_interval if name == "accuracy" else None,
+    )
+
+
+def _agreement_of(report: Results) -> Estimate | None:
+    found = dict(report.quality.agreement) if report.quality else {}
+    if "relative_error" in found:
+        found.setdefault("match", 100 * (1 - found["relative_error"]))
+    return next((Estimate(name=name, value=found[name]) for name in _AGREEMENTS if name in found), None)
+
+
+def _score(report: Results, files: list[_File]) -> dict[str, tuple[Axis, _Values]]:
+    name = next((file.drop.name for file in files if file.drop), "")
+    qualities = [
+        report.quality,
+        *(candidate.quality for candidate in (report.search.rungs if report.search else ())),
+    ]
+    old = next(
+        (each.reference_scores[name] for each in qualities if each and name in each.reference_scores), None
+    )
+    if old is None:
+        return {}
+
+    def score(drop: float) -> float:
+        return old * (1 + drop / 100) if name == "perplexity" else old - drop
+
+    label, form, _ = SCORES[name]
+    most = report.search.budget.max_drop if report.search else None
+    axis = Axis(_with_unit(label, form), None if most is None else score(most), name == "perplexity")
+    return {label: (axis, [(old, None), *(_scaled(file.drop, score) for file in files[1:])])}
+
+
+def _agreement(files: list[_File], least: float | None) -> dict[str, tuple[Axis, _Values]]:
+    if (name := next((file.agreement.name for file in files if file.agreement), None)) is None:
+        return {}
+    label, form = AGREEMENTS[name]
+    values: _Values = [
+        (_AGREEMENTS.get(name, 100), None),
+        *(_scaled(file.agreement, float) for file in files[1:]),
+    ]
+    return {"Agreement": (Axis(_with_unit(label, form), least, less_is_better=False), values)}
+
+
+def _with_unit(label: str, form: str) -> str:
+    return f"{label} (%)" if form.endswith("%") and "%" not in label else label
+
+
+def _scaled(
+    estimate: Estimate | None, scale: Callable[[float], float]
+) -> tuple[float | None, tuple[float, float] | None]:
+    if estimate is None:
+        return None, None
+    ends = estimate.interval and sorted(map(scale, estimate.interval))
+    return scale(estimate.value), (ends[0], ends[1]) if ends else None

@@ -1,0 +1,31 @@
+"""`Report`: a run's results as text, and as report.json."""
+
+import os
+from pathlib import Path
+
+from halka.files import staged_file
+from halka.measure.results import FORMAT, VERSION, Results
+from halka.report.terminal import plain_text, render_report
+from halka.stored import read_stored
+
+REPORT = "report.json"
+
+
+class Report(Results):
+    """The original beside the compressed model, both as files in the target runtime."""
+
+    def to_json(self) -> str:
+        return self.model_dump_json(indent=2) + "\n"
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        with staged_file(path) as scratch:
+            scratch.write_text(self.to_json(), encoding="utf-8")
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> "Report":
+        """Reopen a report.json, or the one in an output folder."""
+        path = Path(path, REPORT) if Path(path).is_dir() else Path(path)
+        return read_stored(cls, path, FORMAT, VERSION)
+
+    def __str__(self) -> str:
+        return plain_text(render_report(self))

@@ -1,0 +1,56 @@
+"""Fixed-sequence testing: the order of candidates that keeps a confidence bound honest.
+
+Candidates are tested from the mildest up, and the search stops at the first failure. One beyond the budget
+can then only be taken if the first such one passes, so the sequence errs no more often than one test does.
+That test uses one end of a two-sided interval, and so half of the allowed risk. The other half is shared out
+among all the second chances that could follow a failure: a milder candidate, or a distilled one, which is
+either the failed candidate or one half-way back.
+"""
+
+from typing import Protocol, TypeVar
+
+MOST_CANDIDATES, MOST_FALLBACKS = 12, 3
+
+
+class Tested(Protocol):
+    @property
+    def passed(self) -> bool: ...
+
+
+T = TypeVar("T", bound=Tested)
+
+
+class Trials(Protocol[T]):
+    """Each builds a candidate and tests it at that confidence. None if there is none, or no time for one."""
+
+    def first(self, confidence: float) -> T | None: ...
+    def above(self, candidate: T, confidence: float, distill: bool) -> T | None: ...
+    def below(self, candidate: T, confidence: float) -> T | None: ...
+    def distilled(self, candidate: T, confidence: float) -> T | None: ...
+
+
+def fixed_sequence(trials: Trials[T], confidence: float | None) -> None:
+    """With no `confidence`, figures alone decide, and the intervals are for the reader."""
+    level = confidence or 0.95
+    strict = 1 - (1 - level) / (2 * MOST_CANDIDATES + MOST_FALLBACKS) if confidence else level
+    if (first := trials.first(level)) is None:
+        return
+    candidate = first
+    for _ in range(MOST_FALLBACKS):
+        if candidate.passed or (lower := trials.below(candidate, strict)) is None:
+            break
+        candidate = lower
+    if candidate is not first and candidate.passed and confidence:
+        return
+    candidate, height = _climb(
+        trials, candidate if candidate.passed else first, level, False, MOST_CANDIDATES - 1
+    )
+    if (trained := trials.distilled(candidate, strict)) is not None:
+        _climb(trials, trained, strict, True, height)
+
+
+def _climb(trials: Trials[T], candidate: T, confidence: float, distill: bool, most: int) -> tuple[T, int]:
+    """The candidate that failed or was the last, and how many more there could have been."""
+    while most and candidate.passed and (higher := trials.above(candidate, confidence, distill)) is not None:
+        candidate, most = higher, most - 1
+    return candidate, most

@@ -1,0 +1,239 @@
+"""From what a user passes as data to batches for calibration and, apart from them, for evaluation."""
+
+import copy
+import math
+import os
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, field, replace
+from itertools import compress, islice
+from typing import Any, NamedTuple
+
+import numpy as np
+from torch import Tensor, nn
+
+from halka.calibration import Batch, CalibrationData, Forward, iter_batches, raw_batches, to_batch
+from halka.spec import Draw, FinetuneStep
+from halka.tasks import Dataset, ReadOptions, Task
+
+# At most one sample, or one batch, in this many is held out.
+_HOLD_ONE_IN = 5
+_BATCHES_FOR_A_MEAN = 100
+
+
+class SampleCounts(NamedTuple):
+    calibration: int
+    held_out: int
+    evaluation: int
+
+
+# Defaults, by the task's kind or else its modality. A language model's samples are windows of text.
+DEFAULT_SAMPLES = {
+    "causal-lm": SampleCounts(64, 16, 128),
+    "image": SampleCounts(256, 256, 2000),
+    "text": SampleCounts(512, 512, 5000),
+    "array": SampleCounts(512, 256, 5000),
+}
+
+
+@dataclass
+class EvalData:
+    """`source` is the data as a user's metric receives it; `batches()` starts a pass over it."""
+
+    source: Any
+    batches: Callable[[], Iterable[Batch]]
+    length: int | None
+    pair_scores: Any = None
+    held_out: bool = False
+    places: Sequence[str] = ()  # of each sample in the user's files, if it is from one
+
+
+@dataclass
+class Data:
+    calibration: CalibrationData | None = None
+    evaluation: EvalData | None = None
+    training: Any = None  # all that is not held out; an iterator goes on where calibration stopped
+    whole: Dataset | None = None  # what they were drawn from, if they were
+    cut_to: int | None = None  # the tokens that texts from a path were cut to, if the user said
+    notes: list[str] = field(default_factory=list)
+
+
+def is_path(data: Any) -> bool:
+    return isinstance(data, str | os.PathLike)
+
+
+def default_samples(task: Task) -> SampleCounts:
+    return DEFAULT_SAMPLES.get(task.kind) or DEFAULT_SAMPLES[task.modality]
+
+
+def prepare_data(
+    task: Task,
+    data: Any,
+    eval_data: Any,
+    options: ReadOptions,
+    *,
+    eval_samples: int | None,
+    for_metric: bool,
+    forward: Forward | None,
+    stack: ExitStack,
+    training: Sequence[FinetuneStep] = (),
+    draw: Draw | None = None,
+) -> Data:
+    """Read `data`, holding part of it out if there is no `eval_data`. `stack` owns what is cached."""
+    prepared, whole = Data(), bool(training or draw)
+    prepared.cut_to = options.seq_len if is_path(data) or is_path(eval_data) else None
+    hold = 0 if eval_data is not None else eval_samples or default_samples(task).held_out
+    if draw and not options.samples:
+        options = replace(options, samples=draw.calibration)
+    wanted = options.samples or default_samples(task).calibration
+    if is_path(data):  # first, since its columns and classes say what the evaluation data's mean
+        labelled = bool(hold) or any(step.loss for step in training)
+        dataset = task.read(
+            data, replace(options, samples=None if whole else wanted + hold, labelled=labelled)
+        )
+    if is_path(eval_data):
+        tests = read_evaluation(task, eval_data, replace(options, samples=eval_samples))
+        prepared.evaluation = _from_dataset(task, tests)
+        prepared.notes += [f"Evaluation data: {note}" for note in tests.notes]
+    elif eval_data is not None:
+        prepared.evaluation = _from_iterable(task, eval_data, eval_samples, for_metric, forward, stack)
+    if data is None:
+        return prepared
+
+    if is_path(data):
+        prepared.notes += [f"Data: {note}" for note in dataset.notes]
+        if hold and len(dataset.items) > 1:
+            spare = max(0 if whole else dataset.samples - wanted, dataset.samples // _HOLD_ONE_IN, 1)
+            dataset, held = dataset.split(min(hold, spare), options.seed)
+            prepared.evaluation = replace(_from_dataset(task, held), held_out=True)
+        prepared.training = dataset
+        if draw:
+            prepared.whole = dataset
+            prepared.training, dataset = (dataset.drawn(n, options.seed) for n in (draw.training, wanted))
+        elif training and dataset.samples > wanted + 1:
+            dataset = dataset.split(wanted, options.seed)[1]
+        prepared.calibration = stack.enter_context(CalibrationData(task.model, dataset, samples=math.inf))
+    elif not hold:
+        prepared.training = data
+        prepared.calibration = stack.enter_context(
+            CalibrationData(task.model, data, forward, options.samples)
+        )
+    else:
+        splitter = _Splitter(task.model, data, hold, forward)
+        prepared.training = splitter.rest()
+        prepared.calibration = stack.enter_context(
+            CalibrationData(task.model, prepared.training, forward, options.samples)
+        )
+        if held_batches := splitter.held_out():
+            evaluation = _from_iterable(task, held_batches, None, for_metric, forward, stack)
+            prepared.evaluation = replace(evaluation, held_out=True)
+    return prepared
+
+
+def usual_length(task: Task, data: Data) -> int | None:
+    """The mean number of tokens in a sample of a text file."""
+    if data.whole is None or task.modality != "text":
+        return None
+    masks = [batch.mask for batch in islice(iter_batches(task.model, data.whole), _BATCHES_FOR_A_MEAN)]
+    rows = [mask.sum(1) for mask in masks if mask is not None]
+    if not rows:
+        return next(iter(next(iter(data.whole)).values())).shape[1]
+    return max(2, round(sum(int(each.sum()) for each in rows) / sum(map(len, rows))))
+
+
+def read_evaluation(task: Task, path: Any, options: ReadOptions) -> Dataset:
+    samples = options.samples or default_samples(task).evaluation
+    return task.read(path, replace(options, samples=samples, labelled=True, evaluating=True))
+
+
+def _from_dataset(task: Task, dataset: Dataset) -> EvalData:
+    return EvalData(
+        dataset,
+        lambda: iter_batches(task.model, dataset),
+        len(dataset),
+        dataset.pair_scores,
+        places=dataset.places_in_order,
+    )
+
+
+def _from_iterable(
+    task: Task, data: Any, samples: int | None, for_metric: bool, forward: Forward | None, stack: ExitStack
+) -> EvalData:
+    if for_metric and isinstance(data, Iterator):  # the metric reads it once for each model
+        data = list(data)
+    if for_metric or (samples is None and (length := _length(data))):
+        return EvalData(data, lambda: iter_batches(task.model, data, forward), None if for_metric else length)
+    batches = CalibrationData(task.model, data, forward, samples or default_samples(task).evaluation)
+    stack.enter_context(batches)
+    return EvalData(data, lambda: batches, len(batches))
+
+
+def _length(data: Any) -> int | None:
+    """The number of batches, if `data` can tell it and can be read again."""
+    try:
+        return None if isinstance(data, Iterator) else len(raw_batches(data))  # type: ignore[arg-type]
+    except TypeError:
+        return None
+
+
+class _Splitter:
+    """Splits a stream in one pass. Batches are held out as the user gave them, up to `wanted` samples."""
+
+    def __init__(self, model: nn.Module, data: Any, wanted: int, forward: Forward | None) -> None:
+        self._wanted = wanted
+        self._held: list[Any] = []
+        self._stream = _with_originals(model, data, forward)
+        head = [(copy.deepcopy(raw), batch.map(Tensor.clone)) for raw, batch in islice(self._stream, 2)]
+        if len(head) == 1 and (size := head[0][1].size) > 1:
+            held = np.arange(size) % _HOLD_ONE_IN == 1
+            parts = (_select_rows(head[0][0], rows) for rows in (~held, held))
+            head = [(raw, to_batch(model, raw, forward)) for raw in parts]
+        self._first = [batch for _, batch in head[:1]]
+        for pair in head[1:]:
+            self._hold(*pair)
+
+    def rest(self) -> Iterator[Batch]:
+        yield from self._first
+        for index, (raw, batch) in enumerate(self._stream, start=1):
+            if index % _HOLD_ONE_IN == 0 and self._wanted > 0:
+                self._hold(raw, batch)
+            else:
+                yield batch
+
+    def held_out(self) -> list[Any]:
+        """What `rest` passed over, filled up from what it did not reach."""
+        while self._wanted > 0 and (pair := next(self._stream, None)):
+            self._hold(*pair)
+        return self._held
+
+    def _hold(self, raw: Any, batch: Batch) -> None:
+        self._held.append(copy.deepcopy(raw))
+        self._wanted -= batch.size
+
+
+def _with_originals(model: nn.Module, data: Any, forward: Forward | None) -> Iterator[tuple[Any, Batch]]:
+    """Each batch as it was given, and as it was understood."""
+    latest = None
+
+    def tapped() -> Iterator[Any]:
+        nonlocal latest
+        for raw in raw_batches(data):
+            latest = raw
+            yield raw
+
+    for batch in iter_batches(model, tapped(), forward):
+        yield latest, batch
+
+
+def _select_rows(raw: Any, rows: np.ndarray) -> Any:
+    """The rows of a batch where the mask `rows` is true."""
+    if isinstance(raw, Tensor | np.ndarray):
+        return raw[rows] if raw.ndim and len(raw) == len(rows) else raw
+    if isinstance(raw, Mapping):
+        return {name: _select_rows(value, rows) for name, value in raw.items()}
+    if isinstance(raw, list | tuple):
+        if len(raw) == len(rows) and all(isinstance(item, int | float | str) for item in raw):
+            return list(compress(raw, rows))
+        items = [_select_rows(item, rows) for item in raw]
+        return type(raw)(*items) if hasattr(raw, "_fields") else type(raw)(items)
+    return raw
