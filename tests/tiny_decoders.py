@@ -147,9 +147,9 @@ def narrow(model, block: int, width: int):
     decoder = Decoder(model)
     for name in ("ffn_gate", "ffn_up", "ffn_down"):
         if (path := f"blk.{block}.{name}") in decoder.paths:
-            weights = decoder.part(path)
+            weights = decoder.tensors(path)
             kept = (slice(None), slice(width)) if name == "ffn_down" else slice(width)
-            weight, bias = weights[f"{path}.weight"][kept], weights.get(f"{path}.bias")
+            weight, bias = weights["weight"][kept], weights.get("bias")
             model.set_submodule(
                 decoder.paths[path], _linear(weight, bias if bias is None else bias[: len(weight)])
             )

@@ -84,9 +84,22 @@ def _writable(folder: Path) -> Iterator[None]:
         raise HalkaError(f"Cannot write to {folder}: {error.strerror or error}.") from error
 
 
-def sha256_of(file: Path) -> str:
-    with file.open("rb") as stream:
+def checksum(entry: Path) -> str:
+    """The SHA-256 of a file, or of a folder's contents. Empty for anything else."""
+    if entry.is_dir():
+        inside = [(each.name, checksum(each)) for each in sorted(entry.iterdir()) if not each.is_symlink()]
+        return hashlib.sha256(repr(inside).encode()).hexdigest()
+    if not entry.is_file():
+        return ""
+    with entry.open("rb") as stream:
         return hashlib.file_digest(stream, "sha256").hexdigest()
+
+
+def remove(entry: Path) -> None:
+    if entry.is_dir() and not entry.is_symlink():
+        shutil.rmtree(entry, ignore_errors=True)
+    else:
+        entry.unlink(missing_ok=True)
 
 
 def cache_folder() -> Path:

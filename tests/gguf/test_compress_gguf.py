@@ -37,7 +37,7 @@ def types_in(file):
 
 @pytest.fixture(autouse=True)
 def few_rows_tried(monkeypatch):
-    monkeypatch.setattr("halka.quantization.decoder.damage._WEIGHTS_TRIED", 2**11)
+    monkeypatch.setattr("halka.quantization.decoder.type_errors._WEIGHTS_TRIED", 2**11)
 
 
 @pytest.fixture(scope="module")
@@ -233,7 +233,7 @@ def test_version_1_files_still_open():
 
 
 def test_refusals_come_before_any_calibration(home, tmp_path, monkeypatch):
-    monkeypatch.setattr("halka.quantization.decoder.run.study", None)
+    monkeypatch.setattr("halka.quantization.decoder.run.measure_blocks", None)
     data = home / "train.txt"
     with pytest.raises(HalkaError, match=r"BertForSequenceClassification.*target 'onnx'"):
         halka.compress(tiny_hub.bert(tmp_path / "bert"), data, target="gguf")

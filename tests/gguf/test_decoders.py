@@ -8,14 +8,17 @@ from safetensors.torch import load_file, save_file
 from tiny_decoders import FAMILIES, decoder_model, save_decoder
 
 import halka
-from halka.decoders import Decoder, Forward
+from halka.calibration import ActivationCache
+from halka.calibration.block_replay import BlockReplay
+from halka.calibration.sequential import sequential
+from halka.calibration.sinks import find_sinks
+from halka.decoders import Decoder, Streamed
 from halka.errors import HalkaError, ModelError
 from halka.layers import stores_of
+from halka.quantization.decoder import sensitivity
 from halka.quantization.decoder import solve as solving
-from halka.quantization.decoder import study as studying
-from halka.quantization.decoder.evidence import find_sinks
+from halka.quantization.decoder.awq import scale_block
 from halka.quantization.decoder.run import Solver
-from halka.quantization.decoder.stretch import stretched
 from halka.spec import QuantizeStep
 from halka.tasks.decoders import open_decoder
 
@@ -24,7 +27,7 @@ EACH_FAMILY = pytest.mark.parametrize("family", FAMILIES)
 
 @pytest.fixture(autouse=True)
 def few_rows_tried(monkeypatch):
-    monkeypatch.setattr("halka.quantization.decoder.damage._WEIGHTS_TRIED", 2**11)
+    monkeypatch.setattr("halka.quantization.decoder.type_errors._WEIGHTS_TRIED", 2**11)
 
 
 def windows(model, count=8, length=64):
@@ -54,7 +57,7 @@ def test_shards_read_a_block_at_a_time_answer_like_transformers(family, tmp_path
     assert (decoder.head == "token_embd") == model.config.tie_word_embeddings
     tokens = windows(model, 2, 20)
     torch.testing.assert_close(
-        torch.stack(list(Forward(decoder).logits(tokens))), model(tokens).logits, atol=1e-4, rtol=0
+        torch.stack(list(Streamed(decoder).logits(tokens))), model(tokens).logits, atol=1e-4, rtol=0
     )
 
 
@@ -62,15 +65,48 @@ def test_shards_read_a_block_at_a_time_answer_like_transformers(family, tmp_path
 def test_equalization_leaves_a_block_the_same(family, tmp_path):
     model = decoder_model(family)
     run = solver(model, tmp_path, windows(model, 2))
-    forward, stream, found = Forward(run.decoder), torch.randn(9, 64), run.findings["1"]
-    weights = stretched(run.decoder, run.decoder.block(1), found)
-    assert len([name for name in found if name.endswith("stretch")]) == (3 if family == "gpt2" else 4)
-    assert not torch.allclose(
-        weights["attn_output.weight"], run.decoder.read("blk.1.attn_output.weight"), rtol=0.02
+    streamed, stream, found = Streamed(run.decoder), torch.randn(9, 64), run.findings.read(1)
+    scale_block(run.decoder, scaled := streamed.block(1), found)
+    assert len([name for name in found if name.endswith("scales")]) == (3 if family == "gpt2" else 4)
+    weight = scaled.layer("attn_output").weight
+    assert not torch.allclose(weight, run.decoder.read("blk.1.attn_output.weight"), rtol=0.02)
+    torch.testing.assert_close(scaled(stream), streamed.block(1)(stream), atol=1e-4, rtol=0)
+
+
+@EACH_FAMILY
+def test_sequential_calibration_gives_what_hooks_on_the_whole_model_see(family):
+    model = decoder_model(family)
+    tokens, decoder = windows(model, 2, 12), Decoder(model)
+    streamed, caches = Streamed(decoder), [ActivationCache() for _ in range(3)]
+    for number, stream in enumerate(streamed.embed(tokens)):
+        caches[0][number] = stream
+    changed, block = copy.deepcopy(model), streamed.block(0)
+
+    def input_at(model, name):
+        seen = []
+        with model.get_submodule(decoder.paths[name]).register_forward_pre_hook(lambda _, x: seen.extend(x)):
+            model(tokens)
+        return seen[0]
+
+    original, compressed = (
+        BlockReplay(x, caches[0], y, 2) for x, y in zip((streamed.block(0), block), caches[1:], strict=True)
     )
-    torch.testing.assert_close(
-        forward.block(stream, weights), forward.block(stream, run.decoder.block(1)), atol=1e-4, rtol=0
-    )
+    branches = {group: branch for branch in block.branches for group in branch.groups}
+    for group, pairs in sequential(original, compressed, branches):
+        exact, now = zip(*pairs, strict=True)
+        norm = f"blk.0.{branches[group].norm}"
+        for found, expected in (
+            ([each.residual for each in exact], input_at(model, norm)),
+            ([each.residual for each in now], input_at(changed, norm)),
+            ([each.input for each in now], input_at(changed, f"blk.0.{group[0]}")),
+        ):
+            torch.testing.assert_close(torch.stack(found), expected, atol=1e-4, rtol=0)
+        for layer in (block.layer(group[0]), changed.get_submodule(decoder.paths[f"blk.0.{group[0]}"])):
+            layer.weight = torch.nn.Parameter(layer.weight.detach() / 2)
+    compressed.finish()
+    for cache, whole in zip(caches[1:], (model, changed), strict=True):
+        expected = input_at(whole, "blk.1.attn_norm")
+        torch.testing.assert_close(torch.stack([cache[0], cache[1]]), expected, atol=1e-4, rtol=0)
 
 
 @pytest.mark.parametrize("family", ["llama", "mistral", "gpt2"])
@@ -91,15 +127,15 @@ def test_solving_beats_rounding_and_the_model_generates_and_reloads(family, tmp_
     assert torch.equal(small(text[:, :-1]).logits.argmax(-1)[:, 4:], text[:, 5:])
 
 
-def test_estimated_damage_is_near_the_measured_divergence(tmp_path):
+def test_estimated_error_is_near_the_measured_divergence(tmp_path):
     model = decoder_model()
     run = solver(model, tmp_path, windows(model, 24))
     types = run.recipe_types()
-    estimate = sum(run.damages[name][kind] for name, kind in types.items())
+    estimate = sum(run.errors[name][kind] for name, kind in types.items())
     assert divergence(run.solve(types), model, windows(model)) == pytest.approx(estimate, rel=0.35)
 
 
-def test_a_sink_token_a_thousand_times_louder_does_no_harm():
+def test_a_sink_token_a_thousand_times_larger_does_no_harm():
     model = decoder_model("mistral")
     data, unseen = windows(model, 16), windows(model)
     data[:, 7] = unseen[:, 7] = 5
@@ -111,7 +147,9 @@ def test_a_sink_token_a_thousand_times_louder_does_no_harm():
     )
 
 
-@pytest.mark.parametrize(("module", "name"), [(studying, "_study_block"), (solving._Block, "stored")])
+@pytest.mark.parametrize(
+    ("module", "name"), [(sensitivity._BlockSensitivity, "findings"), (solving._BlockSolver, "stored")]
+)
 def test_a_killed_run_resumes_at_its_last_block(module, name, tmp_path, monkeypatch):
     model = decoder_model(num_hidden_layers=3, hidden_size=32, intermediate_size=32)
     data, calls, work = windows(model, 2), [], getattr(module, name)

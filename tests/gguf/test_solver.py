@@ -5,7 +5,7 @@ import torch
 from halka.errors import HalkaError
 from halka.numerics.block_bytes import from_bytes, to_bytes
 from halka.numerics.blocks import BLOCK_TYPES
-from halka.quantization.decoder.damage import damages
+from halka.quantization.decoder.type_errors import type_errors
 from halka.solvers.block_gptq import input_factor, output_factor, solve_blocks
 from halka.solvers.equalize import awq_scales
 from halka.solvers.refit import agreed
@@ -33,7 +33,7 @@ def loss(error, inputs, outputs=None):
 @KINDS
 def test_the_gguf_package_decodes_exactly_the_solvers_values(kind):
     weight, inputs = torch.randn(6, 512), hessian(512)
-    by_gptq, rounded = (solve_blocks(weight, kind, metric) for metric in (input_factor(inputs, 10**5), None))
+    by_gptq, rounded = (solve_blocks(weight, kind, factor) for factor in (input_factor(inputs, 10**5), None))
     assert gguf.GGML_QUANT_SIZES[ggml(kind)] == (kind.block, kind.block_bytes)
     for blocks in (by_gptq, rounded):
         assert torch.equal(decoded(blocks), blocks.values())
@@ -55,8 +55,8 @@ def test_zero_constant_tiny_and_huge_rows_stay_finite(kind):
     weight = torch.tensor([0, 0.5, -0.5, 1e-6, 1e9])[:, None] * torch.ones(256)
     inputs = hessian(256)
     inputs[3], inputs[:, 3] = 0, 0  # a dead input
-    for metric in (None, input_factor(inputs, 4)):
-        values = decoded(solve_blocks(weight, kind, metric))
+    for factor in (None, input_factor(inputs, 4)):
+        values = decoded(solve_blocks(weight, kind, factor))
         assert values.isfinite().all()
         assert not values[0].any()
         torch.testing.assert_close(values[1:4], weight[1:4], atol=0.02, rtol=0)
@@ -64,20 +64,18 @@ def test_zero_constant_tiny_and_huge_rows_stay_finite(kind):
 
 def test_rows_make_up_for_each_other():
     weight, inputs, outputs = torch.randn(128, 64), hessian(64), hessian(128, rank=4)
-    metrics = input_factor(inputs, 10**5), output_factor(outputs, 10**5)
-    alone, both = (solve_blocks(weight, BLOCK_TYPES["q4_0"], *metrics[:n]).values() - weight for n in (1, 2))
+    factors = input_factor(inputs, 10**5), output_factor(outputs, 10**5)
+    alone, both = (solve_blocks(weight, BLOCK_TYPES["q4_0"], *factors[:n]).values() - weight for n in (1, 2))
     assert loss(both, inputs, outputs) < 0.4 * loss(alone, inputs, outputs)
 
 
-def test_stretch_pays_where_a_few_inputs_are_loud_and_keeps_shared_columns_alike():
+def test_awq_pays_where_a_few_inputs_are_loud_and_keeps_shared_columns_alike():
     weight, costs, kind = torch.randn(64, 128), torch.ones(128), BLOCK_TYPES["q4_0"]
     costs[::8], shared = 400, torch.arange(128) % 64
-    stretch = awq_scales([(weight, costs)], 32, shared)
-    assert stretch.shape == (64,)
-    plain, stretched = (
-        solve_blocks(weight * s, kind, None).values() / s - weight for s in (1, stretch[shared])
-    )
-    assert loss(stretched, costs.diag()) < 0.6 * loss(plain, costs.diag())
+    scales = awq_scales([(weight, costs)], 32, shared)
+    assert scales.shape == (64,)
+    plain, scaled = (solve_blocks(weight * s, kind, None).values() / s - weight for s in (1, scales[shared]))
+    assert loss(scaled, costs.diag()) < 0.6 * loss(plain, costs.diag())
 
 
 def test_a_correction_keeps_what_both_halves_show():
@@ -87,12 +85,12 @@ def test_a_correction_keeps_what_both_halves_show():
     assert found[:, 8:].std() < 0.05
 
 
-def test_damage_foretells_the_solvers_loss():
+def test_the_estimate_foretells_the_solvers_loss():
     weight, inputs, rows = 0.05 * torch.randn(96, 256), hessian(256, rank=200), torch.rand(96) ** 3
-    metric = input_factor(inputs, 10**6)
-    foretold = dict(zip(BLOCK_TYPES, damages(weight, rows, metric.costs, torch.zeros(256)), strict=True))
+    factor = input_factor(inputs, 10**6)
+    foretold = dict(zip(BLOCK_TYPES, type_errors(weight, rows, factor.costs, torch.zeros(256)), strict=True))
     for name in ("q3_k", "iq4_nl", "q5_1", "q8_0"):
-        error = solve_blocks(weight, BLOCK_TYPES[name], metric).values() - weight
+        error = solve_blocks(weight, BLOCK_TYPES[name], factor).values() - weight
         assert loss(error, inputs, rows.diag()) / 2 == pytest.approx(float(foretold[name]), rel=0.2)
 
 

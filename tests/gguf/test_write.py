@@ -17,6 +17,8 @@ from halka.backends.gguf import (
 from halka.decoders import Decoder
 from halka.errors import ExportError
 from halka.layers import WeightStore, compress_layer, pack_sparse
+from halka.layers.source import attach_source
+from halka.models.shards import Shards
 from halka.numerics import CompressedTensor, Format, Grid
 from halka.numerics.blocks import BLOCK_TYPES
 
@@ -67,7 +69,8 @@ def test_shards_give_the_same_file_as_the_module(tmp_path, family):
     model, folder = decoder_model(family), save_decoder(tmp_path / "model", family, shard=True)
     with torch.device("meta"):
         empty = type(model)(model.config)
-    decoder = Decoder(empty, folder.glob("*.safetensors"))
+    attach_source(empty, Shards(empty, folder.glob("*.safetensors")))
+    decoder = Decoder(empty)
     write_gguf(
         tmp_path / "shards.gguf", decoder, vocabulary_of(tokenizer(FAMILIES[family][1]), decoder), "tiny"
     )

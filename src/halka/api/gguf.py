@@ -25,7 +25,7 @@ from halka.measure.generation import of_one_length
 from halka.measure.results import Floor
 from halka.pipeline.gguf import Solution, finish_gguf
 from halka.progress import announce, say, stage
-from halka.quantization.decoder.choose import Damages, Types, as_step
+from halka.quantization.decoder.choose import Errors, Types, as_step
 from halka.quantization.decoder.run import Solver, windows_of
 from halka.report import Report
 from halka.scratch import scratch_folder
@@ -140,7 +140,7 @@ def compress_to_gguf(
                     pruned = run_recipe(
                         task.model, batches, earlier, target="gguf", training_data=training_data, **how
                     )
-                    decoder = Decoder(pruned, None, device)
+                    decoder = Decoder(pruned, device)
                 calibration = batches and windows_of(batches.head(step.samples), decoder)
                 solver = Solver(decoder, calibration, step, state or scratch, options.seed)  # type: ignore[arg-type]
                 types = types_within(solver, limit, vocabulary, task.name) if limit else solver.recipe_types()
@@ -168,7 +168,7 @@ def compress_to_gguf(
         missed = report.floor.misses if report.floor else []
         while holds_floor and types and report.floor and report.floor.misses:
             say(f"{report.floor.misses[0].capitalize()}. Backing off.")
-            model = solver.solve(types := _least_damaged(types, solver.damages))
+            model = solver.solve(types := _least_damaged(types, solver.errors))
             spared = [decoder.paths[name] for name in rounded if name not in types]
             in_float = (
                 {"overrides": [{"layers": spared, "weights": "fp16"}]} if types else {"weights": "fp16"}
@@ -179,9 +179,9 @@ def compress_to_gguf(
         return model, report
 
 
-def _least_damaged(types: Types, damages: Damages) -> Types:
+def _least_damaged(types: Types, errors: Errors) -> Types:
     """The layers that do the last tenth of the error, up to three quarters of all. None without data."""
-    order = sorted(types, key=lambda name: damages[name][types[name]]) if damages else []
-    sums = list(accumulate(damages[name][types[name]] for name in order))
+    order = sorted(types, key=lambda name: errors[name][types[name]]) if errors else []
+    sums = list(accumulate(errors[name][types[name]] for name in order))
     count = min(bisect_right(sums, sums[-1] / 10), 3 * len(order) // 4) if sums else 0
     return {name: types[name] for name in order[:count]}

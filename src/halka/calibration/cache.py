@@ -1,34 +1,73 @@
-"""Batches kept on disk, so that memory does not grow with them."""
+"""The activation cache: tensors on disk, so that memory does not grow with the data."""
 
 from collections.abc import Iterator
 from itertools import chain
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 import torch
+from torch import Tensor
 
 from halka.calibration.batches import Batch
+from halka.graph import map_tensors
 from halka.scratch import Scratch, writing_in
 
 _ABSENT = torch.empty(0)
 _MOST_BYTES = 2**32
 
 
+class ActivationCache:
+    """A tensor, or a list of them, for each key. They are read to `device`, or else to the CPU.
+
+    Without a `folder` it is temporary, until `close`.
+    """
+
+    def __init__(self, folder: Path | None = None, device: torch.device | None = None) -> None:
+        self._scratch, self._device = None, device or "cpu"
+        if folder is None:
+            self._scratch = Scratch()
+            folder = self._scratch.path
+        folder.mkdir(exist_ok=True)
+        self._folder = folder
+
+    def __setitem__(self, key: int | str, value: Tensor | list[Tensor]) -> None:
+        value = map_tensors(value, lambda _, x: _alone(x))
+        with writing_in(self._folder):  # the zip format's checksums take four times as long as the writing
+            torch.save(value, self._folder / str(key), _use_new_zipfile_serialization=False)
+
+    def __getitem__(self, key: int | str) -> Any:
+        return torch.load(self._folder / str(key), self._device, weights_only=True)
+
+    def __contains__(self, key: int | str) -> bool:
+        return (self._folder / str(key)).exists()
+
+    def __delitem__(self, key: int | str) -> None:
+        (self._folder / str(key)).unlink()
+
+    def close(self) -> None:
+        if self._scratch:
+            self._scratch.remove()
+
+
+def _alone(x: Tensor) -> Tensor:
+    """Saving a view would write all that it is a view of."""
+    whole = x.layout == torch.strided and x.untyped_storage().nbytes() <= x.nbytes
+    return x.detach() if whole else x.detach().clone()
+
+
 class BatchCache:
-    """A list of batches in a temporary folder."""
+    """A list of batches, whose tensors are in a temporary `ActivationCache`."""
 
     def __init__(self) -> None:
-        self._folder = Scratch()
-        self._outlines: list[tuple[Path, Batch]] = []  # a batch's file, and itself with empty tensors
+        self._tensors = ActivationCache()
+        self._outlines: list[tuple[int, Batch]] = []  # a batch's key, and itself with empty tensors
         self._bytes = 0
 
     def add(self, batch: Batch) -> None:
-        # Copies, because saving a view would write all that it is a view of.
-        tensors = [tensor.detach().to("cpu", copy=True) for tensor in batch.flat()]
-        with writing_in(self._folder.parent):
-            torch.save(tensors, path := self._folder.path / f"{len(self)}.pt")
-        self._outlines.append((path, batch.map(lambda _: _ABSENT)))
-        self._bytes += sum(tensor.nbytes for tensor in tensors)
+        key = len(self)
+        self._tensors[key] = batch.flat()
+        self._outlines.append((key, batch.map(lambda _: _ABSENT)))
+        self._bytes += sum(tensor.nbytes for tensor in batch.flat())
 
     @property
     def full(self) -> bool:
@@ -39,14 +78,14 @@ class BatchCache:
         return len(self._outlines)
 
     def __getitem__(self, index: int) -> Batch:
-        path, outline = self._outlines[index]
-        return outline.refilled(torch.load(path, weights_only=True))
+        key, outline = self._outlines[index]
+        return outline.refilled(self._tensors[key])
 
     def __iter__(self) -> Iterator[Batch]:
         return (self[index] for index in range(len(self)))
 
     def close(self) -> None:
-        self._folder.remove()
+        self._tensors.close()
 
     def __enter__(self) -> Self:
         return self

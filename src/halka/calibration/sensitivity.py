@@ -1,7 +1,12 @@
-"""How much the model's output depends on each layer's outputs and inputs, by gradients. No labels."""
+"""Sensitivity: what an error in each layer does to the model's output. It needs no labels.
+
+One backward pass gives it for all layers at once. The pass starts from a random direction whose covariance
+is the loss's Hessian, so a gradient's square is on average the loss that a unit error there adds.
+Where there is no gradient, `Probe` measures a change by forward passes.
+"""
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import partial
@@ -10,10 +15,52 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from halka.calibration.batches import Batch
 from halka.calibration.data import CalibrationData
 from halka.calibration.observe import without_padding
 from halka.calibration.probe import answers
 from halka.progress import track
+
+Loss = Callable[[list[Tensor]], list[Tensor]]  # a model's outputs -> the direction to start from at each
+
+
+def squared_error(outputs: list[Tensor]) -> list[Tensor]:
+    return [torch.randint_like(y, 2) * 2 - 1 for y in outputs]
+
+
+def fisher(generator: torch.Generator) -> Loss:
+    """KL divergence from the predictions, to second order, for logits of [tokens, vocabulary]."""
+
+    def direction(logits: Tensor) -> Tensor:
+        p = logits.detach().softmax(1)
+        noise = torch.randn(p.shape, generator=generator).to(p.device).mul_(p.sqrt())
+        return noise.addcmul_(p, noise.sum(1, keepdim=True), value=-1)
+
+    return lambda outputs: list(map(direction, outputs))
+
+
+class BackwardPass:
+    """Gives the gradients at the tensors that are watched, and computes none for weights."""
+
+    def __init__(self) -> None:
+        with torch.inference_mode(False):
+            self._anchor = torch.zeros((), requires_grad=True)
+
+    def watch(self, x: Tensor, observer: Callable[[Tensor], None]) -> Tensor:
+        """A tensor to go on with in place of `x`. `observer` gets the gradient of its uses alone."""
+        if not torch.is_grad_enabled():
+            return x
+        x = x + self._anchor
+        x.register_hook(observer)
+        return x
+
+    def run(self, forward: Callable[[], Sequence[Tensor]], loss: Loss) -> None:
+        with torch.inference_mode(False), torch.enable_grad():
+            if outputs := [y for y in forward() if y.requires_grad]:
+                torch.autograd.grad(outputs, self._anchor, loss(outputs), allow_unused=True)
+
+    def run_model(self, model: nn.Module, batch: Batch, loss: Loss, centred: bool) -> None:
+        self.run(lambda: answers(batch.run(model), batch, centred), loss)
 
 
 @dataclass
@@ -30,9 +77,9 @@ def measure_sensitivity(
     layers: Mapping[str, nn.Module],
     centred: bool,
 ) -> dict[str, Sensitivity]:
-    """Backpropagate a random direction of the output, whose square is on average the squared error."""
+    """Of the squared error of the model's outputs, on the batches with these `numbers`."""
     found: dict[str, Sensitivity] = defaultdict(Sensitivity)
-    anchor = torch.zeros((), requires_grad=True)
+    backward = BackwardPass()
 
     def on_output(name: str, linear: bool, number: int, mask: Tensor | None, gradient: Tensor) -> None:
         rows = without_padding(gradient, mask) if linear else gradient.movedim(1, -1)
@@ -46,17 +93,15 @@ def measure_sensitivity(
         found[name].taylor += effect.reshape(len(effect), -1, effect.shape[-1]).sum(1).square().sum(0)
 
     def before(name: str, module: nn.Module, args: tuple[Tensor, ...]) -> tuple[Tensor, ...] | None:
-        if not args or not torch.is_grad_enabled():
+        if not args:
             return None
-        x = args[0] + anchor  # a tensor of this layer's own, so that the gradient is this layer's alone
-        x.register_hook(partial(on_input, name, isinstance(module, nn.Linear), x.detach()))
-        return (x, *args[1:])
+        observer = partial(on_input, name, isinstance(module, nn.Linear), args[0].detach())
+        return (backward.watch(args[0], observer), *args[1:])
 
-    def after(name: str, module: nn.Module, args: Any, y: Tensor) -> None:
-        if y.requires_grad:
-            y.register_hook(partial(on_output, name, isinstance(module, nn.Linear), number, batch.mask))
+    def after(name: str, module: nn.Module, args: Any, y: Tensor) -> Tensor:
+        return backward.watch(y, partial(on_output, name, isinstance(module, nn.Linear), number, batch.mask))
 
-    with ExitStack() as stack, torch.enable_grad():
+    with ExitStack() as stack:
         for parameter in filter(lambda parameter: parameter.requires_grad, model.parameters()):
             stack.callback(parameter.requires_grad_(False).requires_grad_)
         for name, layer in layers.items():
@@ -64,8 +109,5 @@ def measure_sensitivity(
             stack.enter_context(layer.register_forward_hook(partial(after, name)))
         for number in track(numbers, "Measuring sensitivity"):
             batch = batches[number]
-            outputs = [y for y in answers(batch.run(model), batch, centred) if y.requires_grad]
-            if outputs:
-                directions = [torch.randint_like(y, 2) * 2 - 1 for y in outputs]
-                torch.autograd.grad(outputs, anchor, directions, allow_unused=True)
+            backward.run_model(model, batch, squared_error, centred)
     return dict(found)

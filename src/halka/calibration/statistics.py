@@ -1,6 +1,7 @@
 """Streaming statistics of a layer's inputs. Each holds the same memory however much it has seen."""
 
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, TypeVar
 
 import torch
 import torch.nn.functional as F
@@ -10,8 +11,11 @@ from halka.layers import CONVS
 from halka.solvers import Channels
 
 _ROWS_PER_COLUMN, _FEWEST_ROWS = 12, 16384
-_BAND = 384  # rows of a Hessian that are summed together
+_BAND = 192  # rows of a Hessian that are summed together
 _SAMPLE_ROWS = 192  # for each half
+T = TypeVar("T")
+
+HESSIAN_BYTES = 768 * 2**20  # held at once; a larger model takes several passes over the data
 
 
 class _Half:
@@ -53,30 +57,23 @@ class ChannelStatistics:
             self._halves.reverse()
 
 
-class Moments:
-    """The mean of a layer's inputs, and the mean and Hessian of those inputs as its kernel gets them."""
+class Mean:
+    """Of a layer's inputs, where their Hessian is not needed."""
 
-    def __init__(self, groups: int, columns: int, device: torch.device, hessian: bool) -> None:
-        self.rows = 0
-        self.exact_mean = torch.zeros(groups, columns, device=device)
-        self.mean = torch.zeros(groups, columns, device=device)
-        self.hessian = torch.zeros(groups, columns, columns, device=device) if hessian else None
+    def __init__(self) -> None:
+        self.rows, self._sum = 0, torch.zeros(())
 
-    def update(self, exact: Tensor, rounded: Tensor) -> None:
-        """exact, rounded: [groups, rows, columns]."""
-        count = exact.shape[1]
-        self.rows += count
-        share = count / self.rows
-        self.exact_mean.lerp_(exact.mean(1), share)
-        self.mean.lerp_(rounded.mean(1), share)
-        if self.hessian is not None:
-            self.hessian.baddbmm_(rounded.transpose(1, 2), rounded, beta=1 - share, alpha=1 / self.rows)
+    def update(self, x: Tensor) -> None:
+        """x: [groups, rows, columns]."""
+        self.rows, self._sum = self.rows + x.shape[1], self._sum + x.sum(1)
 
-    def merge(self, other: "Moments") -> None:
-        self.rows += other.rows
-        for name in ("exact_mean", "mean", "hessian"):
-            if (own := getattr(self, name)) is not None:
-                own.lerp_(getattr(other, name), other.rows / max(self.rows, 1))
+    def merge(self, other: "Mean") -> None:
+        self.rows, self._sum = self.rows + other.rows, self._sum + other._sum
+
+    @property
+    def mean_x(self) -> Tensor:
+        """[groups, columns, 1]"""
+        return self._sum[..., None] / self.rows
 
 
 class HessianAccumulator:
@@ -143,6 +140,10 @@ class HessianAccumulator:
         return moment if centred else moment + self.mean_y @ self.mean_x.transpose(1, 2)
 
 
+def hessian_bytes(layer: nn.Module) -> int:
+    return 4 * getattr(layer, "groups", 1) * layer.get_parameter("weight")[0].numel() ** 2
+
+
 def rows_wanted(layer: nn.Module) -> int:
     """Beyond this many input vectors, a layer's Hessian gains little from more."""
     return max(_FEWEST_ROWS, _ROWS_PER_COLUMN * layer.get_parameter("weight")[0].numel())
@@ -181,3 +182,17 @@ def _windows(conv: Any, x: Tensor) -> Tensor:
     for dim, (size, stride, gap) in enumerate(zip(conv.kernel_size, conv.stride, conv.dilation, strict=True)):
         x = x.unfold(dim + 2, (size - 1) * gap + 1, stride)[..., ::gap]
     return x.movedim(1, rank + 1)
+
+
+def in_chunks(items: Iterable[T], size: Callable[[T], int], limit: int = HESSIAN_BYTES) -> Iterator[list[T]]:
+    """Runs of `items` whose sizes stay within `limit`. One that exceeds it alone is a run of its own."""
+    chunk: list[T] = []
+    held = 0
+    for item in items:
+        if chunk and held + size(item) > limit:
+            yield chunk
+            chunk, held = [], 0
+        chunk.append(item)
+        held += size(item)
+    if chunk:
+        yield chunk

@@ -14,7 +14,7 @@ from halka.backends.gguf.llama_cpp import Logits
 from halka.calibration import Batch
 from halka.cli.screen import Answer
 from halka.cli.subjects import gguf_file, open_subject, output_folder
-from halka.decoders import Forward
+from halka.decoders import Streamed
 from halka.errors import HalkaError, ModelError, warn
 from halka.measure.generation import (
     NEW_TOKENS,
@@ -84,7 +84,7 @@ def evaluate(
 def _reference(subject: str, trust: bool, threads: int) -> tuple[Task, Logits]:
     if output_folder(subject) is None and gguf_file(subject) is None:
         task, decoder = open_decoder(subject, trust, None)
-        return task, Forward(decoder).logits
+        return task, Streamed(decoder).logits
     task = open_subject(subject, trust, threads)
 
     def logits(windows: Sequence[Tensor], start: int) -> Iterator[Tensor]:

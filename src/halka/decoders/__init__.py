@@ -1,8 +1,8 @@
-"""Decoder-only language models as plain tensors, which are read and run one block at a time."""
+"""Decoder-only language models, whose own layers are read and run one block at a time."""
 
+from halka.decoders.block import Block
 from halka.decoders.decoder import Decoder, Weights
 from halka.decoders.families import EMBEDDING, HEAD, Branch, check_family
-from halka.decoders.forward import Forward
-from halka.decoders.tape import Tape
+from halka.decoders.streaming import Streamed
 
-__all__ = ["EMBEDDING", "HEAD", "Branch", "Decoder", "Forward", "Tape", "Weights", "check_family"]
+__all__ = ["EMBEDDING", "HEAD", "Block", "Branch", "Decoder", "Streamed", "Weights", "check_family"]

@@ -1,4 +1,4 @@
-"""The architectures that are known down to their arithmetic. Layers go by their names in GGUF."""
+"""Where each family of decoders keeps its layers, which go by their names in GGUF."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -19,6 +19,11 @@ class Branch(NamedTuple):
     @property
     def attends(self) -> bool:
         return self.writer == "attn_output"
+
+    @property
+    def groups(self) -> tuple[tuple[str, ...], tuple[str]]:
+        """The layers that share an input, in running order."""
+        return self.readers, (self.writer,)
 
 
 @dataclass(frozen=True)
@@ -96,7 +101,7 @@ def check_family(name: str, settings: Mapping[str, Any]) -> Family:
     """The family of the transformers class `name`, whose configuration has these `settings`."""
     if name not in FAMILIES:
         raise ModelError(
-            f"This is a {name}. GGUF's types, and ONNX's key-value cache, are for Llama (with SmolLM and "
+            f"This is a {name}. GGUF's types, and ONNX's KV cache, are for Llama (with SmolLM and "
             f"Mistral), Qwen2, Qwen3 and GPT-2 language models. {_ELSEWHERE}"
         )
     family = FAMILIES[name]

@@ -7,6 +7,7 @@ from torch import nn
 from torch.fx import Graph, Node
 
 from halka.graph.labels import shape_of
+from halka.graph.lift import batch_norm_after
 from halka.graph.rules import operands, operator_name
 
 # What may lie on the path that bypasses a branch.
@@ -36,6 +37,16 @@ class Bypass:
 def is_residual_add(node: Node) -> bool:
     sources = operands(node)
     return operator_name(node) == "add" and len(sources) == 2 and shape_of(sources[0]) == shape_of(sources[1])
+
+
+def bypass_of(layer: Node, root: nn.Module) -> Node | None:
+    """What is added to a layer's output, or to its BatchNorm's, if that is known before the layer runs."""
+    end = batch_norm_after(layer, root.get_submodule(str(layer.target))) or layer
+    users = list(end.users)
+    if len(users) != 1 or not is_residual_add(users[0]) or users[0].kwargs.get("alpha", 1) != 1:
+        return None
+    other = next(source for source in operands(users[0]) if source is not end)
+    return other if other < layer else None
 
 
 def find_bypasses(graph: Graph, root: nn.Module) -> list[Bypass]:

@@ -4,6 +4,7 @@ import copy
 from collections.abc import Mapping
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.jit import ScriptModule
 
@@ -40,6 +41,18 @@ def working_copy(model: nn.Module) -> nn.Module:
         for value in (*vars(module).values(), *module._buffers.values()):
             if isinstance(value, Tensor) and not value.is_leaf:  # deepcopy refuses these
                 memo[id(value)] = value.detach().clone()
+    return _copy(model, memo)
+
+
+def hollow_copy(model: nn.Module, replacements: Mapping[nn.Module, nn.Module]) -> nn.Module:
+    """A copy in eval mode whose parameters are float32 on the meta device, with some modules replaced."""
+    memo = shared_hooks(model := uncompiled(model)) | {id(old): new for old, new in replacements.items()}
+    for parameter in model.parameters():
+        memo[id(parameter)] = nn.Parameter(torch.empty(parameter.shape, dtype=torch.float32, device="meta"))
+    return _copy(model, memo)
+
+
+def _copy(model: nn.Module, memo: dict[int, Any]) -> nn.Module:
     try:
         twin = copy.deepcopy(model, memo)
     except Exception as error:

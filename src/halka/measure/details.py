@@ -120,7 +120,8 @@ def _width(layer: nn.Module) -> tuple[int, int] | None:
 
 def _add_diagnosis(details: Details, diagnosis: dict[str, dict[str, Any]]) -> None:
     names = sorted(
-        (name for name in diagnosis if name in details.layers), key=lambda x: -diagnosis[x]["error"]
+        (name for name in diagnosis if name in details.layers and "error" in diagnosis[name]),
+        key=lambda x: -diagnosis[x]["error"],
     )
     # Several quantize steps each leave their worst.
     worst = [name for name in names if "weights" in diagnosis[name]][:WORST]

@@ -11,7 +11,7 @@ from halka.backends.gguf import LlamaCpp
 from halka.backends.gguf.divergence import SHORTEST
 from halka.backends.gguf.llama_cpp import Logits
 from halka.calibration import Batch
-from halka.decoders import Decoder, Forward
+from halka.decoders import Decoder, Streamed
 from halka.errors import DataError
 from halka.measure.results import Latency, Measurement, Throughput
 from halka.tasks.metrics import Quality, Tally
@@ -65,7 +65,7 @@ def quality_in_pytorch(small: Decoder, windows: Sequence[Tensor], reference: Log
     tally, start = Tally("causal-lm"), len(windows[0]) // 2
     with torch.no_grad():
         for window, *sides in zip(
-            windows, Forward(small).logits(windows, start), reference(windows, start), strict=True
+            windows, Streamed(small).logits(windows, start), reference(windows, start), strict=True
         ):
             tally.add(Batch({"input_ids": window[None, start:]}), *({"logits": side[None]} for side in sides))
     return tally.result()

@@ -18,7 +18,7 @@ from halka.backends.gguf import (
     verify_gguf,
     write_gguf,
 )
-from halka.decoders import Decoder, Forward
+from halka.decoders import Decoder, Streamed
 from halka.layers import Manifest, manifest_of, summarize
 from halka.measure.details import Details
 from halka.measure.floor import floor_misses
@@ -33,6 +33,7 @@ from halka.measure.machine import this_machine
 from halka.measure.results import Floor, GgufSummary, Measurement, Timing, Totals
 from halka.pipeline.folder import write_report, write_sources
 from halka.progress import stage
+from halka.quantization.decoder.assemble import blank
 from halka.quantization.decoder.choose import Types, by_recipe
 from halka.quantization.decoder.run import Solver
 from halka.report import Report
@@ -74,12 +75,12 @@ def finish_gguf(
 ) -> Report:
     """`windows` are for evaluation, and have one length. `backed_off` says what the floor has cost."""
     task, original, model = solution.task, solution.original, solution.model
-    small, manifest = Decoder(model, None, original.device), manifest_of(model)
+    small, manifest = Decoder(model, original.device), manifest_of(model)
     file, llama = folder / GGUF_FILE, LlamaCpp.find()
     notes = [*notes, *manifest.notes, *write_gguf(file, small, solution.vocabulary, task.name)]
     with stage("Checking the file"):
         verdict = verify_gguf(file, small, solution.tokenizer, windows, llama, threads)
-    quality, reference = None, Forward(original).logits
+    quality, reference = None, Streamed(original).logits
     if windows and llama:
         quality = quality_in_llama(llama, file, windows, reference, threads)
         notes.append(SECOND_HALVES)
@@ -143,7 +144,7 @@ def _measure(
     measured = {key: Measurement(bytes=size) for key, size in sizes.items()}
     if llama is None:
         return measured
-    others = {"plain": Decoder(solver.blank(_plain(solver)))} if solution.max_size else {}
+    others = {"plain": Decoder(blank(solver.decoder, _plain(solver)))} if solution.max_size else {}
     if sizes["original"] <= _LARGEST_TIMED:
         others["original"] = solution.original
     else:
@@ -156,11 +157,11 @@ def _measure(
 
 def _plain(solver: Solver) -> Types:
     settings = dict.fromkeys(solver.settings, Settings(weights="q4_0"))
-    return by_recipe(solver.decoder, settings, True, solver.damages, Manifest())
+    return by_recipe(solver.decoder, settings, True, solver.errors, Manifest())
 
 
 def _estimate(solver: Solver, types: Types) -> float | None:
-    return sum(solver.damages[name][kind] for name, kind in types.items()) if solver.damages else None
+    return sum(solver.errors[name][kind] for name, kind in types.items()) if solver.errors else None
 
 
 def _parameters(decoder: Decoder) -> int:

@@ -1,6 +1,5 @@
 """The output folder: which of its files are halka's to replace, and putting a result there in one step."""
 
-import hashlib
 import os
 import re
 import shutil
@@ -15,7 +14,7 @@ from safetensors import SafetensorError, safe_open
 
 from halka.checkpoint import CHECKPOINT, HUB_WEIGHTS
 from halka.errors import HalkaError
-from halka.files import claimed, sha256_of, staged
+from halka.files import checksum, claimed, remove, staged
 from halka.layers import name_some
 from halka.report.report import REPORT
 from halka.scratch import writing_in
@@ -26,7 +25,7 @@ CHECKSUMS = "halka_files.json"
 RECIPE, PAGE = "recipe.yaml", "report.html"
 NEAREST = "nearest"  # the folder, inside an output, for a search that missed its budget
 _STATE = ".search"
-_IN_STATE = re.compile(r"(search|study|solve)-[0-9a-f]{16}|training-\d+\.safetensors")
+_IN_STATE = re.compile(r"(search|sensitivity|study|solve)-[0-9a-f]{16}|training-\d+\.safetensors")
 
 
 class Checksums(BaseModel):
@@ -46,20 +45,13 @@ class Checksums(BaseModel):
     def unchanged(self, folder: Path) -> set[str]:
         """The entries of `folder` that are as halka wrote them."""
         listed = (entry for entry in folder.iterdir() if entry.name in self.sha256)
-        return {CHECKSUMS, *(entry.name for entry in listed if _digest(entry) == self.sha256[entry.name])}
+        return {CHECKSUMS, *(entry.name for entry in listed if checksum(entry) == self.sha256[entry.name])}
 
 
 def write_checksums(folder: Path, target: str, missed_budget: bool) -> None:
-    sums = {entry.name: _digest(entry) for entry in sorted(folder.iterdir()) if entry.name != CHECKSUMS}
+    sums = {entry.name: checksum(entry) for entry in sorted(folder.iterdir()) if entry.name != CHECKSUMS}
     checksums = Checksums(target=target, missed_budget=missed_budget, sha256=sums)
     (folder / CHECKSUMS).write_text(checksums.model_dump_json(indent=1) + "\n", encoding="utf-8")
-
-
-def _digest(entry: Path) -> str:
-    if entry.is_dir():
-        inside = [(each.name, _digest(each)) for each in sorted(entry.iterdir()) if not each.is_symlink()]
-        return hashlib.sha256(repr(inside).encode()).hexdigest()
-    return sha256_of(entry) if entry.is_file() else ""
 
 
 class Output:
@@ -108,7 +100,7 @@ class Output:
             searches = (entry for entry in entries if entry.name.startswith("search-"))
             entries = sorted(searches, key=lambda entry: entry.stat().st_mtime)[:-1]
         for entry in entries:
-            _remove(entry)
+            remove(entry)
         with suppress(OSError):
             state.rmdir()
 
@@ -139,7 +131,7 @@ def publish(source: Path, folder: Path) -> None:
         names = [entry.name for entry in entries]
         earlier = _replaceable(folder, checksums.target, names)  # now, since copying takes a while
     for name in earlier - set(names):  # another model's tokenizer, say
-        _remove(folder / name)
+        remove(folder / name)
 
 
 def _replaceable(folder: Path, target: str, names: Iterable[str]) -> set[str]:
@@ -186,14 +178,7 @@ def _as_folder(folder: Path) -> Path:
 def _discard(folder: Path, checksums: Checksums) -> None:
     """Remove an output, unless someone has worked in its folder."""
     if checksums.unchanged(folder) == {entry.name for entry in folder.iterdir()}:
-        _remove(folder)
-
-
-def _remove(entry: Path) -> None:
-    if entry.is_dir() and not entry.is_symlink():
-        shutil.rmtree(entry, ignore_errors=True)
-    else:
-        entry.unlink(missing_ok=True)
+        remove(folder)
 
 
 def _kept(source: Path) -> Path:

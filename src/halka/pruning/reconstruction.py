@@ -1,7 +1,8 @@
-"""Refitting a pruned model to the original, layer after layer, so that later layers absorb earlier error."""
+"""Reconstruction: refitting a pruned model to the original, so that later layers absorb earlier error."""
 
 import math
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
+from contextlib import closing
 from dataclasses import dataclass, field
 from operator import attrgetter
 from typing import Any
@@ -10,10 +11,12 @@ import torch
 from torch import Tensor, nn
 from torch.fx import Node
 
-from halka.calibration import HessianAccumulator, Replay, own_numbers, sample_rows, sum_up, without_padding
-from halka.graph import StaticModel, is_residual_add
+from halka.calibration import HessianAccumulator, own_numbers, sample_rows, sum_up, without_padding
+from halka.calibration.graph_replay import GraphReplay
+from halka.calibration.sequential import Activations, sequential
+from halka.graph import StaticModel
 from halka.graph.lift import batch_norm_after
-from halka.graph.rules import arguments, operands
+from halka.graph.rules import arguments
 from halka.layers import weight_matrix
 from halka.progress import track
 from halka.pruning.statistics import REFIT_DAMPING, LayerStatistics
@@ -43,26 +46,29 @@ class Reconstruction:
         if not (isinstance(student, StaticModel) and isinstance(teacher, StaticModel)):
             self._each_alone(student)
             return
-        theirs = {node.target: node for node in teacher.captured_graph.find_nodes(op="call_module")}
         reached: set[Node] = set()
         for node in student.captured_graph.nodes:
             if (node.op == "call_module" and node.target in changed) or not reached.isdisjoint(
                 node.all_input_nodes
             ):
                 reached.add(node)
-        nodes = [
-            node
+        groups = [
+            (str(node.target),)
             for node in student.captured_graph.find_nodes(op="call_module")
             if node in reached and node.target in self.layers and self._old(node.target) in self.stats.layers
         ]
-        norms = student.norms_after_layers()
-        batches = self.stats.batches
+        norms, batches = student.norms_after_layers(), self.stats.batches
         numbers = own_numbers(range(len(batches)))
-        with Replay(teacher, batches, numbers) as original, Replay(student, batches, numbers) as pruned:
-            for node in track(nodes, "Refitting layers"):
-                name = str(node.target)
-                seen, held = self._gather(student, node, theirs[self._old(name)], pruned, original)
-                strength = _ridge_strength(student.get_submodule(name), seen, held, name in norms)
+        with (
+            closing(GraphReplay(teacher, batches, numbers, self.old_names)) as original,
+            closing(GraphReplay(student, batches, numbers, {})) as pruned,
+        ):
+            for (name,), pairs in track(
+                sequential(original, pruned, groups), "Refitting layers", len(groups)
+            ):
+                layer = student.get_submodule(name)
+                seen, held = self._gather(name, layer, _gain(pruned.node(name), student), pairs)
+                strength = _ridge_strength(layer, seen, held, name in norms)
                 seen.merge(held)
                 self._solve(student, name, seen, norms.get(name), strength)
 
@@ -76,20 +82,19 @@ class Reconstruction:
             self._solve(student, name, seen, None, None)
 
     def _gather(
-        self, student: StaticModel, node: Node, twin: Node, pruned: Replay, original: Replay
+        self,
+        name: str,
+        layer: nn.Module,
+        gain: Tensor | float,
+        pairs: Iterable[tuple[Activations, Activations]],
     ) -> tuple[HessianAccumulator, HessianAccumulator]:
         """The statistics of most batches, and of the rest."""
-        stats, name, old = self.stats, str(node.target), str(twin.target)
-        layer, seen, held = student.get_submodule(name), HessianAccumulator(), HessianAccumulator()
-        (ours, gain), (theirs, _) = _residual(node, student), _residual(twin, stats.model)
-        extra = ([ours], [theirs]) if ours is not None and theirs is not None else ([], [])
+        stats, old = self.stats, self._old(name)
+        seen, held = HessianAccumulator(), HessianAccumulator()
         linear, kept = isinstance(layer, nn.Linear), self.kept_outputs.get(name, slice(None))
-        streams = (
-            pruned.advance(node, [operands(node)[0], *extra[0]]),
-            original.advance(twin.next, [twin, *extra[1]]),
-        )
         numbers = own_numbers(range(len(stats.batches)), stats.generator)
-        for number, (x, *residual), (y, *exact) in zip(numbers, *streams, strict=True):
+        for number, (exact, now) in zip(numbers, pairs, strict=True):
+            assert now.input is not None and exact.output is not None
             mask = stats.batches.mask(number) if linear else None
 
             def as_rows(tensor: Tensor, mask: Tensor | None = mask) -> Tensor:
@@ -98,15 +103,16 @@ class Reconstruction:
 
             weights = stats.token_weights(old, number)
             share = stats.share(old) if weights is None else 1  # a sample would miss the few that matter
-            rows, chosen = sample_rows(layer, without_padding(x, mask), share, stats.generator)
-            wanted = as_rows(y)[chosen][:, kept].float()
-            if residual:  # what the bypass has lost so far, the branch can put back
-                bypass = as_rows(exact[0])[chosen][:, kept]
+            rows, chosen = sample_rows(layer, without_padding(now.input, mask), share, stats.generator)
+            wanted = as_rows(exact.output)[chosen][:, kept].float()
+            if exact.residual is not None and now.residual is not None:
+                # What the bypass has lost so far, the branch can put back.
+                bypass = as_rows(exact.residual)[chosen][:, kept]
                 if linear:
                     weights = _without_massive_activations(bypass + wanted) * (
                         1 if weights is None else weights
                     )
-                wanted = wanted + (bypass - as_rows(residual[0])[chosen]) * gain
+                wanted = wanted + (bypass - as_rows(now.residual)[chosen]) * gain
             wanted = wanted.view(len(wanted), len(rows), -1).transpose(0, 1)
             (held if number % _ONE_IN == 1 else seen).update(rows, wanted, weights)
         sum_up([seen, held], next(layer.parameters()).device)
@@ -178,18 +184,12 @@ def _without_massive_activations(stream: Tensor) -> Tensor:
     return (_MASSIVE**2 * squares.median() / squares).nan_to_num(1).clamp(1e-6, 1)
 
 
-def _residual(node: Node, model: nn.Module) -> tuple[Node | None, Tensor | float]:
-    """What is added to the layer's output, if that is known by then; and the layer's units for one of its."""
-    end = node
-    gain: Tensor | float = 1.0
-    if (norm := batch_norm_after(node, model.get_submodule(str(node.target)))) is not None:
-        end, given = norm, arguments(norm)
-        scale = (attrgetter(given["running_var"].target)(model).float() + given["eps"]).rsqrt()
-        scale = scale if given["weight"] is None else scale * attrgetter(given["weight"].target)(model)
-        # A channel that the norm all but switches off cannot carry a correction.
-        gain = scale / (scale.square() + (0.1 * scale.abs().median()) ** 2 + 1e-30)
-    users = list(end.users)
-    if len(users) != 1 or not is_residual_add(users[0]) or users[0].kwargs.get("alpha", 1) != 1:
-        return None, gain
-    other = next(source for source in operands(users[0]) if source is not end)
-    return other if other < node else None, gain
+def _gain(node: Node, model: nn.Module) -> Tensor | float:
+    """The layer's units for one of its BatchNorm's."""
+    if (norm := batch_norm_after(node, model.get_submodule(str(node.target)))) is None:
+        return 1.0
+    given = arguments(norm)
+    scale = (attrgetter(given["running_var"].target)(model).float() + given["eps"]).rsqrt()
+    scale = scale if given["weight"] is None else scale * attrgetter(given["weight"].target)(model)
+    # A channel that the norm all but switches off cannot carry a correction.
+    return scale / (scale.square() + (0.1 * scale.abs().median()) ** 2 + 1e-30)

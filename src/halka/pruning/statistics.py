@@ -14,6 +14,7 @@ from halka.calibration import (
     HessianAccumulator,
     Probe,
     Sensitivity,
+    hessian_bytes,
     in_chunks,
     measure_sensitivity,
     observe,
@@ -82,7 +83,7 @@ class LayerStatistics:
             self.norm_after = self.model.norms_after_layers()
         once = (name for name in calls if calls.count(name) == 1)
         return {
-            name: candidates[name] for name in once if _hessian_bytes(candidates[name]) <= _LARGEST_HESSIAN
+            name: candidates[name] for name in once if hessian_bytes(candidates[name]) <= _LARGEST_HESSIAN
         }
 
     def _samples_for(self, flops: float) -> float:
@@ -164,7 +165,7 @@ class LayerStatistics:
                 yield name, found.pop(name)
 
     def hessian_bytes(self, name: str) -> int:
-        return _hessian_bytes(self.layers[name])
+        return hessian_bytes(self.layers[name])
 
     def error(self, matrices: Mapping[str, Tensor], seen: Mapping[str, HessianAccumulator]) -> float:
         """The squared error of the model's output if these layers had these weights, and biases to suit."""
@@ -182,10 +183,6 @@ class LayerStatistics:
                     )
                 layer.weight = nn.Parameter(matrix.reshape(layer.weight.shape).to(layer.weight))
             return min(probe.error(self.model), 1e3) ** 2
-
-
-def _hessian_bytes(layer: nn.Module) -> int:
-    return 4 * getattr(layer, "groups", 1) * layer.get_parameter("weight")[0].numel() ** 2
 
 
 @contextmanager

@@ -10,10 +10,9 @@ from torch.utils.weak import WeakTensorKeyDictionary
 
 from halka.calibration import Batch, ChannelStatistics, observe
 from halka.errors import DataError
-from halka.layers import weight_matrix
 from halka.progress import track
+from halka.quantization.equalize import smooth_linear
 from halka.quantization.jobs import Job
-from halka.solvers import smoothquant_scales
 
 Group = list[Job]  # layers that always get the same input, and treat it alike
 
@@ -47,16 +46,5 @@ def group_by_input(
     for job, calls in leaders.items():
         groups[calls[0] if calls == leaders[calls[0]] == [calls[0]] * len(calls) else job].append(job)
     for leader in track([job for job in groups if job in statistics], "Equalizing"):
-        _equalize(groups[leader], statistics.pop(leader))
+        smooth_linear(groups[leader], statistics.pop(leader))
     return list(groups.values())
-
-
-def _equalize(group: Group, seen: ChannelStatistics) -> None:
-    leader = group[0]
-    assert leader.activation_format is not None
-    weight = torch.cat([weight_matrix(job.layer) for job in group])
-    static = leader.activations == "static"
-    gain = smoothquant_scales(weight, seen.halves, leader.weights, leader.activation_format, static)
-    for job in group:
-        # Rounded as the layer will hold it, so that the weights are divided by exactly that.
-        job.gain = None if gain is None else gain.to(job.layer.get_parameter("weight").dtype).float()

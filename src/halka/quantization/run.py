@@ -22,9 +22,9 @@ from halka.layers import (
 )
 from halka.numerics import Format
 from halka.quantization.activations import check_activation_format, make_quantizers
-from halka.quantization.balance import balance
 from halka.quantization.capturing import boundary_of, captured, read_by_parents
 from halka.quantization.diagnosis import diagnose
+from halka.quantization.equalize import equalize_convolutions
 from halka.quantization.float_fallback import assemble, fall_back
 from halka.quantization.groups import Group, group_by_input
 from halka.quantization.jobs import Job, choose_layers, float_compute, plan_jobs
@@ -103,7 +103,7 @@ def quantize_model(
         batches = None
     groups = _groups(work, batches, jobs, generator, target, manifest)
     if batches is not None and isinstance(work, StaticModel):
-        balance(work, batches, jobs, generator)
+        equalize_convolutions(work, batches, jobs, generator)
     edges = make_quantizers(work, batches, groups, boundary)
     solve_weights(work, batches, groups, generator, manifest)
     if batches is not None:

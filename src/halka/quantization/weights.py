@@ -4,6 +4,8 @@ from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
+from itertools import chain
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -11,7 +13,8 @@ from torch import Tensor, nn
 from halka.calibration import (
     HESSIAN_BYTES,
     CalibrationData,
-    Moments,
+    HessianAccumulator,
+    hessian_bytes,
     in_chunks,
     observe,
     own_batches,
@@ -19,6 +22,7 @@ from halka.calibration import (
     sample_rows,
     sum_up,
 )
+from halka.calibration.statistics import Mean
 from halka.layers import Manifest, WeightStore, bias_step, weight_matrix, weight_names
 from halka.layers.compressed import LARGEST_BIAS_CODE
 from halka.numerics import Calibration, Grid, fit_grid
@@ -28,6 +32,22 @@ from halka.quantization.jobs import Job
 from halka.solvers import IllConditioned, round_to_grid
 
 _FEWEST_ROWS_FOR_A_MEAN = 16
+
+
+class _Inputs(NamedTuple):
+    """A layer's inputs in float, and as its kernel gets them."""
+
+    exact: Mean
+    rounded: Mean | HessianAccumulator
+
+    @property
+    def rows(self) -> int:
+        return self.exact.rows
+
+    def hessian(self) -> Tensor | None:
+        if isinstance(self.rounded, HessianAccumulator) and self.rows:
+            return self.rounded.hessian(centred=False)
+        return None
 
 
 def uses_data(job: Job) -> bool:
@@ -51,9 +71,9 @@ def solve_weights(
         part for group in groups for part in ([group] if group[0].role == "linear" else [[j] for j in group])
     ]
     for chunk in in_chunks(groups, lambda group: _hessian_bytes(group[0]), HESSIAN_BYTES):
-        moments = {} if batches is None else _gather(model, batches, chunk, generator)
+        gathered = {} if batches is None else _gather(model, batches, chunk, generator)
         for group in track(chunk, "Solving weights"):
-            seen = moments.pop(group[0], None)
+            seen = gathered.pop(group[0], None)
             for job in group:
                 for name in weight_names(job.layer):
                     weight = job.layer.get_parameter(name)
@@ -67,24 +87,16 @@ def solve_weights(
         manifest.note(f"weights were rounded without GPTQ: {why}.", names)
 
 
-def _shape(job: Job) -> tuple[int, int]:
-    """The groups and columns of the job's Hessian."""
-    return getattr(job.layer, "groups", 1), job.layer.get_parameter("weight")[0].numel()
-
-
 def _hessian_bytes(job: Job) -> int:
-    if not (job.rows and uses_data(job) and job.settings.method == "gptq") or job.tied:
-        return 0
-    groups, columns = _shape(job)
-    return 4 * groups * columns**2
+    wanted = job.rows and uses_data(job) and job.settings.method == "gptq" and not job.tied
+    return hessian_bytes(job.layer) if wanted else 0
 
 
 def _gather(
     model: nn.Module, batches: CalibrationData, chunk: list[Group], generator: torch.Generator
-) -> dict[Job, Moments]:
-    device = next(model.parameters()).device
-    moments = {
-        job: Moments(*_shape(job), device, hessian=0 < _hessian_bytes(job) <= HESSIAN_BYTES)
+) -> dict[Job, _Inputs]:
+    seen = {
+        job: _Inputs(Mean(), HessianAccumulator() if 0 < _hessian_bytes(job) <= HESSIAN_BYTES else Mean())
         for job in (group[0] for group in chunk)
         if job.rows and uses_data(job)
     }
@@ -93,13 +105,14 @@ def _gather(
         share = rows_wanted(job.layer) / job.rows
         rows, _ = sample_rows(job.layer, real(x) if job.role == "linear" else x, share, generator)
         rows = rows if job.gain is None else rows * job.gain
-        moments[job].update(rows, rows if job.input_quantizer is None else job.input_quantizer(rows))
+        seen[job].exact.update(rows)
+        seen[job].rounded.update(rows if job.input_quantizer is None else job.input_quantizer(rows))
 
-    if moments:
-        watchers = {job.layer: partial(watch, job) for job in moments}
+    if seen:
+        watchers = {job.layer: partial(watch, job) for job in seen}
         observe(model, own_batches(batches, generator), watchers, "Gathering statistics")
-        sum_up(moments.values(), device)
-    return moments
+        sum_up(chain.from_iterable(seen.values()), next(model.parameters()).device)
+    return seen
 
 
 def _matrix(job: Job, name: str = "weight") -> Tensor:
@@ -108,10 +121,10 @@ def _matrix(job: Job, name: str = "weight") -> Tensor:
 
 
 def _solve(
-    job: Job, name: str, seen: Moments | None, generator: torch.Generator
+    job: Job, name: str, seen: _Inputs | None, generator: torch.Generator
 ) -> tuple[WeightStore, str | None]:
     """The store, and why GPTQ was not used if it should have been."""
-    matrix, hessian = _matrix(job, name), None if seen is None else seen.hessian
+    matrix, hessian = _matrix(job, name), None if seen is None else seen.hessian()
     trusted = seen is not None and seen.rows >= _FEWEST_ROWS_FOR_A_MEAN
     importance = hessian.diagonal(dim1=1, dim2=2).mean(0) if trusted and hessian is not None else None
     grid = _with_room_for_bias(fit_grid(matrix, job.weights, _weight_calibration(job), importance), job)
@@ -146,14 +159,15 @@ def _with_room_for_bias(grid: Grid, job: Job) -> Grid:
     return grid
 
 
-def _bias(job: Job, seen: Moments | None) -> Tensor | None:
+def _bias(job: Job, seen: _Inputs | None) -> Tensor | None:
     """The bias that gives the outputs their original mean, or None to keep the layer's own."""
     if job.role in ("embedding", "other") or job.layer.bias is None:
         return None
     store, bias = job.stores["weight"], job.layer.get_parameter("bias").detach().float()
     if seen is not None and job.settings.bias_correction and seen.rows >= _FEWEST_ROWS_FOR_A_MEAN:
-        shape = (len(seen.mean), -1, seen.mean.shape[1])
-        exact = _matrix(job).view(shape) @ seen.exact_mean[..., None]
-        bias = bias + (exact - store.matrix.dequantize().view(shape) @ seen.mean[..., None]).flatten()
+        mean = seen.rounded.mean_x
+        shape = (len(mean), -1, mean.shape[1])
+        exact = _matrix(job).view(shape) @ seen.exact.mean_x
+        bias = bias + (exact - store.matrix.dequantize().view(shape) @ mean).flatten()
     step = _bias_step(job, store.grid)
     return bias.clone() if step is None else (bias / step).round() * step

@@ -12,7 +12,7 @@ from typing import Any
 
 from pydantic import BaseModel, ConfigDict
 
-from halka.files import sha256_of, staged_file
+from halka.files import checksum, staged_file
 from halka.measure.changes import ChangedSample
 from halka.measure.floor import Miss
 from halka.measure.results import CandidateSummary
@@ -80,7 +80,7 @@ class Journal:
             self.save()  # so that a folder which cannot be written is found now
 
     def sums(self, position: int) -> dict[str, str]:
-        return {file.name: sha256_of(file) for file in self.place(position).glob("*") if file.is_file()}
+        return {file.name: checksum(file) for file in self.place(position).glob("*") if file.is_file()}
 
     def place(self, position: int) -> Path:
         """The folder of an attempt's files."""

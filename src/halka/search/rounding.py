@@ -14,8 +14,8 @@ import torch
 from pydantic import BaseModel
 from torch import Tensor, nn
 
-from halka.calibration import Batch, Probe
-from halka.calibration.probe import answers
+from halka.calibration import BackwardPass, Batch, Probe
+from halka.calibration.sensitivity import squared_error
 from halka.graph import StaticModel, place_edges
 from halka.layers import (
     ActivationQuantizer,
@@ -68,7 +68,7 @@ def measure_rounding(
     roles = {name: role_of(layer) for name, layer in original.named_modules() if weight_names(layer)}
     model = working_copy(model).requires_grad_(False)
     layers = {name: module for name, module in model.named_modules() if stores_of(module) and name in roles}
-    gradients = _Gradients(model, layers)
+    gradients = _Gradients(model)
     scale = gradients.run(batches)
     users: dict[nn.Module, list[str]] = defaultdict(list)
     for name, layer in layers.items():
@@ -137,36 +137,50 @@ def _rounding_errors(store: WeightStore, grids: list[Format]) -> Tensor:
     return (torch.stack(errors) / rows.square().sum(1)).nan_to_num(0, 1, 1).mean(1).double()
 
 
+class _RelativeError:
+    """The loss in which each output counts alike, whatever its size and scale."""
+
+    def __init__(self) -> None:
+        self._units: dict[int, float] = {}
+        self._moments: dict[int, Tensor] = defaultdict(lambda: torch.zeros(3, dtype=torch.float64))
+
+    def __call__(self, outputs: list[Tensor]) -> list[Tensor]:
+        directions = []
+        for index, (y, signs) in enumerate(zip(outputs, squared_error(outputs), strict=True)):
+            values = y.detach()[y.isfinite()].cpu().double()
+            unit = self._units.setdefault(index, 1 / max(float(values.norm()), 1e-30))
+            values = values * unit
+            self._moments[index] += torch.tensor([len(values), values.sum(), values.square().sum()])
+            directions.append(signs * y.isfinite() * unit)
+        return directions
+
+    @property
+    def scale(self) -> float:
+        """What turns this loss, summed over the batches, into a share of the outputs' variance."""
+        spreads = [max(sq - total**2 / max(n, 1), 0.01 * sq) for n, total, sq in self._moments.values()]
+        return len(spreads) / max(float(sum(spreads)), 1e-30)
+
+
 class _Gradients:
     """Attributes:
     sums: for a quantizer, the error of its static and of a dynamic range. For a store, that of errors as
         large as the weights themselves.
     """
 
-    def __init__(self, model: nn.Module, layers: dict[str, nn.Module]) -> None:
-        self._model, self._layers, self._anchor = model, layers, torch.zeros((), requires_grad=True)
+    def __init__(self, model: nn.Module) -> None:
+        self._model, self._backward = model, BackwardPass()
         self.sums: dict[nn.Module, Tensor] = defaultdict(lambda: torch.zeros(2, dtype=torch.float64))
 
     def run(self, batches: list[Batch]) -> float:
         """Returns what turns the sums into shares of the outputs' variance."""
-        units: dict[int, float] = {}  # each output counts alike, whatever its size and scale
-        moments: dict[int, Tensor] = defaultdict(lambda: torch.zeros(3, dtype=torch.float64))
-        with ExitStack() as stack, torch.inference_mode(False), torch.enable_grad():
+        loss = _RelativeError()
+        with ExitStack() as stack:
             for module in self._model.modules():
                 if hook := self._hook_for(module):
                     stack.enter_context(module.register_forward_hook(hook))
             for batch in track(batches, "Measuring what rounding costs", len(batches)):
-                outputs = [y for y in answers(batch.run(self._model), batch, centred=True) if y.requires_grad]
-                directions = []
-                for index, y in enumerate(outputs):
-                    values = y.detach()[y.isfinite()].cpu().double()
-                    values = values * units.setdefault(index, 1 / max(float(values.norm()), 1e-30))
-                    moments[index] += torch.tensor([len(values), values.sum(), values.square().sum()])
-                    directions.append((torch.randint_like(y, 2) * 2 - 1) * y.isfinite() * units[index])
-                if outputs:
-                    torch.autograd.grad(outputs, self._anchor, directions, allow_unused=True)
-        spreads = [max(sq - total**2 / max(n, 1), 0.01 * sq) for n, total, sq in moments.values()]
-        return len(spreads) / max(float(sum(spreads)), 1e-30)
+                self._backward.run_model(self._model, batch, loss, centred=True)
+        return loss.scale
 
     def _hook_for(self, module: nn.Module) -> Any:
         if isinstance(module, ActivationQuantizer):
@@ -185,9 +199,7 @@ class _Gradients:
         def record(gradient: Tensor) -> None:
             self._add(store, [gradient.reshape(-1, columns).float().square().sum(1) @ squares] * 2)
 
-        weight = weight + self._anchor
-        weight.register_hook(record)
-        return weight
+        return self._backward.watch(weight, record)
 
     def _activations(self, quantizer: nn.Module, args: tuple[Tensor], rounded: Tensor) -> Tensor:
         x, rounded = args[0].detach(), rounded.detach()
@@ -198,9 +210,8 @@ class _Gradients:
             return rounded
         if x.ndim < 4:
             errors.append(fit_grid(x, _PER_TOKEN).fake_quantize(x) - x)
-        y = args[0] - x + rounded + self._anchor
-        y.register_hook(partial(self._effect, quantizer, [error.bfloat16() for error in errors]))
-        return y
+        observer = partial(self._effect, quantizer, [error.bfloat16() for error in errors])
+        return self._backward.watch(args[0] - x + rounded, observer)
 
     def _effect(self, quantizer: nn.Module, errors: list[Tensor], gradient: Tensor) -> None:
         effects = [torch.atleast_2d(gradient.float() * error).flatten(1).sum(1) for error in errors]

@@ -1,4 +1,4 @@
-"""Equalization of outlier channels: for rounded activations, and for weights that are rounded in groups."""
+"""The scales that equalize outlier channels: SmoothQuant's for activations, AWQ's for groups of weights."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -13,7 +13,7 @@ _WORTH_THE_CHANGE = 0.85
 _MOST_OUTPUTS = 256
 _PEAK_NORM = 6  # a group's norm of this order stands in for its peak
 _ROUNDS = 16
-_MOST_STRETCH = 32
+_LARGEST_SCALE = 32
 
 
 class Channels(NamedTuple):
@@ -31,7 +31,7 @@ def smoothquant_scales(
 
     This is SmoothQuant (Xiao et al., 2023), with its strength set by measurement.
     weight: [outputs, channels]. Each strength is fitted to one half of the inputs and scored on the other,
-    because gains that stretch every channel to its own extreme clip all the more on new data.
+    because gains that widen every channel to its own extreme clip all the more on new data.
     Returns [channels], or None where no gain clearly beats leaving the inputs alone.
     """
     if len(halves) < 2 or not all(len(half.sample) for half in halves):
@@ -73,9 +73,9 @@ def _floored(peak: Tensor) -> Tensor:
 def awq_scales(layers: Sequence[tuple[Tensor, Tensor]], group: int, shared: Tensor) -> Tensor:
     """A factor for each column of weights that are rounded in groups, to be taken out of their common input.
 
-    As in AWQ (Lin et al., 2024), a stretched column is rounded more finely and coarsens its group. A group's
-    loss is its squared peak times the sum of its columns' costs. That is convex in the factors' logarithms,
-    and least when each column has the same share in both, so no strength has to be searched for.
+    As in AWQ (Lin et al., 2024), a column that is scaled up is rounded more finely and coarsens its group.
+    A group's loss is its squared peak times the sum of its columns' costs. That is convex in the factors'
+    logarithms, and least when each column has the same share in both, so no strength is searched for.
 
     layers: each one's weight [rows, columns], with rows scaled to cost alike, and the costs [columns] of an
     error. shared: [columns], equal numbers for the columns that must get one factor.
@@ -86,10 +86,10 @@ def awq_scales(layers: Sequence[tuple[Tensor, Tensor]], group: int, shared: Tens
     powers = [
         (size / peak).nan_to_num_(0).pow_(_PEAK_NORM) + 1e-12 for size, peak in zip(sizes, peaks, strict=True)
     ]
-    stretch = layers[0][1].new_ones(int(shared.max()) + 1)
+    scales = layers[0][1].new_ones(int(shared.max()) + 1)
     for _ in range(_ROUNDS):
-        now = stretch[shared].view(-1, group)
-        wanted, taken = torch.zeros_like(stretch), torch.zeros_like(stretch)
+        now = scales[shared].view(-1, group)
+        wanted, taken = torch.zeros_like(scales), torch.zeros_like(scales)
         for power, peak, (_, costs) in zip(powers, peaks, layers, strict=True):
             parts, prices = power * now**_PEAK_NORM, costs.view(-1, group) / now.square()
             totals = parts.sum(2, keepdim=True)
@@ -98,6 +98,6 @@ def awq_scales(layers: Sequence[tuple[Tensor, Tensor]], group: int, shared: Tens
             taken.index_add_(
                 0, shared, ((parts * (steps / totals)).sum(0) * prices.sum(1, keepdim=True)).flatten()
             )
-        stretch = stretch * (wanted / taken).nan_to_num(1, 1, 1) ** (1 / (_PEAK_NORM + 2))
-        stretch = stretch.clamp(1 / _MOST_STRETCH, _MOST_STRETCH)
-    return stretch
+        scales = scales * (wanted / taken).nan_to_num(1, 1, 1) ** (1 / (_PEAK_NORM + 2))
+        scales = scales.clamp(1 / _LARGEST_SCALE, _LARGEST_SCALE)
+    return scales

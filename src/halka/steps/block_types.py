@@ -62,7 +62,7 @@ def quantize_blocks(
     model: nn.Module, batches: Iterable[Batch] | None, step: QuantizeStep, device: torch.device | None
 ) -> nn.Module:
     """For a model that is in memory."""
-    decoder = Decoder(model, None, device)
+    decoder = Decoder(model, device)
     windows = None if batches is None else windows_of(batches, decoder)
     with scratch_folder() as scratch:
         solver = Solver(decoder, windows, step, scratch, torch.initial_seed())
@@ -81,4 +81,4 @@ def types_within(solver: Solver, limit: int, vocabulary: Vocabulary, name: str) 
             f"The smallest GGUF file of this model has {floor:,} bytes, and the limit is {limit:,}. "
             "Raise it, or add a recipe that prunes neurons or layers."
         )
-    return by_size(decoder, solver.damages, size, limit - floor + sum(map(size, least, least.values())))
+    return by_size(decoder, solver.errors, size, limit - floor + sum(map(size, least, least.values())))

@@ -1,7 +1,7 @@
 """Running a recipe on a model."""
 
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
 from itertools import combinations, zip_longest
@@ -169,9 +169,11 @@ def _run_steps(
         elif step.quantize and takes_blocks(step.quantize, target):
             model = quantize_blocks(model, data, step.quantize, device)
         elif step.quantize:
-            # SparseGPT may have rounded every layer already.
-            with suppress(*[NothingToQuantize] * bool(grids)):
+            try:
                 model = quantize_model(model, data, step.quantize, target, device)
+            except NothingToQuantize:
+                if not grids:  # or SparseGPT has rounded every layer already
+                    raise
             grids = {}
         elif step.finetune and step.finetune.cuts_shapes:
             model = prune_and_recover(model, step.finetune, prune, train)

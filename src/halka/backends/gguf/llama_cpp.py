@@ -21,7 +21,7 @@ from halka.errors import DataError, ExportError
 from halka.progress import track
 from halka.scratch import scratch_folder
 
-Logits = Callable[[Sequence[Tensor], int], Iterable[Tensor]]  # as `Forward.logits`
+Logits = Callable[[Sequence[Tensor], int], Iterable[Tensor]]  # as `Streamed.logits`
 
 _ON_CPU = "-dev", "none"
 _KEPT_FREE = 4  # places in the context that llama-completion does not let a prompt have

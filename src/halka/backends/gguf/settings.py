@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from halka.decoders import EMBEDDING, Decoder, Forward
+from halka.decoders import EMBEDDING, Decoder
 from halka.errors import ExportError
 from halka.numerics.blocks import BLOCK_TYPES
 
@@ -80,7 +80,7 @@ def rope_divisors(decoder: Decoder) -> Tensor | None:
     if rope.get("rope_type") != "llama3":
         return None
     plain = rope["rope_theta"] ** -(torch.arange(0, decoder.head_size, 2).double() / decoder.head_size)
-    return (plain / _rotary(decoder).inv_freq.cpu()).float()
+    return (plain / decoder.rotary.inv_freq.cpu()).float()
 
 
 def _add_rope(writer: Any, decoder: Decoder, rope: dict[str, Any]) -> None:
@@ -96,12 +96,8 @@ def _add_rope(writer: Any, decoder: Decoder, rope: dict[str, Any]) -> None:
         writer.add_rope_scaling_orig_ctx_len(original)
         # llama.cpp applies the paper's gain by itself, and this one on top.
         usual = 1 + 0.1 * math.log(max(factor, 1))
-        writer.add_rope_scaling_attn_factors(_rotary(decoder).attention_scaling / usual)
+        writer.add_rope_scaling_attn_factors(decoder.rotary.attention_scaling / usual)
 
 
 def _rope(decoder: Decoder) -> dict[str, Any]:
     return getattr(decoder.config, "rope_parameters", None) or {}
-
-
-def _rotary(decoder: Decoder) -> Any:
-    return Forward(decoder).rotary

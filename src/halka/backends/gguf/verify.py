@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import zip_longest
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -10,13 +11,13 @@ from typing import Any, BinaryIO
 import numpy as np
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 from halka.backends.gguf.header import Header, Stored, read_header
 from halka.backends.gguf.llama_cpp import LlamaCpp, prepared
 from halka.backends.gguf.programs import HOW_TO_INSTALL
 from halka.backends.gguf.tensors import block_stores, row_order
-from halka.decoders import Decoder, Forward, Weights
+from halka.decoders import EMBEDDING, HEAD, Decoder, Streamed
 from halka.errors import ExportError, require
 from halka.progress import track
 
@@ -59,7 +60,7 @@ def verify_gguf(
     windows = windows or [torch.tensor(tokenizer.encode(AWKWARD)[:_LONGEST])]
     length = min(decoder.context, *map(len, windows))
     windows = prepared([window[:length] for window in windows], header)
-    kl = llama.compare(file, windows, Forward(decoder).logits, threads, _BATCH).kl or 0.0
+    kl = llama.compare(file, windows, Streamed(decoder).logits, threads, _BATCH).kl or 0.0
     if kl <= _LARGEST_KL:
         return Verdict(True, kl, notes)
     if not kl <= (limit := _LARGEST_KL + _MARGIN * _rounding_kl(decoder, windows)):
@@ -74,29 +75,23 @@ def verify_gguf(
     return Verdict(True, kl, notes)
 
 
-class _Rounding(Forward):
-    """Rounds the inputs of each kind of matrix to 8 bits, in the longest blocks that any of that kind has."""
-
-    def __init__(self, decoder: Decoder) -> None:
-        super().__init__(decoder)
-        blocks = sorted((store.kind.block, layer) for layer, store in block_stores(decoder).items())
-        self.blocks = {layer.rpartition(".")[2]: block for block, layer in blocks}
-
-    def linear(self, x: Tensor, weights: Weights, name: str) -> Tensor:
-        if name in self.blocks:
-            parts = x.split(self.blocks[name], 1)
-            steps = (part.abs().amax(1, keepdim=True).clamp_min(1e-30) / 127 for part in parts)
-            x = torch.cat([(part / step).round() * step for part, step in zip(parts, steps, strict=True)], 1)
-        return super().linear(x, weights, name)
-
-
 def _rounding_kl(decoder: Decoder, windows: Sequence[Tensor]) -> float:
     """What llama.cpp's rounding should cost. Outliers, such as GPT-2's, make it more than a fixed limit."""
-    exact, rounded = (
-        torch.cat(list(forward.logits(windows, len(windows[0]) // 2))).log_softmax(1)
-        for forward in (Forward(decoder), _Rounding(decoder))
-    )
+    model, start = Streamed(decoder), len(windows[0]) // 2
+    exact = torch.cat(list(model.logits(windows, start))).log_softmax(1)
+    stores = block_stores(decoder)
+    for name in decoder.layers.keys() - {EMBEDDING}:
+        if store := stores.get(decoder.head if name == HEAD else name):
+            model.layer(name).register_forward_pre_hook(partial(_round_input, store.kind.block))
+    rounded = torch.cat(list(model.logits(windows, start))).log_softmax(1)
     return F.kl_div(rounded, exact, reduction="batchmean", log_target=True).item()
+
+
+def _round_input(block: int, _: nn.Module, args: tuple[Tensor]) -> Tensor:
+    """To 8 bits, in the weights' blocks."""
+    x = args[0].unflatten(-1, (-1, block))
+    step = x.abs().amax(-1, keepdim=True).clamp_min(1e-30) / 127
+    return ((x / step).round() * step).flatten(-2)
 
 
 def _check_values(file: Path, header: Header, decoder: Decoder) -> None:

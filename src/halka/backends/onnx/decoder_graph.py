@@ -10,7 +10,7 @@ from halka.backends.onnx.file import PAST, PRESENT
 from halka.backends.onnx.lower import Lowering
 from halka.backends.onnx.naming import in_layer, name_nodes
 from halka.backends.onnx.skeleton import Parts
-from halka.decoders import EMBEDDING, HEAD, Branch, Decoder, Forward
+from halka.decoders import EMBEDDING, HEAD, Branch, Decoder
 from halka.layers import CompressedEmbedding, CompressedLinear, stores_of
 
 # 23 has Attention with a cache. But ONNX Runtime 1.23 computes that wrongly, and 24 makes it refuse the file.
@@ -31,14 +31,14 @@ def build_decoder(decoder: Decoder) -> ir.Model:
 
 
 class _Writer:
-    """Mirrors `Forward`. Activations are [batch, sequence, features], and layers have GGUF's names."""
+    """Activations are [batch, sequence, features], and layers have GGUF's names."""
 
     def __init__(self, graph: ir.Graph, decoder: Decoder) -> None:
-        self.graph, self.decoder, self.rotary = graph, decoder, Forward(decoder).rotary
+        self.graph, self.decoder, self.rotary = graph, decoder, decoder.rotary
         self.lowering = Lowering(graph, Parts(decoder.model))
         self.b = self.lowering.b
         # A tied head is still a layer, with its own bias and quantizer.
-        self.paths = decoder.paths | {HEAD: decoder.family.outer[HEAD]}
+        self.paths = decoder.layers
         self.ids = self._input("input_ids", _INT64, "batch", "sequence")
         self.mask = self._input("attention_mask", _INT64, "batch", _TOTAL)
         self.positions = self._input("position_ids", _INT64, "batch", "sequence")

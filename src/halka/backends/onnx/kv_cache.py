@@ -10,7 +10,7 @@ from halka.backends.onnx.export import write
 from halka.backends.onnx.prepare import exportable_copy
 from halka.backends.onnx.support import slow_paths, widens_to_blocked
 from halka.backends.onnx.verify import operators_after_optimization, verify_decoding
-from halka.decoders import Decoder, Forward
+from halka.decoders import Decoder
 from halka.files import staged_file
 from halka.layers import ActivationQuantizer, CompressedLinear, name_some
 from halka.numerics import Format
@@ -21,7 +21,7 @@ def export_generator(model: nn.Module, path: Path) -> ExportInfo:
     Decoder(model)  # refuses other architectures before anything is copied
     model = exportable_copy(model)
     decoder = Decoder(model)
-    if (rotary := Forward(decoder).rotary) is not None:  # the model's own may have been rounded by `.half()`
+    if (rotary := decoder.rotary) is not None:  # the model's own may have been rounded by `.half()`
         model.get_submodule("base_model").rotary_emb = rotary
     added = _round_inputs(model)
     with staged_file(path) as scratch:

@@ -1,23 +1,22 @@
 """From solved tensors to a module that runs them."""
 
-import copy
 from collections.abc import Mapping
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
-from halka.decoders import EMBEDDING, HEAD, Decoder
-from halka.layers import BlockStore, compress_layer, make_plain, replace_modules, working_copy
+from halka.decoders import EMBEDDING, Decoder
+from halka.decoders.streaming import hollow
+from halka.layers import BlockStore, compress_layer, replace_modules
 from halka.numerics.blocks import BLOCK_TYPES
 
 
 def assemble(decoder: Decoder, tensors: Mapping[str, Tensor], types: Mapping[str, str]) -> nn.Module:
     """A float32 copy of the model on the memory of `tensors`, which has bytes for the layers in `types`."""
-    hollow = next(decoder.model.parameters()).is_meta
-    model = make_plain(copy.deepcopy(decoder.model) if hollow else working_copy(decoder.model))
-    paths, replacements = decoder.paths | {HEAD: decoder.family.outer[HEAD]}, {}
+    model, replacements = hollow(decoder), {}
     weights: dict[str, nn.Parameter | BlockStore] = {}
-    for name, path in paths.items():
+    for name, path in decoder.layers.items():
         layer, source = model.get_submodule(path), name if name in decoder.paths else EMBEDDING
         if f"{name}.bias" in tensors:
             layer.bias = nn.Parameter(tensors[f"{name}.bias"])
@@ -27,16 +26,21 @@ def assemble(decoder: Decoder, tensors: Mapping[str, Tensor], types: Mapping[str
             replacements[layer] = compress_layer(layer, {"weight": weight})
         else:
             layer.weight = weight
-    model.config.dtype = torch.float32  # type: ignore[union-attr]
-    body = model.get_submodule(decoder.family.blocks.partition(".")[0])
-    if rotary := getattr(body, "rotary_emb", None):
-        body.rotary_emb = type(rotary)(model.config)
     return replace_modules(model, replacements).eval()
 
 
 def _weight(tensor: Tensor, kind: str | None, layer: nn.Module) -> nn.Parameter | BlockStore:
     if kind is None:
         return nn.Parameter(tensor)
-    store = BlockStore(tensor, BLOCK_TYPES[kind], layer)
-    store.like = store.like.to(torch.float32)
-    return store
+    return BlockStore(tensor, BLOCK_TYPES[kind], layer)
+
+
+def blank(decoder: Decoder, types: Mapping[str, str]) -> nn.Module:
+    """A module of these types whose weights are zero. It takes no memory, and runs as long as any."""
+    tensors = {}
+    for name, shape in decoder.shapes.items():
+        values: np.ndarray = np.zeros(shape, np.float32)
+        if kind := BLOCK_TYPES.get(types.get(name.removesuffix(".weight"), "")):
+            values = np.zeros((shape[0], shape[1] // kind.block * kind.block_bytes), np.uint8)
+        tensors[name] = torch.from_numpy(values)
+    return assemble(decoder, tensors, types)

@@ -1,4 +1,4 @@
-"""A block type for each layer: from a recipe, or the mix that does least damage within a size."""
+"""A block type for each layer: from a recipe, or the mix that does least error within a size."""
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping
@@ -17,14 +17,15 @@ from halka.spec import QuantizeStep, Settings
 from halka.spec.blocks import block_type, fitting
 
 Types = dict[str, str]  # layer -> block type; a layer that is absent stays in float
-Damages = Mapping[str, Mapping[str, float]]  # layer -> block type -> KL divergence
+Errors = Mapping[str, Mapping[str, float]]  # layer -> block type -> KL divergence
 Bytes = Callable[[str, str], int]  # of a layer in a block type
 
-_HEAD_SHARE = 0.15  # of the other layers' damage: the most that a head may add to save two bits
+_SMALLEST_BLOCK = min(kind.block for kind in BLOCK_TYPES.values())
+_HEAD_SHARE = 0.15  # of the other layers' error: the most that a head may add to save two bits
 
 
 def settings_of(decoder: Decoder, step: QuantizeStep, manifest: Manifest) -> dict[str, Settings]:
-    """For each layer that is to be rounded. The ledger is told of the others."""
+    """For each selected layer whose rows allow a block type. The manifest is told of the others."""
     paths = {name: decoder.paths[name] for name in decoder.matrices}
     # A tied table answers to both of its names.
     aliases = {path: name for name, path in paths.items()} | {decoder.family.outer[HEAD]: decoder.head}
@@ -41,11 +42,11 @@ def settings_of(decoder: Decoder, step: QuantizeStep, manifest: Manifest) -> dic
         settings = step.settings([override for override, names in overridden if name in names])
         if name not in selected:
             manifest.left_in_float[paths[name]] = NOT_SELECTED
-        elif fitting(kind := block_type(settings.weights), columns):
+        elif columns % _SMALLEST_BLOCK == 0:
             found[name] = settings
-        elif kind:
+        elif block_type(settings.weights):
             manifest.left_in_float[paths[name]] = f"its rows of {columns} are no multiple of 32"
-    if not found and block_type(step.weights):
+    if not any(block_type(each.weights) for each in found.values()) and block_type(step.weights):
         raise ModelError("Nothing to quantize: no selected layer has rows that are a multiple of 32 long.")
     return found
 
@@ -54,7 +55,7 @@ def by_recipe(
     decoder: Decoder,
     settings: Mapping[str, Settings],
     head_is_free: bool,
-    damages: Damages,
+    errors: Errors,
     manifest: Manifest,
 ) -> Types:
     """With `head_is_free`, the head gets 6 or 8 bits, since every logit passes through it unaveraged."""
@@ -69,8 +70,8 @@ def by_recipe(
     for (asked, given), paths in replaced.items():
         manifest.note(f"{asked} needs rows that are a multiple of 256 long, so these are {given}.", paths)
     if head_is_free and (head := decoder.head) in types and types[head] != "q8_0":
-        others = sum(damages[name][kind] for name, kind in types.items() if damages and name != head)
-        harmless = not damages or damages[head]["q6_k"] <= _HEAD_SHARE * others
+        others = sum(errors[name][kind] for name, kind in types.items() if errors and name != head)
+        harmless = not errors or errors[head]["q6_k"] <= _HEAD_SHARE * others
         types[head] = "q6_k" if harmless and decoder.matrices[head][1] % 256 == 0 else "q8_0"
     return types
 
@@ -83,16 +84,16 @@ def smallest(decoder: Decoder, names: Mapping[str, object], size: Bytes) -> Type
     return {name: min(options_of(decoder, name), key=lambda kind: size(name, kind)) for name in names}
 
 
-def by_size(decoder: Decoder, damages: Damages, size: Bytes, room: int) -> Types:
-    """The least total damage for the layers of `damages` in `room` bytes."""
-    problem, options = Knapsack(), {name: options_of(decoder, name) for name in damages}
+def by_size(decoder: Decoder, errors: Errors, size: Bytes, room: int) -> Types:
+    """The least total error for the layers of `errors` in `room` bytes."""
+    problem, options = Knapsack(), {name: options_of(decoder, name) for name in errors}
     for name, kinds in options.items():
-        problem.add([problem.item(len(kinds))], np.array([[damages[name][k], size(name, k)] for k in kinds]))
+        problem.add([problem.item(len(kinds))], np.array([[errors[name][k], size(name, k)] for k in kinds]))
     for slack in (0, room // 10_000, room // 100):  # the solver keeps to a limit only within its tolerance
         choice = problem.solve(np.array([1.0, 0.0]), np.array([np.inf, room - slack]))
         if choice is not None and problem.totals(choice)[1] <= room:
             return {name: kinds[index] for (name, kinds), index in zip(options.items(), choice, strict=True)}
-    least = smallest(decoder, damages, size)
+    least = smallest(decoder, errors, size)
     if sum(size(name, kind) for name, kind in least.items()) > room:
         raise BudgetError("No mix of block types fits the size.")
     return least

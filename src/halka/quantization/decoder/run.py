@@ -1,33 +1,32 @@
 """One quantize step on a decoder: from checks, through both passes, to the compressed module."""
 
 import copy
-import hashlib
 from collections.abc import Iterable, Sequence
 from functools import cached_property
-from importlib.metadata import version
 from pathlib import Path
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
 from halka.calibration import Batch
 from halka.calibration.shards import digest
-from halka.decoders import HEAD, Decoder
-from halka.decoders.memory import release_memory
+from halka.decoders import HEAD, Decoder, Streamed
 from halka.errors import DataError, ModelError
 from halka.graph import matching
+from halka.journal import Journal
 from halka.layers import attach_manifest, hiding, manifest_of, stores_of
+from halka.memory import release_memory
 from halka.numerics.blocks import BLOCK_TYPES
 from halka.progress import track
 from halka.quantization.decoder.assemble import assemble
-from halka.quantization.decoder.choose import Damages, Types, by_recipe, settings_of
-from halka.quantization.decoder.journal import Journal
+from halka.quantization.decoder.choose import Errors, Types, by_recipe, settings_of
+from halka.quantization.decoder.sensitivity import measure_blocks
 from halka.quantization.decoder.solve import Choice, solve
-from halka.quantization.decoder.study import TABLES, study
+from halka.quantization.decoder.stage import TABLES, Stage
 from halka.spec import QuantizeStep
+from halka.spec.blocks import block_type
 
-_STUDIED_TOKENS = 8192
+_SENSITIVITY_TOKENS = 8192
 _FEWEST_TOKENS = 32
 _FINGERPRINTED = 4096  # values of each tensor, and its sum
 
@@ -57,7 +56,10 @@ class Solver:
             raise ModelError("This model is already quantized, or has zeros. Start from the float model.")
         self.decoder, self.step, self.folder, self.seed = decoder, step, folder, seed
         self.manifest = copy.deepcopy(manifest_of(decoder.model))
-        self.settings = settings_of(decoder, step, self.manifest)
+        selected = settings_of(decoder, step, self.manifest)
+        self.settings = {name: each for name, each in selected.items() if block_type(each.weights)}
+        # Layers in fp16 too, so that the first pass serves any mix of types.
+        self._equalized = sorted(name for name, each in selected.items() if each.equalize)
         self.windows, tokens = list(windows or ()), sum(map(len, windows or ()))
         if windows is None and self.settings:
             self.manifest.note(
@@ -74,27 +76,26 @@ class Solver:
         self.fingerprint = _fingerprint(decoder)
 
     @cached_property
-    def findings(self) -> Journal | None:
+    def findings(self) -> Stage | None:
         if not self.windows or not self.settings:
             return None
-        equalized = sorted(name for name, settings in self.settings.items() if settings.equalize)
-        spacing = -(-sum(map(len, self.windows)) // _STUDIED_TOKENS)
-        journal = self._journal("study", self.windows[::spacing], equalized, self.seed)
+        spacing = -(-sum(map(len, self.windows)) // _SENSITIVITY_TOKENS)
+        stage = self._stage("sensitivity", self.windows[::spacing], self._equalized, self.seed)
         with torch.inference_mode(False), torch.no_grad():
-            study(self.decoder, journal, equalized, self.seed)
-        return journal
+            measure_blocks(Streamed(self.decoder), stage, self._equalized, self.seed)
+        return stage
 
     @cached_property
-    def damages(self) -> Damages:
+    def errors(self) -> Errors:
         """For each layer that is to be rounded; nothing without data."""
         if self.findings is None:
             return {}
-        found = self.findings[TABLES]
+        found = self.findings.mapped(TABLES)
         for index in range(self.decoder.depth):
-            block = self.findings[str(index)]
-            found |= {f"blk.{index}.{key}": x.clone() for key, x in block.items() if key.endswith(".damages")}
+            block = self.findings.mapped(index)
+            found |= {f"blk.{index}.{key}": x.clone() for key, x in block.items() if key.endswith(".errors")}
         return {
-            name: dict(zip(BLOCK_TYPES, found[f"{name}.damages"].tolist(), strict=True))
+            name: dict(zip(BLOCK_TYPES, found[f"{name}.errors"].tolist(), strict=True))
             for name in self.settings
         }
 
@@ -104,7 +105,7 @@ class Solver:
             each for x in self.step.overrides if "weights" in x.model_fields_set for each in x.layers
         ]
         named = matching(selectors, head, [self.decoder.model], "overrides")
-        return by_recipe(self.decoder, self.settings, not named, self.damages, self.manifest)
+        return by_recipe(self.decoder, self.settings, not named, self.errors, self.manifest)
 
     def solve(self, types: Types) -> nn.Module:
         """The module's tensors are mapped from files in the folder."""
@@ -113,33 +114,26 @@ class Solver:
             name: Choice(BLOCK_TYPES[kind], self.settings[name].method == "gptq")
             for name, kind in types.items()
         }
-        journal = self._journal("solve", self.windows, self.findings and self.findings.folder.name, choices)
+        stage = self._stage(
+            "solve", self.windows, self.findings and self.findings.journal.folder.name, choices
+        )
         with torch.no_grad():
-            solve(decoder, journal, self.findings, choices)
+            solve(Streamed(decoder), stage, self.findings, choices)
         release_memory()
-        entries = TABLES, *map(str, range(decoder.depth))
-        model = assemble(decoder, {key: x for entry in entries for key, x in journal[entry].items()}, types)
+        entries = map(stage.mapped, [TABLES, *range(decoder.depth)])
+        model = assemble(decoder, {key: x for entry in entries for key, x in entry.items()}, types)
         manifest.made_plain = [
             *manifest_of(decoder.model).made_plain,
             *hiding(decoder.model, decoder.paths.values()),
         ]
         manifest.samples = max(manifest.samples, len(self.windows))
+        manifest.diagnosis = {decoder.paths[name]: {"kl": kl} for name, kl in self.errors.items()}
         attach_manifest(model, manifest)
         return model
 
-    def blank(self, types: Types) -> nn.Module:
-        """A module of these types whose weights are zero. It takes no memory, and runs as long as any."""
-        tensors = {}
-        for name, shape in self.decoder.shapes.items():
-            kind = BLOCK_TYPES[types[layer]] if (layer := name.removesuffix(".weight")) in types else None
-            packed = kind and np.zeros((shape[0], shape[1] // kind.block * kind.block_bytes), np.uint8)
-            tensors[name] = torch.from_numpy(np.zeros(shape, np.float32) if packed is None else packed)
-        return assemble(self.decoder, tensors, types)
-
-    def _journal(self, stage: str, windows: Sequence[Tensor], *inputs: object) -> Journal:
-        identity = version("halka"), self.fingerprint, digest(windows), list(map(len, windows)), inputs
-        key = hashlib.sha256(repr(identity).encode()).hexdigest()[:16]
-        return Journal(self.folder / f"{stage}-{key}", windows, self.decoder.config.hidden_size)
+    def _stage(self, name: str, windows: Sequence[Tensor], *inputs: object) -> Stage:
+        identity = self.fingerprint, digest(windows), list(map(len, windows)), inputs
+        return Stage(Journal(self.folder, name, identity), windows, self.decoder.device)
 
 
 def _fingerprint(decoder: Decoder) -> str:

@@ -26,10 +26,10 @@ def _input_noise(energy: Tensor, block: int) -> Tensor:
     return peaks.repeat_interleave(block) / (12 * 127**2)
 
 
-def damages(weight: Tensor, row_costs: Tensor, column_costs: Tensor, energy: Tensor) -> Tensor:
+def type_errors(weight: Tensor, row_costs: Tensor, column_costs: Tensor, energy: Tensor) -> Tensor:
     """One for each of `BLOCK_TYPES`, found by rounding some rows; infinite where they are too short.
 
-    A cost is that of a unit error, after the sweep has made up for it. To second order the divergence is half
+    A cost is that of a unit error, after GPTQ has made up for it. To second order the divergence is half
     of the squared errors, weighted by the Fisher information that those costs come from. `energy`
     is each input's mean square, from which follows what llama.cpp's rounding of the inputs adds.
     """

@@ -1,6 +1,10 @@
-"""Equalizing the channels between convolutions. The gains fold into their weights, and so cost nothing."""
+"""Equalization: scaling a tensor's channels, and its readers' weights the other way, so both round better.
 
-from collections.abc import Iterable
+SmoothQuant's scales go before linear layers, and between convolutions as cross-layer equalization. AWQ's go
+between a decoder's layers. Where a layer writes the channels the scales fold into it, and cost nothing.
+"""
+
+from collections.abc import Iterable, Sequence
 from functools import partial
 from typing import Any
 
@@ -9,11 +13,50 @@ from torch import Tensor, nn
 
 from halka.calibration import Batch, ChannelStatistics, Watcher, observe
 from halka.graph import StaticModel, place_edges, scalable_streams
+from halka.layers import weight_matrix
 from halka.quantization.jobs import Job
 from halka.solvers import smoothquant_scales
 
 
-def balance(
+def fold_scales(
+    gain: Tensor, writers: Iterable[Any], readers: Iterable[Any], sources: Tensor | None = None
+) -> None:
+    """Multiply the writers' last outputs by `gain`, and divide the readers' inputs by it.
+
+    sources: [the readers' inputs], the channel that each is in proportion to, if it is not its own.
+    """
+    for layer in writers:
+        factors = row_factors(gain, len(layer.weight))
+        layer.weight = _scaled(layer.weight, factors)
+        if getattr(layer, "bias", None) is not None:
+            layer.bias = _scaled(layer.bias, factors)
+    for layer in readers:
+        inverse = 1 / (gain if sources is None else gain[sources])
+        groups = getattr(layer, "groups", 1)
+        by_row = inverse.view(groups, -1).repeat_interleave(
+            len(layer.weight) // groups if groups > 1 else 1, 0
+        )
+        layer.weight = _scaled(layer.weight, by_row)
+
+
+def row_factors(gain: Tensor, rows: int) -> Tensor:
+    """[rows]. In a layer that gives queries, keys and values together, the values come last."""
+    return torch.cat([gain.new_ones(rows - len(gain)), gain])
+
+
+def smooth_linear(group: Sequence[Job], seen: ChannelStatistics) -> None:
+    """Give linear layers that share an input the gain that each multiplies it by."""
+    leader = group[0]
+    assert leader.activation_format is not None
+    weight = torch.cat([weight_matrix(job.layer) for job in group])
+    static = leader.activations == "static"
+    gain = smoothquant_scales(weight, seen.halves, leader.weights, leader.activation_format, static)
+    for job in group:
+        # Rounded as the layer will hold it, so that the weights are divided by exactly that.
+        job.gain = None if gain is None else gain.to(job.layer.get_parameter("weight").dtype).float()
+
+
+def equalize_convolutions(
     model: StaticModel, batches: Iterable[Batch], jobs: list[Job], generator: torch.Generator
 ) -> None:
     """Rewrite the float weights so that the model computes the same with more even channels."""
@@ -42,10 +85,8 @@ def balance(
         if gain is not None:
             rounded = [float(f"{value:.4g}") for value in gain.tolist()]
             model.stream_gains.append({"addresses": stream.addresses, "gain": rounded})
-            for name in stream.writers:
-                _scale_outputs(convs[name].layer, gain)
-            for name in stream.readers:
-                _scale_inputs(convs[name].layer, 1 / gain)
+            writers, readers = ([convs[name].layer for name in x] for x in (stream.writers, stream.readers))
+            fold_scales(gain, writers, readers)
 
 
 def _as_linear(conv: Any) -> Tensor:
@@ -55,19 +96,7 @@ def _as_linear(conv: Any) -> Tensor:
     return torch.block_diag(*nn.functional.normalize(matrix).chunk(conv.groups))
 
 
-def _scale_outputs(conv: Any, gain: Tensor) -> None:
-    conv.weight = _scaled(conv.weight, gain)
-    if conv.bias is not None:
-        conv.bias = _scaled(conv.bias, gain)
-
-
-def _scale_inputs(conv: Any, gain: Tensor) -> None:
-    conv.weight = _scaled(
-        conv.weight, gain.view(conv.groups, -1).repeat_interleave(conv.out_channels // conv.groups, 0)
-    )
-
-
 def _scaled(parameter: Tensor, gain: Tensor) -> nn.Parameter:
     """A new parameter, since the old one's memory may be the caller's. `gain` spans its first dimensions."""
     gain = gain.view(*gain.shape, *[1] * (parameter.ndim - gain.ndim))
-    return nn.Parameter((parameter.detach() * gain).to(parameter.dtype))
+    return nn.Parameter((parameter.detach() * gain).to(parameter.dtype), parameter.requires_grad)

@@ -1,27 +1,27 @@
-"""What the calibration text shows of one input that layers read."""
+"""Attention sinks: tokens with massive activations (Sun et al., 2024), and Hessians that allow for them."""
 
 import torch
 from torch import Tensor
 
 from halka.calibration.statistics import HessianAccumulator
 
-_LOUD = 8  # times the median norm
+_MASSIVE = 8  # times the median norm
 
 
 def find_sinks(*streams: Tensor) -> Tensor:
     """[tokens]: the first token, and those whose stream is far larger than the rest's.
 
-    Models park attention on such tokens. In some layers they are a thousand times louder than the others and
-    hardly matter; in some they are quiet and every later token depends on them.
+    Models park attention on such tokens. In some layers they are a thousand times larger than the others and
+    hardly matter; in some they are small and every later token depends on them.
     """
     norms = torch.stack([stream.detach().norm(dim=1) for stream in streams])
-    sinks = (norms > _LOUD * norms.median(1, keepdim=True).values).any(0)
+    sinks = (norms > _MASSIVE * norms.median(1, keepdim=True).values).any(0)
     sinks[0] = True
     return sinks
 
 
-def excess_loudness(stream: Tensor, sinks: Tensor) -> Tensor:
-    """[tokens, 1]: how many times louder than usual each sink is, and 1 for the rest.
+def excess_norm(stream: Tensor, sinks: Tensor) -> Tensor:
+    """[tokens, 1]: how many times larger than usual each sink is, and 1 for the rest.
 
     The next norm divides by it, so what is written to a token counts for that much less.
     """
@@ -29,8 +29,8 @@ def excess_loudness(stream: Tensor, sinks: Tensor) -> Tensor:
     return torch.where(sinks, (norms / norms.median()).nan_to_num(1, 1).clamp(min=1), 1)[:, None]
 
 
-class Evidence:
-    """Sinks are kept apart, so that each layer can count them by their `worth` beside an ordinary token."""
+class SinkHessian:
+    """Of one input. Sinks are kept apart, so that each reader can count them by their `worth` to it."""
 
     def __init__(self) -> None:
         self._usual, self._sinks = HessianAccumulator(), list[Tensor]()
@@ -43,14 +43,16 @@ class Evidence:
 
     def add(self, x: Tensor, sinks: Tensor, misses: Tensor | None = None) -> None:
         """One window. x: [tokens, inputs]. misses: [tokens, n], what a correction should add."""
-        usual, half = x[~sinks], len(self._sinks) % 2
+        # Most windows have no sink but their first token, and a slice needs no copy.
+        others: Tensor | slice = ~sinks if sinks[1:].any() else slice(1, None)
+        usual, half = x[others], len(self._sinks) % 2
         self._usual.update(usual[None])
         self._sinks.append(x[sinks])
         if misses is not None:
             self._sink_misses.append(misses[sinks])
             if half not in self._crosses:
                 self._crosses[half] = x.new_zeros(misses.shape[1], x.shape[1])
-            self._crosses[half].addmm_(misses[~sinks].T, usual)
+            self._crosses[half].addmm_(misses[others].T, usual)
 
     def hessian(self, worth: float) -> Tensor:
         sinks = torch.cat(self._sinks)
