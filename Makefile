@@ -3,8 +3,8 @@ PYTHON ?= python3
 BIN := .venv/bin
 STAMP := .venv/.installed
 FLOORS := .venv-floors
-ON_FLOORS := floors export/test_opset.py search/test_floor.py tasks/test_images.py tasks/test_text_files.py \
-	training/test_meaning.py gguf/test_write.py \
+ON_FLOORS := floors backends/onnx/test_opset.py search/test_floor.py tasks/test_images.py tasks/test_text_files.py \
+	training/test_meaning.py backends/gguf/test_write.py \
 	pruning/test_structured.py::test_pruned_twice_then_quantized_it_reloads_and_exports
 
 .PHONY: demo test test-floors lint benchmark-pages setup

@@ -17,10 +17,9 @@ from peers import PEERS, Job
 from runtimes import THREADS, Predict, circumstances, latencies, onnx_runtime, predict_all, pytorch
 from scores import halka_lead, score
 
-from halka.backends.onnx.backend import model_files
+from halka.backends.onnx.backend import OnnxRunner
 from halka.errors import brief
 from halka.files import staged_file
-from halka.measure.costs import disk_bytes
 from halka.tasks import load_task
 
 _ROUNDS = 15
@@ -39,7 +38,7 @@ def compare(case: Case, data: Path, work: Path) -> dict:
     job = Job(case, task, calibration_feeds(task, case, data), work)
     feeds, targets = evaluation_feeds(task, case, data)
     example = timed_feed(task)
-    methods = {"halka": built | {"bytes": disk_bytes(model_files(file))}}
+    methods = {"halka": built | {"bytes": OnnxRunner(file, None).bytes}}
     runners = {"halka": onnx_runtime(file), "pytorch": pytorch(task.model)}
     outputs = {"halka": predict_all("halka", runners["halka"], feeds)}
 
@@ -91,7 +90,10 @@ def run_peer(name: str, job: Job, feeds: list[Feed], example: Feed) -> tuple[dic
         folder.mkdir(parents=True)
         started = time.perf_counter()
         peer.build(job, file)
-        built = {"seconds": time.perf_counter() - started, "bytes": disk_bytes(list(folder.iterdir()))}
+        built = {
+            "seconds": time.perf_counter() - started,
+            "bytes": sum(x.stat().st_size for x in folder.iterdir()),
+        }
         records.write(facts, built)
     if not outputs.exists():
         fixed_shape = example if job.task.modality == "image" else None

@@ -42,7 +42,7 @@ def calibration_feeds(task: Task, case: Case, data: Path) -> list[Feed]:
 def evaluation_feeds(task: Task, case: Case, data: Path) -> tuple[list[Feed], np.ndarray]:
     """The samples, one to a batch, and a class for each, or else a score for each consecutive pair."""
     dataset = task.read(data / case.evaluation, ReadOptions(batch_size=1))
-    scores = dataset.pair_scores
+    scores = dataset.side_data
     batches = case.samples and (case.samples if scores is None else case.samples // 2)
     feeds, classes = [], []
     for batch in islice(dataset, batches):

@@ -7,7 +7,6 @@ import subprocess
 import sysconfig
 from dataclasses import dataclass
 from pathlib import Path
-from statistics import median
 
 import torch
 import transformers
@@ -16,10 +15,16 @@ from runtimes import halka_command
 from safetensors.torch import save_file
 from tokenizers import ByteLevelBPETokenizer
 
-from halka.backends.gguf import LlamaCpp, vocabulary_of, write_gguf
+from halka.backends.gguf.backend import GgufRunner
+from halka.backends.gguf.llama_cpp import LlamaCpp
+from halka.backends.gguf.vocabulary import vocabulary_of
+from halka.backends.gguf.write import write_gguf
+from halka.backends.table import BACKENDS
+from halka.decoders import Decoder
 from halka.measure.machine import this_machine
+from halka.measure.programs import time_programs
 from halka.tasks import ReadOptions
-from halka.tasks.decoders import open_decoder
+from halka.tasks.decoders import load_decoder
 
 WINDOWS, CHUNKS, LARGE_WINDOWS = 64, 12, 2
 
@@ -52,7 +57,8 @@ def peers(place, cases):
         folder = place.folder(case.model)
         original, text, matrix = (folder / each for each in ("f16.gguf", "calibration.txt", "imatrix.gguf"))
         if not matrix.exists():
-            task, decoder = open_decoder(case.model, False, None)
+            BACKENDS["gguf"].accept(task := load_decoder(case.model, trust=False))
+            decoder = Decoder(task.model)
             tokenizer = task.processor.tokenizer
             write_gguf(original, decoder, vocabulary_of(tokenizer, decoder), task.name)
             windows = task.read(place.texts / "valid.txt", ReadOptions(samples=WINDOWS)).items
@@ -127,8 +133,8 @@ def speed(place, cases):
     llama = LlamaCpp.find()
     for name, case in cases.items():
         files = place.files(name, case)
-        speeds = llama.speed(list(files.values()), place.threads, 128, 32, rounds=5)
-        rates = [{"prompt": median(each.prompt), "generation": median(each.generation)} for each in speeds]
+        runners = [GgufRunner(file, place.threads) for file in files.values()]
+        rates = [each.tokens_per_second.model_dump() for each in time_programs(runners, 128, rounds=5)]
         yield name, dict(zip(files, rates, strict=True))
     yield "machine", this_machine().model_dump() | {"threads": place.threads, "llama.cpp": llama.version}
 

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.nn.utils import prune
 
 from halka.calibration import Batch, count_flops, iter_batches, to_batch
-from halka.measure.quality import module_predictor
+from halka.calibration.calling import module_predictor
 from halka.tasks import Task
 
 _BISECTIONS = 7

@@ -16,10 +16,9 @@ from scores import score
 from torch import nn
 
 import halka
-from halka.backends.onnx.backend import model_files
+from halka.backends.onnx.backend import OnnxRunner
 from halka.calibration import to_batch
 from halka.layers import manifest_of, stores_of
-from halka.measure.costs import disk_bytes
 from halka.tasks import Dataset, Task, load_task
 
 _FILE, _CHECKPOINT, _OUTPUTS, _FACTS = "model.onnx", "model.safetensors", "outputs.npy", "built.json"
@@ -69,7 +68,7 @@ class Rows:
         facts |= {name: scores[name] for name in _SCORES} | _weight_facts(model, cut)
         facts["flops"] = total_flops(model, to_batch(model, self.task.example(1, 128)))
         facts["threads"] = THREADS
-        facts["bytes"] = disk_bytes(model_files(folder / _FILE))
+        facts["bytes"] = OnnxRunner(folder / _FILE, None).bytes
         records.write(folder / _FACTS, facts)
         return facts
 

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from halka.tasks.intervals import drop_interval
-from halka.tasks.paired import spearman
+from halka.tasks.metrics import spearman
 
 _Z = NormalDist().inv_cdf(0.975)
 

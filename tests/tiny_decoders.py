@@ -172,7 +172,8 @@ def pack(model, types: dict[str, str]):
 
 def write(folder: Path, model, family: str = "llama") -> Path:
     """The model as a GGUF file, with its family's tokenizer."""
-    from halka.backends.gguf import vocabulary_of, write_gguf
+    from halka.backends.gguf.vocabulary import vocabulary_of
+    from halka.backends.gguf.write import write_gguf
 
     decoder, file = Decoder(model), folder / "model.gguf"
     write_gguf(file, decoder, vocabulary_of(tokenizer(FAMILIES[family][1]), decoder), "tiny")

@@ -8,11 +8,12 @@ from halka.errors import BudgetError, HalkaError, HalkaWarning
 
 if TYPE_CHECKING:
     from halka import numerics
-    from halka.api.compress import Result, compress
+    from halka.api.compress import compress
     from halka.api.models import export, load, save
     from halka.api.training import finetune, freeze, make_trainable
     from halka.api.transforms import prune, quantize
     from halka.numerics import Format
+    from halka.pipeline.destination import Result
     from halka.report import Report
     from halka.spec import Recipe
 
@@ -45,7 +46,7 @@ _HOMES = {
     "Format": "numerics",
     "Recipe": "spec",
     "Report": "report",
-    "Result": "api.compress",
+    "Result": "pipeline.destination",
     "compress": "api.compress",
     "export": "api.models",
     "finetune": "api.training",

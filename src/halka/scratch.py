@@ -13,6 +13,7 @@ from typing import Self
 
 from filelock import FileLock
 
+from halka.deadline import interruptible
 from halka.errors import DiskFullError, HalkaError
 
 _PREFIX, _HIDDEN_PREFIX = "halka-scratch-", ".halka-partial-"
@@ -116,3 +117,10 @@ def _tells_of_no_space(error: Exception) -> bool:
     """A writer that removes its cut file leaves room behind, and only its message as evidence."""
     said = "".join(traceback.format_exception_only(error))
     return not isinstance(error, HalkaError) and any(os.strerror(code) in said for code in _NO_SPACE)
+
+
+@contextmanager
+def long_work() -> Iterator[None]:
+    """What every command, and every public call that takes a while, runs in."""
+    with interruptible(), writing_in(temporary_folder()):
+        yield

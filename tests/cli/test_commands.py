@@ -11,11 +11,11 @@ import torch
 from commands import refusal, run, run_json
 
 import halka
+from halka.backends.table import get_target
 from halka.cli import demo, inspect, predict
 from halka.cli.screen import Answer
 from halka.errors import warn
 from halka.report import Report
-from halka.spec import get_target
 from halka.tasks import load_assets, task_for
 
 
@@ -151,7 +151,9 @@ def test_the_demos_folder_works_without_its_architecture(tmp_path, monkeypatch, 
 
 
 def test_a_bad_output_folder_is_refused_before_any_work(bert, texts, monkeypatch):
-    monkeypatch.setattr("halka.api.compress.prepare_data", lambda *args, **kwargs: pytest.fail("work began"))
+    monkeypatch.setattr(
+        "halka.pipeline.opening.prepare_data", lambda *args, **kwargs: pytest.fail("work began")
+    )
     said = refusal("compress", bert, "--data", texts, "--out", bert)
     assert "already holds" in said and "config.json" in said
     assert "it is a file" in refusal("compress", bert, "--data", texts, "--out", texts)
@@ -191,7 +193,7 @@ def test_ctrl_c_is_one_word_and_keeps_the_earlier_output(out, bert, texts, monke
         raise KeyboardInterrupt
 
     before = {entry.name: entry.read_bytes() for entry in out.iterdir()}
-    monkeypatch.setattr("halka.api.compress.run_recipe", interrupted)
+    monkeypatch.setattr("halka.session.run_recipe", interrupted)
     assert run("compress", bert, "--data", texts, "--out", out, code=130).stderr.endswith("\nInterrupted.\n")
     assert {entry.name: entry.read_bytes() for entry in out.iterdir()} == before
 

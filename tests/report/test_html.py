@@ -10,13 +10,14 @@ import pytest
 from browser import chromium
 
 from halka.errors import HalkaError
-from halka.measure.changes import Answer, ChangedSample
+from halka.measure.changes import ChangedSample
 from halka.measure.details import Details, Histogram, LayerDetails
 from halka.measure.results import CandidateSummary, Estimate, Latency, SearchSummary
 from halka.report import Report
 from halka.report.html import render_html, write_html
 from halka.report.pareto import pareto_plots
 from halka.spec import Budget
+from halka.tasks.display import Answer
 from halka.tasks.metrics import Quality
 
 OLD = Path(__file__).parents[1] / "fixtures" / "report-v1.json"

@@ -12,7 +12,8 @@ from halka.search.fixed_sequence import MOST_CANDIDATES, fixed_sequence
 from halka.search.verdict import quality_misses
 from halka.spec import Budget
 from halka.tasks.intervals import drop_interval, share_interval
-from halka.tasks.paired import Paired
+from halka.tasks.table import METRICS
+from halka.tasks.tally import Paired
 
 RUNS = 2000
 drop_interval = cache(drop_interval)
@@ -135,7 +136,7 @@ def test_the_jackknifes_interval_covers_the_truth(name, rows, count):
 
     def sample(count):
         paired = Paired()
-        paired.add(name, *rows(random, count))
+        paired.add(METRICS[name], *rows(random, count))
         return paired
 
     truth = sample(400_000).value(name)

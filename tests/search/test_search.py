@@ -41,7 +41,7 @@ def network():
 
 
 @pytest.fixture(autouse=True)
-def short_ladder(monkeypatch, unmeasured):
+def few_candidates(monkeypatch, unmeasured):
     monkeypatch.setattr("halka.search.fixed_sequence.MOST_CANDIDATES", 3)
 
 
@@ -135,8 +135,7 @@ def test_a_frozen_part_too_little_to_train_on_and_a_lone_strided_label_lose_noth
 
 def test_a_search_resumes_only_on_the_same_data(tmp_path, monkeypatch):
     model, data, test = problem()
-    monkeypatch.setattr("halka.search.run._Search.go", lambda self: 1 / 0)
-    monkeypatch.setattr("halka.search.run._report_seconds", lambda session: 0)
+    monkeypatch.setattr("halka.search.run._run", lambda *_: 1 / 0)
     shuffled = torch.utils.data.DataLoader(torch.cat([x for x, _ in data]), 50, shuffle=True)
     for part in (test[:5], test[:5], test[5:]):
         with pytest.raises(ZeroDivisionError):
@@ -262,7 +261,7 @@ def test_a_time_that_is_too_short_for_any_file_is_called_so(command, tmp_path):
     ],
 )
 def test_a_bad_budget_is_refused_before_any_work(monkeypatch, budget, error, message):
-    monkeypatch.setattr("halka.session.Session.export", lambda *_: pytest.fail("work began"))
+    monkeypatch.setattr("halka.session.Session.export_original", lambda *_: pytest.fail("work began"))
     with pytest.raises(error, match=message):
         search(**budget)
 

@@ -8,12 +8,12 @@ from torch import nn
 import halka
 from halka.backends.pytorch import timing
 from halka.backends.pytorch.backend import TorchRunner
+from halka.backends.table import get_target
 from halka.backends.timing import Product, Timings, each_alone
 from halka.calibration import CalibrationData
 from halka.pruning import start_run
-from halka.search.cuts import Cuts, measure_zeros
-from halka.search.formats import AMOUNTS
-from halka.spec import PruneStep, get_target
+from halka.search.cuts import AMOUNTS, Cuts, measure_zeros
+from halka.spec import PruneStep
 
 
 def made_up(product, threads=1):
@@ -28,7 +28,7 @@ def quick(monkeypatch, tmp_path):
     monkeypatch.setattr("halka.search.fixed_sequence.MOST_CANDIDATES", 2)
     monkeypatch.setattr("halka.measure.latency.wait_until_idle", lambda: None)
     monkeypatch.setattr("halka.measure.latency._TURN_CALLS", 1)
-    monkeypatch.setattr("halka.pipeline.folder.write_html", lambda *_: None)
+    monkeypatch.setattr("halka.pipeline.finish.write_html", lambda *_: None)
     monkeypatch.setattr("halka.backends.timing.cache_folder", lambda: tmp_path)
     monkeypatch.setattr(TorchRunner, "memory", lambda *_: None)
 

@@ -16,7 +16,7 @@ from safetensors.torch import load_file, save_file
 
 from halka.errors import DataError, ModelError
 from halka.tasks import ReadOptions, describe, load_assets, load_task, rebuild, task_for
-from halka.tasks.decoders import open_decoder
+from halka.tasks.decoders import load_decoder
 
 KINDS = {
     "bert": "text-classification",
@@ -131,7 +131,7 @@ def test_an_embedder_made_of_a_language_model_is_no_language_model(copy_of, fold
     folder = copy_of("llama")
     shutil.copy(folder_of("embedder") / "modules.json", folder)
     with pytest.raises(ModelError, match="sentence-transformers model"):
-        open_decoder(folder, trust=False, whole=False, device=None)
+        load_decoder(folder, trust=False)
 
 
 def test_max_seq_length_overrules_the_tokenizers_limit(copy_of):
@@ -189,7 +189,7 @@ def test_scores_follow_their_pairs(task_of, write):
     assert (dataset.samples, dataset.labelled) == (10, False)
     for part in (dataset, *dataset.split(4, seed=0)):
         texts = [task.decode(ids).split() for batch in part for ids in batch["input_ids"]]
-        assert texts == [[word] * int(score) for score in part.pair_scores for word in ("good", "bad")]
+        assert texts == [[word] * int(score) for score in part.side_data for word in ("good", "bad")]
 
 
 def test_long_texts_are_cut(task_of):

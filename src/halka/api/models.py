@@ -1,18 +1,15 @@
 """Saving, loading and exporting."""
 
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 from torch import nn
 
-from halka.backends.backend import ExportInfo, Extent
-from halka.backends.executorch.export import export_pte
-from halka.backends.gguf.export import export_gguf
-from halka.backends.onnx.backend import export_file
-from halka.calibration import Forward, to_batch
+from halka.backends.backend import ExportInfo, ExportOptions, Extent
+from halka.backends.table import BACKENDS
+from halka.calibration import Forward
 from halka.checkpoint import (
     CHECKPOINT,
     HUB_WEIGHTS,
@@ -22,23 +19,12 @@ from halka.checkpoint import (
     read_plan,
     save_checkpoint,
 )
-from halka.deadline import interruptible
-from halka.decoders import Decoder
 from halka.errors import CheckpointError, ExportError, ModelError, RecipeError, warn
 from halka.kernels import unannounced
 from halka.layers.surgery import check_unscripted
-from halka.quantization.decoder.run import windows_of
-from halka.scratch import temporary_folder, writing_in
+from halka.scratch import long_work
 from halka.tasks import describe, rebuild, task_for
-from halka.tasks.processors import load_tokenizer
 from halka.training import frozen
-
-
-@contextmanager
-def long_work() -> Iterator[None]:
-    """What every public call that takes a while runs in."""
-    with interruptible(), writing_in(temporary_folder()):
-        yield
 
 
 def _names_a_folder(path: Path) -> bool:
@@ -128,34 +114,33 @@ def export(
     """
     check_module(model)
     check_counts(max_batch=max_batch, max_length=max_length)
-    path, suffix = Path(path), Path(path).suffix.lower()
-    if suffix not in (".onnx", ".gguf", ".pte"):
-        raise ExportError(f"Cannot tell the runtime from '{path.name}'. End it with .onnx, .gguf or .pte.")
-    if suffix != ".pte" and (max_batch or max_length):
-        raise ExportError("max_batch and max_length are for .pte files. The others take any size.")
-    if suffix == ".pte" and cache:
-        raise ExportError("A .pte file has no KV cache. For one, export to .gguf or .onnx.")
+    path, backends = (
+        Path(path),
+        {Path(x.target.file_name).suffix: x for x in BACKENDS.values() if not x.eager},
+    )
+    if (backend := backends.get(suffix := path.suffix.lower())) is None:
+        raise ExportError(f"Cannot tell the runtime from '{path.name}'. End it with {_either(backends)}.")
+    if (max_batch or max_length) and not backend.bounded:
+        bounded = _either(key for key, each in backends.items() if each.bounded)
+        raise ExportError(f"max_batch and max_length are for {bounded} files. The others take any size.")
+    if cache and not backend.kv_cache:
+        cached = _either(key for key, each in backends.items() if each.kv_cache)
+        raise ExportError(f"A {suffix} file has no KV cache. For one, export to {cached}.")
     with long_work(), unannounced():
         model = frozen(model)
-        if suffix == ".gguf":
-            info = _export_decoder(model, path, example, forward, tokenizer)
-        elif suffix == ".pte":
-            info = export_pte(model, path, example, Extent(max_batch, max_length), forward)
-        else:
-            info = export_file(model, path, example, forward, cache)
+        options = ExportOptions(
+            extent=Extent(max_batch, max_length),
+            forward=forward,
+            cache=cache,
+            title=task_for(model).name if backend.program else "",
+            tokenizer=None if tokenizer is None else lambda: tokenizer,
+        )
+        info = backend.write(model, path, example, options)
     for note in info.notes:
         warn(note)
     return info
 
 
-def _export_decoder(
-    model: nn.Module, path: Path, example: Any, forward: Forward | None, tokenizer: Any
-) -> ExportInfo:
-    decoder = Decoder(model)
-    windows = [] if example is None else windows_of([to_batch(model, example, forward)], decoder)
-    if tokenizer is None and not decoder.config.name_or_path:
-        raise ExportError("A GGUF file holds its tokenizer, and this model names none. Pass tokenizer=.")
-    tokenizer = decoder.config.name_or_path if tokenizer is None else tokenizer
-    if isinstance(tokenizer, str | os.PathLike):
-        tokenizer = load_tokenizer(os.path.expanduser(tokenizer), literal=True)
-    return export_gguf(decoder, path, tokenizer, windows, task_for(model).name)
+def _either(names: Iterable[str]) -> str:
+    *others, last = names
+    return f"{', '.join(others)} or {last}" if others else last

@@ -9,7 +9,7 @@ from typing import Any, Literal
 import torch
 from torch import nn
 
-from halka.api.models import check_module, long_work
+from halka.api.models import check_module
 from halka.api.transforms import finish
 from halka.calibration import Forward
 from halka.checkpoint import guard_save_pretrained
@@ -17,6 +17,7 @@ from halka.errors import RecipeError
 from halka.graph import selector_strings
 from halka.layers import uncompiled
 from halka.progress import showing_on_stderr
+from halka.scratch import long_work
 from halka.spec import Recipe
 from halka.steps.run import Selectors, run_recipe
 from halka.training import Loss, TrainingData, freeze_model, trainable_copy

@@ -7,7 +7,6 @@ from typing import Any, Literal
 import torch
 from torch import nn
 
-from halka.api.models import long_work
 from halka.calibration import Forward
 from halka.checkpoint import guard_save_pretrained
 from halka.errors import RecipeError, warn
@@ -15,6 +14,7 @@ from halka.layers import by_reason, manifest_of, name_some, uncompiled
 from halka.layers.functions import rebind_functions
 from halka.layers.manifest import NOT_SELECTED
 from halka.numerics import Calibration, Format
+from halka.scratch import long_work
 from halka.spec import PruneStep, QuantizeStep, Recipe, validated
 from halka.spec.recipe import Method
 from halka.steps.run import Selectors, run_recipe

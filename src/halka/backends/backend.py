@@ -1,23 +1,27 @@
-"""What the report and the search ask of a runtime. GGUF has a path of its own."""
+"""`Backend`: one runtime. A new one is a package with a subclass of it, and a line in `table.py`."""
 
 from abc import ABC, abstractmethod
+from collections import Counter
 from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple, Self
 
-import torch
-from torch import Tensor, nn
+from torch import nn
 
-from halka.backends.memory import Memory
+from halka.backends.runner import Graphs, LibraryRunner, Runner
 from halka.backends.timing import Timings
-from halka.calibration import Batch
+from halka.backends.verify import verify
+from halka.calibration import Batch, Forward
+from halka.decoders import Decoder
+from halka.files import staged_file
+from halka.layers.source import source_of
 from halka.numerics import Format
 from halka.spec import Target
-
-OTHER = "(other)"  # in a profile, the key of the time that belongs to no layer
-
-InputShapes = dict[str, list[int | str]]
+from halka.tasks import Task
+from halka.tasks.processors import Tokenizer
+from halka.tasks.task import MAIN
 
 
 @dataclass(frozen=True)
@@ -26,11 +30,6 @@ class ExportInfo:
     error: float  # the largest relative difference between an output of the file and of the model
     notes: list[str]
     operators: dict[str, int]  # what the runtime runs, after its own fusions
-
-
-class LayerRun(NamedTuple):
-    ms: float
-    outputs: int  # the values that it gives in the file, which may be fewer than in the model; 0 if unknown
 
 
 class Storage(NamedTuple):
@@ -42,15 +41,6 @@ class Storage(NamedTuple):
     fixed: float = 0
 
 
-class Preparation(NamedTuple):
-    """Python that makes a model's inputs, as NumPy arrays."""
-
-    imports: list[str]
-    lines: list[str]
-    inputs: dict[str, str]  # an expression for each
-    tokens: bool = False  # whether all are int64
-
-
 class Extent(NamedTuple):
     """The inputs that a file must take, for a runtime that sets memory aside for the largest."""
 
@@ -59,78 +49,41 @@ class Extent(NamedTuple):
     seen: Mapping[tuple[str, int], Collection[int]] = {}  # the data's sizes, by input and dimension
 
 
-OWN_INPUTS = "# Put your own inputs here, preprocessed as for the original model."
+@dataclass(frozen=True)
+class ExportOptions:
+    """What a backend may need beside the model. Each reads its own."""
 
+    original: nn.Module | None = None  # the model that was compressed, for files that hold no code
+    extent: Extent = field(default_factory=Extent)
+    forward: Forward | None = None
+    cache: bool | None = None  # whether to write a KV cache; by default, if the weights are in block types
+    title: str = ""
+    tokenizer: Callable[[], Any] | None = None  # for a file that holds its own
+    threads: int | None = None
 
-@dataclass(eq=False)
-class Runner(ABC):
-    """An exported file. It is read when it is first needed, and stays in memory as long as this does."""
-
-    path: Path
-    threads: int | None
-
-    @property
-    def files(self) -> list[Path]:
-        """All that count toward its size."""
-        return [self.path]
-
-    @property
-    def dtypes(self) -> dict[str, torch.dtype]:
-        """Of the inputs, if the file says."""
-        return {}
-
-    @property
-    def longest(self) -> int | None:
-        """The most tokens that it takes, if that is fewer than the model may."""
-        return None
-
-    @property
-    def notes(self) -> list[str]:
-        return []
-
-    @abstractmethod
-    def shapes(self, example: Batch) -> InputShapes:
-        """Of the inputs. An axis that may change has a name, and that of the samples is "batch"."""
-
-    @abstractmethod
-    def __call__(self, batch: Batch) -> dict[str, Tensor]:
-        """The outputs by name."""
-
-    @abstractmethod
-    def timed(self, batch: Batch) -> Callable[[], object]:
-        """One call, with nothing left to convert."""
-
-    def timed_step(self, batch: Batch) -> Callable[[], object] | None:
-        """For a file with a KV cache: the batch's last token alone, after those before it."""
-        return None
-
-    @abstractmethod
-    def memory(self, batch: Batch) -> Memory | None:
-        """Of a new process that opens the file and runs it; None if that is not known."""
-
-    @abstractmethod
-    def profile(self, batch: Batch, layers: Collection[str]) -> dict[str, LayerRun]:
-        """The time of each of `layers` that runs in one call, and the rest as `OTHER`."""
-
-    @abstractmethod
-    def usage(self, batch: Batch, prepared: Preparation | None, ending: list[str]) -> str:
-        """Python that runs the file from its folder, on `prepared` inputs if it takes them or else on some
-        like `batch`. The lines of `ending` find the first output as `output`.
-        """
+    @classmethod
+    def of(cls, task: Task, threads: int, extent: Extent | None = None) -> Self:
+        processor = task.processor
+        tokenizer = (lambda: processor.tokenizer) if isinstance(processor, Tokenizer) else None
+        return cls(task.model, extent or Extent(), title=task.name, tokenizer=tokenizer, threads=threads)
 
 
 class Backend(ABC):
-    """`architecture` is always the model that was compressed, for files that hold no code of their own."""
+    """Attributes:
+    usage: how any of its files is opened.
+    eager: whether it is PyTorch itself.
+    program: whether its runners are `ProgramRunner`s.
+    bounded: whether its files have an `Extent`.
+    kv_cache: whether a language model's file can have one.
+    predicts_time: whether it has `timings` and `storage`, the cost model that a search for speed needs.
+    process_seconds: that measuring a file's memory takes, whatever its size.
+    """
 
     target: Target
-    usage: str  # Python that opens any of its files
-    eager = False  # whether it is PyTorch itself
-    bounded = False  # whether its files have an `Extent`
-    process_seconds = 0.0  # that measuring a file's memory takes, whatever its size
-
-    @property
-    def file_name(self) -> str:
-        return self.target.file_name
+    usage: str
+    eager = program = bounded = kv_cache = False
+    predicts_time = True
+    process_seconds = 0.0
 
     @property
     @abstractmethod
@@ -147,43 +100,86 @@ class Backend(ABC):
         """Why times taken here would say nothing about the files, if so."""
         return None
 
+    @property
+    def missing(self) -> str | None:
+        """For a program that is not installed: how to get it. Its files are then written unverified."""
+        return None
+
     def start(self, threads: int) -> int:
         """Returns the threads that it can have. Raises HalkaError if it is missing, or does not work."""
         return threads
 
+    def accept(self, task: Task) -> None:  # noqa: B027
+        """Refuse at once a model that it cannot hold, and fit the task's inputs to what its files take."""
+
     @abstractmethod
+    def write(self, model: nn.Module, path: Path, example: Any, options: ExportOptions) -> ExportInfo:
+        """One graph's file, once it has been run and has answered like `model`. Raises ExportError."""
+
+    @abstractmethod
+    def load(self, path: Path, threads: int | None, original: nn.Module | None = None) -> Runner: ...
+
+    def path_in(self, folder: Path, graph: str = MAIN) -> Path:
+        path = folder / self.target.file_name
+        return path if graph == MAIN else path.with_stem(graph)
+
     def export(
-        self, model: nn.Module, path: Path, example: Batch, architecture: nn.Module, extent: Extent
+        self, task: Task, model: nn.Module, folder: Path, example: Batch, options: ExportOptions
     ) -> ExportInfo:
-        """Write the file, once it has been run and has answered like `model`. Raises ExportError."""
+        """A file for each of the task's graphs."""
+        examples, found = task.examples(model, example), []
+        originals = task.graphs(options.original) if options.original is not None else {}
+        for name, graph in task.graphs(model).items():
+            path = self.path_in(folder, name)
+            write = self._write_back if path.suffix in source_of(graph).writes else self.write
+            found.append(write(graph, path, examples[name], replace(options, original=originals.get(name))))
+        return ExportInfo(
+            [file for each in found for file in each.files],
+            max(each.error for each in found),
+            [note for each in found for note in each.notes],
+            dict(sum((Counter(each.operators) for each in found), Counter[str]())),
+        )
 
-    @abstractmethod
-    def open(self, path: Path, threads: int | None, architecture: nn.Module | None = None) -> Runner: ...
+    def export_reference(
+        self, task: Task, model: nn.Module, folder: Path, example: Batch, options: ExportOptions
+    ) -> Callable[[], Runner]:
+        """A model that is only measured beside the result. Returns a function that opens it."""
+        self.export(task, model, folder, example, options)
+        return partial(self.open, task, folder, options.threads, options.original)
 
-    @abstractmethod
+    def open(self, task: Task, folder: Path, threads: int | None, original: nn.Module | None) -> Runner:
+        originals = task.graphs(original) if original is not None else {}
+        runners = {
+            name: self.load(self.path_in(folder, name), threads, originals.get(name))
+            for name in task.graph_names
+        }
+        libraries = {name: each for name, each in runners.items() if isinstance(each, LibraryRunner)}
+        return Graphs(task, libraries) if libraries else runners[MAIN]
+
     def timings(self, machine: str, threads: int) -> Timings:
         """`machine` is whatever tells this computer from another that shares the cache."""
+        raise NotImplementedError
+
+    def storage(self, grid: Format, role: str, activations: str | None, columns: int) -> Storage:
+        raise NotImplementedError
+
+    def _write_back(self, model: nn.Module, path: Path, example: Batch, options: ExportOptions) -> ExportInfo:
+        """By the model's source, with the same check."""
+        with staged_file(path) as scratch:
+            source_of(model).write(model, scratch)
+            runner = self.load(scratch, options.threads, options.original)
+            assert isinstance(runner, LibraryRunner)
+            error = verify(self.label, lambda inputs: runner(Batch(inputs)), model, [example.inputs])
+            files = [path.with_name(file.name) for file in runner.files]
+        return ExportInfo(files, error, [], {})
+
+
+class BlockBackend(Backend):
+    """One whose target has `only_blocks`. A file's size is known exactly before its weights are."""
 
     @abstractmethod
-    def storage(self, grid: Format, role: str, activations: str | None, columns: int) -> Storage: ...
+    def layer_bytes(self, decoder: Decoder, layer: str, kind: str | None) -> int:
+        """What one of `decoder.matrices` adds to the file in a block type, or in float."""
 
-
-def owner_of(path: str, layers: Collection[str]) -> str:
-    """In a profile: the layer itself, or the module that it was made plain from."""
-    while path not in layers:
-        if not (path := path.rpartition(".")[0]):
-            return OTHER
-    return path
-
-
-def torch_inputs(batch: Batch, prepared: Preparation | None) -> Preparation:
-    """As tensors: the `prepared` inputs if the model takes them, or else some like `batch`."""
-    if prepared is not None and batch.tensors.keys() <= prepared.inputs.keys():
-        return prepared._replace(inputs={key: f"torch.as_tensor({x})" for key, x in prepared.inputs.items()})
-    ones = {name: f"torch.ones({tuple(x.shape)}, dtype={x.dtype})" for name, x in batch.tensors.items()}
-    return Preparation([], [OWN_INPUTS], ones)
-
-
-def script(imports: list[str], body: list[str]) -> str:
-    numpy = ["import numpy as np"] * any("np." in line for line in body)
-    return "\n".join([*numpy, *imports, "", *body]) + "\n"
+    @abstractmethod
+    def file_bytes(self, decoder: Decoder, types: Mapping[str, str], options: ExportOptions) -> int: ...

@@ -13,11 +13,11 @@ from halka.errors import CheckpointError, brief, without_paths
 from halka.files import staged_file
 from halka.graph import StaticModel
 from halka.layers import ActivationQuantizer, BlockStore, CompressedLayer, WeightStore, manifest_of, stores_of
-from halka.spec import get_target
 
 VERSION = 1
 METADATA_KEY = "halka"
-CHECKPOINT = get_target("torch").file_name  # its name in a folder
+# Its name in a folder. transformers would open a model.safetensors, and fill in at random what it lacks.
+CHECKPOINT = "halka.safetensors"
 
 
 def named_tensors(model: nn.Module) -> dict[str, Tensor]:

@@ -8,12 +8,13 @@ from rich.console import Group
 from rich.text import Text
 from torch import Tensor
 
-from halka.backends.backend import Backend, Extent
-from halka.backends.table import BACKENDS
+from halka.backends.backend import Backend, ExportOptions, Extent
+from halka.backends.runner import LibraryRunner
+from halka.backends.table import DEFAULT_BACKEND, get_backend
 from halka.calibration import Batch, to_batch
-from halka.cli import language
+from halka.cli import programs
 from halka.cli.screen import Answer
-from halka.cli.subjects import ExportedModel, gguf_file, open_subject, share_length
+from halka.cli.subjects import ExportedModel, open_subject, program_file, share_length
 from halka.errors import DataError, HalkaError, warn
 from halka.files import staged_file
 from halka.measure.costs import measure, resize_inputs, timing_of
@@ -24,7 +25,6 @@ from halka.report import Report
 from halka.report.terminal import machine_text, render_bench, render_throughput
 from halka.scratch import scratch_folder
 from halka.search.profiling import make_profile
-from halka.spec import get_target
 from halka.tasks import Task
 
 
@@ -40,26 +40,30 @@ def run(
     models, threads = models or [], threads or torch.get_num_threads()
     if not models and save_profile is None:
         raise HalkaError("Name a model or a folder to measure, or give --save-profile FILE.")
-    if any(map(gguf_file, models)) or (target and get_target(target).name not in BACKENDS):
-        if save_profile or not any(map(gguf_file, models)):
-            raise HalkaError("llama.cpp has no profile, and times a float model only beside a GGUF file.")
+    program = next((found[0] for found in map(program_file, models) if found), None)
+    if (asked := program or (get_backend(target) if target else DEFAULT_BACKEND)).program:
+        kernels = asked.target.kernels
+        if save_profile or program is None:
+            raise HalkaError(
+                f"{kernels} has no profile, and times a float model only beside one of its files."
+            )
         if batch_size != 1:
-            raise DataError("llama.cpp is timed on one text at a time. Leave out --batch-size.")
-        return language.bench(models, seq_len, threads, trust)
+            raise DataError(f"{kernels} is timed on one text at a time. Leave out --batch-size.")
+        return programs.bench(asked, models, seq_len, threads, trust)
     if save_profile is not None:
         _check_profile_path(save_profile)
     tasks = [open_subject(subject, trust, threads) for subject in models]
-    files = (task.model.runtime for task in tasks if isinstance(task.model, ExportedModel))
-    runtime = BACKENDS[target] if target else next(files, BACKENDS["onnx"])
-    threads = runtime.start(threads)
+    files = (task.model.backend for task in tasks if isinstance(task.model, ExportedModel))
+    backend = asked if target else next(files, asked)
+    threads = backend.start(threads)
     share_length(tasks, seq_len)
     subjects = list(zip(tasks, _batches(models, tasks, batch_size, seq_len), strict=True))
-    answer = _side_by_side(models, subjects, runtime, threads) if models else None
+    answer = _side_by_side(models, subjects, backend, threads) if models else None
     if save_profile is None:
         assert answer is not None
         return answer
     floats = [(task.model, batch) for task, batch in subjects if not isinstance(task.model, ExportedModel)]
-    profile = make_profile(runtime, threads, floats)
+    profile = make_profile(backend, threads, floats)
     profile.save(save_profile)
     device = profile.device
     where = machine_text(device.machine, threads, device.runtime)
@@ -98,8 +102,8 @@ def _side_by_side(
     models: list[str], subjects: list[tuple[Task, Batch]], usual: Backend, threads: int
 ) -> Answer:
     """`usual` runs the float models."""
-    runtimes = [
-        task.model.runtime if isinstance(task.model, ExportedModel) else usual for task, _ in subjects
+    backends = [
+        task.model.backend if isinstance(task.model, ExportedModel) else usual for task, _ in subjects
     ]
     files, modules = [], {}
     with scratch_folder() as scratch:
@@ -107,19 +111,22 @@ def _side_by_side(
             if isinstance(task.model, ExportedModel):
                 files.append((task.model.runner, batch))
                 continue
-            file = scratch / f"{index}-{usual.file_name}"
-            tokens = batch.tensors.get("input_ids")
-            extent = Extent(batch.size, None if tokens is None else tokens.shape[-1])
+            folder, tokens = scratch / str(index), batch.tensors.get("input_ids")
+            options = ExportOptions.of(
+                task, threads, Extent(batch.size, None if tokens is None else tokens.shape[-1])
+            )
             with stage(f"Exporting {models[index]}"):
-                for note in usual.export(task.model, file, batch, task.model, extent).notes:
+                for note in usual.export(task, task.model, folder, batch, options).notes:
                     warn(note)
-            files.append((usual.open(file, threads, task.model), batch))
+            runner = usual.open(task, folder, threads, task.model)
+            assert isinstance(runner, LibraryRunner)
+            files.append((runner, batch))
             if not usual.eager:
                 modules[index] = task.model, batch
         measurements, latencies = measure(files, list(modules.values()), threads)
 
     pytorch = dict(zip(modules, latencies, strict=True))
-    timings = [timing_of(batch, threads, each) for (_, batch), each in zip(files, runtimes, strict=True)]
+    timings = [timing_of(batch, threads, each) for (_, batch), each in zip(files, backends, strict=True)]
     machine = this_machine()
     rows = [
         {

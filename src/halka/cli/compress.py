@@ -10,11 +10,11 @@ from rich.text import Text
 
 from halka import processes
 from halka.api.compress import compress
+from halka.backends.table import get_target
 from halka.cli.screen import INTERRUPTED, Answer
 from halka.errors import BudgetError
 from halka.pipeline.output import NEAREST
 from halka.report.terminal import floor_missed, render_report, shortfalls
-from halka.spec import get_target
 
 
 def run(model: Any, out: Path | None, **options: Any) -> Answer:

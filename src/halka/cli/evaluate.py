@@ -9,18 +9,18 @@ import torch
 from rich.console import Group
 from rich.text import Text
 
-from halka.backends.pytorch.eager import torch_threads
 from halka.calibration import iter_batches
-from halka.cli import language
+from halka.calibration.calling import torch_threads
+from halka.cli import programs
 from halka.cli.screen import Answer
-from halka.cli.subjects import gguf_file, open_subject, share_length
+from halka.cli.subjects import open_subject, program_file, served, share_length
 from halka.errors import DataError, ModelError
-from halka.measure.quality import module_predictor
 from halka.progress import track
 from halka.report.terminal import bullets, quality_rows, quality_text, table
 from halka.tasks import Dataset, ReadOptions
+from halka.tasks.causal_lm import CausalLM
 from halka.tasks.decoders import with_literal_tokenizer
-from halka.tasks.metrics import Quality, Tally
+from halka.tasks.metrics import Quality
 from halka.tasks.preparing import read_evaluation
 
 
@@ -30,17 +30,16 @@ def run(
     if not data.expanduser().exists():
         raise DataError(f"There is no file or folder {data}.")
     options = ReadOptions(**reading)
-    if runtime := language.runtime_for(model):
-        count = threads or torch.get_num_threads()
+    if runner := programs.program_for(model, threads):
         with torch_threads(threads), torch.no_grad():
-            quality, notes = language.evaluate(*runtime, model, against, data, options, count, trust)
-        return _answer(model, against, "causal-lm", quality, notes)
+            quality, notes = programs.evaluate(runner, model, against, data, options, trust)
+        return _answer(model, against, CausalLM.kind, quality, notes)
     subjects = [model] if against is None else [model, against]
     tasks = [open_subject(subject, trust, threads) for subject in subjects]
     if (tasks[0].kind, tasks[0].modality) != (tasks[-1].kind, tasks[-1].modality):
         kinds = [f"{task.kind}, {task.modality}" for task in tasks]
         raise ModelError(f"{model} ({kinds[0]}) and {against} ({kinds[1]}) do different tasks.")
-    if any(map(gguf_file, subjects)):
+    if any(map(program_file, subjects)):
         tasks = list(map(with_literal_tokenizer, tasks))
     share_length(tasks, options.seq_len)
     columns, folders = (
@@ -53,15 +52,15 @@ def run(
     if against is not None:
         options = replace(options, batch_size=datasets[0].batch_size)
         datasets.append(read_evaluation(tasks[1], data, options))
-    elif not datasets[0].labelled and datasets[0].pair_scores is None:
+    elif datasets[0].targets is None and not datasets[0].self_labelled:
         raise DataError(
             f"{data} has no labels to score {model} on. To compare with another model, add --against."
         )
     if not _same_samples(datasets[0], datasets[-1]):
         raise ModelError(f"{model} and {against} split {data} differently, so they cannot be compared.")
 
-    tally = Tally(tasks[0].kind, datasets[0].pair_scores)
-    predictors = [module_predictor(task.model) for task in tasks]
+    tally = tasks[0].tally(datasets[0].side_data)
+    predictors = list(map(served, tasks))
     streams = [iter_batches(task.model, dataset) for task, dataset in zip(tasks, datasets, strict=True)]
     with torch_threads(threads):
         for batches in track(zip(*streams, strict=True), "Evaluating", len(datasets[0])):

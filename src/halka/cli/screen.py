@@ -13,10 +13,10 @@ import typer
 from rich.console import RenderableType
 from rich.text import Text
 
-from halka.deadline import counting_from_now, interruptible
+from halka.deadline import counting_from_now
 from halka.errors import HalkaError, HalkaWarning
 from halka.progress import Screen, showing
-from halka.scratch import temporary_folder, writing_in
+from halka.scratch import long_work
 
 _QUIET = {
     "HF_HUB_DISABLE_PROGRESS_BARS": "1",
@@ -48,8 +48,7 @@ def present(command: Callable[[], Answer], as_json: bool) -> None:
             redirect_stdout(sys.stderr),
             showing(errors),
             counting_from_now(),
-            interruptible(),
-            writing_in(temporary_folder()),
+            long_work(),
         ):
             answer = command()
     except (HalkaError, OSError) as error:  # a file that is not allowed is no fault in the code either

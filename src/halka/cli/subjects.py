@@ -1,5 +1,6 @@
 """MODEL_OR_DIR: a float model, run by PyTorch; or an output folder, whose exported file is run."""
 
+from collections.abc import Collection
 from contextlib import suppress
 from functools import cache, partial
 from pathlib import Path
@@ -7,9 +8,9 @@ from pathlib import Path
 from torch import Tensor, nn
 
 from halka.api.models import load
-from halka.backends.backend import Backend, Runner
-from halka.backends.gguf import GGUF_FILE
-from halka.backends.table import BACKENDS
+from halka.backends.backend import Backend
+from halka.backends.runner import LibraryRunner
+from halka.backends.table import BACKENDS, DEFAULT_BACKEND, get_backend
 from halka.calibration import Batch
 from halka.checkpoint import checkpoint_in, read_plan
 from halka.errors import HalkaError, ModelError, warn
@@ -21,54 +22,24 @@ from halka.report import Report
 from halka.tasks import Task, is_output_folder, load_assets, load_task, rebuild
 from halka.tasks.decoders import with_literal_tokenizer
 from halka.tasks.processors import Tokenizer
+from halka.tasks.task import Served
 
 
 class ExportedModel(nn.Module):
-    """An exported file behind a module's interface."""
+    """An output folder's files behind a module's interface."""
 
-    def __init__(self, runtime: Backend, runner: Runner) -> None:
+    runner: LibraryRunner
+
+    def __init__(self, backend: Backend) -> None:
         super().__init__()
-        self.runtime, self.runner = runtime, runner
+        self.backend = backend
 
     def forward(self, **inputs: Tensor) -> dict[str, Tensor]:
         return self.runner(Batch(inputs))
 
 
-def output_folder(subject: str) -> Path | None:
-    """The output folder that `subject` is, or whose exported file it is."""
-    path = Path(subject).expanduser()
-    named = path.is_file() and path.name in (_file_in(path.parent).name, GGUF_FILE)
-    folder = path.parent if named else path
-    return folder if subject and is_output_folder(folder) else None
-
-
-def _target_of(folder: Path) -> str | None:
-    """Every output has a checkpoint, so only the report tells which file is the one to run."""
-    with suppress(HalkaError):
-        return Report.load(folder).target
-    return None
-
-
-def _runtime_of(folder: Path) -> Backend:
-    return BACKENDS.get(_target_of(folder) or "", BACKENDS["onnx"])
-
-
-def _file_in(folder: Path) -> Path:
-    runtime = _runtime_of(folder)
-    return checkpoint_in(folder) if runtime.eager else folder / runtime.file_name
-
-
-def gguf_file(subject: str) -> Path | None:
-    """The GGUF file that `subject` is, or that its output folder holds."""
-    folder = output_folder(subject)
-    file = Path(subject).expanduser()
-    if folder and file.is_dir() and _target_of(folder) not in BACKENDS:
-        file = folder / GGUF_FILE
-    return file if file.suffix.lower() == ".gguf" and file.is_file() else None
-
-
 class Checkpointed(nn.Module):
-    """A GGUF file's weights in PyTorch. They are loaded when they are first run."""
+    """The weights of a program's file, in PyTorch. They are loaded when they are first run."""
 
     def __init__(self, folder: Path) -> None:
         super().__init__()
@@ -78,24 +49,75 @@ class Checkpointed(nn.Module):
         return {"logits": self.loaded()(**inputs, use_cache=False).logits}
 
 
+class _InPyTorch:
+    longest = None
+
+    def __init__(self, task: Task) -> None:
+        self._predictor = task.predictor(task.model)
+
+    def __call__(self, batch: Batch) -> dict[str, Tensor]:
+        return self._predictor(batch)
+
+    def generate(self, prompt: list[int], tokens: int, stop: Collection[int]) -> None:
+        return None
+
+
+def served(task: Task) -> Served:
+    return task.model.runner if isinstance(task.model, ExportedModel) else _InPyTorch(task)
+
+
+def output_folder(subject: str) -> Path | None:
+    """The output folder that `subject` is, or whose exported file it is."""
+    path = Path(subject).expanduser()
+    named = path.is_file() and path.name == _backend_of(path.parent).path_in(path.parent).name
+    folder = path.parent if named else path
+    return folder if subject and is_output_folder(folder) else None
+
+
+def _backend_of(folder: Path) -> Backend:
+    """Every output has a checkpoint, so the report tells best which file is the one to run."""
+    with suppress(HalkaError):
+        return get_backend(Report.load(folder).target)
+    present = (each for each in BACKENDS.values() if not each.eager and each.path_in(folder).is_file())
+    return next(present, DEFAULT_BACKEND)
+
+
+def program_file(subject: str) -> tuple[Backend, Path] | None:
+    """The file that `subject` is, or that its output folder holds, if a program runs it."""
+    file, folder = Path(subject).expanduser(), output_folder(subject)
+    if folder and file.is_dir():
+        file = _backend_of(folder).path_in(folder)
+    for backend in BACKENDS.values():
+        if (
+            backend.program
+            and file.suffix.lower() == Path(backend.target.file_name).suffix
+            and file.is_file()
+        ):
+            return backend, file
+    return None
+
+
 def open_subject(subject: str, trust: bool, threads: int | None = None) -> Task:
     with stage(f"Loading {subject}"):
-        folder = output_folder(subject)
-        if folder is None and gguf_file(subject):
-            raise ModelError(
-                f"{subject} is a GGUF file without its halka folder, so only llama.cpp can run it."
-            )
+        folder, program = output_folder(subject), program_file(subject)
+        if folder is None and program:
+            kernels = program[0].target.kernels
+            raise ModelError(f"{subject} is a file without its halka folder, so only {kernels} can run it.")
         if folder is None and is_output_folder(nearest := Path(subject, NEAREST).expanduser()):
             raise ModelError(f"The search in {subject} missed its budget. What came nearest is in {nearest}.")
         if folder is None:
             return load_task(subject, trust=trust)
-        if gguf_file(subject):
+        if program:
             return with_literal_tokenizer(load_assets(folder, Checkpointed(folder), trust=trust))
-        runtime = _runtime_of(folder)
-        if not (file := _file_in(folder)).is_file():
-            raise ModelError(f"{folder} has no {file.name} or {GGUF_FILE}. Run halka compress again.")
-        runner = runtime.open(file, threads, _architecture(folder, trust) if runtime.eager else None)
-        return load_assets(folder, ExportedModel(runtime, runner), trust=trust)
+        backend = _backend_of(folder)
+        if not (file := backend.path_in(folder)).is_file():
+            raise ModelError(f"{folder} has no {file.name}. Run halka compress again.")
+        original, model = _architecture(folder, trust) if backend.eager else None, ExportedModel(backend)
+        task = load_assets(folder, model, trust=trust)
+        runner = backend.open(task, folder, threads, original)
+        assert isinstance(runner, LibraryRunner)
+        model.runner = runner
+        return task
 
 
 def share_length(tasks: list[Task], seq_len: int | None) -> None:

@@ -131,3 +131,18 @@ def _index(label: str, place: str, classes: Classes) -> int:
         f"{place}: the label {label[:80]!r} is not a class of this model ({allowed}). Correct it, choose "
         "another column with --label-column, or measure agreement alone with --label-column none."
     )
+
+
+def numeric_labels(samples: Samples, noun: str) -> list[float] | None:
+    """For labels that are amounts and no classes. None if there are none."""
+    if samples.labels is None or not any(value for value, _ in samples.labels):
+        return None
+    values = []
+    for value, place in samples.labels:
+        if (amount := number(value)) is None:
+            raise DataError(
+                f"{place}: the {noun} {value[:60]!r} is not a number. Correct it, or measure agreement "
+                "alone with --label-column none."
+            )
+        values.append(amount)
+    return values

@@ -3,7 +3,9 @@
 import os
 import re
 from collections import defaultdict
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from pathlib import Path
 
 from halka.data.cells import listing
@@ -26,10 +28,28 @@ _SHARD = re.compile(r"[-_.]?\d+(-of-\d+.*)?$")
 _ABOUT = "readme|licen[cs]e|copying|citation|changelog|contributing|datasheet|requirements"
 _NO_DATA = re.compile(rf"\..*|({_ABOUT})([-_.][\w-]+)?\.(md|txt|rst)", re.IGNORECASE)
 
+_walked: ContextVar[dict[Path, list[str]]] = ContextVar("walked")
+
+
+@contextmanager
+def walking_once() -> Iterator[None]:
+    """Several questions are asked of a folder while it is read, and it may hold a million files."""
+    token = _walked.set({})
+    try:
+        yield
+    finally:
+        _walked.reset(token)
+
 
 def walk(folder: Path) -> list[str]:
     """All files in the order of their paths, but for hidden ones and those that describe the data."""
+    known = _walked.get({})
+    if folder not in known:
+        known[folder] = _walk(folder)
+    return known[folder]
 
+
+def _walk(folder: Path) -> list[str]:
     def refuse(error: OSError) -> None:
         raise error
 

@@ -22,7 +22,7 @@ _TEXT_SUFFIXES = {".txt", ".text", ".md", ".rst", ".raw", ".tokens"}
 
 def read_texts(path: Path, options: ReadOptions, classes: Classes | None, scored: bool = False) -> Samples:
     """Each input is a tuple of one text or two. With `scored`, the labels are the scores of pairs."""
-    if path.is_dir() and not _has_tables(path, options):
+    if is_folder_of_texts(path, options):
         return _documents(path, options, classes is not None and options.wants_labels)
     table = read_table(path, options)
     columns = text_columns(table, options, pairs=True)
@@ -30,13 +30,13 @@ def read_texts(path: Path, options: ReadOptions, classes: Classes | None, scored
     if scored and len(columns) == 2:
         limit = max(1, limit // 2)  # an embedding model takes each sentence of a pair as one sample
         if options.wants_labels:
-            label = find_column(table, "score", options.label_column, _are_numbers, columns)
+            label = find_column(table, "score", options.label_column, are_numbers, columns)
     elif classes is not None:
         label = label_column(table, options, columns, classes.knows)
 
     def rows() -> Iterator[tuple[int, tuple[str, ...], str]]:
         for line, cells in table.rows():
-            texts = tuple(_text(table, line, cells[column]) for column in columns)
+            texts = tuple(text_in(table, line, cells[column]) for column in columns)
             if all(texts):
                 yield line, texts, "" if label is None else text(cells[label])
             else:
@@ -69,7 +69,7 @@ def read_corpus(path: Path, options: ReadOptions, characters: int) -> Samples:
 
         def pieces() -> Iterator[str]:
             for line, cells in table.rows():
-                if document := _text(table, line, cells[column]):
+                if document := text_in(table, line, cells[column]):
                     yield from (document[at : at + _BLOCK] for at in range(0, len(document), _BLOCK))
                     yield "\n\n"
 
@@ -100,6 +100,10 @@ def _documents(folder: Path, options: ReadOptions, labelled: bool) -> Samples:
     return samples
 
 
+def is_folder_of_texts(path: Path, options: ReadOptions) -> bool:
+    return path.is_dir() and not _has_tables(path, options)
+
+
 def _has_tables(folder: Path, options: ReadOptions) -> bool:
     if tables_in(folder, _TEXT_SUFFIXES, options):
         return True
@@ -118,7 +122,7 @@ def _blocks(pieces: Iterator[str], size: int = _BLOCK) -> Iterator[str]:
         yield block
 
 
-def _text(table: Table, line: int, cell: Any) -> str:
+def text_in(table: Table, line: int, cell: Any) -> str:
     value = text(cell)
     if isinstance(cell, dict | list | bytes) and value == str(cell):
         raise DataError(
@@ -127,5 +131,5 @@ def _text(table: Table, line: int, cell: Any) -> str:
     return value if value.isascii() else checked(value, table.place(line))
 
 
-def _are_numbers(cells: list[Any]) -> bool:
+def are_numbers(cells: list[Any]) -> bool:
     return all(number(cell) is not None for cell in cells)

@@ -1,5 +1,6 @@
 """`Decoder`: a language model's tensors by name, wherever they lie."""
 
+import math
 from functools import cached_property
 from typing import Any
 
@@ -70,6 +71,10 @@ class Decoder:
         kinds = getattr(self.config, "layer_types", None) or ["sliding_attention"]
         window = getattr(self.config, "sliding_window", None) if "sliding_attention" in kinds else None
         return min(filter(None, (window, self.config.max_position_embeddings)))
+
+    @property
+    def parameters(self) -> int:
+        return sum(map(math.prod, self.shapes.values()))
 
     @property
     def matrices(self) -> dict[str, tuple[int, ...]]:

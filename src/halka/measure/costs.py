@@ -10,9 +10,10 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
-from halka.backends.backend import Backend, InputShapes, Runner
-from halka.backends.pytorch.eager import inferring, on_cpu, timed_call, torch_threads
+from halka.backends.backend import Backend
+from halka.backends.runner import InputShapes, LibraryRunner, Runner
 from halka.calibration import Batch
+from halka.calibration.calling import inferring, on_cpu, timed_call, torch_threads
 from halka.errors import ExportError
 from halka.measure.latency import time_calls
 from halka.measure.results import Latency, Measurement, Throughput, Timing
@@ -24,17 +25,17 @@ _PIECE = 8 << 20
 
 
 def measure(
-    files: Sequence[tuple[Runner, Batch]], modules: Sequence[tuple[nn.Module, Batch]], threads: int
+    files: Sequence[tuple[LibraryRunner, Batch]], modules: Sequence[tuple[nn.Module, Batch]], threads: int
 ) -> tuple[list[Measurement], list[Latency]]:
     """Measure each file on its batch. The modules are timed in PyTorch, in the same rounds."""
     latencies, rates = time_runners(files, modules, threads)
     measurements = []
     for index, (runner, batch) in enumerate(track(files, "Measuring size and memory")):
-        parts, memory = runner.files, runner.memory(batch)
+        memory = runner.memory(batch)
         measurements.append(
             Measurement(
-                bytes=disk_bytes(parts),
-                gzip_bytes=gzip_bytes(parts, threads),
+                bytes=runner.bytes,
+                gzip_bytes=gzip_bytes(runner.files, threads),
                 latency=latencies[index],
                 working_memory_bytes=memory.working if memory else None,
                 peak_memory_bytes=memory.process if memory else None,
@@ -54,18 +55,17 @@ def working_memory(runner: Runner, batch: Batch) -> int:
     return memory.working
 
 
-def timing_of(batch: Batch, threads: int, runtime: Backend) -> Timing:
+def timing_of(batch: Batch, threads: int, backend: Backend) -> Timing:
     shapes = {name: list(value.shape) for name, value in batch.tensors.items()}
-    return Timing(inputs=shapes, threads=threads, runtime=runtime.label)
+    return Timing(inputs=shapes, threads=threads, runtime=backend.label)
 
 
 def time_runners(
-    files: Sequence[tuple[Runner, Batch]], modules: Sequence[tuple[nn.Module, Batch]], threads: int
+    files: Sequence[tuple[LibraryRunner, Batch]], modules: Sequence[tuple[nn.Module, Batch]], threads: int
 ) -> tuple[list[Latency], list[Throughput | None]]:
     """The latencies of the files and then of the modules, and the rates of files with a KV cache."""
     calls, steps = [], {}
     for index, (runner, batch) in enumerate(files):
-        runner(batch)  # explains a shape that the file does not take
         calls.append(runner.timed(batch))
         if step := runner.timed_step(batch):
             steps[index] = step
@@ -92,10 +92,6 @@ def resize_inputs(inputs: dict[str, Tensor], shapes: InputShapes, batch_size: in
                 rows = torch.arange(batch_size) % inputs[name].shape[axis]
                 resized[name] = inputs[name].cpu().index_select(axis, rows)
     return resized
-
-
-def disk_bytes(files: Sequence[Path]) -> int:
-    return sum(file.stat().st_size for file in files)
 
 
 def gzip_bytes(files: Sequence[Path], threads: int = 1) -> int:

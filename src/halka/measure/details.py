@@ -8,9 +8,9 @@ import torch
 from pydantic import BaseModel
 from torch import nn
 
-from halka.backends.backend import OTHER, Runner
-from halka.backends.pytorch.eager import as_exported
+from halka.backends.runner import OTHER, LibraryRunner
 from halka.calibration import Batch
+from halka.calibration.calling import as_exported
 from halka.errors import reason
 from halka.layers import make_plain, manifest_of, stores_of, working_copy
 from halka.measure.changes import ChangedSample
@@ -67,11 +67,11 @@ class Details(BaseModel):
 def gather_details(
     task: Task,
     small: nn.Module,
-    file: Runner,
+    file: LibraryRunner,
     batches: Iterable[Batch] | None,
     timed: Batch,
     changed: Sequence[ChangedSample] = (),
-    original_file: Runner | None = None,
+    original_file: LibraryRunner | None = None,
     seq_len: int | None = None,
 ) -> Details:
     """`small` was made from `task.model` and exported as `file`. A part that fails becomes a note.
@@ -148,14 +148,14 @@ def _add_drift(
             details.layers[name].drift = drift
 
 
-def _add_times(details: Details, file: Runner, batch: Batch) -> None:
+def _add_times(details: Details, file: LibraryRunner, batch: Batch) -> None:
     runs = file.profile(batch, details.layers)
     details.other_ms = runs.pop(OTHER).ms
     for name, run in runs.items():
         details.layers[name].ms = run.ms
 
 
-def _add_original_times(details: Details, file: Runner, batch: Batch) -> None:
+def _add_original_times(details: Details, file: LibraryRunner, batch: Batch) -> None:
     layers = {
         each.original_name or name: each for name, each in details.layers.items() if each.original_width
     }

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 import numpy as np
 from torch import nn
 
-from halka.backends.pytorch.eager import as_exported, inferring
 from halka.calibration import Batch, count_flops
+from halka.calibration.calling import as_exported, inferring
 from halka.errors import reason
 from halka.graph import ChannelGroup
 from halka.layers import Edit, LayerSummary, make_plain, summarize, working_copy

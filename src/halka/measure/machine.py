@@ -11,8 +11,10 @@ from halka.backends.timing import Timings
 from halka.measure.results import Machine
 
 
-def this_machine() -> Machine:
-    libraries = {name: number for each in BACKENDS.values() for name, number in each.versions.items()}
+def this_machine(used: Backend | None = None) -> Machine:
+    """With the versions of all libraries, and of the program that was `used`."""
+    backends = (each for each in BACKENDS.values() if each is used or not each.program)
+    libraries = {name: number for each in backends for name, number in each.versions.items()}
     return Machine(
         cpu=_cpu_name(),
         cores=len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1,

@@ -1,37 +1,37 @@
 """Running a model and its reference over evaluation data."""
 
+from abc import ABC, abstractmethod
 from collections import defaultdict
 from contextlib import suppress
-from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
+from pydantic import BaseModel, ConfigDict
 from torch import nn
 from torch.utils.data import DataLoader
 
-from halka.backends.pytorch.eager import run_module
+from halka.backends.runner import LibraryRunner, Runner
 from halka.calibration import Batch, Forward
 from halka.calibration.cache import BatchCache
+from halka.calibration.calling import Outputs, Predictor, run_module
 from halka.calibration.shards import bytes_of, digest
 from halka.deadline import check_deadline
 from halka.errors import DataError
-from halka.graph import named_outputs, tensors_of
+from halka.graph import tensors_of
 from halka.measure.changes import ChangedSample, Changes
 from halka.measure.floor import Miss, floor_misses
 from halka.measure.results import Estimate
 from halka.progress import stage, track
 from halka.tasks import Dataset, Task
 from halka.tasks.intervals import Interval, jackknife
-from halka.tasks.metrics import Metric, Outputs, Predictor, Quality, Tally, class_ids, label_of, user_score
+from halka.tasks.metrics import USERS_METRIC, Metric, Quality
 from halka.tasks.preparing import EvalData
+from halka.tasks.tally import Tally, class_ids, label_of
+from halka.tasks.user_metric import UserMetric, user_score
 
 _METRIC_GROUPS = 10
 
 Sizes = defaultdict[tuple[str, int], set[int]]  # that batches have, by input and dimension
-
-
-def module_predictor(model: nn.Module) -> Predictor:
-    return lambda batch: named_outputs(run_module(model, batch))
 
 
 def _checksum(batch: Batch) -> int:
@@ -52,7 +52,7 @@ def check_evaluation(task: Task, data: EvalData, sizes: Sizes) -> tuple[int, int
         shape = tuple((name, tensor.ndim, tensor.dtype) for name, tensor in batch.tensors.items())
         if shape not in shapes:
             shapes.add(shape)
-            run_module(task.model, batch)
+            task.predictor(task.model)(batch)
         label, samples = label_of(batch), samples + batch.size
         total += _checksum(batch)
         add_sizes(sizes, batch)
@@ -88,37 +88,74 @@ class Remembered:
         return outputs
 
 
-@dataclass
-class Outcome:
+class Outcome(BaseModel):
     """One file's evaluation. The estimates are None where the data gives no such figure."""
+
+    model_config = ConfigDict(ser_json_inf_nan="strings")
 
     quality: Quality
     notes: list[str]
-    changed: list[ChangedSample]
     misses: list[Miss]  # of the floor
+    changed: list[ChangedSample] = []
     drop: Estimate | None = None
     agreement: Estimate | None = None
 
 
-class Evaluation:
-    """Compares files with the original model. Making one checks the data, and scores the original.
+class Evaluation(ABC):
+    """Compares files with the original model. Making one checks the data.
 
     Attributes:
         samples: how many there are, unless only a user's metric can tell.
     """
 
+    task: Task
+    samples: int | None
+
+    @property
+    @abstractmethod
+    def fingerprint(self) -> object:
+        """Of the data."""
+
+    @abstractmethod
+    def budget_metrics(self, example: Batch) -> tuple[Metric | None, Metric | None]:
+        """The score and the agreement that a budget on this data is about."""
+
+    @abstractmethod
+    def measure(self, runner: Runner, model: nn.Module, confidence: float | None = None) -> Outcome:
+        """The file of `model`. With a `confidence`, also the estimates that a budget is about."""
+
+    def outcome(self, tally: Tally, quality: Quality, confidence: float | None) -> Outcome:
+        misses = floor_misses(quality, tally.paired.interval, self.task.floor_metrics)
+        outcome = Outcome(quality=quality, notes=sorted(tally.notes), misses=misses)
+        if confidence is None:
+            return outcome
+
+        def estimate(metric: Metric) -> Estimate:
+            value, interval = tally.paired.value(metric.name), tally.paired.interval(metric.name, confidence)
+            return Estimate(name=metric.name, value=value, interval=interval, confidence=confidence)
+
+        score, agreements = tally.budget_metrics(quality)
+        outcome.drop = estimate(score) if score and score.name in quality.reference_scores else None
+        measured = (estimate(metric) for metric in agreements if metric.name in tally.paired)
+        outcome.agreement = min(measured, key=lambda each: each.value, default=None)
+        return outcome
+
+
+class OutputEvaluation(Evaluation):
+    """Of files that give tensors. With a user's metric, making one scores the original."""
+
     def __init__(
         self,
         task: Task,
         data: EvalData,
-        metric: Metric | None,
+        metric: UserMetric | None,
         example: Batch,
         forward: Forward | None,
         include_samples: bool = False,
     ) -> None:
         self._include_samples = include_samples
         self.task, self.data, self.metric, self.forward = task, data, metric, forward
-        self.original, self.samples = module_predictor(task.model), None
+        self.original, self.samples = task.predictor(task.model), None
         self.sizes = Sizes(set)
         if metric is None:
             self.samples, self._total = check_evaluation(task, data, self.sizes)
@@ -147,18 +184,17 @@ class Evaluation:
             return f"{self.original_score:.5g}", self._total, numbers
         return self.samples, self._total
 
-    def figures(self, example: Batch) -> tuple[str | None, str | None]:
-        """The names of the score and of the agreement that a budget on this data is about."""
+    def budget_metrics(self, example: Batch) -> tuple[Metric | None, Metric | None]:
         batch = example if self.metric else next(iter(self.data.batches()))
-        tally, outputs = Tally(self.task.kind), self.original(batch)
+        tally, outputs = self._tally(), self.original(batch)
         tally.add(batch, outputs, outputs)
-        score, agreement = _main_figures(tally.result())
-        score = "metric" if self.metric else "spearman" if self.data.pair_scores is not None else score
-        return score, "neighbours" if self.task.kind == "embedding" else agreement
+        score, agreements = tally.budget_metrics(tally.result())
+        return USERS_METRIC if self.metric else score, next(iter(agreements), None)
 
-    def measure(self, predictor: Predictor, confidence: float | None = None) -> Outcome:
-        """`predictor` beside the original; with a `confidence`, also the estimates that a budget is about."""
-        tally = Tally(self.task.kind, self.data.pair_scores if self.metric is None else None)
+    def measure(self, runner: Runner, model: nn.Module, confidence: float | None = None) -> Outcome:
+        assert isinstance(runner, LibraryRunner)
+        predictor: Predictor = runner
+        tally = self._tally()
         changes = Changes(self.task, self._include_samples, () if self.metric else self.data.places)
 
         def compare(batch: Batch) -> Outputs:
@@ -167,46 +203,32 @@ class Evaluation:
             changes.add(batch, outputs, reference)
             return outputs
 
-        with BatchCache() as cache:
-            if self.metric is None:
-                for batch in track(self.data.batches(), "Evaluating", self.data.length):
-                    compare(batch)
-                quality = tally.result()
-            else:
-                # Only the metric knows how to read its data, so agreement is taken on what it predicts.
-                predictor = predictor if confidence is None else Remembered(predictor, cache)
+        if self.metric is None:
+            for batch in track(self.data.batches(), "Evaluating", self.data.length):
+                compare(batch)
+            outcome = self.outcome(tally, tally.result(), confidence)
+        else:
+            # Only the metric knows how to read its data, so agreement is taken on what it predicts.
+            with BatchCache() as cache:
+                predictor = runner if confidence is None else Remembered(runner, cache)
                 with stage("Evaluating"):
                     score = self._score(compare, self.data.source)
-                quality = tally.result()
-                quality.scores["metric"], quality.reference_scores["metric"] = score, self.original_score
-            misses = floor_misses(self._of_answers(quality), tally.paired.interval)
-            outcome = Outcome(quality, sorted(tally.notes), changes.result(), misses)
-            if confidence is not None:
-                outcome.drop, outcome.agreement = (
-                    self._estimate(name, quality, tally, predictor, confidence) if name else None
-                    for name in _main_figures(quality)
-                )
-                if tally.has_one_answer and "relative_error" in quality.agreement and outcome.agreement:
-                    # The outputs may be no class scores at all, and then their top says nothing.
-                    match = self._estimate("match", quality, tally, predictor, confidence)
-                    outcome.agreement = min(outcome.agreement, match, key=lambda each: each.value)
+                outcome = self.outcome(tally, tally.result(), confidence)
+                self._add_score(outcome, score, predictor, confidence)
+        outcome.changed = changes.result()
         return outcome
 
-    def _of_answers(self, quality: Quality) -> Quality:
-        """Without the top answers of a library's model that has no classes, such as a backbone."""
-        if self.task.kind != "generic" or self.task.config is None:
-            return quality
-        return replace(quality, agreement={k: v for k, v in quality.agreement.items() if k != "top1"})
+    def _tally(self) -> Tally:
+        return self.task.tally(None if self.metric else self.data.side_data)
 
-    def _estimate(
-        self, name: str, quality: Quality, tally: Tally, predictor: Predictor, confidence: float
-    ) -> Estimate:
-        if name == "metric":
-            value = self.original_score - quality.scores[name]
-            interval = self.metric_interval(predictor, confidence)
-        else:
-            value, interval = tally.paired.value(name), tally.paired.interval(name, confidence)
-        return Estimate(name=name, value=value, interval=interval, confidence=confidence)
+    def _add_score(
+        self, outcome: Outcome, score: float, predictor: Predictor, confidence: float | None
+    ) -> None:
+        name, quality = USERS_METRIC.name, outcome.quality
+        quality.scores[name], quality.reference_scores[name] = score, self.original_score
+        if confidence is not None:
+            drop, interval = self.original_score - score, self.metric_interval(predictor, confidence)
+            outcome.drop = Estimate(name=name, value=drop, interval=interval, confidence=confidence)
 
     def metric_interval(self, predictor: Predictor, confidence: float) -> Interval | None:
         """From the metric on lists of some of the data's batches. None if it takes no such list."""
@@ -227,9 +249,3 @@ class Evaluation:
     def _score(self, predictor: Predictor, source: Any) -> float:
         assert self.metric is not None
         return user_score(self.metric, source, predictor, self.task.model, self.like, self.forward)
-
-
-def _main_figures(quality: Quality) -> tuple[str | None, str | None]:
-    scores = (name for name in ("metric", "accuracy", "perplexity", "spearman") if name in quality.scores)
-    shares = (name for name in ("top1", "top_token", "decisions", "neighbours") if name in quality.agreement)
-    return next(scores, None), next(shares, "match" if "relative_error" in quality.agreement else None)

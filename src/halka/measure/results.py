@@ -1,4 +1,4 @@
-"""What `compress` measured, and its form as report.json."""
+"""What `compress` measured. These are the fields of report.json."""
 
 import math
 from collections.abc import Sequence
@@ -120,12 +120,12 @@ class CandidateSummary(BaseModel):
     name: str
     summary: str  # what was done to the model, in a few words
     bytes: int
-    latency: Latency
-    original_latency: Latency  # in the same rounds
+    latency: Latency | None = None  # None if the search does not go by speed
+    original_latency: Latency | None = None  # in the same rounds
     working_memory_bytes: int | None = None  # measured if the budget limits it
     predicted_bytes: int
-    predicted_speedup: float
-    predicted_error: float  # of the outputs, as a share of their spread
+    predicted_speedup: float | None = None
+    predicted_error: float  # of the outputs, as a share of their spread; for block types, the root of KL
     quality: Quality | None = None  # None if it was not evaluated
     drop: Estimate | None = None
     agreement: Estimate | None = None
@@ -133,6 +133,8 @@ class CandidateSummary(BaseModel):
 
     @property
     def speedup(self) -> float:
+        if self.latency is None or self.original_latency is None:
+            return math.nan
         return self.original_latency.median_ms / self.latency.median_ms
 
 

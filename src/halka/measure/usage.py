@@ -3,7 +3,8 @@
 from contextlib import suppress
 from pathlib import Path
 
-from halka.backends.backend import Preparation, Runner
+from halka.backends.runner import LibraryRunner
+from halka.backends.usage import Preparation
 from halka.calibration import Batch
 from halka.errors import HalkaError
 from halka.tasks import Task
@@ -20,15 +21,9 @@ _OPEN_IMAGE = [
     "image = image.convert('RGB')",
 ]
 _PILLOW = "from PIL import Image, ImageOps"
-_ENDINGS = {
-    "image-classification": "answer = output.argmax(-1)  # the number of the class",
-    "text-classification": "answer = output.argmax(-1)  # the number of the class",
-    "multi-label": "answer = output > 0  # for each label, whether it holds",
-    "causal-lm": "next_token = output[:, -1].argmax(-1)",
-}
 
 
-def usage_lines(task: Task, runner: Runner, batch: Batch, seq_len: int | None = None) -> str:
+def usage_lines(task: Task, runner: LibraryRunner, batch: Batch, seq_len: int | None = None) -> str:
     """With the task's own preprocessing if the file takes what that gives; else on inputs like `batch`.
 
     `seq_len` is what the texts were cut to when the file was measured.
@@ -36,7 +31,7 @@ def usage_lines(task: Task, runner: Runner, batch: Batch, seq_len: int | None = 
     prepared = None
     with suppress(HalkaError):  # a model made in Python may have no preprocessing that halka can find
         prepared = _text(task, runner, seq_len) or _image(task, runner) or _plain_image(task)
-    ending = [_ENDINGS[task.kind]] if task.kind in _ENDINGS else []
+    ending = list(task.usage)
     if task.activation:
         ending.append("score = 1 / (1 + np.exp(-np.asarray(output)))")
     if task.columns:
@@ -44,7 +39,7 @@ def usage_lines(task: Task, runner: Runner, batch: Batch, seq_len: int | None = 
     return runner.usage(batch, prepared, ending)
 
 
-def _text(task: Task, runner: Runner, seq_len: int | None) -> Preparation | None:
+def _text(task: Task, runner: LibraryRunner, seq_len: int | None) -> Preparation | None:
     processor = task.processor
     if not isinstance(processor, Tokenizer):
         return None
@@ -67,7 +62,7 @@ def _text(task: Task, runner: Runner, seq_len: int | None) -> Preparation | None
     return Preparation(["from transformers import AutoTokenizer"], lines, inputs, tokens=True)
 
 
-def _image(task: Task, runner: Runner) -> Preparation | None:
+def _image(task: Task, runner: LibraryRunner) -> Preparation | None:
     from PIL import Image  # matplotlib requires it
 
     processor = task.processor

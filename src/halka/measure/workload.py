@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from halka.backends.pytorch.eager import as_exported, inferring
 from halka.backends.timing import BY_ROW, Product
 from halka.calibration import Batch, run_checked
+from halka.calibration.calling import as_exported, inferring
 from halka.graph import named_outputs
 from halka.kernels import unannounced
 from halka.layers import CompressedLayer, role_of, stores_of, weight_names

@@ -18,12 +18,7 @@ from halka.errors import ModelError, is_absolute_path, require
 from halka.models.hub import loading, needs_trust, read_json
 from halka.models.weights import check_trained, find_weights
 
-_HEADS = {
-    "ForImageClassification": "image-classification",
-    "ForSequenceClassification": "text-classification",
-}
 _PROJECTION = re.compile(r"(linear|proj|dense|classifier|head|fc)\w*\.weight")
-MULTI_LABEL = "multi_label_classification"
 _LOCAL_KEYS = {"_name_or_path", "name_or_path", "transformers_version", "_commit_hash", "_from_model_config"}
 _LOCAL_KEYS |= {"use_pretrained_backbone"}  # building the model would download it
 
@@ -117,16 +112,8 @@ def drop_cache(model: Any) -> None:
             module.config.use_cache = False
 
 
-def kind_of(model: Any) -> str:
-    names = [cls.__name__ for cls in type(model).__mro__]
-    config = model.config
-    for head, kind in _HEADS.items():
-        if any(head in name for name in names):
-            if (problem := getattr(config, "problem_type", None)) == MULTI_LABEL:
-                return "multi-label"
-            return kind if problem != "regression" and config.num_labels > 1 else "generic"
-    causal = any(name.endswith(("ForCausalLM", "LMHeadModel")) for name in names) and model.can_generate()
-    return "causal-lm" if causal and model.main_input_name == "input_ids" else "generic"
+def lineage(model: nn.Module) -> list[str]:
+    return [cls.__name__ for cls in type(model).__mro__]
 
 
 def max_length(model: Any) -> int:

@@ -6,20 +6,21 @@ import shutil
 import tempfile
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
+from functools import cached_property
 from pathlib import Path
 from typing import Literal
 
 from pydantic import BaseModel
 from safetensors import SafetensorError, safe_open
 
+from halka.backends.table import get_backend
 from halka.checkpoint import CHECKPOINT, HUB_WEIGHTS
 from halka.errors import HalkaError
 from halka.files import checksum, claimed, remove, staged
 from halka.layers import name_some
 from halka.report.report import REPORT
 from halka.scratch import writing_in
-from halka.spec import get_target
-from halka.tasks.task import TASK_FILE
+from halka.tasks.task import MAIN, TASK_FILE
 
 CHECKSUMS = "halka_files.json"
 RECIPE, PAGE = "recipe.yaml", "report.html"
@@ -60,12 +61,18 @@ class Output:
     def __init__(self, folder: Path, target: str, may_miss: bool) -> None:
         self.folder, self._target, self._may_miss = folder, target, may_miss
 
-    def check(self, assets: Iterable[str] = ()) -> None:
+    def check(self, assets: Iterable[str] = (), graphs: Iterable[str] = (MAIN,)) -> None:
         """Refuse now what `deliver` would refuse. `assets` are the names of the model's own files."""
-        names = [get_target(self._target).file_name, CHECKPOINT, RECIPE, REPORT, PAGE, TASK_FILE, *assets]
-        _replaceable(self.folder, self._target, names)
+        files = [get_backend(self._target).path_in(self.folder / _STATE, graph).name for graph in graphs]
+        names = [*files, CHECKPOINT, RECIPE, REPORT, PAGE, TASK_FILE, *assets]
+        _replaceable(self.folder, self._target, names, self._own)
         if self._may_miss:
             _replaceable_nearest(self.folder / NEAREST, self._target, names)
+
+    @cached_property
+    def _own(self) -> set[str]:
+        """As the run began."""
+        return _own_entries(self.folder)
 
     def deliver(self, source: Path, missed_budget: bool) -> None:
         """Publish a finished folder. If that fails, it is kept somewhere else."""
@@ -134,12 +141,16 @@ def publish(source: Path, folder: Path) -> None:
         remove(folder / name)
 
 
-def _replaceable(folder: Path, target: str, names: Iterable[str]) -> set[str]:
+def _own_entries(folder: Path) -> set[str]:
+    return checksums.unchanged(folder) if (checksums := Checksums.load(folder)) else set()
+
+
+def _replaceable(folder: Path, target: str, names: Iterable[str], ours: set[str] | None = None) -> set[str]:
     """The entries that are halka's own. Raises HalkaError if writing `names` would harm any other."""
     if not _as_folder(folder).exists():
         return set()
     checksums = Checksums.load(folder)
-    ours = checksums.unchanged(folder) if checksums else set()
+    ours = _own_entries(folder) if ours is None else ours
     if checksums and checksums.target != target and ours != {CHECKSUMS}:
         raise HalkaError(
             f"{folder} holds an output for the target {checksums.target}, which one for {target} would "

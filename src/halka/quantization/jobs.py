@@ -136,7 +136,7 @@ def plan_jobs(model: nn.Module, chosen: dict[str, Settings], target: Target, man
         layer = model.get_submodule(name)
         role = role_of(layer)
         activations = target.activations_for(role, settings.activations)
-        if activations and (role == "other" or (target.xnnpack and isinstance(layer, nn.Conv3d))):
+        if activations and (role == "other" or (isinstance(layer, nn.Conv3d) and not target.integer_volumes)):
             manifest.left_in_float[name] = float_compute(f"{type(layer).__name__} has no integer kernel")
         elif activations and (role, activations) in target.float_roles:
             manifest.left_in_float[name] = float_compute(target.float_roles[role, activations])

@@ -34,24 +34,21 @@ from halka.spec import QuantizeStep, Target
 
 def check_target(step: QuantizeStep, target: Target) -> None:
     """Refuse, before any work, a step whose result the target could not hold."""
-    if target.xnnpack and step.io:
+    if step.io and not target.integer_io:
         raise ExportError("8-bit inputs and outputs (io) are for ONNX files. Leave out io.")
-    narrow = target.xnnpack and target.weight_format(step.weights, "linear", None).bits < 32
+    narrow = not target.narrow_floats and target.weight_format(step.weights, "linear", None).bits < 32
     if narrow and not (step.activations or step.layers or step.overrides):
         raise ExportError(
-            "XNNPACK keeps weights narrow only where it computes in integers, so this file would be no "
-            "smaller. Quantize the activations too, as the recipes int8, int8-dynamic and int4-dynamic do."
+            f"{target.kernels} keeps weights narrow only where it computes in integers, so this file would "
+            "be no smaller. Quantize the activations too, as the recipes int8, int8-dynamic and "
+            "int4-dynamic do."
         )
     for settings in step.variants:
         if settings.activations:
             weights = target.weight_format(settings.weights, "linear", settings.activations)
             grid = target.activation_format(settings.activation_format, settings.activations, weights)
             if why := target.refusal(grid, settings.activations, weights):
-                raise ExportError(
-                    f"{why}. Use 'activation_format: int8'"
-                    + " and 'weights: int8' or 'int4'" * target.xnnpack
-                    + ", or halka.quantize to simulate this."
-                )
+                raise ExportError(f"{why}. Use {target.advice}, or halka.quantize to simulate this.")
 
 
 def grids_for_sparsegpt(model: nn.Module, step: QuantizeStep, target: Target) -> dict[str, Format]:

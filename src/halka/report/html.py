@@ -13,11 +13,11 @@ from halka.layers import LayerSummary, by_reason
 from halka.measure.details import Details, LayerDetails
 from halka.measure.results import Estimate, Results
 from halka.report import terminal
-from halka.report.pareto import pareto_plots
-from halka.report.terminal import AGREEMENTS, SCORES, change_text, latency_text
+from halka.report.pareto import main_score, pareto_plots
+from halka.report.terminal import change_text, latency_text
 from halka.spec import Budget
-from halka.tasks.metrics import DROP_UNITS
-from halka.text import size_text
+from halka.tasks.table import METRICS
+from halka.text import count_text, size_text
 
 _TONES = {"green": "good", "red": "bad"}
 
@@ -42,7 +42,7 @@ def render_html(report: Results) -> str:
     )
     environment.filters |= {
         "size": size_text,
-        "count": terminal.count_text,
+        "count": count_text,
         "zeros": terminal.share_text,
         "percent": _percent,
         "ms": _milliseconds,
@@ -60,10 +60,11 @@ def render_html(report: Results) -> str:
         details=details,
         terminal=terminal,
         charts=charts,
+        metrics=METRICS,
         headlines=_headlines(report),
         rows=terminal.comparison_rows(report),
         budget=report.search and _budget_text(report.search.budget, report),
-        plots=[] if report.gguf else pareto_plots(report),
+        plots=[] if report.gguf and not report.search else pareto_plots(report),
         layers=[pair for pair in layers if not _is_norm(pair[0])],
         norms=[pair for pair in layers if _is_norm(pair[0])],
         worst=sorted(worst, key=lambda pair: -(pair[1].error or 0)),
@@ -97,29 +98,20 @@ def _headlines(report: Results) -> list[tuple[str, str | Text, str]]:
     quality = report.quality
     if quality is None or not (quality.scores or quality.agreement):
         return [*found, ("Quality", "not measured", "no data to measure it on")]
-    for name in sorted(
-        quality.scores.keys() & quality.reference_scores.keys(), key=lambda x: (x != "metric", x)
-    ):
-        label, form, change = SCORES[name]
-        before, after = quality.reference_scores[name], quality.scores[name]
-        return [*found, (label, change(before, after), f"{form.format(before)} → {form.format(after)}")]
-    for name in sorted(quality.agreement, key=lambda name: not AGREEMENTS[name][1].endswith("}%")):
-        label, form = AGREEMENTS[name]
-        samples = terminal.count_text(quality.samples, "sample")
-        return [*found, (label, form.format(quality.agreement[name]), f"on {samples}")]
+    if metric := main_score(quality):
+        before, after = quality.reference_scores[metric.name], quality.scores[metric.name]
+        figures = f"{metric.form.format(before)} → {metric.form.format(after)}"
+        return [*found, (metric.label, terminal.score_change(metric, before, after), figures)]
+    for metric in sorted(map(METRICS.__getitem__, quality.agreement), key=lambda each: each.perfect != 100):
+        samples = count_text(quality.samples, "sample")
+        return [*found, (metric.label, metric.form.format(quality.agreement[metric.name]), f"on {samples}")]
     return found
 
 
 def _budget_text(budget: Budget, report: Results) -> str:
-    name = next(
-        (
-            candidate.drop.name
-            for candidate in (report.search.rungs if report.search else ())
-            if candidate.drop
-        ),
-        "",
-    )
-    unit = DROP_UNITS.get(name, " points").removesuffix("s" * (budget.max_drop == 1))
+    drops = [each.drop for each in (report.search.rungs if report.search else ()) if each.drop]
+    unit = (METRICS[drops[0].name].unit or "") if drops else " points"
+    unit = unit.removesuffix("s" * (budget.max_drop == 1))
     limits = [
         budget.max_drop is not None and f"a loss of at most {budget.max_drop:g}{unit}",
         budget.min_agreement and f"an agreement of at least {budget.min_agreement:g}%",
@@ -133,10 +125,9 @@ def _budget_text(budget: Budget, report: Results) -> str:
 
 def _drop_text(drop: Estimate) -> tuple[str, str]:
     """As a change of the score, like the other tables; and its interval."""
-    sign, form = (1 if drop.name == "perplexity" else -1), "{:+.3g}" if drop.name == "metric" else "{:+.2f}"
-    ends = sorted(sign * end + 0.0 for end in drop.interval or ())
-    value = form.format(sign * drop.value + 0.0) + DROP_UNITS.get(drop.name, " points")
-    return value, " to ".join(map(form.format, ends))
+    metric = METRICS[drop.name]
+    ends = sorted(drop.interval or (), reverse=not metric.rises)
+    return f"{metric.change_text(drop.value)}{metric.unit}", " to ".join(map(metric.change_text, ends))
 
 
 def _tone(cell: Any) -> str:

@@ -3,14 +3,15 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Literal
 
 from halka.measure.results import Estimate, Results
-from halka.report.terminal import AGREEMENTS, SCORES
+from halka.tasks.classification import ACCURACY
+from halka.tasks.metrics import COSINE, MATCH, RELATIVE_ERROR, USERS_METRIC, Metric, Quality
+from halka.tasks.table import METRICS
 
 Kind = Literal["original", "within", "outside"]
-# The first that a report has is drawn. Each with its value for the original.
-_AGREEMENTS = {"top1": 100, "top_token": 100, "neighbours": 100, "match": 100, "cosine": 1}
 
 
 @dataclass(frozen=True)
@@ -63,6 +64,8 @@ def pareto_plots(report: Results) -> list[Plot]:
         "latency": (Axis(f"{latency} (ms)", slowest), [file.ms for file in files]),
         "size": (Axis(f"Size ({unit})", largest), [file.bytes / factor for file in files]),
     }
+    if any(math.isnan(file.ms) for file in files):
+        del costs["latency"]
     measures = _score(report, files)
     if not measures or (budget and budget.min_agreement):
         measures |= _agreement(files, budget.min_agreement if budget else None)
@@ -102,26 +105,29 @@ def _files(report: Results) -> list[_File]:
     ]
 
 
+def main_score(quality: Quality) -> Metric | None:
+    """The user's own, or else the first that both models have."""
+    names = [name for name in quality.scores if name in quality.reference_scores]
+    return USERS_METRIC if USERS_METRIC.name in names else METRICS[names[0]] if names else None
+
+
 def _drop_of(report: Results) -> Estimate | None:
-    quality = report.quality
-    if quality is None or not (
-        names := [name for name in quality.scores if name in quality.reference_scores]
-    ):
+    if (quality := report.quality) is None or (metric := main_score(quality)) is None:
         return None
-    name = "metric" if "metric" in names else names[0]
-    old, new = quality.reference_scores[name], quality.scores[name]
     return Estimate(
-        name=name,
-        value=100 * (new / old - 1) if name == "perplexity" else old - new,
-        interval=quality.accuracy_drop_interval if name == "accuracy" else None,
+        name=metric.name,
+        value=metric.drop(quality.reference_scores[metric.name], quality.scores[metric.name]),
+        interval=quality.accuracy_drop_interval if metric is ACCURACY else None,
     )
 
 
 def _agreement_of(report: Results) -> Estimate | None:
+    """The first share in percent, or else the cosine."""
     found = dict(report.quality.agreement) if report.quality else {}
-    if "relative_error" in found:
-        found.setdefault("match", 100 * (1 - found["relative_error"]))
-    return next((Estimate(name=name, value=found[name]) for name in _AGREEMENTS if name in found), None)
+    if RELATIVE_ERROR.name in found:
+        found[MATCH.name] = 100 * (1 - found[RELATIVE_ERROR.name])
+    names = [name for name in found if METRICS[name].perfect == 100] + [COSINE.name] * (COSINE.name in found)
+    return Estimate(name=names[0], value=found[names[0]]) if names else None
 
 
 def _score(report: Results, files: list[_File]) -> dict[str, tuple[Axis, _Values]]:
@@ -136,28 +142,21 @@ def _score(report: Results, files: list[_File]) -> dict[str, tuple[Axis, _Values
     if old is None:
         return {}
 
-    def score(drop: float) -> float:
-        return old * (1 + drop / 100) if name == "perplexity" else old - drop
-
-    label, form, _ = SCORES[name]
-    most = report.search.budget.max_drop if report.search else None
-    axis = Axis(_with_unit(label, form), None if most is None else score(most), name == "perplexity")
-    return {label: (axis, [(old, None), *(_scaled(file.drop, score) for file in files[1:])])}
+    metric, most = METRICS[name], report.search.budget.max_drop if report.search else None
+    score = partial(metric.after, old)
+    axis = Axis(_with_unit(metric), None if most is None else score(most), metric.rises)
+    return {metric.label: (axis, [(old, None), *(_scaled(file.drop, score) for file in files[1:])])}
 
 
 def _agreement(files: list[_File], least: float | None) -> dict[str, tuple[Axis, _Values]]:
-    if (name := next((file.agreement.name for file in files if file.agreement), None)) is None:
+    if (metric := next((METRICS[file.agreement.name] for file in files if file.agreement), None)) is None:
         return {}
-    label, form = AGREEMENTS[name]
-    values: _Values = [
-        (_AGREEMENTS.get(name, 100), None),
-        *(_scaled(file.agreement, float) for file in files[1:]),
-    ]
-    return {"Agreement": (Axis(_with_unit(label, form), least, less_is_better=False), values)}
+    values: _Values = [(metric.perfect, None), *(_scaled(file.agreement, float) for file in files[1:])]
+    return {"Agreement": (Axis(_with_unit(metric), least, less_is_better=False), values)}
 
 
-def _with_unit(label: str, form: str) -> str:
-    return f"{label} (%)" if form.endswith("%") and "%" not in label else label
+def _with_unit(metric: Metric) -> str:
+    return f"{metric.label} (%)" if metric.form.endswith("%") and "%" not in metric.label else metric.label
 
 
 def _scaled(

@@ -2,13 +2,14 @@
 
 import io
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from rich import box
 from rich.console import Console, Group, JustifyMethod, RenderableType
 from rich.table import Table
 from rich.text import Text
 
+from halka.backends.table import get_target
 from halka.errors import printable
 from halka.layers import by_reason
 from halka.measure.results import (
@@ -20,8 +21,9 @@ from halka.measure.results import (
     Timing,
     Totals,
 )
-from halka.spec import get_target
-from halka.tasks.metrics import Quality
+from halka.tasks.generic import Generic
+from halka.tasks.metrics import Metric, Quality
+from halka.tasks.table import METRICS
 from halka.text import count_text, size_text
 
 # Latencies this close to each other, and sizes this close, count as the same.
@@ -30,24 +32,6 @@ SAME_SIZE = 1.01
 _SAME_MEMORY = 1e6  # bytes
 # Fewer zeros than this are there by chance, or an embedding's padding row.
 _LEAST_SPARSITY = 0.0005
-
-# name: (label, format of a value, the change from the reference's value to the model's)
-SCORES: dict[str, tuple[str, str, Callable[[float, float], str]]] = {
-    "accuracy": ("Accuracy", "{:.2f}%", lambda old, new: f"{new - old:+.2f} points"),
-    "perplexity": ("Perplexity", "{:,.2f}", lambda old, new: f"{new / old - 1:+.2%}"),
-    "spearman": ("Spearman × 100", "{:.2f}", lambda old, new: f"{new - old:+.2f} points"),
-    "metric": ("Your metric", "{:.5g}", lambda old, new: f"{new - old:+.3g}"),
-}
-AGREEMENTS = {
-    "top1": ("Same top answer", "{:.2f}%"),
-    "top_token": ("Same top token", "{:.2f}%"),
-    "decisions": ("Same decision for a label", "{:.2f}%"),
-    "neighbours": ("Nearest neighbours kept", "{:.2f}%"),
-    "match": ("100% less the relative error", "{:.2f}%"),
-    "kl": ("KL divergence", "{:.3g}"),
-    "cosine": ("Cosine similarity", "{:.5f}"),
-    "relative_error": ("Relative error", "{:.2%}"),
-}
 
 
 def number_text(number: int) -> str:
@@ -104,7 +88,7 @@ def table(headers: Sequence[str], rows: Iterable[Sequence[str | Text]], left: Se
 
 
 def title(model: str, kind: str) -> Text:
-    return Text.assemble((model, "bold"), "" if kind == "generic" else f" ({kind})")
+    return Text.assemble((model, "bold"), "" if kind == Generic.kind else f" ({kind})")
 
 
 def bullets(heading: str, items: Sequence[str | Text]) -> list[RenderableType]:
@@ -151,17 +135,16 @@ def quality_rows(quality: Quality) -> list[list[str | Text]]:
     """Rows of label, reference, model and change."""
     rows: list[list[str | Text]] = []
     for name, new in quality.scores.items():
-        label, form, change = SCORES[name]
-        old = quality.reference_scores.get(name)
-        rows.append(
-            [label, "", form.format(new), ""]
-            if old is None
-            else [label, form.format(old), form.format(new), change(old, new)]
-        )
+        metric, old = METRICS[name], quality.reference_scores.get(name)
+        before = ["", ""] if old is None else [metric.form.format(old), score_change(metric, old, new)]
+        rows.append([metric.label, before[0], metric.form.format(new), before[1]])
     for name, value in quality.agreement.items():
-        label, form = AGREEMENTS[name]
-        rows.append([label, "", form.format(value), ""])
+        rows.append([METRICS[name].label, "", METRICS[name].form.format(value), ""])
     return rows
+
+
+def score_change(metric: Metric, old: float, new: float) -> str:
+    return f"{metric.change_text(metric.drop(old, new))}{metric.unit}"
 
 
 def quality_text(quality: Quality | None, held_out: bool = False) -> str:
@@ -228,10 +211,10 @@ def gguf_facts(report: Results) -> list[str]:
         )
     ours, plain = report.compressed.tokens_per_second, summary.plain
     if ours and plain and (theirs := plain.tokens_per_second):
-        error = (summary.plain_estimated_kl or 0) / (summary.estimated_kl or math.inf)
+        times = (summary.plain_estimated_kl or 0) / (summary.estimated_kl or math.inf)
         what = "the KL divergence that rounding adds" if report.original_totals else "this KL divergence"
         facts.append(
-            f"The trade: --recipe q4_0 would have {size_text(plain.bytes)} and, by estimate, {error:.2g}× "
+            f"The trade: --recipe q4_0 would have {size_text(plain.bytes)} and, by estimate, {times:.2g}× "
             f"{what}. It would generate {theirs.generation / ours.generation:.2f}× as fast, and "
             f"read a prompt {theirs.prompt / ours.prompt:.2f}× as fast."
         )
@@ -275,28 +258,21 @@ def render_reasons(heading: str, reasons: Mapping[str, str]) -> list[RenderableT
 
 
 def render_search(search: SearchSummary) -> list[RenderableType]:
-    limits_memory, predicted = bool(search.budget.max_memory), search.rungs[0].latency.predicted
-    rows = [
-        [
-            Text(cell, "bold" if position == search.chosen else "")
-            for cell in (
-                candidate.summary,
-                size_text(candidate.bytes),
-                *[size_text(candidate.working_memory_bytes)] * limits_memory,
-                f"{candidate.speedup:.2f}×",
-                ""
-                if candidate.drop is None
-                else format(candidate.drop.value, ".3g" if candidate.drop.name == "metric" else ".2f"),
-                "" if candidate.agreement is None else f"{candidate.agreement.value:.1f}%",
-                ("chosen" if search.met else "nearest")
-                if position == search.chosen
-                else "over" * bool(candidate.misses),
+    rows = []
+    for position, candidate in enumerate(search.rungs):
+        chosen, drop, agreement = position == search.chosen, candidate.drop, candidate.agreement
+        cells = {"Candidate": candidate.summary, "Size": size_text(candidate.bytes)}
+        if search.budget.max_memory:
+            cells["Memory"] = size_text(candidate.working_memory_bytes)
+        if candidate.latency:
+            cells["Predicted\nspeed" if candidate.latency.predicted else "Speed"] = (
+                f"{candidate.speedup:.2f}×"
             )
-        ]
-        for position, candidate in enumerate(search.rungs)
-    ]
-    costs = ["Size", *["Memory"] * limits_memory, "Predicted\nspeed" if predicted else "Speed"]
-    listed = table(["Candidate", *costs, "Drop", "Agrees", ""], rows, left=(0, len(costs) + 3))
+        cells["Drop"] = format(drop.value, METRICS[drop.name].drop_form) if drop else ""
+        cells["Agrees"] = f"{agreement.value:.1f}%" if agreement else ""
+        cells[""] = ("chosen" if search.met else "nearest") if chosen else "over" * bool(candidate.misses)
+        rows.append([Text(cell, "bold" if chosen else "") for cell in cells.values()])
+    listed = table(list(cells), rows, left=(0, len(cells) - 1))
     return [listed, "", *(Text(line, "" if search.met else "bold yellow") for line in search.statements), ""]
 
 

@@ -15,11 +15,9 @@ from halka.errors import CheckpointError
 from halka.layers import make_plain, manifest_of, renamed, unpack_sparse, weight_names, working_copy
 from halka.pruning import Prunables, start_run
 from halka.pruning.state import Run
-from halka.search.formats import Option
 from halka.search.space import Plan
 from halka.session import Session
-from halka.spec import Draw, PruneStep, Recipe
-from halka.steps import run_recipe
+from halka.spec import Draw, Option, PruneStep, Recipe
 from halka.training import TrainingData
 
 _IN_FLOAT = "computes in float: the search found integers here not worth their cost"
@@ -32,23 +30,21 @@ class Builder:
     training: Any
     draw: Draw
     selection: dict[str, list[str]]  # the user's `layers` and `skip`
-    device: torch.device | None
-    seed: int
     prune_samples: int = 0
     quantize_samples: int = 0
     _prunables: Prunables | None = None
     _pruned: dict[str, nn.Module] = field(default_factory=dict)  # the last one, by what was cut
 
     def __post_init__(self) -> None:
-        self.original, self.target = self.session.task.model, self.session.runtime.target
+        self.original, self.target = self.session.task.model, self.session.target
         self.plain = make_plain(unpack_sparse(working_copy(self.original))[0])
 
     def start_pruning(self) -> Run:
         """A copy of the original to try cuts on."""
         step = PruneStep(amount=0.5, **self.selection)  # type: ignore[arg-type]
         batches = self.batches.head(self.prune_samples)
-        torch.manual_seed(self.seed)
-        return start_run(self.original, batches, None, step, self.target, self.device)
+        torch.manual_seed(self.session.seed)
+        return start_run(self.original, batches, None, step, self.target, self.session.device)
 
     @property
     def prunables(self) -> Prunables:
@@ -137,16 +133,7 @@ class Builder:
         }
 
     def _run(self, model: nn.Module, kind: str, step: dict[str, Any], **more: Any) -> nn.Module:
-        return run_recipe(
-            model,
-            self.batches,
-            Recipe.load({"draw": self.draw, "steps": [{kind: step}]}),
-            target=self.target.name,
-            forward=self.session.forward,
-            device=self.device,
-            seed=self.seed,
-            **more,
-        )
+        return self.session.apply(Recipe.load({"draw": self.draw, "steps": [{kind: step}]}), model, **more)
 
 
 def _selector(name: str) -> str:

@@ -8,20 +8,19 @@ from functools import partial
 import numpy as np
 from torch import nn
 
-from halka.backends.backend import OTHER, LayerRun, Storage
+from halka.backends.backend import Storage
+from halka.backends.runner import OTHER, LayerRun
 from halka.backends.timing import BY_ROW, EMPTY_CALL, Product
 from halka.layers import role_of, weight_names
 from halka.measure.machine import timings_here
 from halka.measure.workload import Work, workload
-from halka.search.formats import AMOUNTS, SPARSE, Option, options_for
+from halka.search.cuts import AMOUNTS, SPARSE
 from halka.session import Session
-from halka.spec import Target
+from halka.spec import Option, Target
 
 _SHARES = (1 / 8, 1 / 2, 1)  # of a width, at which it is timed; the rest are interpolated
 # Narrow weights take memory and time to open. Counted as this much slower, they are used only where needed.
 _WIDENING = 0.015
-# XNNPACK's tables leave out the conversions around a float convolution. It costs at least this × int8.
-_CONVERTING = 1.3
 _ALIVE = 3  # times the largest output of a layer
 
 
@@ -40,12 +39,12 @@ class Costs:
     """`model` is the original, made plain. Tables are [input widths, output widths, options]."""
 
     def __init__(self, model: nn.Module, session: Session) -> None:
-        self._runtime = session.runtime
-        self.options, forecast = options_for(self._runtime.target), session.forecast
-        self._timings = forecast.there if forecast else timings_here(self._runtime, session.threads)
+        self._backend = session.backend
+        self.options, forecast = self._backend.target.options, session.forecast
+        self._timings = forecast.there if forecast else timings_here(self._backend, session.threads)
         slower = forecast.ratio(model, session.timed) if forecast else 1
         modules = {name: module for name, module in model.named_modules() if weight_names(module)}
-        profile = session.open(session.original_file).profile(session.timed, modules)
+        profile = session.open_original().profile(session.timed, modules)
         called, seen = workload(model, session.timed), set[int]()
         self.layers: dict[str, _Layer] = {}
         for name, module in modules.items():
@@ -70,7 +69,7 @@ class Costs:
             each
             for name, layer in self.layers.items()
             if layer.product
-            for each in variants(self._runtime.target, layer.role, layer.product, name in cut)
+            for each in variants(self._backend.target, layer.role, layer.product, name in cut)
         )
 
     def save(self) -> None:
@@ -85,8 +84,8 @@ class Costs:
             whole = [self._timings.ms(_computed(layer.product, layer.role, each)) for each in options]
             whole = [ms * (1 + _WIDENING * each.is_narrow) for ms, each in zip(whole, options, strict=True)]
             usual = _computed(layer.product, layer.role, self.options[layer.role][0])
-            if self._runtime.target.xnnpack and usual.kernel:
-                least = _CONVERTING * self._timings.ms(usual)
+            if self._backend.target.float_overhead and usual.kernel:
+                least = self._backend.target.float_overhead * self._timings.ms(usual)
                 whole = [
                     ms if x.activations else max(ms, least) for ms, x in zip(whole, options, strict=True)
                 ]
@@ -132,13 +131,13 @@ class Costs:
         return held + np.outer(self._alive * layer.profiled.outputs * outputs, values)
 
     def _storage(self, layer: _Layer, option: Option) -> Storage:
-        grid = option.grid(self._runtime.target, layer.role)
-        return self._runtime.storage(grid, layer.role, option.activations, layer.columns)
+        grid = option.grid(self._backend.target, layer.role)
+        return self._backend.storage(grid, layer.role, option.activations, layer.columns)
 
 
 def variants(target: Target, role: str, product: Product, narrowed: bool) -> list[Product]:
     """The entries of the timing tables that a search may read for a layer."""
-    options = list(options_for(target)[role])
+    options = list(target.options[role])
     for structure, formats in SPARSE.get(role, {}).items() if target.skips_zeros else ():
         options += [each._replace(structure=structure, zeros=AMOUNTS[0]) for each in formats]
     found = [entry for option in options for entry in _computed(product, role, option).entries]

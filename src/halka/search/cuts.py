@@ -10,10 +10,17 @@ from halka.errors import ModelError
 from halka.graph import ChannelGroup
 from halka.pruning import Prunables, sparsity_errors
 from halka.pruning.state import Run
-from halka.search.formats import AMOUNTS, SPARSE
+from halka.spec import Option
 
 # Shares of a group to keep. They are close where a model with little slack will end, and where one with much.
 _SHARES = (*np.linspace(1, 0.25, 13), 0.2, 0.16, 0.125, 0.09, 0.06, 0.03, 0)
+AMOUNTS = (0.5, 0.65, 0.75, 0.85, 0.92)
+# For a target that skips zeros: by role and structure, the options that gain from it. Integer kernels skip
+# words of four inputs, which a convolution's blocks do not line up with.
+SPARSE = {
+    "linear": {"1x4": [Option("int8", "static"), Option("int8", "dynamic")], "weights": [Option("int8")]},
+    "conv": {"weights": [Option("int8")]},
+}
 
 
 class Widths(BaseModel):

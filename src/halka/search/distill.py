@@ -1,41 +1,48 @@
 """A candidate's second chance: a refit on more samples, then training. The journal keeps its state."""
 
-import shutil
-
+from pydantic import BaseModel
 from torch import nn
 
 from halka.errors import HalkaError
 from halka.layers import manifest_of
 from halka.search.build import Builder
 from halka.search.clock import BUILDING, Clock
-from halka.search.journal import Distillation, Journal
+from halka.search.record import Record
 from halka.search.space import Plan
 
 _FEWEST_SAMPLES, _ENOUGH_SAMPLES, _ENOUGH_PASSES = 2000, 60_000, 30  # to distill on
 _SHORTEST_TRAINING = 10  # seconds
 # A sample costs training, and pruning afresh, about as much as so many runs of the original.
 _PASSES_IN_A_STEP, _PASSES_IN_A_REFIT = 3, 8
+_ENTRY, _TRAINING = "distillation", "training"
 _SHARE_FOR_REFIT = 0.8  # of the time that is left
 
 
+class Distillation(BaseModel):
+    """The one that is under way: a refit on `samples`, then `seconds` of training."""
+
+    plan: Plan
+    samples: int
+    seconds: float | None = None
+
+
 class Distiller:
-    def __init__(
-        self, builder: Builder, journal: Journal, clock: Clock, pace: float, notes: list[str]
-    ) -> None:
+    def __init__(self, builder: Builder, record: Record, clock: Clock, pace: float, notes: list[str]) -> None:
         """`pace` is the seconds that the original takes for a sample. What goes wrong is added to `notes`."""
-        self._builder, self._journal, self._clock = builder, journal, clock
+        self._builder, self._record, self._clock = builder, record, clock
         self._pace, self._notes = pace, notes
+        self.current = record.get(_ENTRY, Distillation)
 
     def distillation(self, plan: Plan) -> Distillation:
         """A refit on more samples wins more in a minute than gradient steps do, so it comes first."""
-        builder, found = self._builder, self._journal.found
-        if found.distillation is None:
+        builder = self._builder
+        if self.current is None:
             seconds = _SHARE_FOR_REFIT * self._clock.left(*BUILDING)
             samples = builder.batches.head(max(1, int(seconds / _PASSES_IN_A_REFIT / self._pace))).samples
             worth = plan.prunes and samples > 1.5 * builder.prune_samples
-            found.distillation = Distillation(plan=plan, samples=samples if worth else builder.prune_samples)
-            self._journal.save()
-        return found.distillation
+            self.current = Distillation(plan=plan, samples=samples if worth else builder.prune_samples)
+            self._record.put(_ENTRY, self.current)
+        return self.current
 
     def train(self, model: nn.Module, plan: Plan, left: float) -> nn.Module | None:
         distillation, clock = self.distillation(plan), self._clock
@@ -46,11 +53,11 @@ class Distiller:
             enough = max(self._seconds_for(min(_ENOUGH_SAMPLES, _ENOUGH_PASSES * known)), _SHORTEST_TRAINING)
             room_for_another = left > 2 * enough + clock.forecast(*BUILDING)
             distillation.seconds = enough if room_for_another else min(0.97 * left, 2 * enough)
-            self._journal.save()
+            self._record.put(_ENTRY, distillation)
         try:
             with clock.phase("distilling", left):
                 trained = self._builder.distill(
-                    model, plan, distillation.seconds, self._journal.folder / "training"
+                    model, plan, distillation.seconds, self._record.journal[_TRAINING]
                 )
         except HalkaError as error:
             self._notes.append(f"The model could not be trained. {error}")
@@ -66,9 +73,9 @@ class Distiller:
         )
 
     def end(self) -> None:
-        self._journal.found.distillation = None
-        self._journal.save()
-        shutil.rmtree(self._journal.folder / "training", ignore_errors=True)
+        self.current = None
+        self._record.forget(_ENTRY)
+        self._record.journal.discard(_TRAINING)
 
     def _seconds_for(self, samples: float) -> float:
         return _PASSES_IN_A_STEP * self._pace * samples

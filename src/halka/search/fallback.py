@@ -1,10 +1,11 @@
-"""Backing off from int8 until the exported file holds the floor.
+"""Backing off from the default recipe until the exported file holds the floor.
 
 Which layers give way is decided by their error on calibration data. The evaluation data only passes or
 fails each file, and says how far off it was.
 """
 
 import glob
+import math
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
@@ -17,13 +18,20 @@ from halka.calibration import Batch, count_flops
 from halka.calibration.data import work_in
 from halka.errors import DiskFullError, reason
 from halka.kernels import unannounced
-from halka.layers import is_table, make_plain, manifest_of, unpack_sparse, weight_names, working_copy
+from halka.layers import (
+    is_table,
+    make_plain,
+    manifest_of,
+    stores_of,
+    unpack_sparse,
+    weight_names,
+    working_copy,
+)
 from halka.progress import say
-from halka.search.formats import Option, options_for
 from halka.search.rounding import RoundingErrors, measure_rounding
-from halka.session import Candidate, Session
-from halka.solvers.allocate import allocate
-from halka.spec import Recipe, Target
+from halka.session import Session, Solution
+from halka.solvers.knapsack import Knapsack
+from halka.spec import Option, Recipe, Target
 from halka.text import count_text
 
 _MEASURED_TRIES = 3
@@ -44,14 +52,15 @@ class _Choices(NamedTuple):
     cost: list[float]
 
 
-def hold_floor(session: Session, candidate: Candidate, build: Callable[[Recipe], Candidate]) -> Candidate:
-    """`candidate` is the int8 recipe's. `build` runs another recipe, and exports and evaluates its result."""
-    if not (missed := candidate.misses):
-        return candidate
-    say(f"With int8, {missed[0].text}. Backing off.")
-    notes, seconds = list[str](), candidate.seconds
+def hold_floor(session: Session, solution: Solution, build: Callable[[Recipe], Solution]) -> Solution:
+    """`solution` is the default recipe's. `build` applies another recipe, and evaluates its result."""
+    if not (missed := solution.candidate.floor_misses):
+        return solution
+    target = session.target
+    say(f"With {target.default_recipe}, {missed[0].text}. Backing off.")
+    notes, seconds = list[str](), solution.seconds
     try:
-        choices = _measure(session, candidate.model)
+        choices = _of_blocks(solution.model) if target.only_blocks else _measure(session, solution.model)
     except DiskFullError:
         raise
     except Exception as error:  # the formats for all layers alike need no gradient
@@ -61,29 +70,42 @@ def hold_floor(session: Session, candidate: Candidate, build: Callable[[Recipe],
     def steps() -> Iterator[tuple[dict[str, Any], dict[str, Option]]]:
         allowed, last = sum(each.error[0] for each in choices), dict[str, Option]()
         for _ in range(_MEASURED_TRIES if choices else 0):
-            allowed *= max(_AIM * min(miss.room for miss in candidate.misses), _LEAST_KEPT)
+            allowed *= max(_AIM * min(miss.room for miss in solution.candidate.floor_misses), _LEAST_KEPT)
             if (formats := _within(choices, allowed)) != last:
-                yield _with_overrides(last := formats), formats
-        yield from ((step, {}) for step in _for_all_layers(session.runtime.target))
+                yield _with_overrides(target, last := formats), formats
+        yield from (({"weights": name}, {}) for name in target.last_resorts)
 
     for step, formats in steps():
-        del candidate.model  # or two would be in memory
-        candidate = build(Recipe.load({"steps": [{"quantize": step}]}))
-        seconds += candidate.seconds
-        candidate.given_up = _told(formats) or f"all layers compute in float, on {step['weights']} weights"
-        manifest, modules = manifest_of(candidate.model), dict(candidate.model.named_modules())
+        del solution.model  # or two would be in memory
+        solution = build(Recipe.load({"steps": [{"quantize": step}]}))
+        seconds += solution.seconds
+        solution.given_up = _told(formats) or f"all layers compute in float, on {step['weights']} weights"
+        manifest, modules = manifest_of(solution.model), dict(solution.model.named_modules())
         for name, option in formats.items():
             if option.activations is None and name in modules and not is_table(modules[name]):
                 manifest.left_in_float.setdefault(name, _IN_FLOAT)
-        if not candidate.misses:
+        if not (misses := solution.candidate.floor_misses):
             break
-        say(f"Where {candidate.given_up}, {candidate.misses[0].text}.")
-    candidate.int8_misses, candidate.seconds, candidate.notes = missed, seconds, candidate.notes + notes
-    return candidate
+        say(f"Where {solution.given_up}, {misses[0].text}.")
+    solution.default_misses, solution.seconds = missed, seconds
+    solution.candidate.notes += notes
+    return solution
+
+
+def _of_blocks(model: nn.Module) -> list[_Choices]:
+    """By the errors that the solver found. A cost is a number of weights in fp16."""
+    found = []
+    for name, each in manifest_of(model).diagnosis.items():
+        store = stores_of(model.get_submodule(name))["weight"]
+        options = [Option(store.description), Option("fp16")]
+        found.append(
+            _Choices([name], options, [each["kl"][store.description], 0], [0, math.prod(store.shape)])
+        )
+    return found
 
 
 def _measure(session: Session, int8: nn.Module) -> list[_Choices]:
-    calibration, target, batches = session.data.calibration, session.runtime.target, list[Batch]()
+    calibration, target, batches = session.data.calibration, session.target, list[Batch]()
     assert calibration is not None
     for index in reversed(range(len(calibration))):
         batches.append(calibration[index])
@@ -114,7 +136,7 @@ def _choices(
         size = sum(x.numel() for x in weights) / all_weights
         time = sum(flops.get(name, 0) for name in family.layers) / max(sum(flops.values()), 1)
         found.append(each := _Choices(family.layers, [], [], []))
-        for option, error in zip(options_for(target)[family.role], family.weights, strict=True):
+        for option, error in zip(target.options[family.role], family.weights, strict=True):
             error += sum(by_mode[option.activations][name] for name in family.layers)
             if option.weights in _BYTES and (not each.options or error < each.error[-1]):
                 each.options.append(option)
@@ -126,16 +148,16 @@ def _choices(
 def _within(choices: list[_Choices], allowed: float) -> dict[str, Option]:
     """The layers that must give way for the error to be at most `allowed`, at the least cost."""
 
-    def error(levels: np.ndarray) -> float:
-        return sum(each.error[int(level)] for each, level in zip(choices, levels, strict=True))
-
-    levels = [np.arange(len(each.options)) for each in choices]
-    chosen = allocate(levels, [np.array(each.cost) for each in choices], error, allowed).astype(int)
+    knapsack = Knapsack()
+    for each in choices:
+        knapsack.add([knapsack.item(len(each.options))], np.array([each.error, each.cost], dtype=float).T)
+    chosen = knapsack.solve(np.array([0, 1.0]), np.array([allowed, np.inf]))
+    chosen = chosen or [len(each.options) - 1 for each in choices]
     pairs = zip(choices, chosen, strict=True)
     return {name: each.options[level] for each, level in pairs if level for name in each.layers}
 
 
-def _with_overrides(formats: dict[str, Option]) -> dict[str, Any]:
+def _with_overrides(target: Target, formats: dict[str, Option]) -> dict[str, Any]:
     by_option = defaultdict(list)
     for name, option in formats.items():
         by_option[option].append(glob.escape(name) or "*")
@@ -143,12 +165,7 @@ def _with_overrides(formats: dict[str, Option]) -> dict[str, Any]:
         {"layers": names, "weights": option.weights, "activations": option.activations}
         for option, names in by_option.items()
     ]
-    return {"weights": "int8", "activations": "static", "overrides": overrides}
-
-
-def _for_all_layers(target: Target) -> list[dict[str, Any]]:
-    """The last is the original itself. XNNPACK has no narrow weights for layers that compute in float."""
-    return [{"weights": name} for name in (["fp32"] if target.xnnpack else ["fp16", "fp32"])]
+    return Recipe.load(target.default_recipe).to_dict()["steps"][0]["quantize"] | {"overrides": overrides}
 
 
 def _told(formats: dict[str, Option]) -> str:

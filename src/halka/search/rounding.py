@@ -30,7 +30,6 @@ from halka.layers import (
 )
 from halka.numerics import Format, fit_grid
 from halka.progress import track
-from halka.search.formats import options_for
 from halka.spec import Target
 
 _ROWS = 48  # of a weight, on which each format is tried
@@ -84,7 +83,7 @@ def measure_rounding(
         if _rounds(part)
         for static, dynamic in [gradients.sums[part].tolist()]
     ]
-    families, options = [], options_for(target)
+    families, options = [], target.options
     for names in track(_families(layers, users), "Trying each format"):
         role = min((roles[name] for name in names), key=list(options).index)
         stores = {store for name in names for store in stores_of(layers[name]).values()}

@@ -1,120 +1,156 @@
 """One search from start to end."""
 
-import math
 import shutil
-import time
-from collections.abc import Iterator
 from contextlib import ExitStack
-from functools import cache
 from pathlib import Path
 from typing import Literal
 
 import torch
-from torch import Tensor, nn
 
 from halka import processes
-from halka.backends.pytorch.eager import run_module
-from halka.calibration import iter_batches, run_checked
-from halka.calibration.cache import BatchCache, Recording
-from halka.calibration.shards import digest
 from halka.deadline import OutOfTime
-from halka.errors import BudgetError, DataError, HalkaError, ModelError
+from halka.errors import BudgetError, DataError, HalkaError
 from halka.kernels import unannounced
-from halka.layers import manifest_of, stores_of
+from halka.layers import manifest_of
 from halka.measure.costs import working_memory
+from halka.measure.quality import OutputEvaluation
 from halka.measure.results import SearchSummary
 from halka.progress import say
-from halka.search.build import Builder
-from halka.search.clock import MEASURING, Clock
-from halka.search.costs import Costs
-from halka.search.cuts import Cuts, measure_cuts, measure_zeros
+from halka.search.block_problem import BlockProblem
+from halka.search.clock import Clock
 from halka.search.fixed_sequence import fixed_sequence
-from halka.search.journal import Journal
-from halka.search.rounding import measure_rounding
-from halka.search.space import SearchSpace
-from halka.search.strategy import Strategy, expected_error
+from halka.search.layer_problem import LayerProblem
+from halka.search.problem import Problem
+from halka.search.record import Record
+from halka.search.strategy import Strategy
 from halka.search.trials import Trials
 from halka.search.verdict import check_provable, statements
-from halka.session import Candidate, Session
-from halka.spec import Budget, Draw
-from halka.tasks import Task
-from halka.tasks.preparing import default_samples
+from halka.session import Session, Solution
+from halka.spec import Budget, Recipe
+from halka.tasks.metrics import USERS_METRIC, Metric
 
-_USUAL_SECONDS = 1800  # what samples are counted for, where there is no limit
-_PASSES = 100  # of the original over the samples to prune on would fill the time
-_FEWEST_SAMPLES, _NOISE_SAMPLES, _TRAINING_SAMPLES = 32, 64, 24_000
-# Of the time that is left: for measuring cuts alone, and for cuts and then zeros.
-_SHARE_FOR_CUTS, _SHARE_FOR_EACH = 0.5, 0.3
+Ending = Literal["finished", "time", "interrupted"]
 
 
-def draw_for(task: Task, samples: int | None) -> Draw:
-    most = default_samples(task).calibration * (4 if task.modality == "image" else 10)
-    return Draw(calibration=samples or most, training=_TRAINING_SAMPLES)
-
-
-def search(
-    session: Session,
-    budget: Budget,
-    folder: Path,
-    state: Path,
-    started: float,
-    *,
-    selection: dict[str, list[str]],
-    samples: int | None,
-    device: torch.device | None,
-    seed: int,
-) -> Candidate:
-    """Put the best file that it finds into `folder`. `state` is where it can resume from."""
-    if processes.count() > 1:
+def search(session: Session, budget: Budget, recipe: Recipe, folder: Path) -> Solution:
+    """Put the best file that it finds into `folder`. Only a search over block types starts from `recipe`."""
+    if processes.count() > 1 and session.backend.predicts_time:
         raise HalkaError("A search times models on this machine, so run it in one process, and alone.")
-    clock, batches = Clock(started, budget.time_limit), session.data.calibration
-    assert batches is not None
+    clock = Clock(session.started, budget.time_limit)
     with ExitStack() as stack:
         stack.enter_context(torch.random.fork_rng(devices=[]))
         stack.enter_context(torch.inference_mode(False))
         stack.enter_context(torch.no_grad())
         stack.enter_context(unannounced())
-        if session.evaluation:
-            session.evaluation.remember(stack.enter_context(BatchCache()))
-        expected = check_budget(session, budget)
+        metrics = _check_budget(session, budget)
         session.export_original()
-        if budget.max_memory:  # so that it fails now, if it is to
-            working_memory(session.open(session.original_file), session.timed)
-        training = session.data.training
-        if isinstance(training, Iterator):
-            rest = iter_batches(session.task.model, training, session.forward)
-            training = Recording(batches, rest, stack.enter_context(BatchCache()))
-        draw = draw_for(session.task, samples)
-        builder = Builder(session, batches, training, draw, selection, device, seed)
-        limits = budget.model_dump(exclude={"time_limit"})
-        profile = session.forecast and session.forecast.profile.model_dump_json()
-        identity = (
-            _fingerprint(session),
-            limits,
-            session.runtime.label,
-            session.extent[:2],
-            profile,
-            selection,
-            samples,
-            seed,
-            session.include_samples,
-        )
-        journal = Journal(state, identity)
-        run = _Search(builder, budget, journal, clock, samples, expected)
-        trials, ended = run.go()
+        try:
+            if session.target.only_blocks:
+                problem: Problem = BlockProblem(session, budget, clock, recipe)
+            else:
+                if budget.max_memory:  # so that it fails now, if it is to
+                    working_memory(session.open_original(), session.timed)
+                problem = LayerProblem(session, budget, clock, stack)
+            record = Record(session.state or session.scratch, _identity(problem))
+            trials, ended = _run(problem, record, problem.expected_error(*metrics))
+        except OutOfTime:
+            raise out_of_time(session, budget.time_limit) from None
         position = trials.best
-        model, attempt = trials.model(position), journal.found.attempts[position]
-    for name in attempt.sha256:
-        shutil.copyfile(journal.place(position) / name, folder / name)
+        model, attempt = trials.model(position), record.attempts[position]
+    shutil.copytree(record.folder(position), folder, dirs_exist_ok=True)
     if ended == "finished" and not attempt.passed:  # more time, or a quieter machine, deserves a fresh start
-        shutil.rmtree(journal.folder)
-    manifest, candidates = manifest_of(model), [each.candidate for each in journal.found.attempts]
-    manifest.frozen |= journal.found.cuts.frozen if journal.found.cuts else {}
-    said = statements(budget, attempt.candidate, candidates)
+        shutil.rmtree(record.journal.folder)
+    manifest_of(model).frozen |= problem.frozen
+    attempt.candidate.notes += problem.notes
+    return Solution(model, attempt.candidate, clock.elapsed, _summary(problem, record, position, ended))
+
+
+def out_of_time(session: Session, limit: float | None) -> BudgetError:
+    if not session.target.only_blocks:
+        return BudgetError(
+            f"The time limit of {limit:,.0f} s is too short to build, measure and report even one file. "
+            "Allow more, or use fewer --samples and --eval-samples."
+        )
+    again = "The same call goes on where this one stopped. " if session.state else ""
+    return BudgetError(f"The time limit came before the last block. {again}Fewer samples take less time.")
+
+
+def _check_budget(session: Session, budget: Budget) -> tuple[Metric | None, Metric | None]:
+    """Refuse a limit on quality that the data cannot test. Returns the metrics that such limits are about."""
+    if (evaluation := session.evaluation) is None:
+        if budget.limits_quality:
+            raise DataError("There is too little data to hold any out for evaluation. Give more, or --eval.")
+        return None, None
+    score, agreement = evaluation.budget_metrics(session.example)
+    if budget.max_drop is not None and score is None:
+        raise DataError(
+            "max_drop needs labels, text for perplexity, scored pairs or a metric, and the evaluation data "
+            "has none. Without them, the budget is --min-agreement (min_agreement= in Python), such as 98."
+        )
+    if evaluation.samples is not None:
+        check_provable(budget, evaluation.samples, score, agreement)
+    if score is USERS_METRIC and budget.confidence and budget.max_drop is not None:
+        assert isinstance(evaluation, OutputEvaluation)
+        if evaluation.metric_interval(evaluation.original, budget.confidence) is None:
+            raise DataError(
+                "confidence needs an interval for the metric. That takes eval_data as a list or a DataLoader "
+                "of 5 batches or more, and a metric that also scores a list of some of them."
+            )
+    return score, agreement
+
+
+def _identity(problem: Problem) -> object:
+    """All that a search's findings rest on."""
+    session = problem.session
+    return (
+        problem.fingerprint,
+        problem.budget.model_dump(exclude={"time_limit"}),
+        session.evaluation and session.evaluation.fingerprint,
+        session.backend.label,
+        session.task.name if problem.exact else None,  # which is in the file
+        [list(x.shape) for x in session.timed.tensors.values()],
+        session.extent[:2],
+        session.forecast and session.forecast.profile.model_dump_json(),
+        (session.threads, session.samples, session.seed, session.include_samples),
+    )
+
+
+def _run(problem: Problem, record: Record, expected: float) -> tuple[Trials, Ending]:
+    """Raises `OutOfTime` if there is no file to show."""
+    confidence, trials = problem.budget.confidence, None
+    try:
+        problem.start(record)
+        if record.attempts:
+            say(f"Going on from the {len(record.attempts)} candidates in {record.journal.folder}.")
+        trials = Trials(problem, Strategy(problem, expected), record)
+        if not problem.exact:
+            trials.baseline(confidence or 0.95)
+        fixed_sequence(trials, confidence)
+    except (KeyboardInterrupt, OutOfTime) as stop:
+        if trials is None or not record.attempts:
+            raise
+        if isinstance(stop, OutOfTime):
+            return trials, "time"
+        say("Interrupted. Saving the best so far; Ctrl-C again leaves that to the next run.")
+        return trials, "interrupted"
+    if not record.attempts:
+        if trials.cut_short:
+            raise OutOfTime
+        raise BudgetError("No mix of block types is within the budget.")
+    return trials, "time" if trials.cut_short or not problem.complete else "finished"
+
+
+def _summary(problem: Problem, record: Record, position: int, ended: Ending) -> SearchSummary | None:
+    """None where a size was met by one solve, since nothing was searched for."""
+    budget, clock, attempt = problem.budget, problem.clock, record.attempts[position]
+    if problem.exact and not (budget.limits_quality or budget.max_memory):
+        return None
+    candidates = [each.summary for each in record.attempts]
+    said = statements(budget, attempt.summary, candidates)
     if ended != "finished":
         cause = "The time ran out" if ended == "time" else "The search was interrupted"
         said.append(f"{cause} before every candidate was tried. The same command goes on from there.")
-    summary = SearchSummary(
+    return SearchSummary(
         budget=budget,
         rungs=candidates,
         chosen=position,
@@ -123,161 +159,3 @@ def search(
         seconds={"preparing": clock.elapsed - sum(clock.spent.values()), **clock.spent},
         statements=said,
     )
-    return Candidate(
-        model,
-        attempt.export_error,
-        attempt.operators,
-        attempt.candidate.quality,
-        attempt.changed,
-        [*attempt.notes, *trials.notes],
-        clock.elapsed,
-        summary,
-        attempt.floor_misses,
-    )
-
-
-def check_budget(session: Session, budget: Budget) -> float:
-    """Refuse a limit on quality that the data cannot test. Returns about the error that it allows."""
-    evaluation = session.evaluation
-    if evaluation is None:
-        if budget.limits_quality:
-            raise DataError("There is too little data to hold any out for evaluation. Give more, or --eval.")
-        return expected_error(budget, None, None, 1)
-    score, agreement = evaluation.figures(session.example)
-    if budget.max_drop is not None and score is None:
-        raise DataError(
-            "max_drop needs labels, text for perplexity, scored pairs or a metric, and the evaluation data "
-            "has none. Without them, the budget is --min-agreement (min_agreement= in Python), such as 98."
-        )
-    if evaluation.samples is not None:
-        check_provable(budget, evaluation.samples, score, agreement)
-    bound = budget.confidence if score == "metric" and budget.max_drop is not None else None
-    if bound and evaluation.metric_interval(evaluation.original, bound) is None:
-        raise DataError(
-            "confidence needs an interval for the metric. That takes eval_data as a list or a DataLoader "
-            "of 5 batches or more, and a metric that also scores a list of some of them."
-        )
-    return expected_error(budget, score, agreement, evaluation.original_score if score == "metric" else 1)
-
-
-class _Search:
-    def __init__(
-        self,
-        builder: Builder,
-        budget: Budget,
-        journal: Journal,
-        clock: Clock,
-        samples: int | None,
-        expected: float,
-    ) -> None:
-        self._expected = expected
-        self._builder, self._budget, self._journal, self._clock = builder, budget, journal, clock
-        session, found = builder.session, journal.found
-        self._pace = _seconds_for_a_sample(builder)
-        usual = default_samples(session.task).calibration
-        affordable = min(2 * usual, (budget.time_limit or _USUAL_SECONDS) / _PASSES / self._pace)
-        found.samples = found.samples or samples or max(_FEWEST_SAMPLES, int(affordable) // 16 * 16)
-        builder.prune_samples = builder.batches.head(found.samples).samples
-        fewer = max(_FEWEST_SAMPLES, min(builder.prune_samples, usual) // 2)
-        builder.quantize_samples = builder.batches.head(samples or fewer).samples
-        clock.last["exporting"] = 1.3 * session.export_seconds
-        clock.last["pruning"] = 3 * self._pace * builder.prune_samples + session.export_seconds / 2
-        clock.reserve = _report_seconds(session)
-        self._int8 = cache(self._quantized)
-
-    def go(self) -> tuple[Trials, Literal["finished", "time", "interrupted"]]:
-        budget, attempts, trials = self._budget, self._journal.found.attempts, None
-        if attempts:
-            say(f"Going on from the {len(attempts)} candidates in {self._journal.folder}.")
-        try:
-            trials = Trials(budget, self._builder, self._strategy(), self._journal, self._clock, self._pace)
-            trials.plain(self._int8, budget.confidence or 0.95)
-            self._int8.cache_clear()
-            fixed_sequence(trials, budget.confidence)
-        except KeyboardInterrupt:
-            if trials is None or not attempts:
-                raise
-            say("Interrupted. Saving the best so far; Ctrl-C again leaves that to the next run.")
-            return trials, "interrupted"
-        except OutOfTime:
-            if trials is None or not attempts:
-                raise BudgetError(
-                    f"The time limit of {budget.time_limit:,.0f} s is too short to build, measure and report "
-                    "even one file. Allow more, or use fewer --samples and --eval-samples."
-                ) from None
-            return trials, "time"
-        cuts = self._journal.found.cuts
-        return trials, "time" if trials.cut_short or (cuts and not cuts.complete) else "finished"
-
-    def _quantized(self) -> nn.Module:
-        with self._clock.phase("quantizing", self._clock.left(*MEASURING)):
-            return self._builder.int8()
-
-    def _strategy(self) -> Strategy:
-        builder, found, clock = self._builder, self._journal.found, self._clock
-        if found.rounding is None:
-            # The last batches, which quantizing is the least likely to have seen.
-            count = len(builder.batches.head(min(_NOISE_SAMPLES, builder.quantize_samples)))
-            batches = [builder.batches[len(builder.batches) - 1 - index] for index in range(count)]
-            with clock.phase("measuring sensitivity", clock.left(*MEASURING)):
-                model = self._int8()
-                torch.manual_seed(builder.seed)
-                found.rounding = measure_rounding(model, builder.plain, batches, builder.target)
-            self._journal.save()
-        rounding, budget = found.rounding, self._budget
-        size_matters = bool(budget.max_size or budget.max_memory) or budget.prefer == "size"
-        with clock.phase("timing layers", math.inf if found.attempts else clock.left()):
-            costs = Costs(builder.plain, builder.session)
-
-            def space(cuts: Cuts, allowed: float, most: float) -> SearchSpace:
-                with clock.phase("timing layers", math.inf):
-                    return SearchSpace(costs, rounding, cuts, allowed, most, size_matters)
-
-            return Strategy(self._budget, self._expected, space, self._cuts)
-
-    def _cuts(self) -> Cuts:
-        builder, found, clock = self._builder, self._journal.found, self._clock
-        if found.cuts is None:
-            share = _SHARE_FOR_EACH if builder.target.skips_zeros else _SHARE_FOR_CUTS
-            with clock.phase("measuring sensitivity", share * clock.left()):
-                try:
-                    cuts = measure_cuts(builder.prunables, self._expected)
-                except ModelError as error:
-                    cuts = Cuts(frozen={"": str(error).rstrip(".")})
-                except OutOfTime:
-                    cuts = Cuts(frozen={"": "there was no time to measure it"}, complete=False)
-            if builder.target.skips_zeros:
-                with clock.phase("measuring sensitivity", share * clock.left()):
-                    measure_zeros(cuts, builder.start_pruning())
-            found.cuts = cuts
-            self._journal.save()
-        return found.cuts
-
-
-def _seconds_for_a_sample(builder: Builder) -> float:
-    batches, seconds = builder.batches.head(_FEWEST_SAMPLES), list[float]()
-    for batch in (batches[0], *batches):  # the first call warms up
-        started = time.perf_counter()
-        run_checked(builder.plain, batch, 1)
-        seconds.append(time.perf_counter() - started)
-    return sum(seconds[1:]) / batches.samples
-
-
-def _report_seconds(session: Session) -> float:
-    """A generous guess at the last measurements and the report."""
-    timed, started = session.timed, time.perf_counter()
-    run_module(session.task.model, timed)
-    call = time.perf_counter() - started
-    fixed = 8 + 2 * session.runtime.process_seconds
-    return fixed + 0.7 * session.export_seconds + 80 * call + session.original_file.stat().st_size / 15e6
-
-
-def _fingerprint(session: Session) -> tuple[object, ...]:
-    """Of the model, the data and how the files are timed."""
-    model, evaluation = session.task.model, session.evaluation
-    state = digest(x for x in model.state_dict().values() if isinstance(x, Tensor))
-    calibration = digest(x for batch in session.data.calibration or () for x in batch.flat())
-    if manifest_of(model).edits or any(map(stores_of, model.modules())):
-        state += repr(time.time())  # its candidates' checkpoints open only on the architecture before that
-    shapes = [list(x.shape) for x in session.timed.tensors.values()]
-    return state, repr(model), calibration, evaluation and evaluation.fingerprint, shapes, session.threads

@@ -8,10 +8,10 @@ from pydantic import BaseModel
 
 from halka.numerics import Format
 from halka.search.costs import Costs
-from halka.search.cuts import Cuts
-from halka.search.formats import AMOUNTS, SPARSE, Option
+from halka.search.cuts import AMOUNTS, SPARSE, Cuts
 from halka.search.rounding import Family, RoundingErrors, Site
 from halka.solvers.knapsack import Knapsack
+from halka.spec import Option
 from halka.text import count_text
 
 ERROR, MS, BYTES, MEMORY = range(4)

@@ -1,19 +1,14 @@
 """Which candidate comes next. Nothing here has seen the evaluation data."""
 
 import math
-from collections.abc import Callable
 
 import numpy as np
 
 from halka.measure.results import CandidateSummary
-from halka.search.cuts import Cuts
-from halka.search.space import BYTES, ERROR, MEMORY, MS, UNITS, Plan, SearchSpace
-from halka.spec import Budget
+from halka.search.problem import Problem
+from halka.search.space import BYTES, ERROR, MEMORY, MS, UNITS, Plan
 
-# Roughly the error that costs one unit of each score. It sets where the candidates are close, and no limit.
-_FOR_A_UNIT = {"accuracy": 0.015, "spearman": 0.06, "perplexity": 0.003, "metric": 0.015}
-_ERROR_FOR_A_PERCENT = {"match": 0.01, "neighbours": 0.015}  # of agreement; for the others it is 0.03
-_LEAST_ERROR, _MOST_ERROR = 1e-6, 1.0
+LEAST_ERROR, MOST_ERROR = 1e-6, 1.0
 _WEIGHTS = {"speed": (1, 0.005, 0), "size": (0.15, 1, 0)}  # of each cost, by what is preferred
 _WORTH_OF_SPEED = 5e-4  # the error that int8's whole latency is worth, where accuracy is what is wanted
 # The most that a candidate may multiply the error, and divide the cost: far below the expected, and near it.
@@ -22,32 +17,17 @@ _LEAST_GAIN = 1.04
 _SIZE_MARGIN, _SPEED_MARGIN, _MEMORY_MARGIN = 0.004, 0.05, 0.03
 
 
-def expected_error(budget: Budget, score: str | None, agreement: str | None, original: float) -> float:
-    """About what the budget allows. `original` is the original's score, if that is a user's metric."""
-    guesses = []
-    if budget.max_drop is not None and score:
-        percent = 100 / max(abs(original), 1e-30) if score == "metric" else 1
-        guesses.append(_FOR_A_UNIT[score] * max(budget.max_drop * percent, 0.02))
-    if budget.min_agreement is not None and agreement:
-        guesses.append((_ERROR_FOR_A_PERCENT.get(agreement, 0.03) * (100 - budget.min_agreement)) ** 2)
-    return min(max(min(guesses, default=_FOR_A_UNIT["accuracy"]), _LEAST_ERROR), _MOST_ERROR)
-
-
 class Strategy:
     """Attributes:
+    plain: the default recipe's plan.
     strides: how many candidates one step is worth; more than 1 when time is short.
     """
 
-    def __init__(
-        self,
-        budget: Budget,
-        expected: float,
-        space: Callable[[Cuts, float, float], SearchSpace],
-        cuts: Callable[[], Cuts],
-    ) -> None:
-        """`space` takes the cuts, the error to aim at and the most. `cuts` is slow the first time."""
-        self._budget, self._expected, self._space, self._cuts = budget, expected, space, cuts
-        self.plain, self.strides = space(Cuts(), expected, 0).plain(), 1.0
+    def __init__(self, problem: Problem, expected: float) -> None:
+        """`expected` is about the error that the budget allows."""
+        budget, self._exact, self._space = problem.budget, problem.exact, problem.space
+        self._budget, self._expected = budget, expected
+        self.plain, self.strides = problem.space(expected, 0, cuts=False).plain(), 1.0
         self._float_ms, self._other_bytes = self.plain.totals[MS], 0.0
         self._memories: list[tuple[float, int]] = []  # of the files so far: by the tables, and measured
         self._cost = np.array(
@@ -58,7 +38,8 @@ class Strategy:
 
     def learn(self, plan: Plan, candidate: CandidateSummary) -> None:
         """Make the tables agree with the file that was built last."""
-        self._float_ms = candidate.speedup * plan.totals[MS]
+        if candidate.latency:
+            self._float_ms = candidate.speedup * plan.totals[MS]
         self._other_bytes = candidate.bytes - plan.totals[BYTES]
         if candidate.working_memory_bytes is not None:
             self._memories.append((plan.totals[MEMORY], candidate.working_memory_bytes))
@@ -70,20 +51,26 @@ class Strategy:
     def first(self, misses: int = 0) -> Plan | None:
         """The most accurate within the limits on cost. Each miss widens their margins."""
         limits = self._limits(math.inf, misses)
-        plan = self._space(Cuts(), self._aim, _MOST_ERROR).solve(self._accuracy, limits)
+        plan = self._space(self._aim, MOST_ERROR, cuts=False).solve(self._accuracy, limits)
         if plan is None or plan.totals[ERROR] > max(self._expected / 8, self.plain.totals[ERROR]):
-            most = plan.totals[ERROR] if plan else _MOST_ERROR
-            plan = self._space(self._cuts(), self._aim, most).solve(self._accuracy, limits) or plan
+            most = plan.totals[ERROR] if plan else MOST_ERROR
+            plan = self._space(self._aim, most, cuts=True).solve(self._accuracy, limits) or plan
         if plan and self._budget.limits_quality:  # the last of the accuracy can cost much, and buy nothing
             error = max(1.2 * plan.totals[ERROR], min(1.2 * self.plain.totals[ERROR], 3 * self._expected))
-            plan = self._cheapest(error, misses, self._cuts() if plan.prunes else Cuts()) or plan
+            plan = self._cheapest(error, misses, cuts=plan.prunes) or plan
         return plan
+
+    def opening(self, misses: int = 0) -> Plan | None:
+        """As `first`, where nothing was measured before it. It is well within any limit on quality."""
+        plan = self._cheapest(self._expected / 2, misses, cuts=False) if self._budget.limits_quality else None
+        space = self._space(self._aim, MOST_ERROR, cuts=False)
+        return plan or space.solve(self._accuracy, self._limits(math.inf, misses))
 
     def closest(self) -> Plan | None:
         """When the limits on cost are out of reach: one that goes far toward them, and works."""
         limits, error = self._limits(math.inf), max(8 * self._expected, 2 * self.plain.totals[ERROR])
         prices = np.array([0, *(1 / np.maximum(limits[1:], 1e-9))])
-        return self._space(self._cuts(), error, error).solve(prices, np.array([error, *[math.inf] * 3]))
+        return self._space(error, error, cuts=True).solve(prices, np.array([error, *[math.inf] * 3]))
 
     def above(self, plan: Plan) -> Plan | None:
         """A little faster or smaller, if anything is."""
@@ -93,15 +80,15 @@ class Strategy:
         far, near = (np.power(steps, self.strides).tolist() for steps in (_FAR, _NEAR))
         gain = (far if error < self._expected / 2 else near)[1]
         reach = max(min(far[0] * error, self._expected), near[0] * error, self._expected / 8)
-        reach = min(base + reach, _MOST_ERROR)
-        higher = self._cheapest(reach, 0, self._cuts())
+        reach = min(base + reach, MOST_ERROR)
+        higher = self._cheapest(reach, 0, cuts=True)
         gained = cost / max(higher.totals[self._main], 1e-9) if higher else 1
         if _LEAST_GAIN <= gained <= gain:
             return higher
         limits = self._limits(math.inf)
         limits[self._main] = min(limits[self._main], cost / np.clip(gained, _LEAST_GAIN, gain))
-        most = reach if gained > gain else min(8 * reach, _MOST_ERROR)
-        return self._space(self._cuts(), reach, most).solve(self._accuracy, limits)
+        most = reach if gained > gain else min(8 * reach, MOST_ERROR)
+        return self._space(reach, most, cuts=True).solve(self._accuracy, limits)
 
     def between(self, lower: Plan, higher: Plan) -> Plan | None:
         """Half-way in cost, if there is room."""
@@ -110,31 +97,33 @@ class Strategy:
             return None
         limits, most = self._limits(math.inf), higher.totals[ERROR]
         limits[self._main] = min(limits[self._main], math.sqrt(low * high))
-        return self._space(self._cuts(), most, most).solve(self._accuracy, limits)
+        return self._space(most, most, cuts=True).solve(self._accuracy, limits)
 
     def below(self, plan: Plan) -> Plan | None:
         """Much more accurate, if anything within the limits on cost is."""
         error = min(plan.totals[ERROR], self._expected) / 4
-        lower = self._cheapest(error, 0, Cuts())
-        lower = lower or self._space(Cuts(), error, _MOST_ERROR).solve(self._accuracy, self._limits(math.inf))
+        lower = self._cheapest(error, 0, cuts=False)
+        lower = lower or self._space(error, MOST_ERROR, cuts=False).solve(
+            self._accuracy, self._limits(math.inf)
+        )
         return lower if lower and lower.totals[ERROR] < 0.7 * plan.totals[ERROR] else None
 
     @property
     def _aim(self) -> float:
         return min(self._expected, self.plain.totals[ERROR] * 4)
 
-    def _cheapest(self, error: float, misses: int, cuts: Cuts) -> Plan | None:
-        return self._space(cuts, error, error).solve(self._cost, self._limits(error, misses))
+    def _cheapest(self, error: float, misses: int, cuts: bool) -> Plan | None:
+        return self._space(error, error, cuts).solve(self._cost, self._limits(error, misses))
 
     def _limits(self, error: float, misses: int = 0) -> np.ndarray:
-        speedup, size, strength = self._budget.speedup, self._budget.max_size, 1 + misses
-        memory = self._budget.max_memory
+        speedup, size, caution = self._budget.speedup, self._budget.max_size, 1 + misses
+        memory, size_margin = self._budget.max_memory, 0 if self._exact else _SIZE_MARGIN
         return np.array(
             [
                 error,
-                self._float_ms / speedup / (1 + strength * _SPEED_MARGIN) if speedup else math.inf,
-                size * (1 - strength * _SIZE_MARGIN) - self._other_bytes if size else math.inf,
-                self._memory_by_tables(memory * (1 - strength * _MEMORY_MARGIN)) if memory else math.inf,
+                self._float_ms / speedup / (1 + caution * _SPEED_MARGIN) if speedup else math.inf,
+                size * (1 - caution * size_margin) - self._other_bytes if size else math.inf,
+                self._memory_by_tables(memory * (1 - caution * _MEMORY_MARGIN)) if memory else math.inf,
             ]
         )
 

@@ -1,25 +1,25 @@
 """The moves of the search, for real: build a candidate, export it, time it and evaluate it."""
 
-import shutil
+import math
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from functools import partial
+from pathlib import Path
 
 from torch import nn
 
-from halka.checkpoint import CHECKPOINT, load_checkpoint, save_checkpoint
+from halka.backends.runner import LibraryRunner
 from halka.errors import ExportError, ModelError
 from halka.layers import manifest_of
-from halka.measure.costs import disk_bytes, time_runners, working_memory
+from halka.measure.costs import time_runners, working_memory
 from halka.measure.results import CandidateSummary
-from halka.progress import say, stage
-from halka.search.build import Builder
-from halka.search.clock import BUILDING, MEASURING, Clock
-from halka.search.distill import Distiller
-from halka.search.journal import Attempt, Journal
+from halka.progress import say
+from halka.search.clock import BUILDING, MEASURING
+from halka.search.problem import Problem
+from halka.search.record import Attempt, Record
 from halka.search.space import ERROR, Plan
 from halka.search.strategy import Strategy
 from halka.search.verdict import candidate_text, cost_misses, is_better, overshoot, quality_misses
-from halka.spec import Budget
 
 _BEYOND_MENDING = 1.3  # times the limit
 _MOST_MISSES = 3  # of the limits on cost, before they are given up
@@ -32,46 +32,36 @@ class Trials:
         cut_short: whether a candidate was left out for want of time.
     """
 
-    def __init__(
-        self,
-        budget: Budget,
-        builder: Builder,
-        strategy: Strategy,
-        journal: Journal,
-        clock: Clock,
-        pace: float,
-    ) -> None:
-        """`pace` is the seconds that the original takes for a sample."""
-        self._budget, self._builder, self._strategy, self._journal = budget, builder, strategy, journal
-        self._clock, self._session = clock, builder.session
-        self._attempts, self._replayed = journal.found.attempts, 0
+    def __init__(self, problem: Problem, strategy: Strategy, record: Record) -> None:
+        self._problem, self._strategy, self._record = problem, strategy, record
+        self._session, self._budget, self._clock = problem.session, problem.budget, problem.clock
+        self._attempts, self._replayed = record.attempts, 0
         self._models: dict[int, nn.Module] = {}
-        self.cut_short, self.notes = False, list[str]()
-        self._distiller = Distiller(builder, journal, clock, pace, self.notes)
+        self.cut_short = False
 
-    def plain(self, model: Callable[[], nn.Module], confidence: float) -> None:
-        """The int8 recipe comes first, so that there is soon something to show."""
-        if self._replay("int8") is None:
-            self._measure("int8", self._strategy.plain, model(), confidence)
+    def baseline(self, confidence: float) -> None:
+        """The default recipe comes first: it calibrates the cost model, and is soon something to show."""
+        if self._replay("plain") is None and (model := self._problem.build(None)) is not None:
+            self._measure("plain", self._strategy.plain, model, confidence)
 
     def first(self, confidence: float) -> Attempt | None:
-        plain = self._attempts[0]
+        plain = None if self._problem.exact else self._attempts[0]
         if self._budget.limits_quality and self._fits(plain):
             return plain
+        planned = self._strategy.first if plain else self._strategy.opening
         for misses in range(_MOST_MISSES):
-            found = self._try("first", partial(self._strategy.first, misses), confidence)
+            found = self._try("first", partial(planned, misses), confidence)
             if found is None or self._fits(found):
                 break
         if found is None and not self._fits(plain):
             found = self._try("closest", self._strategy.closest, confidence)
-        found = found if found and self._fits(found) else plain
-        return found if self._fits(found) else None
+        return next(filter(self._fits, (found, plain)), None)
 
     def above(self, candidate: Attempt, confidence: float, distill: bool) -> Attempt | None:
         if not self._budget.limits_quality:
             return None
         # A few long steps get further than many short ones that there is no time for.
-        candidates_left = self._clock.left() / self._clock.forecast(*BUILDING)
+        candidates_left = self._clock.left() / max(self._clock.forecast(*BUILDING), 1e-9)
         self._strategy.strides = 1.6 if candidates_left < 4 else 1
         for _ in range(_MOST_MISSES):
             found = self._try("above", partial(self._strategy.above, candidate.plan), confidence, distill)
@@ -83,21 +73,24 @@ class Trials:
         return self._try("below", partial(self._strategy.below, candidate.plan), confidence)
 
     def distilled(self, candidate: Attempt, confidence: float) -> Attempt | None:
-        """A candidate that is far outside is beyond mending, so one half-way back takes its place."""
+        """One half-way back takes the place of a candidate that is beyond mending, or cannot be trained."""
         passed = [each.plan for each in self._attempts[: self._replayed] if each.passed]
 
-        def plan() -> Plan | None:
-            hopeless = passed and overshoot(self._budget, candidate.candidate) > _BEYOND_MENDING
-            return (
-                self._strategy.between(passed[-1], candidate.plan) if hopeless else None
-            ) or candidate.plan
+        def half_way() -> Plan | None:
+            return self._strategy.between(passed[-1], candidate.plan) if passed else None
 
+        def plan() -> Plan | None:
+            hopeless = overshoot(self._budget, candidate.summary) > _BEYOND_MENDING
+            return (half_way() if hopeless else None) or candidate.plan
+
+        if not self._problem.distills:
+            return None if candidate.passed else self._try("between", half_way, confidence)
         return self._try("again", plan, confidence, distill=True)
 
     @property
     def best(self) -> int:
         """The position of the best attempt within the budget, or else of the nearest."""
-        candidates, best = [attempt.candidate for attempt in self._attempts], 0
+        candidates, best = [attempt.summary for attempt in self._attempts], 0
         for position, candidate in enumerate(candidates):
             if bool(candidate.misses) != bool(candidates[best].misses):
                 best = best if candidate.misses else position
@@ -106,20 +99,18 @@ class Trials:
         return best
 
     def model(self, position: int) -> nn.Module:
-        if position not in self._models:
-            model = load_checkpoint(self._journal.place(position) / CHECKPOINT, self._builder.original)
-            manifest_of(model).diagnosis = self._attempts[position].diagnosis
-            self._models[position] = model
-        return self._models[position]
+        if position in self._models:
+            return self._models[position]
+        return self._problem.restore(self._attempts[position], self._record.folder(position))
 
-    def _fits(self, attempt: Attempt) -> bool:
-        return not cost_misses(self._budget, attempt.candidate)
+    def _fits(self, attempt: Attempt | None) -> bool:
+        return attempt is not None and not cost_misses(self._budget, attempt.summary)
 
     def _replay(self, move: str) -> Attempt | None:
         if self._replayed == len(self._attempts) or self._attempts[self._replayed].move != move:
             return None
         attempt, self._replayed = self._attempts[self._replayed], self._replayed + 1
-        self._strategy.learn(attempt.plan, attempt.candidate)
+        self._strategy.learn(attempt.plan, attempt.summary)
         return attempt
 
     def _try(
@@ -128,108 +119,78 @@ class Trials:
         move += ", distilled" * distill
         if self._replayed < len(self._attempts):
             return self._replay(move)
-        clock, distillation = self._clock, self._journal.found.distillation
-        if (distill and self._budget.time_limit is None) or (distillation and not distill):
+        problem, clock, under_way = self._problem, self._clock, self._problem.under_way
+        if (distill and not (problem.distills and self._budget.time_limit)) or (under_way and not distill):
             return None
         if clock.left(*BUILDING[distill:]) < 0:
             self.cut_short |= not distill
             return None
         with clock.phase("planning", clock.left(*MEASURING)):
-            plan = distillation.plan if distillation else planned()
+            plan = under_way or planned()
         if plan is None:
             return None
         new = not any(plan.same_as(each.plan) for each in self._attempts)
         if not (new or distill) or (new and clock.left(*BUILDING) < 0):
             return None
         try:
-            model = self._build(plan, new, distill)
+            model = problem.build(plan, new, distill)
             found = None if model is None else self._measure(move, plan, model, confidence)
         except (ModelError, ExportError) as error:
-            self.notes.append(f"The search gave up a candidate ({plan}). {error}")
+            if not self._attempts:
+                raise
+            problem.notes.append(f"The search gave up a candidate ({problem.describe(plan)}). {error}")
             found = None
-        self._distiller.end()
+        problem.end_candidate()
         return found
 
-    def _build(self, plan: Plan, new: bool, distill: bool) -> nn.Module | None:
-        """A pruned model is distilled in float, which is quicker; another has only its rounding to mend.
-
-        None if that would be a model which has been tried.
-        """
-        builder, clock, trained = self._builder, self._clock, None
-        samples = self._distiller.distillation(plan).samples if distill else builder.prune_samples
-        more = samples > builder.prune_samples
-        phase = "distilling" if more else "pruning" if new and plan.prunes else "planning"
-        with clock.phase(phase, clock.left(*BUILDING[1:])):
-            model = builder.prune(plan, samples)
-        if distill and plan.prunes:
-            trained = self._distiller.train(model, plan, clock.left(*BUILDING[1:]))
-            if trained is None and not (new or more):
-                return None
-        with clock.phase("quantizing", clock.left(*MEASURING)):
-            model = builder.quantize(model if trained is None else trained, plan)
-        if distill and not plan.prunes:
-            trained = self._distiller.train(model, plan, clock.left(*MEASURING))
-            return model if trained is None and new else trained
-        return model
-
     def _measure(self, move: str, plan: Plan, model: nn.Module, confidence: float) -> Attempt:
-        session, clock, position = self._session, self._clock, len(self._attempts)
-        file = self._journal.place(position) / session.runtime.file_name
-        shutil.rmtree(file.parent, ignore_errors=True)
-        with (
-            clock.phase("exporting", clock.left("exporting") + 0.3 * clock.last["exporting"]),
-            stage("Exporting"),
-        ):
-            exported = session.export(model, file)
-            if file.name != CHECKPOINT:
-                save_checkpoint(model, file.with_name(CHECKPOINT))
-        with clock.phase("timing", clock.left()):
-            runner = session.open(file)
-            files = [(each, session.timed) for each in (session.open(session.original_file), runner)]
-            (before, after), _ = time_runners(files, [], session.threads)
-            before, after = session.latency(before, self._builder.original), session.latency(after, model)
-            memory = working_memory(runner, session.timed) if self._budget.max_memory else None
-        size = disk_bytes(exported.files)
-        predicted = self._strategy.predict(plan) if position else (size, before.median_ms / after.median_ms)
-        candidate = CandidateSummary(
+        problem, folder, position = self._problem, self._record.next_folder(), len(self._attempts)
+        candidate = self._session.evaluate(model, folder, confidence, self._phase)
+        problem.store(model, folder)
+        summary = CandidateSummary(
             name=str(position + 1),
-            summary=str(plan) + ", distilled" * self._distiller.was_distilled(model),
-            bytes=size,
-            latency=after,
-            original_latency=before,
-            working_memory_bytes=memory,
-            predicted_bytes=predicted[0],
-            predicted_speedup=predicted[1],
+            summary=problem.describe(plan, model),
+            bytes=candidate.bytes,
+            predicted_bytes=candidate.bytes,
             predicted_error=plan.totals[ERROR] ** 0.5,
         )
-        candidate.misses = cost_misses(self._budget, candidate)
-        attempt = Attempt(
-            move=move,
-            plan=plan,
-            candidate=candidate,
-            export_error=exported.error,
-            operators=exported.operators,
-            notes=exported.notes,
-            diagnosis=manifest_of(model).diagnosis,
-            sha256=self._journal.sums(position),
-        )
-        if session.evaluation is not None:
-            with clock.phase("evaluating", clock.left()):
-                outcome = session.evaluation.measure(runner, confidence)
-            candidate.quality, candidate.drop, candidate.agreement = (
+        with self._phase("timing"):
+            self._add_costs(summary, model, folder)
+        if summary.latency:
+            predicted = self._strategy.predict(plan) if position else (summary.bytes, summary.speedup)
+            summary.predicted_bytes, summary.predicted_speedup = predicted
+        summary.misses = cost_misses(self._budget, summary)
+        if outcome := candidate.outcome:
+            summary.quality, summary.drop, summary.agreement = (
                 outcome.quality,
                 outcome.drop,
                 outcome.agreement,
             )
-            attempt.notes, attempt.changed = [*attempt.notes, *outcome.notes], outcome.changed
-            attempt.floor_misses = outcome.misses
             displaces = any(each.passed for each in self._attempts)
-            candidate.misses += quality_misses(self._budget, candidate.drop, candidate.agreement, displaces)
-        self._models[position] = model
-        self._attempts.append(attempt)
+            summary.misses += quality_misses(self._budget, outcome.drop, outcome.agreement, displaces)
+        diagnosis = manifest_of(model).diagnosis
+        attempt = Attempt(move=move, plan=plan, candidate=candidate, summary=summary, diagnosis=diagnosis)
+        self._record.add(attempt)
         self._replayed += 1
-        self._distiller.end()
-        self._models = {self.best: self._models[self.best]} if self.best in self._models else {}
-        self._strategy.learn(plan, candidate)
-        say(candidate_text(candidate))
+        self._models = {at: x for at, x in (self._models | {position: model}).items() if at == self.best}
+        self._strategy.learn(plan, summary)
+        say(candidate_text(summary))
         return attempt
+
+    def _add_costs(self, summary: CandidateSummary, model: nn.Module, folder: Path) -> None:
+        session = self._session
+        original, runner = session.open_original(), session.open(folder)
+        if isinstance(original, LibraryRunner) and isinstance(runner, LibraryRunner):
+            files = [(original, session.timed), (runner, session.timed)]
+            (before, after), _ = time_runners(files, [], session.threads)
+            summary.original_latency = session.latency(before, session.task.model)
+            summary.latency = session.latency(after, model)
+        if self._budget.max_memory:
+            summary.working_memory_bytes = working_memory(runner, session.timed)
+
+    def _phase(self, name: str) -> AbstractContextManager[None]:
+        clock = self._clock
+        left = (
+            clock.left("exporting") + 0.3 * clock.last["exporting"] if name == "exporting" else clock.left()
+        )
+        return clock.phase(name, math.inf if self._problem.resumes else left)

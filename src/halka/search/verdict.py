@@ -1,17 +1,23 @@
 """Whether a candidate is within the budget, which is the best, and what the data does and does not show."""
 
+import itertools
 import math
 from collections.abc import Sequence
+
+import torch
 
 from halka.errors import BudgetError, DataError
 from halka.measure.results import CandidateSummary, Estimate
 from halka.spec import Budget
-from halka.tasks.intervals import FEWEST_GROUPS, drop_interval, share_interval
-from halka.tasks.metrics import DROP_UNITS
+from halka.tasks.classification import TOP1
+from halka.tasks.intervals import FEWEST_GROUPS
+from halka.tasks.metrics import RELATIVE_ERROR, Metric
+from halka.tasks.table import METRICS
 from halka.text import count_text, size_text
 
 _MARGIN = 0.25  # of the limit, at the most
 _SAME_COST = 1.03
+_MOST_SAMPLES = 10**7  # that are worth naming
 
 
 def cost_misses(budget: Budget, candidate: CandidateSummary) -> list[str]:
@@ -63,12 +69,12 @@ def _losses(
 
 
 def _number(estimate: Estimate, value: float) -> str:
-    return format(value, ".3g" if estimate.name == "metric" else ".2f")
+    return format(value, METRICS[estimate.name].drop_form)
 
 
 def _figure(estimate: Estimate) -> str:
-    if estimate.name in DROP_UNITS:
-        return f"a drop of {_number(estimate, estimate.value)}{DROP_UNITS[estimate.name]}"
+    if (metric := METRICS[estimate.name]).is_score:
+        return f"a drop of {_number(estimate, estimate.value)}{metric.unit}"
     return f"an agreement of {estimate.value:.2f}%"
 
 
@@ -78,13 +84,17 @@ def is_better(budget: Budget, candidate: CandidateSummary, best: CandidateSummar
         return overshoot(budget, candidate) <= overshoot(budget, best)
     if not budget.limits_quality:
         return candidate.predicted_error <= best.predicted_error
-    slower, larger = best.speedup / candidate.speedup, candidate.bytes / best.bytes
-    return (slower if budget.prefer == "speed" else larger) <= _SAME_COST
+    if budget.prefer == "size":
+        return candidate.bytes / best.bytes <= _SAME_COST
+    return best.speedup / candidate.speedup <= _SAME_COST
 
 
 def overshoot(budget: Budget, candidate: CandidateSummary) -> float:
     """By how many times it exceeds its limits, all multiplied; 1 within them."""
-    ratios = [candidate.bytes / (budget.max_size or math.inf), (budget.speedup or 0) / candidate.speedup]
+    ratios = [
+        candidate.bytes / (budget.max_size or math.inf),
+        budget.speedup / candidate.speedup if budget.speedup else 0,
+    ]
     ratios.append((candidate.working_memory_bytes or 0) / (budget.max_memory or math.inf))
     if candidate.quality is not None:
         for loss, limit, _ in _losses(budget, candidate.drop, candidate.agreement):
@@ -92,21 +102,27 @@ def overshoot(budget: Budget, candidate: CandidateSummary) -> float:
     return math.prod(min(max(ratio, 1), 1e30) for ratio in ratios)
 
 
-def check_provable(budget: Budget, samples: int, score: str | None, agreement: str | None) -> None:
+def check_provable(budget: Budget, samples: int, score: Metric | None, agreement: Metric | None) -> None:
     """Refuse a bound that not even a copy of the original could be shown to keep."""
     if (confidence := budget.confidence) is None:
         return
 
     def enough(count: int) -> bool:
         needs = [count >= FEWEST_GROUPS]
-        if budget.max_drop is not None and score == "accuracy":
-            needs.append(drop_interval(0, 0, count, confidence)[1] <= budget.max_drop)
-        if budget.min_agreement is not None and agreement == "top1":
-            needs.append(share_interval(count, count, confidence)[0] >= budget.min_agreement)
+        if budget.max_drop is not None and score and score.exact_interval:
+            needs.append(
+                score.exact_interval(torch.zeros(1, 1).expand(count, 1), confidence)[1] <= budget.max_drop
+            )
+        if budget.min_agreement is not None and agreement and agreement.exact_interval:
+            needs.append(
+                agreement.exact_interval(torch.ones(1, 1, dtype=torch.long).expand(count, 1), confidence)[0]
+                >= budget.min_agreement
+            )
         return all(needs)
 
     if not enough(samples):
-        needed = next((n for n in (math.ceil(samples * 1.1**k) for k in range(200)) if enough(n)), None)
+        counts = (math.ceil(samples * 1.1**k) for k in itertools.count())
+        needed = next(filter(enough, itertools.takewhile(lambda count: count < _MOST_SAMPLES, counts)), None)
         raise BudgetError(
             f"{count_text(samples, 'evaluation sample')} are too few to tell: with {confidence:.0%} "
             "confidence, not even the original's own answers could be shown to be within the budget. "
@@ -135,12 +151,12 @@ def statements(
         if loss[1] <= limit < loss[2]:
             text += " That is too few samples to tell whether the true figure is within the limit."
         found.append(text)
-    error = candidate.quality.agreement.get("relative_error")
+    error = candidate.quality.agreement.get(RELATIVE_ERROR.name)
     if (
         budget.min_agreement
         and error is not None
         and candidate.agreement
-        and candidate.agreement.name == "top1"
+        and candidate.agreement.name == TOP1.name
     ):
         found.append(
             f"The outputs were taken for class scores. Their relative error is {error:.1%}; if that is what "
@@ -152,12 +168,10 @@ def statements(
 
 
 def candidate_text(candidate: CandidateSummary) -> str:
+    costs = [size_text(candidate.bytes)]
+    if candidate.working_memory_bytes is not None:
+        costs.append(f"{size_text(candidate.working_memory_bytes)} of memory")
+    if candidate.latency:
+        costs.append(f"{candidate.speedup:.2f}× as fast" + " (predicted)" * candidate.latency.predicted)
     verdict = "; ".join(candidate.misses) or "within the budget"
-    memory = (
-        ""
-        if candidate.working_memory_bytes is None
-        else f", {size_text(candidate.working_memory_bytes)} of memory"
-    )
-    speed = f"{candidate.speedup:.2f}× as fast" + " (predicted)" * candidate.latency.predicted
-    size = size_text(candidate.bytes)
-    return f"Candidate {candidate.name} ({candidate.summary}): {size}{memory}, {speed}; {verdict}."
+    return f"Candidate {candidate.name} ({candidate.summary}): {', '.join(costs)}; {verdict}."

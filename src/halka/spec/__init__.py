@@ -11,18 +11,18 @@ from halka.spec.recipe import (
     Settings,
     validated,
 )
-from halka.spec.target import Target, get_target
+from halka.spec.target import Option, Target
 
 __all__ = [
     "NAMED_RECIPES",
     "Budget",
     "Draw",
     "FinetuneStep",
+    "Option",
     "PruneStep",
     "QuantizeStep",
     "Recipe",
     "Settings",
     "Target",
-    "get_target",
     "validated",
 ]

@@ -1,7 +1,8 @@
-"""What each runtime supports: its best grid for a format's name, and the grids that it cannot hold."""
+"""`Target`: what a runtime supports, as named capabilities. Each backend has one."""
 
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from typing import Literal, NamedTuple
 
 from halka.errors import RecipeError
 from halka.numerics import Format
@@ -9,35 +10,122 @@ from halka.spec.recipe import PruneStep
 
 # Without VNNI, x86 adds pairs of uint8 × int8 products in 16 bits: 2 × 255 × 64 is the most that fits.
 SAFE_INT8_LIMIT = 64
-_GROUP = 32
+GROUP = 32
 
 
-@dataclass(frozen=True)
+class Option(NamedTuple):
+    """One layer's settings in a quantize step, and its zeros. Without activations, it computes in float."""
+
+    weights: str
+    activations: Literal["static", "dynamic"] | None = None
+    structure: str = ""
+    zeros: float = 0.0
+    by_row: bool = False  # one scale for each row, where the name alone would mean groups
+
+    @property
+    def asked(self) -> str | Format:
+        return Format(self.weights) if self.by_row else self.weights
+
+    def grid(self, target: "Target", role: str) -> Format:
+        return target.weight_format(self.asked, role, self.activations)
+
+    @property
+    def dense(self) -> "Option":
+        return self._replace(structure="", zeros=0.0)
+
+    @property
+    def is_narrow(self) -> bool:
+        return Format(self.weights).bits < 8
+
+
+def usual_options() -> dict[str, list[Option]]:
+    """Narrow weights are widened when the file is opened, so they save bytes and take int8's time."""
+    static = [Option(f"int{bits}", "static") for bits in (8, 7, 6, 5, 4, 3)]
+    dynamic = [Option(f"int{bits}", "dynamic") for bits in (8, 6, 4)]
+    floats = [Option("int8"), Option("int6"), Option("fp16")]
+    stored = [*(Option(f"int{bits}") for bits in (8, 6, 5, 4, 3, 2)), Option("fp16")]
+    return {
+        "linear": [*static, *dynamic, *floats],
+        "conv": [*static, *floats],
+        "depthwise": [*static[:3], *floats],
+        "embedding": stored,
+        "other": stored,
+    }
+
+
+def usual_weights(name: str, role: str, activations: str | None) -> Format:
+    plain = Format(name)
+    if plain.kind == "float" or plain.bits > 8:
+        return plain
+    if plain.kind == "codebook":
+        return Format(name, group_size=2 * GROUP, scale_dtype="fp16")
+    if plain.bits == 8:
+        # Depthwise kernels multiply one channel at a time, so they never add pairs.
+        return Format(name, limit=SAFE_INT8_LIMIT) if activations and role != "depthwise" else plain
+    if activations == "static" or (activations and plain.bits > 4):
+        return plain
+    if role in ("conv", "depthwise"):
+        return Format(name, symmetric=False)
+    return Format(name, symmetric=False, group_size=GROUP, scale_dtype="fp16")
+
+
+def usual_activations(name: str, activations: str, weights: Format) -> Format:
+    if activations == "static":
+        return Format(name, symmetric=Format(name).kind != "int", granularity="tensor")
+    return Format(name, granularity="token")
+
+
+def usual_multiple(width: int) -> int:
+    """Kernels work on 16 or 8 channels at a time. A narrow layer would be left no choice by those."""
+    return 16 if width >= 128 else 8 if width >= 32 else 4 if width >= 8 else 1
+
+
+@dataclass(frozen=True, kw_only=True)
 class Target:
-    """A runtime. `role` is what a layer does: linear, conv, depthwise, embedding or other."""
+    """A `role` is what a layer does: linear, conv, depthwise, embedding or other.
+
+    Attributes:
+        kernels: what messages call the code that runs the layers.
+        file_name: in an output folder.
+        best_weights: (name, role, activations) -> the best weight grid of that name.
+        best_activations: (name, activations, weights) -> the best activation grid of that name.
+        refusal: (activation grid, activations, weights) -> why it cannot hold them, or None.
+        advice: what to ask for instead.
+        float_roles: (role, activations) -> why such a layer computes in float.
+        width_multiple: a layer's width -> the multiple to prune it to, which is also its least width.
+        options: by role, the formats that a search chooses among. The first is the default recipe's.
+        last_resorts: the weights that all layers get, in turn, if nothing else holds the floor on quality.
+        float_overhead: the least that a layer in float takes, as a multiple of its time in integers.
+        export_warning: what `halka.quantize` says of a result that the target could not hold, if anything.
+    """
 
     name: str
-    file_name: str  # in an output folder
-    default_recipe: str
-    # (name, role, activations) -> the best weight grid of that name
-    best_weights: Callable[[str, str, str | None], Format]
-    # (name, activations, weights) -> the best activation grid of that name
-    best_activations: Callable[[str, str, Format], Format]
-    # (activation grid, activations, weights) -> why the target cannot hold it, or None
-    refusal: Callable[[Format, str, Format], str | None]
-    # (role, activations) -> why such a layer computes in float
-    float_roles: Mapping[tuple[str, str], str]
-    # a layer's width -> the multiple to round it to when it is pruned, which is also its least width
-    width_multiple: Callable[[int], int]
+    kernels: str
+    file_name: str
     zeros_notice: str
-    uniform: bool = False  # whether all blocks of a model must be whole, and of one shape
-    skips_zeros: bool = False  # whether zeros save it time, so that a search may choose them
-    # Whether it has only XNNPACK's kernels: a linear layer that returns floats rounds its input dynamically,
-    # and a layer that computes in float has its weights in fp32.
-    xnnpack: bool = False
+    default_recipe: str = "int8"
+    best_weights: Callable[[str, str, str | None], Format] = usual_weights
+    best_activations: Callable[[str, str, Format], Format] = usual_activations
+    refusal: Callable[[Format, str, Format], str | None] = lambda grid, activations, weights: None
+    advice: str = "'activation_format: int8'"
+    float_roles: Mapping[tuple[str, str], str] = field(default_factory=dict)
+    width_multiple: Callable[[int], int] = usual_multiple
+    options: Mapping[str, list[Option]] = field(default_factory=usual_options)
+    last_resorts: tuple[str, ...] = ("fp16", "fp32")
+    float_overhead: float = 0
+    export_warning: str = ""
+    uniform: bool = False  # all blocks of a model must be whole, dense, and of one shape
+    skips_zeros: bool = False  # zeros save it time, so that a search may choose them
+    static_linears: bool = True  # a linear layer that returns floats can have a static range
+    narrow_floats: bool = True  # a layer that computes in float can keep narrow weights
+    integer_io: bool = True  # a file can take and give 8-bit tensors
+    integer_volumes: bool = True  # convolutions in three dimensions have an integer kernel
+    block_types: bool = True  # it holds GGUF's block types
+    block_offsets: bool = True  # those with offsets too
+    only_blocks: bool = False  # and nothing else, so a model is solved a block at a time, and can resume
 
     def activations_for(self, role: str, asked: str | None) -> str | None:
-        return "dynamic" if self.xnnpack and role == "linear" and asked else asked
+        return "dynamic" if asked and role == "linear" and not self.static_linears else asked
 
     def notices(self, cuts: Iterable[PruneStep | None]) -> list[str]:
         """What to say of these steps. Where zeros pay, one that names each layer's share needs no advice."""
@@ -58,176 +146,3 @@ class Target:
                 f"{given.granularity}, use activations='dynamic'."
             )
         return given
-
-
-def fits_blocked_kernel(weights: Format) -> bool:
-    """Whether ONNX Runtime's MatMulNBits runs these weights."""
-    return weights.name == "int4" and weights.group_size in (16, 32, 64, 128, 256)
-
-
-def gathers_packed(weights: Format, columns: int) -> bool:
-    """Whether its GatherBlockQuantized looks up rows of this table. The zero points must fill whole bytes."""
-    return fits_blocked_kernel(weights) and columns % (2 * (weights.group_size or 1)) == 0
-
-
-def _onnx_weights(name: str, role: str, activations: str | None) -> Format:
-    plain = Format(name)
-    if plain.kind == "float" or plain.bits > 8:
-        return plain
-    if plain.kind == "codebook":
-        return Format(name, group_size=2 * _GROUP, scale_dtype="fp16")
-    if plain.bits == 8:
-        # Depthwise kernels multiply one channel at a time, so they never add pairs.
-        return Format(name, limit=SAFE_INT8_LIMIT) if activations and role != "depthwise" else plain
-    if activations == "static" or (activations and plain.bits > 4):
-        return plain
-    if role in ("conv", "depthwise"):
-        return Format(name, symmetric=False)
-    return Format(name, symmetric=False, group_size=_GROUP, scale_dtype="fp16")
-
-
-def _onnx_activations(name: str, activations: str, weights: Format) -> Format:
-    plain = Format(name)
-    if activations == "static":
-        return Format(name, symmetric=plain.kind != "int", granularity="tensor")
-    if plain.name == "int8" and fits_blocked_kernel(weights):
-        return Format(name, group_size=weights.group_size)
-    return Format(name, granularity="token")
-
-
-def _onnx_refusal(grid: Format, activations: str, weights: Format) -> str | None:
-    if grid.rounding != "nearest":
-        return f"ONNX rounds activations to nearest, not by '{grid.rounding}'"
-    if grid.name in ("fp16", "bf16", "fp32"):
-        return None
-    if grid.kind != "int":
-        return f"ONNX Runtime has no {grid.name} activations"
-    if grid.granularity == "group" and grid != _onnx_activations("int8", activations, weights):
-        return "ONNX Runtime groups activations only as int8, in the groups of int4 weights"
-    if activations == "dynamic" and grid.scale_dtype != "fp32":
-        return "ONNX Runtime computes dynamic scales in fp32"
-    return None
-
-
-_ONNX = Target(
-    name="onnx",
-    file_name="model.onnx",
-    default_recipe="int8",
-    best_weights=_onnx_weights,
-    best_activations=_onnx_activations,
-    refusal=_onnx_refusal,
-    float_roles={
-        (role, "dynamic"): "dynamic convolutions are slower than float ones; static activations are faster"
-        for role in ("conv", "depthwise")
-    },
-    # Its kernels work on 16 or 8 channels at a time. A narrow layer would be left no choice by those.
-    width_multiple=lambda width: 16 if width >= 128 else 8 if width >= 32 else 4 if width >= 8 else 1,
-    zeros_notice=(
-        "Zeros make an ONNX file smaller, but no faster: ONNX Runtime multiplies them like any other weight. "
-        "For speed there, prune the structure 'channels', 'neurons', 'heads' or 'layers'. In PyTorch (the "
-        "target 'torch'), zeros do save time."
-    ),
-)
-
-# Its weights are solved on block types (`spec.blocks`), so it has no use for the rules about formats.
-_GGUF = replace(
-    _ONNX,
-    name="gguf",
-    file_name="model.gguf",
-    default_recipe="q8_0",
-    # K-quants need multiples of 256, which is too coarse a step for a narrow layer.
-    width_multiple=lambda width: 256 if width >= 2048 and width % 256 == 0 else 32,
-    zeros_notice="llama.cpp stores and multiplies zeros like any other weight.",
-    uniform=True,
-)
-
-
-def _torch_weights(name: str, role: str, activations: str | None) -> Format:
-    """The integer kernels take one scale for each row."""
-    plain = Format(name)
-    narrow = plain.kind == "int" and plain.bits < 8
-    return plain if activations and narrow else _onnx_weights(name, role, activations)
-
-
-def _torch_activations(name: str, activations: str, weights: Format) -> Format:
-    if activations == "static":
-        return _onnx_activations(name, activations, weights)
-    return Format(name, granularity="token")
-
-
-_TORCH = replace(
-    _ONNX,
-    name="torch",
-    # transformers would open a model.safetensors, and fill in at random what it cannot match.
-    file_name="halka.safetensors",
-    # Convolutions compute in integers only with static ranges, with a float fallback where those hurt.
-    default_recipe="int8",
-    best_weights=_torch_weights,
-    best_activations=_torch_activations,
-    refusal=lambda grid, activations, weights: None,  # a checkpoint holds any grid
-    float_roles={
-        ("conv", "dynamic"): "convolutions compute in integers only with static activations",
-        **{("depthwise", mode): "depthwise convolutions have no kernel" for mode in ("static", "dynamic")},
-    },
-    zeros_notice=(
-        "On halka's kernels, zeros save time as well as bytes: in layers that compute in float, once about "
-        "half of the weights are zero; in int8 linear layers, if they come in '1x4' blocks. Grouped "
-        "convolutions and recurrent layers get slower."
-    ),
-    skips_zeros=True,
-)
-
-
-def _xnnpack_weights(name: str, role: str, activations: str | None) -> Format:
-    plain = Format(name)
-    if plain.kind == "int" and plain.bits <= 4 and role == "linear":
-        return Format(name, group_size=_GROUP, scale_dtype="bf16")
-    return _onnx_weights(name, role, None) if role == "embedding" else plain
-
-
-def _xnnpack_activations(name: str, activations: str, weights: Format) -> Format:
-    granularity = "tensor" if activations == "static" else "token"
-    return Format(name, symmetric=Format(name).kind != "int", granularity=granularity)
-
-
-def _xnnpack_refusal(grid: Format, activations: str, weights: Format) -> str | None:
-    problems = {
-        "XNNPACK multiplies only symmetric integer weights of up to 8 bits": weights.kind != "int"
-        or weights.bits > 8
-        or not weights.symmetric,
-        f"XNNPACK's groups of weights have up to 4 bits, bf16 scales, and a multiple of {_GROUP} "
-        "columns": weights.group_size
-        and (weights.bits > 4 or weights.scale_dtype != "bf16" or weights.group_size % _GROUP),
-        "XNNPACK rounds activations only to the nearest int8": (grid.name, grid.rounding, grid.limit)
-        != ("int8", "nearest", None),
-        "XNNPACK's dynamic activations have a scale for each token": activations == "dynamic"
-        and grid.granularity != "token",
-    }
-    return next((why for why, found in problems.items() if found), None)
-
-
-_EXECUTORCH = replace(
-    _ONNX,
-    name="executorch",
-    file_name="model.pte",
-    best_weights=_xnnpack_weights,
-    best_activations=_xnnpack_activations,
-    refusal=_xnnpack_refusal,
-    float_roles={
-        (role, "dynamic"): "convolutions compute in integers only with static activations"
-        for role in ("conv", "depthwise")
-    },
-    zeros_notice=(
-        "XNNPACK stores and multiplies zeros like any other weight, so they make the file no smaller and no "
-        "faster. For that, prune the structure 'channels', 'neurons', 'heads' or 'layers'."
-    ),
-    xnnpack=True,
-)
-
-TARGETS = {target.name: target for target in (_ONNX, _GGUF, _TORCH, _EXECUTORCH)}
-
-
-def get_target(name: str) -> Target:
-    if name not in TARGETS:
-        raise RecipeError(f"Unknown target '{name}'. The targets are: {', '.join(TARGETS)}.")
-    return TARGETS[name]

@@ -5,11 +5,13 @@ from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
 from itertools import combinations, zip_longest
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
 
+from halka.backends.table import get_target
 from halka.calibration import Batch, CalibrationData, Forward, check_same_data, iter_batches
 from halka.calibration.cache import BatchCache, Recording
 from halka.errors import DataError, ExportError, ModelError, RecipeError, brief, warn
@@ -20,7 +22,7 @@ from halka.numerics import Format
 from halka.progress import announce
 from halka.pruning import Prunables, prune_model
 from halka.quantization import NothingToQuantize, check_target, grids_for_sparsegpt, quantize_model
-from halka.spec import FinetuneStep, PruneStep, Recipe, Target, get_target
+from halka.spec import FinetuneStep, PruneStep, Recipe, Target
 from halka.steps.block_types import check_block_recipe, quantize_blocks, takes_blocks
 from halka.steps.example import example_for
 from halka.steps.recover import prune_and_recover
@@ -51,27 +53,29 @@ def run_recipe(
     example: Batch | None = None,
     training_data: TrainingData | None = None,
     prunables: Prunables | None = None,
+    state: Path | None = None,
 ) -> nn.Module:
     """A new model, with the steps applied. `exportable` first refuses what the target cannot hold.
 
-    Where `training_data` do not say otherwise, training is on `data`, and `model` is the teacher.
+    Unless `training_data` says otherwise, training is on `data`, and `model` is the teacher. A step that
+    gives block types resumes from the folder `state`, and its result is mapped from there.
     """
     if not isinstance(model, nn.Module):
         raise ModelError(
             f"Expected a torch.nn.Module, got {type(model).__name__}. halka.compress takes names."
         )
-    model, runtime, place = frozen(model), get_target(target), checked_device(device)
+    model, rules, place = frozen(model), get_target(target), checked_device(device)
     training_data = training_data or TrainingData()
     recipe = restricted(Recipe.load(recipe), model, layers, skip)
     if exportable:
-        check_recipe(recipe, runtime)
-    elif runtime.xnnpack:
+        check_recipe(recipe, rules)
+    elif rules.export_warning:
         try:
-            check_recipe(recipe, runtime)
+            check_recipe(recipe, rules)
         except ExportError as error:
-            warn(f"The result will not export to ExecuTorch. {error}")
+            warn(f"{rules.export_warning} {error}")
     else:
-        check_block_recipe(recipe, runtime, exportable=False)
+        check_block_recipe(recipe, rules, exportable=False)
     if recipe.needs_data and data is None:
         raise DataError("Training needs data." if recipe.training else _NEEDS_DATA)
     if training_data.loss is None and any(step.loss == "custom" for step in recipe.training):
@@ -79,7 +83,7 @@ def run_recipe(
             "This recipe was trained with a loss function, which a file cannot hold. Pass it to "
             "halka.finetune again, or change 'loss: custom' to 'loss: labels'."
         )
-    for notice in runtime.notices(step.cut for step in recipe.steps):
+    for notice in rules.notices(step.cut for step in recipe.steps):
         announce(notice)
     earlier = manifest_of(model)
     origin = earlier.origin or describe(model)
@@ -103,8 +107,8 @@ def run_recipe(
             teacher=model if training_data.teacher is None else training_data.teacher,
         )
         train = partial(train_model, training_data=training_data, forward=forward, device=place)
-        model = _run_steps(model, batches, recipe, runtime, place, example, train, prunables)
-    record_recipe(model, recipe, earlier, origin)
+        model = _run_steps(model, batches, recipe, rules, place, example, train, prunables, state)
+    _record(model, recipe, earlier, origin)
     return model
 
 
@@ -120,7 +124,7 @@ def restricted(recipe: Recipe, model: nn.Module, layers: Selectors, skip: Select
     return recipe.restricted(chosen, skipped)
 
 
-def record_recipe(model: nn.Module, recipe: Recipe, earlier: Manifest, origin: dict[str, Any] | None) -> None:
+def _record(model: nn.Module, recipe: Recipe, earlier: Manifest, origin: dict[str, Any] | None) -> None:
     """`recipe` made `model` from one whose manifest is `earlier`."""
     manifest = manifest_of(model)
     manifest.origin = origin
@@ -149,6 +153,7 @@ def _run_steps(
     example: Batch | None,
     train: Callable[[nn.Module, FinetuneStep], nn.Module],
     prunables: Prunables | None,
+    state: Path | None,
 ) -> nn.Module:
     def prune(model: nn.Module, cut: PruneStep) -> nn.Module:
         return prune_model(model, batches and batches.head(cut.samples), example, cut, target, device)
@@ -167,7 +172,7 @@ def _run_steps(
             grids = grids_for_sparsegpt(model, rounding, target) if rounding and jointly else {}
             model = prune_model(model, data, example, step.prune, target, device, grids, prunables)
         elif step.quantize and takes_blocks(step.quantize, target):
-            model = quantize_blocks(model, data, step.quantize, device)
+            model = quantize_blocks(model, data, step.quantize, device, state)
         elif step.quantize:
             try:
                 model = quantize_model(model, data, step.quantize, target, device)

@@ -39,8 +39,8 @@ class Dataset:
         return self.self_labelled or (self.targets is not None and not self.paired)
 
     @property
-    def pair_scores(self) -> Tensor | None:
-        """One score for each pair of samples, in the order in which they come."""
+    def side_data(self) -> Tensor | None:
+        """What a tally needs beside the batches, in the order in which they come: each pair's score."""
         if not self.paired or self.targets is None:
             return None
         return torch.tensor([self.targets[index] for batch in self._batches() for index in batch])

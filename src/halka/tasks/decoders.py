@@ -1,28 +1,14 @@
-"""A language model for GGUF's types: its Task, with the weights left in their files where possible."""
+"""The task of a language model that is to get block types."""
 
 import os
 
-import torch
-from torch import nn
-
-from halka.decoders import Decoder, check_family
+from halka.decoders import check_family
 from halka.errors import ModelError
 from halka.models import embedding, hf, hub
 from halka.models.shards import streamed
-from halka.tasks.loading import hf_task, is_output_folder, load_task, locate, task_for, title_of
+from halka.tasks.loading import hf_task, is_output_folder, load_task, locate, title_of
 from halka.tasks.processors import Tokenizer
 from halka.tasks.task import Task
-
-
-def open_decoder(
-    source: nn.Module | str | os.PathLike[str], trust: bool, device: torch.device | None, whole: bool = False
-) -> tuple[Task, Decoder]:
-    """Unless `whole`, the Task of a name or a folder of safetensors has a model on the meta device."""
-    task = task_for(source) if isinstance(source, nn.Module) else _open(source, trust, whole)
-    decoder = Decoder(task.model, device)
-    if not isinstance(task.processor, Tokenizer):
-        raise ModelError(f"A GGUF file holds its tokenizer, so have {task.name} return (model, tokenizer).")
-    return with_literal_tokenizer(task), decoder
 
 
 def with_literal_tokenizer(task: Task) -> Task:
@@ -32,7 +18,8 @@ def with_literal_tokenizer(task: Task) -> Task:
     return task
 
 
-def _open(source: str | os.PathLike[str], trust: bool, whole: bool) -> Task:
+def load_decoder(source: str | os.PathLike[str], trust: bool, whole: bool = False) -> Task:
+    """Another family is refused before its weights are fetched. Unless `whole`, they stay in their files."""
     name = os.fspath(source)
     folder = locate(name, trust, weights=False)
     settings = folder and hub.read_json(folder / "config.json")

@@ -7,12 +7,15 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 from torch import nn
 
 from halka.errors import ModelError
 from halka.models import embedding, hf, hub, own, timm_models
+from halka.tasks.classification import ImageClassification
+from halka.tasks.generic import Generic
+from halka.tasks.inputs import Modality, ModelInputs
 from halka.tasks.processors import (
     ImageProcessor,
     Plain,
@@ -22,7 +25,8 @@ from halka.tasks.processors import (
     load_image_processor,
     load_tokenizer,
 )
-from halka.tasks.task import OPTIONAL_FIELDS, SAVED_FIELDS, TASK_FILE, VERSION, Kind, Modality, Task
+from halka.tasks.table import TASKS, recognised
+from halka.tasks.task import OPTIONAL_FIELDS, SAVED_FIELDS, TASK_FILE, VERSION, Task
 
 _MODALITIES: dict[str, Modality] = {"input_ids": "text", "pixel_values": "image"}
 _FILE_SUFFIXES = {".pt", ".pth", ".pt2", ".bin", ".ckpt", ".onnx", ".safetensors", ".gguf", ".py", ".pkl"}
@@ -68,7 +72,7 @@ def task_for(model: nn.Module) -> Task:
         task = hf_task(model, encoder, source := encoder.config.name_or_path, trust=False)
         return _with_text_settings(task, Path(source)) if source and encoder is not model else task
     arguments, required = _arguments(model)
-    return Task(model, type(model).__name__, "generic", "array", _plain(model), arguments, required)
+    return Generic(model, type(model).__name__, "array", _plain(model), arguments, required)
 
 
 def is_output_folder(folder: str | os.PathLike[str]) -> bool:
@@ -88,12 +92,13 @@ def load_assets(folder: str | os.PathLike[str], model: nn.Module, *, trust: bool
         processor = _restore(saved["processor"], saved["modality"], Path(folder), trust)
         fields = {name: saved[name] for name in SAVED_FIELDS}
         fields |= {name: saved.get(name) for name in OPTIONAL_FIELDS}
-        task = Task(model, processor=processor, config=hub.read_json(Path(folder, "config.json")), **fields)
+        if (kind := TASKS.get(fields.pop("kind"))) is None:
+            raise ModelError(f"{folder} is for a task that this halka does not know. Upgrade halka.")
+        task = kind(model, processor=processor, config=hub.read_json(Path(folder, "config.json")), **fields)
     if isinstance(processor, Plain) and processor.source:
         processor.load = partial(_saved_function, own.with_place(processor.source, task.origin), trust)
-    # Folders of version 1 have such a model as generic.
-    if task.kind == "generic" and (task.config or {}).get("problem_type") == hf.MULTI_LABEL:
-        task.kind, task.labels = "multi-label", list((task.config or {}).get("id2label", {}).values())
+    if kind is Generic:  # its own task may be newer than the folder
+        task = recognised(task, ())
     return task
 
 
@@ -164,7 +169,7 @@ def _with_text_settings(task: Task, folder: Path) -> Task:
         own = settings.pop("max_length")
         longest = own or task.processor.max_length
         task.processor = replace(task.processor, max_length=longest, own_length=bool(own), **settings)
-    if task.kind != "embedding":
+    if not isinstance(task.model, embedding.SentenceEmbedder):
         task.activation = embedding.activation_of(folder, task.config or {}, task.name)
     return task
 
@@ -184,7 +189,8 @@ def _from_function(source: str) -> Task:
         task.processor, task.modality = ImageProcessor(lambda: preprocess), "image"
     else:
         task.processor = _plain(model, source=task.name, load=lambda: preprocess)
-        task.kind = "generic" if task.kind == "causal-lm" else task.kind  # windows need a tokenizer
+        if hf.is_hf(model):  # its task may need a tokenizer
+            task = recognised(task, hf.lineage(model))
     return task
 
 
@@ -194,13 +200,12 @@ def _timm_task(model: nn.Module) -> Task:
     name, transform = description["architecture"], TimmTransform(timm_models.data_config(model))
     config = {"architecture": name, "model_args": description["arguments"]}
     config["pretrained_cfg"] = description["settings"] | transform.config
-    kind: Kind = "image-classification" if labels else "generic"
-    return Task(model, name, kind, "image", transform, ["x"], labels=labels, config=config)
+    kind = ImageClassification if labels else Generic
+    return kind(model, name, "image", transform, ["x"], labels=labels, config=config)
 
 
 def hf_task(model: nn.Module, core: Any, source: str | Path, trust: bool) -> Task:
     """`core` is the transformers model: `model` itself, or the encoder inside an embedding model."""
-    kind = cast(Kind, hf.kind_of(core) if model is core else "embedding")
     main = core.main_input_name
     taken = _arguments(core)[0]
     arguments = [main, *(n for n in _arguments(model)[0] if n in taken and n not in (main, "labels"))]
@@ -211,12 +216,11 @@ def hf_task(model: nn.Module, core: Any, source: str | Path, trust: bool) -> Tas
     elif modality == "image":
         processor = ImageProcessor(partial(load_image_processor, source, trust), source)
     name = str(source) if hub.NAME.fullmatch(str(source)) and not os.path.isdir(source) else Path(source).name
-    task = Task(model, name or type(model).__name__, kind, modality, processor, arguments)
-    if kind.endswith("classification") or kind == "multi-label":
-        task.labels = [str(label) for _, label in sorted(core.config.id2label.items())]
-    if kind == "generic" and "decoder_input_ids" in arguments:
+    found = ModelInputs(model, name or type(model).__name__, modality, processor, arguments)
+    found.config = hf.plain_config(core.config)
+    task = recognised(found, hf.lineage(core))
+    if isinstance(task, Generic) and "decoder_input_ids" in arguments:
         task.decoder_start = hf.decoder_start(core)
-    task.config = hf.plain_config(core.config)
     return task
 
 

@@ -7,33 +7,20 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from itertools import compress, islice
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from torch import Tensor, nn
 
 from halka.calibration import Batch, CalibrationData, Forward, iter_batches, raw_batches, to_batch
+from halka.data.options import ReadOptions
 from halka.spec import Draw, FinetuneStep
-from halka.tasks import Dataset, ReadOptions, Task
+from halka.tasks.dataset import Dataset
+from halka.tasks.task import Task
 
 # At most one sample, or one batch, in this many is held out.
 _HOLD_ONE_IN = 5
 _BATCHES_FOR_A_MEAN = 100
-
-
-class SampleCounts(NamedTuple):
-    calibration: int
-    held_out: int
-    evaluation: int
-
-
-# Defaults, by the task's kind or else its modality. A language model's samples are windows of text.
-DEFAULT_SAMPLES = {
-    "causal-lm": SampleCounts(64, 16, 128),
-    "image": SampleCounts(256, 256, 2000),
-    "text": SampleCounts(512, 512, 5000),
-    "array": SampleCounts(512, 256, 5000),
-}
 
 
 @dataclass
@@ -43,7 +30,7 @@ class EvalData:
     source: Any
     batches: Callable[[], Iterable[Batch]]
     length: int | None
-    pair_scores: Any = None
+    side_data: Any = None
     held_out: bool = False
     places: Sequence[str] = ()  # of each sample in the user's files, if it is from one
 
@@ -62,10 +49,6 @@ def is_path(data: Any) -> bool:
     return isinstance(data, str | os.PathLike)
 
 
-def default_samples(task: Task) -> SampleCounts:
-    return DEFAULT_SAMPLES.get(task.kind) or DEFAULT_SAMPLES[task.modality]
-
-
 def prepare_data(
     task: Task,
     data: Any,
@@ -82,10 +65,10 @@ def prepare_data(
     """Read `data`, holding part of it out if there is no `eval_data`. `stack` owns what is cached."""
     prepared, whole = Data(), bool(training or draw)
     prepared.cut_to = options.seq_len if is_path(data) or is_path(eval_data) else None
-    hold = 0 if eval_data is not None else eval_samples or default_samples(task).held_out
+    hold = 0 if eval_data is not None else eval_samples or task.default_samples.held_out
     if draw and not options.samples:
         options = replace(options, samples=draw.calibration)
-    wanted = options.samples or default_samples(task).calibration
+    wanted = options.samples or task.default_samples.calibration
     if is_path(data):  # first, since its columns and classes say what the evaluation data's mean
         labelled = bool(hold) or any(step.loss for step in training)
         dataset = task.read(
@@ -112,7 +95,9 @@ def prepare_data(
             prepared.training, dataset = (dataset.drawn(n, options.seed) for n in (draw.training, wanted))
         elif training and dataset.samples > wanted + 1:
             dataset = dataset.split(wanted, options.seed)[1]
-        prepared.calibration = stack.enter_context(CalibrationData(task.model, dataset, samples=math.inf))
+        prepared.calibration = stack.enter_context(
+            CalibrationData(task.model, dataset, task.forward, math.inf)
+        )
     elif not hold:
         prepared.training = data
         prepared.calibration = stack.enter_context(
@@ -142,7 +127,7 @@ def usual_length(task: Task, data: Data) -> int | None:
 
 
 def read_evaluation(task: Task, path: Any, options: ReadOptions) -> Dataset:
-    samples = options.samples or default_samples(task).evaluation
+    samples = options.samples or task.default_samples.evaluation
     return task.read(path, replace(options, samples=samples, labelled=True, evaluating=True))
 
 
@@ -151,7 +136,7 @@ def _from_dataset(task: Task, dataset: Dataset) -> EvalData:
         dataset,
         lambda: iter_batches(task.model, dataset),
         len(dataset),
-        dataset.pair_scores,
+        dataset.side_data,
         places=dataset.places_in_order,
     )
 
@@ -163,7 +148,7 @@ def _from_iterable(
         data = list(data)
     if for_metric or (samples is None and (length := _length(data))):
         return EvalData(data, lambda: iter_batches(task.model, data, forward), None if for_metric else length)
-    batches = CalibrationData(task.model, data, forward, samples or default_samples(task).evaluation)
+    batches = CalibrationData(task.model, data, forward, samples or task.default_samples.evaluation)
     stack.enter_context(batches)
     return EvalData(data, lambda: batches, len(batches))
 

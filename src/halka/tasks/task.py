@@ -1,63 +1,103 @@
-"""A model together with what it is for and how its inputs are made."""
+"""`Task`: one kind of model. A subclass says how it is recognised, fed, driven, scored and shown."""
 
+import dataclasses
 import json
 import os
 import zlib
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from functools import partial
 from pathlib import Path
-from typing import Any, Literal
+from typing import ClassVar, NamedTuple, Protocol, Self
 
-import numpy as np
-import torch
 from torch import Tensor, nn
 
-from halka.data import arrays, images
-from halka.data.cells import checked
+from halka.calibration import Batch, Forward, to_batch
+from halka.calibration.calling import Outputs, Predictor, module_predictor
+from halka.data import arrays
 from halka.data.options import ReadOptions
-from halka.errors import DataError, ModelError, brief, require
+from halka.data.splits import walking_once
+from halka.data.texts import read_texts
+from halka.errors import DataError, ModelError, brief, warn
 from halka.tasks import reading
-from halka.tasks.dataset import Batch, Dataset
-from halka.tasks.processors import TOKENS, Plain, Processor, Tokenizer
-
-Kind = Literal[
-    "image-classification", "text-classification", "multi-label", "embedding", "causal-lm", "generic"
-]
-Modality = Literal["image", "text", "array"]
+from halka.tasks.dataset import Dataset
+from halka.tasks.display import Change, Prediction, moves, preview
+from halka.tasks.inputs import ModelInputs
+from halka.tasks.metrics import DIFFERENCES, Metric
+from halka.tasks.processors import TOKENS, Tokenizer
+from halka.tasks.tally import Tally
 
 TASK_FILE = "halka_task.json"
 VERSION = 1
 SAVED_FIELDS = "name", "kind", "modality", "arguments", "required", "labels", "decoder_start", "shapes"
 OPTIONAL_FIELDS = "columns", "folders", "origin", "activation"
+MAIN = "model"  # the graph of a task that has one
 
 
-@dataclass(eq=False)
-class Task:
-    """`model(**batch)` works on every batch made here, once "labels" is taken out of it."""
+class SampleCounts(NamedTuple):
+    calibration: int
+    held_out: int
+    evaluation: int
 
-    model: nn.Module = field(repr=False)
-    name: str
-    kind: Kind
-    modality: Modality
-    processor: Processor = field(repr=False)
-    arguments: list[str]  # of `forward`, the main input first
-    required: int = 1  # how many of them must be given
-    labels: list[str] | None = field(default=None, repr=False)
-    decoder_start: int | None = None  # the token that begins a decoder's input, if the model needs one
-    shapes: dict[str, Any] | None = None  # the dtype and shape of one sample's inputs, once data was read
-    config: dict[str, Any] | None = field(default=None, repr=False)  # saved as config.json
-    columns: list[str] | None = None  # of a numeric table, in the order of the model's input
-    folders: list[str] | None = field(default=None, repr=False)  # of the first data that had some
-    origin: str | None = None  # for a function in a file elsewhere: the key to that file's place
-    activation: Literal["sigmoid"] | None = None  # that turns a cross-encoder's output into its score
-    raw: Literal["images", "texts", "pairs"] | None = None  # what was last read from a path, but for arrays
+
+_SAMPLES = {
+    "image": SampleCounts(256, 256, 2000),
+    "text": SampleCounts(512, 512, 5000),
+    "array": SampleCounts(512, 256, 5000),
+}
+
+
+class Served(Protocol):
+    """A model, or its exported files, as `halka predict` runs it."""
+
+    @property
+    def longest(self) -> int | None:
+        """The most tokens that it takes, if that is fewer than the model may."""
+
+    def __call__(self, batch: Batch) -> Outputs: ...
+
+    def generate(self, prompt: list[int], tokens: int, stop: Collection[int]) -> Iterable[int] | None:
+        """Greedily, with a KV cache. None if it has none."""
+
+
+class Task(ModelInputs):
+    """Attributes:
+    kind: its name in reports and in the task file.
+    metrics: in the order in which they are shown. A budget is about the first that the data gives.
+    graph_names: the parts that are exported. `MAIN` is one of them, and has the target's usual name.
+    usage: the last lines of the Python that runs an exported file, which find its first `output`.
+    """
+
+    kind: ClassVar[str]
+    metrics: ClassVar[tuple[Metric, ...]] = DIFFERENCES
+    tally_class: ClassVar[type[Tally]] = Tally
+    graph_names: ClassVar[tuple[str, ...]] = (MAIN,)
+    usage: ClassVar[tuple[str, ...]] = ()
+
+    @classmethod
+    def recognises(cls, found: ModelInputs, classes: Sequence[str]) -> bool:
+        """`classes` are the names of the model's class and its bases; none if it is from an output folder."""
+        return False
+
+    @classmethod
+    def of(cls, found: ModelInputs) -> Self:
+        return cls(**{each.name: getattr(found, each.name) for each in dataclasses.fields(found)})
+
+    @property
+    def default_samples(self) -> SampleCounts:
+        return _SAMPLES[self.modality]
 
     def read(self, path: str | os.PathLike[str], options: ReadOptions = ReadOptions()) -> Dataset:  # noqa: B008
         """The samples of a file or folder. docs/data.md has the formats and the rules for columns."""
+        place = Path(os.path.expanduser(path))
         try:
-            dataset = reading.read(self, Path(os.path.expanduser(path)), options)
+            reading.check_readable(place)
+            read = reading.array_dataset if place.suffix.lower() in arrays.SUFFIXES else type(self).read_raw
+            with walking_once():
+                dataset = read(self, place, options)
         except (OSError, EOFError, zlib.error) as error:
             raise DataError(f"Cannot read {path}: {brief(error)}") from error
+        if not dataset.items:
+            raise DataError(f"{place} holds no samples.")
         self.shapes = {
             name: {"dtype": str(value.dtype).removeprefix("torch."), "shape": list(value.shape[1:])}
             for name, value in next(iter(dataset)).items()
@@ -65,46 +105,83 @@ class Task:
         }
         return dataset
 
-    def encode(self, inputs: list[str], seq_len: int | None = None) -> Batch:
-        """One batch from texts, or from the paths of images or NumPy files."""
-        if not inputs:
-            raise DataError("There is no input.")
-        own_function = isinstance(self.processor, Plain) and self.processor.source
-        files = all(Path(each).suffix.lower() in arrays.SUFFIXES | images.SUFFIXES for each in inputs)
-        if self.modality == "text" or (own_function and not files):
-            return self.prepare([(checked(text, "The text"),) for text in inputs], seq_len)
-        paths = [Path(os.path.expanduser(each)) for each in inputs]
-        for path in paths:
-            if not os.path.isfile(path):
-                raise DataError(f"There is no file {path}. This model takes paths of images or npy files.")
-        if all(path.suffix.lower() in arrays.SUFFIXES for path in paths):
-            return reading.collate_arrays(self, [row for path in paths for row in self._rows(path)])
-        return self.prepare([images.open_image(path) for path in paths])
+    def read_raw(self, path: Path, options: ReadOptions) -> Dataset:
+        """Anything but a file of arrays."""
+        content = reading.content_of(self, path, options)
+        if content == "texts":
+            return self.read_texts(path, options)
+        return (reading.image_dataset if content == "images" else reading.number_dataset)(self, path, options)
 
-    def example(self, batch_size: int = 1, seq_len: int | None = None) -> Batch | None:
-        """A made-up batch, the same each time; None if the shape of the model's input is not known."""
-        generator = torch.Generator().manual_seed(0)
-        if isinstance(self.processor, Tokenizer):
-            length = self.processor.length(seq_len or 128)
-            words = "the film is a very good one . " * length
-            return self.prepare([(words,)] * batch_size, length)
-        if self.shapes is None and not isinstance(self.processor, Plain):
-            pixels = torch.randint(256, (batch_size, 256, 256, 3), generator=generator, dtype=torch.uint8)
-            return self.prepare([require("PIL.Image", "vision").fromarray(each) for each in pixels.numpy()])
-        if self.shapes is None:
-            return None
-        batch = {}
-        for name, spec in self.shapes.items():
-            shape, dtype = (batch_size, *spec["shape"]), getattr(torch, spec["dtype"])
-            values = torch.rand(shape, generator=generator) if dtype.is_floating_point else torch.ones(shape)
-            batch[name] = values.to(dtype)
-        return batch
+    def read_texts(self, path: Path, options: ReadOptions) -> Dataset:
+        return reading.text_dataset(self, path, read_texts(path, options, self.classes), options)
 
-    def decode(self, ids: Tensor | Sequence[int]) -> str:
+    @property
+    def forward(self) -> Forward | None:
+        """How calibration runs a batch from a file on the whole model, if not by one call."""
+        return None
+
+    def graphs(self, model: nn.Module) -> dict[str, nn.Module]:
+        """The parts of the task's model, or of a compressed copy of it, by `graph_names`."""
+        return {MAIN: model}
+
+    def examples(self, model: nn.Module, batch: Batch) -> dict[str, Batch]:
+        """A call of each graph, to trace it on."""
+        return {MAIN: batch}
+
+    def drive(self, graphs: Mapping[str, Predictor], batch: Batch) -> Outputs:
+        """The answer to a batch, from modules or from files. Quality and latency are those of this call."""
+        return graphs[MAIN](batch)
+
+    def predictor(self, model: nn.Module) -> Predictor:
+        return partial(self.drive, {name: module_predictor(x) for name, x in self.graphs(model).items()})
+
+    def tally(self, side_data: Tensor | None = None) -> Tally:
+        return self.tally_class(self.metrics, side_data)
+
+    @property
+    def floor_metrics(self) -> Sequence[Metric]:
+        return self.metrics
+
+    def changes(self, batch: Batch, new: Tensor, old: Tensor, may_quote: bool) -> Iterator[Change]:
+        """The rows whose first outputs differ. Unless it `may_quote` them, none gives its input away."""
+        return moves(batch.mask, new, old)
+
+    def predict(self, model: Served, given: str) -> Iterator[Prediction]:
+        """`given` is a text, or the path of an image or an array."""
+        outputs = self.answer(model, self.fitted(given, model.longest))
+        if self.activation:
+            outputs["score"] = next(iter(outputs.values())).sigmoid()
+        lines = [preview(name, tensor) for name, tensor in outputs.items()]
+        first = next(iter(outputs.values()))
+        if first.ndim == 2 and first.shape[1] > 1:
+            lines.append(preview("index of the highest", first.argmax(-1)))
+        yield {"outputs": {name: tensor.tolist() for name, tensor in outputs.items()}}, lines
+
+    def fitted(self, given: str, longest: int | None) -> dict[str, Tensor]:
+        """One input as a batch. A text is cut only where the original model would have it cut."""
+        inputs = self.encode([given])
         if not isinstance(self.processor, Tokenizer):
-            raise ModelError(f"{self.name} has no tokenizer.")
-        tokens = torch.as_tensor(ids, dtype=torch.long).flatten().tolist()
-        return self.processor.tokenizer.decode(tokens, skip_special_tokens=True)
+            return inputs
+        count, kept = self.processor.count(given), inputs[TOKENS].shape[1]
+        if longest and kept > longest:
+            raise DataError(
+                f"The text has {count:,} tokens, and the file takes at most {longest:,}. Shorten it, or "
+                "compress the model with a larger --seq-len."
+            )
+        if kept < count:
+            self.on_long_text(count, kept)
+        return inputs
+
+    def on_long_text(self, count: int, kept: int) -> None:
+        warn(f"A text of {count:,} tokens was cut to {kept:,}, the most that the model reads.")
+
+    def answer(self, model: Served, inputs: dict[str, Tensor]) -> Outputs:
+        if not (outputs := model(to_batch(self.model, inputs))):
+            raise ModelError("The model returns no tensor, so there is nothing to show.")
+        return outputs
+
+    def first_output(self, model: Served, given: str) -> Tensor:
+        return next(iter(self.answer(model, self.fitted(given, model.longest)).values())).float()
 
     def save_assets(self, folder: str | os.PathLike[str]) -> None:
         """Write all that `load_assets` needs, and no weights."""
@@ -120,31 +197,6 @@ class Task:
             if content is not None:
                 (folder / name).write_text(json.dumps(content, indent=1) + "\n", encoding="utf-8")
 
-    def prepare(self, samples: Sequence[Any], seq_len: int | None = None) -> Batch:
-        """Preprocess tuples of texts, Pillow images or dicts of arrays."""
-        return self.complete(self.processor(samples, seq_len))
 
-    def complete(self, batch: Batch) -> Batch:
-        """Add a decoder's input, and keep what `forward` takes, in its order."""
-        if self.decoder_start is not None and "decoder_input_ids" not in batch:
-            # With no target text to hand, the decoder reads the source, one step behind.
-            start = torch.full((len(next(iter(batch.values()))), 1), self.decoder_start)
-            rest = [batch[TOKENS][:, :-1]] if TOKENS in batch else []
-            batch = batch | {"decoder_input_ids": torch.cat([start, *rest], dim=1)}
-        absent = [name for name in self.arguments[: self.required] if name not in batch]
-        if absent:
-            raise DataError(f"{self.name} takes {absent}, but the data gives {list(batch)}.")
-        return {name: batch[name] for name in self.arguments if name in batch}
-
-    def _rows(self, path: Path) -> list[dict[str, np.ndarray]]:
-        """A file's samples. It may hold a single one without the axis that counts them."""
-        rows = arrays.read_arrays(path, ReadOptions(labelled=False), self.arguments, self.required).inputs
-        if not rows:
-            raise DataError(f"{path} holds no samples.")
-        whole = {name: np.stack([row[name] for row in rows]) for name in rows[0]}
-        first = whole[self.arguments[0]]
-        if self.modality == "image":
-            single = first.ndim < 4
-        else:
-            single = list(first.shape) == (self.shapes or {}).get(self.arguments[0], {}).get("shape")
-        return [whole] if single else rows
+def has_head(classes: Sequence[str], head: str) -> bool:
+    return any(head in name for name in classes)

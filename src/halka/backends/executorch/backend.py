@@ -1,32 +1,25 @@
-"""ExecuTorch, as the report and the search see it."""
+"""The backend for ExecuTorch."""
 
 from collections.abc import Callable, Collection
 from functools import cached_property, partial
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from halka.backends.backend import (
-    Backend,
-    ExportInfo,
-    Extent,
-    InputShapes,
-    LayerRun,
-    Preparation,
-    Runner,
-    Storage,
-    script,
-    torch_inputs,
-)
+from halka.backends.backend import Backend, ExportInfo, ExportOptions, Storage
 from halka.backends.executorch import library
 from halka.backends.executorch.export import export_pte
 from halka.backends.executorch.profile import profile_layers
 from halka.backends.executorch.program import NAME, Program, use_threads
-from halka.backends.executorch.support import TARGET, stored_bits
+from halka.backends.executorch.support import stored_bits
+from halka.backends.executorch.target import TARGET
 from halka.backends.executorch.timing import timings
 from halka.backends.memory import Memory, memory_of
+from halka.backends.runner import InputShapes, LayerRun, LibraryRunner
 from halka.backends.timing import Timings
+from halka.backends.usage import Preparation, script, torch_inputs
 from halka.calibration import Batch
 from halka.numerics import Format
 from halka.scratch import scratch_folder
@@ -36,7 +29,7 @@ _LOAD = ["program = Runtime.get().load_program('model.pte')", "forward = program
 _FOR_A_LAYER = 900  # bytes of the graph
 
 
-class PteRunner(Runner):
+class PteRunner(LibraryRunner):
     @cached_property
     def opened(self) -> Program:
         return Program(self.path, self.threads)
@@ -96,12 +89,10 @@ class ExecuTorchBackend(Backend):
     def start(self, threads: int) -> int:
         return use_threads(threads)
 
-    def export(
-        self, model: nn.Module, path: Path, example: Batch, architecture: nn.Module, extent: Extent
-    ) -> ExportInfo:
-        return export_pte(model, path, example, extent)
+    def write(self, model: nn.Module, path: Path, example: Any, options: ExportOptions) -> ExportInfo:
+        return export_pte(model, path, example, options.extent, options.forward)
 
-    def open(self, path: Path, threads: int | None, architecture: nn.Module | None = None) -> PteRunner:
+    def load(self, path: Path, threads: int | None, original: nn.Module | None = None) -> PteRunner:
         return PteRunner(path, threads)
 
     def timings(self, machine: str, threads: int) -> Timings:

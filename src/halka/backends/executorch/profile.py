@@ -9,9 +9,9 @@ from typing import Any
 
 from torch import Tensor
 
-from halka.backends.backend import OTHER, LayerRun, owner_of
 from halka.backends.executorch import library
 from halka.backends.executorch.program import Program
+from halka.backends.runner import OTHER, LayerRun, owner_of
 from halka.errors import ExportError
 from halka.graph import quietly
 from halka.scratch import scratch_folder

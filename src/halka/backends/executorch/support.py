@@ -2,6 +2,7 @@
 
 from torch import nn
 
+from halka.backends.executorch.target import TARGET
 from halka.errors import ExportError
 from halka.graph import StaticModel
 from halka.layers import (
@@ -15,9 +16,6 @@ from halka.layers import (
     name_some,
     stores_of,
 )
-from halka.spec import get_target
-
-TARGET = get_target("executorch")
 
 
 def is_integer(layer: nn.Module) -> bool:

@@ -9,7 +9,8 @@ from halka.backends.executorch import library
 from halka.backends.executorch.interface import Interface
 from halka.backends.executorch.lower import lower, trace
 from halka.backends.executorch.profile import profile_layers
-from halka.backends.executorch.support import TARGET, stored_bits
+from halka.backends.executorch.support import stored_bits
+from halka.backends.executorch.target import TARGET
 from halka.backends.timing import BY_ROW, EMPTY_CALL, Product, Timings
 from halka.errors import ExportError
 from halka.graph import Shapes, bind

@@ -7,36 +7,17 @@ import math
 import re
 import struct
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
 from pathlib import Path
-from typing import BinaryIO, NamedTuple
+from typing import BinaryIO
 
 import torch
 from torch import Tensor
 
 from halka.errors import ExportError
 
-SHORTEST = 3  # the window in which one token is scored
 _LARGEST_FILE = 500_000_000
 _RANGE = 16  # llama-perplexity ignores tokens with a log-probability below minus this
 _ROW = re.compile(r"^ *(\d+)" + r" +(\S+) ± +\S+(?: %)?" * 5 + r"\r?\n", re.MULTILINE)
-
-
-@dataclass(frozen=True)
-class Comparison:
-    """Means over `tokens` predictions. The last three are None without a reference."""
-
-    tokens: int
-    perplexity: float
-    reference_perplexity: float | None
-    kl: float | None  # in nats
-    top_token: float | None  # the percentage of predictions whose likeliest token is the reference's
-
-
-class Means(NamedTuple):
-    loss: float
-    kl: float
-    top_token: float
 
 
 def scored(length: int) -> int:
@@ -49,35 +30,43 @@ def windows_at_once(length: int, vocabulary: int) -> int:
 
 def write_base(
     path: Path, windows: Sequence[Tensor], vocabulary: int, logits: Iterable[Tensor] | None
-) -> float:
-    """`logits` start at the middle of each window. Returns their mean loss, or 0 without any."""
-    length, loss = len(windows[0]), 0.0
+) -> list[float]:
+    """`logits` start at the middle of each window. Returns each window's mean loss under them."""
+    length, losses = len(windows[0]), list[float]()
     with path.open("wb") as file:
         file.write(b"_logits_" + struct.pack("=Iii", length, vocabulary, len(windows)))
         file.write(torch.stack(list(windows)).cpu().int().numpy().data)
         if logits is None:  # only the tokens matter, and zeros take no room on most file systems
             file.truncate(file.tell() + len(windows) * scored(length) * _row_bytes(vocabulary))
-            return loss
+            return losses
         for window, rows in zip(windows, logits, strict=True):
             if rows.shape[1] != vocabulary:
                 raise ExportError(
                     f"The file has {vocabulary:,} tokens and the reference has {rows.shape[1]:,}, "
                     f"so their predictions cannot be compared."
                 )
-            targets = window[length // 2 + 1 :].cpu().long()
+            targets, loss = window[length // 2 + 1 :].cpu().long(), 0.0
             for part, answers in zip(rows[: len(targets)].split(32), targets.split(32), strict=True):
                 log_probabilities = part.detach().cpu().float().log_softmax(1)
                 loss -= log_probabilities.gather(1, answers[:, None]).double().sum().item()
                 _write_rows(file, log_probabilities)
-    return loss / (len(windows) * scored(length))
+            losses.append(loss / scored(length))
+    return losses
 
 
-def read_means(table: str, windows: int) -> Means | None:
-    """From the last row of running means. The summary below it is left out for fewer than 100 tokens."""
-    for number, perplexity, _, kl, _, top_token in _ROW.findall(table):
-        if int(number) == windows:
-            return Means(math.log(float(perplexity)), float(kl), float(top_token))
-    return None
+def read_rows(table: str, windows: int) -> Tensor | None:
+    """[windows, 3]: each one's loss, KL divergence and share of the same top tokens. None if a row is lost.
+
+    The table has running means. The summary below it is left out for fewer than 100 tokens.
+    """
+    rows = _ROW.findall(table)
+    if [int(row[0]) for row in rows] != list(range(1, windows + 1)):
+        return None
+    means = [
+        [math.log(float(perplexity)), float(kl), float(top) / 100] for _, perplexity, _, kl, _, top in rows
+    ]
+    totals = torch.tensor(means, dtype=torch.float64) * torch.arange(1, windows + 1)[:, None]
+    return totals.diff(dim=0, prepend=totals.new_zeros(1, 3))
 
 
 def _row_bytes(vocabulary: int) -> int:

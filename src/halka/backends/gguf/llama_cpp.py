@@ -1,11 +1,11 @@
 """`LlamaCpp`: what stock llama.cpp makes of a file, on the CPU."""
 
 import json
-import math
 import re
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cached_property
 from itertools import islice
 from pathlib import Path
@@ -14,26 +14,17 @@ import torch
 from torch import Tensor
 
 from halka.backends.gguf import divergence
-from halka.backends.gguf.divergence import Comparison
 from halka.backends.gguf.header import Header, read_header
 from halka.backends.gguf.programs import Output, find_folder, run
+from halka.backends.runner import SHORTEST_WINDOW, Logits, Speed
 from halka.errors import DataError, ExportError
 from halka.progress import track
 from halka.scratch import scratch_folder
-
-Logits = Callable[[Sequence[Tensor], int], Iterable[Tensor]]  # as `Streamed.logits`
+from halka.tasks.causal_lm import WindowScores
 
 _ON_CPU = "-dev", "none"
+_BUFFER = re.compile(r"(\S+ +(?:model|KV|output|compute)) buffer size = *([\d.]+) MiB")
 _KEPT_FREE = 4  # places in the context that llama-completion does not let a prompt have
-
-
-@dataclass
-class Speed:
-    """Tokens a second in each round, and the most memory that llama.cpp held, where the system tells."""
-
-    prompt: list[float] = field(default_factory=list)
-    generation: list[float] = field(default_factory=list)
-    peak_bytes: int | None = None
 
 
 @dataclass(frozen=True)
@@ -69,53 +60,39 @@ class LlamaCpp:
         reference_logits: Logits | None,
         threads: int,
         batch: int = 512,
-    ) -> Comparison:
+    ) -> WindowScores:
         """Score the second half of each window. If the file asks for BOS, that replaces each first token.
 
         llama.cpp computes `batch` tokens at once. From 32 on, a build with BLAS decodes weights to float.
         """
         header = read_header(file)
         vocabulary, windows = header.vocabulary, prepared(windows, header)
-        length, totals = len(windows[0]), torch.zeros(4, dtype=torch.float64, device="cpu")
+        length, rows, reference = len(windows[0]), [], []
         logits = None if reference_logits is None else iter(reference_logits(windows, length // 2))
         step = divergence.windows_at_once(length, vocabulary)
         for start in track(range(0, len(windows), step), "Running the file in llama.cpp"):
             part = windows[start : start + step]
             with _scratch_file() as base, torch.no_grad():
-                loss = divergence.write_base(base, part, vocabulary, logits and islice(logits, len(part)))
-                totals += len(part) * totals.new_tensor(
-                    [loss, *self._score(file, base, part, threads, batch)]
+                reference += divergence.write_base(
+                    base, part, vocabulary, logits and islice(logits, len(part))
                 )
-        means, tokens = totals / len(windows), len(windows) * divergence.scored(length)
-        (reference, perplexity), (kl, top_token) = means[:2].exp().tolist(), means[2:].tolist()
+                rows.append(self._score(file, base, part, threads, batch))
+        tokens, (loss, kl, same_top) = divergence.scored(length), torch.cat(rows).T
         if logits is None:
-            return Comparison(tokens, perplexity, None, None, None)
+            return WindowScores(tokens, loss)
         # Rounding the reference to 16 bits can leave a divergence just below zero.
-        return Comparison(tokens, perplexity, reference, kl if math.isnan(kl) else max(0.0, kl), top_token)
+        return WindowScores(tokens, loss, loss.new_tensor(reference), kl.clamp(min=0), same_top)
 
-    def speed(
-        self,
-        files: Sequence[Path],
-        threads: int,
-        prompt_tokens: int = 128,
-        new_tokens: int = 32,
-        rounds: int = 3,
-    ) -> list[Speed]:
-        """The files take turns, so that a change in the machine's load falls on them alike."""
-        speeds = [Speed() for _ in files]
-        contexts = [read_header(file).context for file in files]
-        lengths = "-p", min([prompt_tokens, *contexts]), "-n", min([new_tokens, *contexts])
-        for file, speed in track(list(zip(files, speeds, strict=True)) * rounds, "Timing in llama.cpp"):
-            options = "-t", threads, *_ON_CPU, "-ngl", 0, *lengths, "-r", 1, "-o", "jsonl", "-v"
-            with _plainly_named(file) as path:
-                output = run(self.folder, "llama-bench", "-m", path, *options, threads=threads)
-            rows = [json.loads(line) for line in output.text.splitlines() if line.startswith("{")]
-            if not rows:
-                raise ExportError(f"llama-bench gave no result: {output.complaint}")
-            for row in rows:
-                (speed.generation if row["n_gen"] else speed.prompt).append(row["avg_ts"])
-            speed.peak_bytes = max(speed.peak_bytes or 0, output.peak_bytes or 0) or None
-        return speeds
+    def speed(self, file: Path, threads: int, prompt_tokens: int, new_tokens: int) -> Speed:
+        options = "-t", threads, *_ON_CPU, "-ngl", 0, "-p", prompt_tokens, "-n", new_tokens
+        with _plainly_named(file) as path:
+            arguments = "-m", path, *options, "-r", 1, "-o", "jsonl", "-v"
+            output = run(self.folder, "llama-bench", *arguments, threads=threads)
+        rows = [json.loads(line) for line in output.text.splitlines() if line.startswith("{")]
+        rates = {bool(row["n_gen"]): row["avg_ts"] for row in rows}
+        if len(rates) < 2:
+            raise ExportError(f"llama-bench gave no result: {output.complaint}")
+        return Speed(rates[False], rates[True], output.peak_bytes, _buffer_bytes(output.log))
 
     def generate(self, file: Path, prompt: str, tokens: int, threads: int) -> str:
         """The greedy continuation of `prompt`, to which no chat template is applied.
@@ -138,17 +115,18 @@ class LlamaCpp:
             )
         return output.text.removesuffix("\n\n").removesuffix(" [end of text]\n")
 
-    def _score(
-        self, file: Path, base: Path, windows: list[Tensor], threads: int, batch: int
-    ) -> Iterable[float]:
-        def means(output: Output) -> Iterable[float]:
-            return divergence.read_means(output.text, len(windows)) or ()
+    def _score(self, file: Path, base: Path, windows: list[Tensor], threads: int, batch: int) -> Tensor:
+        def is_whole(output: Output) -> bool:
+            return divergence.read_rows(output.text, len(windows)) is not None
 
         length = len(windows[0])
         sizes = "-c", length, "-b", length, "-ub", min(batch, length)
         as_given = "--override-kv", "tokenizer.ggml.add_bos_token=bool:false"
         against = "--kl-divergence", "--kl-divergence-base", base
-        return means(self._run("llama-perplexity", file, threads, *sizes, *as_given, *against, whole=means))
+        output = self._run("llama-perplexity", file, threads, *sizes, *as_given, *against, whole=is_whole)
+        table = divergence.read_rows(output.text, len(windows))
+        assert table is not None
+        return table
 
     def _run(
         self, name: str, file: Path, threads: int, *options: object, whole: Callable[[Output], object]
@@ -156,6 +134,14 @@ class LlamaCpp:
         machine = "-t", threads, "-tb", threads, *_ON_CPU, "-fit", "off", "--no-warmup", "--offline"
         arguments = "-m", file, *machine, "--log-colors", "off", *options
         return run(self.folder, name, *arguments, threads=threads, whole=whole)
+
+
+def _buffer_bytes(log: str) -> int | None:
+    """The weights, the KV cache and the room to compute in. Each buffer counts at its largest."""
+    sizes: dict[str, float] = defaultdict(float)
+    for buffer, mebibytes in _BUFFER.findall(log):
+        sizes[buffer] = max(sizes[buffer], float(mebibytes))
+    return round(sum(sizes.values()) * 2**20) or None
 
 
 def _has_timings(output: Output) -> bool:
@@ -166,9 +152,9 @@ def _has_timings(output: Output) -> bool:
 def prepared(windows: Sequence[Tensor], header: Header) -> list[Tensor]:
     """The windows as llama-perplexity runs them."""
     lengths = sorted({len(window) for window in windows})
-    if len(lengths) != 1 or not divergence.SHORTEST <= lengths[0] <= header.context:
+    if len(lengths) != 1 or not SHORTEST_WINDOW <= lengths[0] <= header.context:
         raise DataError(
-            f"llama.cpp scores windows of one length, from {divergence.SHORTEST} to {header.context:,} "
+            f"llama.cpp scores windows of one length, from {SHORTEST_WINDOW} to {header.context:,} "
             f"tokens for this model, and these have {lengths or 'none'}."
         )
     stacked = torch.stack(list(windows))

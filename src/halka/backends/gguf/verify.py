@@ -50,17 +50,19 @@ def verify_gguf(
     llama: LlamaCpp | None,
     threads: int,
 ) -> Verdict:
-    """Raises `ExportError` if the file is not the model. Without `windows` of tokens, a fixed text serves."""
+    """Raises `ExportError` if the file is not the model. A fixed text makes up for too few `windows`."""
     header = read_header(file)
     _check_values(file, header, decoder)
     if llama is None:
         return Verdict(False, None, [f"The file is not verified: llama.cpp was not found. {HOW_TO_INSTALL}"])
     windows = [window[:_LONGEST] for window in windows if len(window) >= _SHORTEST][:_WINDOWS]
     notes = _check_tokens(file, header, tokenizer, windows, llama)
-    windows = windows or [torch.tensor(tokenizer.encode(AWKWARD)[:_LONGEST])]
+    windows = [*(x.cpu() for x in windows), torch.tensor(tokenizer.encode(AWKWARD)[:_LONGEST])][:_WINDOWS]
     length = min(decoder.context, *map(len, windows))
     windows = prepared([window[:length] for window in windows], header)
-    kl = llama.compare(file, windows, Streamed(decoder).logits, threads, _BATCH).kl or 0.0
+    found = llama.compare(file, windows, Streamed(decoder).logits, threads, _BATCH)
+    assert found.kl is not None
+    kl = float(found.kl.mean())
     if kl <= _LARGEST_KL:
         return Verdict(True, kl, notes)
     if not kl <= (limit := _LARGEST_KL + _MARGIN * _rounding_kl(decoder, windows)):

@@ -1,6 +1,6 @@
-"""ONNX Runtime, as the report and the search see it."""
+"""The backend for ONNX Runtime."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
@@ -12,43 +12,27 @@ import torch
 from onnx.external_data_helper import ExternalDataInfo, uses_external_data
 from torch import Tensor, nn
 
-from halka.backends.backend import (
-    Backend,
-    ExportInfo,
-    Extent,
-    InputShapes,
-    LayerRun,
-    Preparation,
-    Runner,
-    Storage,
-)
+from halka.backends.backend import Backend, ExportInfo, ExportOptions, Storage
 from halka.backends.memory import Memory, memory_of
+from halka.backends.onnx.decoding import greedy
 from halka.backends.onnx.export import export_onnx
 from halka.backends.onnx.file import PAST, OnnxFile
-from halka.backends.onnx.kv_cache import export_generator
+from halka.backends.onnx.kv_cache import export_with_cache
 from halka.backends.onnx.profile import profile_layers
+from halka.backends.onnx.target import TARGET, fits_blocked_kernel, gathers_packed
 from halka.backends.onnx.timing import timings
 from halka.backends.onnx.usage import ANY_FILE, usage_lines
+from halka.backends.runner import InputShapes, LayerRun, LibraryRunner
 from halka.backends.timing import Timings
-from halka.calibration import Batch, Forward
+from halka.backends.usage import Preparation
+from halka.calibration import Batch
 from halka.layers import BlockStore
 from halka.numerics import Format
 from halka.scratch import scratch_folder
-from halka.spec import get_target
-from halka.spec.target import fits_blocked_kernel, gathers_packed
 
 # Bytes beside the codes: for each output, a scale and a bias; for packed codes, the nodes that unpack them.
 _FOR_AN_OUTPUT = {"linear": 8, "conv": 13, "depthwise": 13, "embedding": 4, "other": 8}
 _FOR_UNPACKING = 1200
-
-
-def export_file(
-    model: nn.Module, path: Path, example: Any, forward: Forward | None = None, cache: bool | None = None
-) -> ExportInfo:
-    """By default, the file has a KV cache if the model's weights are in GGUF's types."""
-    if any(isinstance(module, BlockStore) for module in model.modules()) if cache is None else cache:
-        return export_generator(model, path)
-    return export_onnx(model, path, example, forward)
 
 
 def model_files(path: Path) -> list[Path]:
@@ -58,7 +42,7 @@ def model_files(path: Path) -> list[Path]:
     return [path, *(path.parent / name for name in sorted(names))]
 
 
-class OnnxRunner(Runner):
+class OnnxRunner(LibraryRunner):
     @cached_property
     def opened(self) -> OnnxFile:
         return OnnxFile(self.path, self.threads)
@@ -91,6 +75,9 @@ class OnnxRunner(Runner):
         step |= {name: cache[:, :, :-1].copy() for name, cache in zip(pasts, present, strict=True)}
         return partial(session.run, None, feed | step)
 
+    def generate(self, prompt: list[int], tokens: int, stop: Collection[int]) -> Iterable[int] | None:
+        return greedy(self.opened, prompt, tokens, stop) if self.opened.caches else None
+
     def memory(self, batch: Batch) -> Memory | None:
         with scratch_folder() as scratch:
             arrays = scratch / "feed.npz"
@@ -105,7 +92,7 @@ class OnnxRunner(Runner):
 
 
 class OnnxBackend(Backend):
-    target, usage = get_target("onnx"), ANY_FILE
+    target, usage, kv_cache = TARGET, ANY_FILE, True
 
     @property
     def label(self) -> str:
@@ -115,12 +102,13 @@ class OnnxBackend(Backend):
     def versions(self) -> dict[str, str]:
         return {module.__name__: module.__version__ for module in (onnx, onnxruntime)}
 
-    def export(
-        self, model: nn.Module, path: Path, example: Batch, architecture: nn.Module, extent: Extent
-    ) -> ExportInfo:
-        return export_file(model, path, example)
+    def write(self, model: nn.Module, path: Path, example: Any, options: ExportOptions) -> ExportInfo:
+        cache = options.cache
+        if cache is None:
+            cache = any(isinstance(module, BlockStore) for module in model.modules())
+        return export_with_cache(model, path) if cache else export_onnx(model, path, example, options.forward)
 
-    def open(self, path: Path, threads: int | None, architecture: nn.Module | None = None) -> OnnxRunner:
+    def load(self, path: Path, threads: int | None, original: nn.Module | None = None) -> OnnxRunner:
         return OnnxRunner(path, threads)
 
     def timings(self, machine: str, threads: int) -> Timings:

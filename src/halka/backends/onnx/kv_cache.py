@@ -16,7 +16,7 @@ from halka.layers import ActivationQuantizer, CompressedLinear, name_some
 from halka.numerics import Format
 
 
-def export_generator(model: nn.Module, path: Path) -> ExportInfo:
+def export_with_cache(model: nn.Module, path: Path) -> ExportInfo:
     """Write a model that `Decoder` accepts. The file stands only if it decodes as the model does."""
     Decoder(model)  # refuses other architectures before anything is copied
     model = exportable_copy(model)

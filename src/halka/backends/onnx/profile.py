@@ -13,9 +13,9 @@ import onnx
 import onnxruntime
 from torch import Tensor
 
-from halka.backends.backend import OTHER, LayerRun, owner_of
 from halka.backends.onnx.file import OnnxFile
 from halka.backends.onnx.naming import MARK
+from halka.backends.runner import OTHER, LayerRun, owner_of
 from halka.scratch import scratch_folder
 
 _WARM_UP, _RUNS = 1, 5

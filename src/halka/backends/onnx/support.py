@@ -2,6 +2,7 @@
 
 from torch import nn
 
+from halka.backends.onnx.target import TARGET, fits_blocked_kernel
 from halka.errors import ExportError
 from halka.layers import (
     ActivationQuantizer,
@@ -13,8 +14,7 @@ from halka.layers import (
     stores_of,
 )
 from halka.numerics import Format
-from halka.spec import get_target
-from halka.spec.target import SAFE_INT8_LIMIT, fits_blocked_kernel
+from halka.spec.target import SAFE_INT8_LIMIT
 
 
 def _fits_a_byte(grid: Format) -> bool:
@@ -65,7 +65,7 @@ def may_saturate(layer: CompressedLayer) -> bool:
 
 def check_model(model: nn.Module) -> None:
     """Refuse the activation grids that the runtime cannot hold."""
-    target = get_target("onnx")
+    target = TARGET
     for name, module in model.named_modules():
         for child in module.children():
             if isinstance(child, ActivationQuantizer):

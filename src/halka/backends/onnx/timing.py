@@ -11,11 +11,11 @@ import torch
 from torch import nn
 
 from halka.backends.onnx.builder import MICROSOFT, Builder
+from halka.backends.onnx.target import TARGET
 from halka.backends.onnx.weights import Weight
 from halka.backends.timing import EMPTY_CALL, Product, Timings, each_alone, median_ms
 from halka.layers import WeightStore
 from halka.numerics import quantize_tensor
-from halka.spec import get_target
 
 _VERSION = 2  # of the graphs below; tables of another are not read
 _GROUP = 32
@@ -61,7 +61,7 @@ def _idle(b: Builder, x: ir.Value, product: Product) -> ir.Value:
 
 def _gather(b: Builder, x: ir.Value, product: Product) -> ir.Value:
     values = torch.linspace(-1, 1, product.outputs).repeat(2, 1)
-    packed = quantize_tensor(values, get_target("onnx").weight_format(product.weights, "embedding", None))
+    packed = quantize_tensor(values, TARGET.weight_format(product.weights, "embedding", None))
     store = WeightStore(packed, nn.Embedding.from_pretrained(values))
     return Weight(b, store, "table", shared=False).matrix(b.op("Reshape", x, [-1]))
 

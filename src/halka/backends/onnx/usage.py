@@ -4,8 +4,8 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from halka.backends.backend import OWN_INPUTS, Preparation, script
 from halka.backends.onnx.file import OnnxFile
+from halka.backends.usage import OWN_INPUTS, Preparation, script
 from halka.calibration import Batch
 
 ANY_FILE = """import onnxruntime

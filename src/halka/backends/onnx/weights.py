@@ -11,9 +11,9 @@ import onnx_ir as ir
 import torch
 
 from halka.backends.onnx.builder import MICROSOFT, Builder
+from halka.backends.onnx.target import gathers_packed
 from halka.layers import WeightStore
 from halka.numerics import pack
-from halka.spec.target import gathers_packed
 
 _INT32, _INT8, _UINT8 = ir.DataType.INT32, ir.DataType.INT8, ir.DataType.UINT8
 

@@ -1,4 +1,4 @@
-"""PyTorch with halka's kernels, as the report and the search see it. The file is the checkpoint."""
+"""The backend for PyTorch with halka's kernels. The file is the checkpoint."""
 
 import sys
 from collections.abc import Callable, Collection
@@ -7,38 +7,33 @@ from dataclasses import dataclass
 from functools import cached_property
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from halka.backends.backend import (
-    Backend,
-    ExportInfo,
-    Extent,
-    InputShapes,
-    LayerRun,
-    Preparation,
-    Runner,
-    Storage,
-)
+from halka.backends.backend import Backend, ExportInfo, ExportOptions, Storage
 from halka.backends.memory import Memory, memory_of
-from halka.backends.pytorch.eager import inputs_on_cpu, run_module, timed_call, torch_threads
 from halka.backends.pytorch.export import export_checkpoint
 from halka.backends.pytorch.profile import profile_layers
+from halka.backends.pytorch.target import TARGET
 from halka.backends.pytorch.timing import timings
 from halka.backends.pytorch.usage import ANY_FILE, usage_lines
+from halka.backends.runner import InputShapes, LayerRun, LibraryRunner
 from halka.backends.timing import Timings
+from halka.backends.usage import Preparation
 from halka.calibration import Batch
-from halka.checkpoint import load_checkpoint, read_plan
+from halka.calibration.calling import inputs_on_cpu, run_module, timed_call, torch_threads
+from halka.checkpoint import checkpoint_in, load_checkpoint, read_plan
 from halka.graph import named_outputs, probe_shapes
 from halka.kernels import chosen
 from halka.numerics import Format
 from halka.scratch import scratch_folder
-from halka.spec import get_target
+from halka.tasks.task import MAIN
 
 
 @dataclass(eq=False)
-class TorchRunner(Runner):
+class TorchRunner(LibraryRunner):
     architecture: nn.Module
 
     @cached_property
@@ -79,7 +74,7 @@ class TorchRunner(Runner):
 
 
 class TorchBackend(Backend):
-    target, usage, eager, process_seconds = get_target("torch"), ANY_FILE, True, 10.0
+    target, usage, eager, process_seconds = TARGET, ANY_FILE, True, 10.0
 
     @property
     def label(self) -> str:
@@ -99,14 +94,16 @@ class TorchBackend(Backend):
         slow = "Compressed layers run on the reference path here, which is slower than float"
         return f"{slow}: {found}." if isinstance(found, str) else None
 
-    def export(
-        self, model: nn.Module, path: Path, example: Batch, architecture: nn.Module, extent: Extent
-    ) -> ExportInfo:
-        return export_checkpoint(model, path, example, architecture)
+    def write(self, model: nn.Module, path: Path, example: Any, options: ExportOptions) -> ExportInfo:
+        assert options.original is not None
+        return export_checkpoint(model, path, example, options.original)
 
-    def open(self, path: Path, threads: int | None, architecture: nn.Module | None = None) -> TorchRunner:
-        assert architecture is not None
-        return TorchRunner(path, threads, architecture)
+    def load(self, path: Path, threads: int | None, original: nn.Module | None = None) -> TorchRunner:
+        assert original is not None
+        return TorchRunner(path, threads, original)
+
+    def path_in(self, folder: Path, graph: str = MAIN) -> Path:
+        return checkpoint_in(folder) if graph == MAIN else super().path_in(folder, graph)
 
     def timings(self, machine: str, threads: int) -> Timings:
         return timings((machine, self.label, self.versions, version("halka")), threads)

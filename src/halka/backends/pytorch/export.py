@@ -6,9 +6,9 @@ import torch
 from torch import Tensor, nn
 
 from halka.backends.backend import ExportInfo
-from halka.backends.pytorch.eager import on_cpu, run_module
 from halka.backends.tracing import NO_TENSOR_IN, NO_TENSOR_OUT
 from halka.calibration import Batch
+from halka.calibration.calling import on_cpu, run_module
 from halka.checkpoint import load_checkpoint, save_checkpoint
 from halka.errors import CheckpointError, ExportError
 from halka.files import staged_file

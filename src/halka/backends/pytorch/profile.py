@@ -9,9 +9,9 @@ from typing import Any
 
 from torch import nn
 
-from halka.backends.backend import OTHER, LayerRun
-from halka.backends.pytorch.eager import timed_call
+from halka.backends.runner import OTHER, LayerRun
 from halka.calibration import Batch
+from halka.calibration.calling import timed_call
 from halka.graph import named_outputs
 from halka.layers import make_plain, working_copy
 

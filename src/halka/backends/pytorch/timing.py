@@ -5,10 +5,10 @@ from functools import partial
 import torch
 
 from halka.backends.dummy_layers import dummy_layer
-from halka.backends.pytorch.eager import torch_threads
+from halka.backends.pytorch.target import TARGET
 from halka.backends.timing import Product, Timings, each_alone, median_ms
+from halka.calibration.calling import torch_threads
 from halka.kernels import unannounced
-from halka.spec import get_target
 
 _VERSION = 1  # of the layers that are timed; tables of another are not read
 
@@ -24,5 +24,5 @@ def _as_run(product: Product) -> Product:
 
 def _measure(product: Product, threads: int) -> float:
     with torch.no_grad(), torch_threads(threads), unannounced():
-        layer, x = dummy_layer(product, get_target("torch"))
+        layer, x = dummy_layer(product, TARGET)
         return median_ms(partial(layer, x))

@@ -6,9 +6,9 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from halka.backends.backend import Preparation, script, torch_inputs
-from halka.backends.pytorch.eager import run_module
+from halka.backends.usage import Preparation, script, torch_inputs
 from halka.calibration import Batch
+from halka.calibration.calling import run_module
 from halka.graph import map_tensors, named_outputs, signature_of
 
 _OWN_MODEL = "model = halka.load('.', architecture)  # the original model, with any weights"

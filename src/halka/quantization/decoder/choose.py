@@ -1,24 +1,19 @@
-"""A block type for each layer: from a recipe, or the mix that does least error within a size."""
+"""A block type for each layer, from a recipe."""
 
-from collections import Counter, defaultdict
-from collections.abc import Callable, Mapping
-from typing import Any
-
-import numpy as np
+from collections import defaultdict
+from collections.abc import Mapping
 
 from halka.decoders import HEAD, Decoder
-from halka.errors import BudgetError, ModelError
+from halka.errors import ModelError
 from halka.graph import matching
 from halka.layers import Manifest
 from halka.layers.manifest import NOT_SELECTED
 from halka.numerics.blocks import BLOCK_TYPES
-from halka.solvers.knapsack import Knapsack
 from halka.spec import QuantizeStep, Settings
 from halka.spec.blocks import block_type, fitting
 
 Types = dict[str, str]  # layer -> block type; a layer that is absent stays in float
 Errors = Mapping[str, Mapping[str, float]]  # layer -> block type -> KL divergence
-Bytes = Callable[[str, str], int]  # of a layer in a block type
 
 _SMALLEST_BLOCK = min(kind.block for kind in BLOCK_TYPES.values())
 _HEAD_SHARE = 0.15  # of the other layers' error: the most that a head may add to save two bits
@@ -46,7 +41,7 @@ def settings_of(decoder: Decoder, step: QuantizeStep, manifest: Manifest) -> dic
             found[name] = settings
         elif block_type(settings.weights):
             manifest.left_in_float[paths[name]] = f"its rows of {columns} are no multiple of 32"
-    if not any(block_type(each.weights) for each in found.values()) and block_type(step.weights):
+    if not found and block_type(step.weights):
         raise ModelError("Nothing to quantize: no selected layer has rows that are a multiple of 32 long.")
     return found
 
@@ -74,37 +69,3 @@ def by_recipe(
         harmless = not errors or errors[head]["q6_k"] <= _HEAD_SHARE * others
         types[head] = "q6_k" if harmless and decoder.matrices[head][1] % 256 == 0 else "q8_0"
     return types
-
-
-def options_of(decoder: Decoder, name: str) -> list[str]:
-    return [kind.name for kind in BLOCK_TYPES.values() if decoder.matrices[name][1] % kind.block == 0]
-
-
-def smallest(decoder: Decoder, names: Mapping[str, object], size: Bytes) -> Types:
-    return {name: min(options_of(decoder, name), key=lambda kind: size(name, kind)) for name in names}
-
-
-def by_size(decoder: Decoder, errors: Errors, size: Bytes, room: int) -> Types:
-    """The least total error for the layers of `errors` in `room` bytes."""
-    problem, options = Knapsack(), {name: options_of(decoder, name) for name in errors}
-    for name, kinds in options.items():
-        problem.add([problem.item(len(kinds))], np.array([[errors[name][k], size(name, k)] for k in kinds]))
-    for slack in (0, room // 10_000, room // 100):  # the solver keeps to a limit only within its tolerance
-        choice = problem.solve(np.array([1.0, 0.0]), np.array([np.inf, room - slack]))
-        if choice is not None and problem.totals(choice)[1] <= room:
-            return {name: kinds[index] for (name, kinds), index in zip(options.items(), choice, strict=True)}
-    least = smallest(decoder, errors, size)
-    if sum(size(name, kind) for name, kind in least.items()) > room:
-        raise BudgetError("No mix of block types fits the size.")
-    return least
-
-
-def as_step(decoder: Decoder, types: Types, step: QuantizeStep) -> dict[str, Any]:
-    """The step, changed to name these types."""
-    usual, _ = Counter(types.values()).most_common(1)[0]
-    others = defaultdict(list)
-    for name, kind in types.items():
-        if kind != usual or name == decoder.head:
-            others[kind].append(decoder.paths[name])
-    overrides = [{"layers": paths, "weights": kind} for kind, paths in others.items()]
-    return step.model_dump(mode="json", exclude_unset=True) | {"weights": usual, "overrides": overrides}

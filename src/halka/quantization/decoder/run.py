@@ -1,14 +1,13 @@
 """One quantize step on a decoder: from checks, through both passes, to the compressed module."""
 
 import copy
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
 
 import torch
 from torch import Tensor, nn
 
-from halka.calibration import Batch
 from halka.calibration.shards import digest
 from halka.decoders import HEAD, Decoder, Streamed
 from halka.errors import DataError, ModelError
@@ -29,21 +28,6 @@ from halka.spec.blocks import block_type
 _SENSITIVITY_TOKENS = 8192
 _FEWEST_TOKENS = 32
 _FINGERPRINTED = 4096  # values of each tensor, and its sum
-
-
-def windows_of(batches: Iterable[Batch], decoder: Decoder) -> list[Tensor]:
-    """Each row of tokens without its padding, cut where it is longer than the model's context."""
-    windows, count = list[Tensor](), decoder.config.vocab_size
-    for batch in batches:
-        if (ids := batch.inputs.get("input_ids")) is None or ids.is_floating_point() or ids.ndim != 2:
-            raise DataError("A language model's batches need input_ids: whole numbers, [rows, tokens].")
-        if ids.numel() and not 0 <= ids.min() <= ids.max() < count:
-            wrong = int(ids.min() if ids.min() < 0 else ids.max())
-            raise DataError(f"The data has the token {wrong}, and the model knows 0 to {count - 1}.")
-        for number, row in enumerate(ids.long()):
-            row = row if batch.mask is None else row[batch.mask[number]]
-            windows += [part.to(decoder.device) for part in row.split(decoder.context) if len(part) > 1]
-    return windows
 
 
 class Solver:

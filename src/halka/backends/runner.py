@@ -1,0 +1,199 @@
+"""An exported file in its runtime, which is a library in this process or a program of its own."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from halka.backends.memory import Memory
+from halka.backends.usage import Preparation
+from halka.calibration import Batch
+from halka.calibration.calling import Outputs
+from halka.tasks import Task
+from halka.tasks.causal_lm import WindowScores
+from halka.tasks.task import MAIN
+
+OTHER = "(other)"  # in a profile, the key of the time that belongs to no layer
+SHORTEST_WINDOW = 3  # in which a program scores one token
+
+InputShapes = dict[str, list[int | str]]
+Logits = Callable[[Sequence[Tensor], int], Iterable[Tensor]]  # as `Streamed.logits`
+
+
+class LayerRun(NamedTuple):
+    ms: float
+    outputs: int  # the values that it gives in the file, which may be fewer than in the model; 0 if unknown
+
+
+class Speed(NamedTuple):
+    """One run of a program: tokens a second, and its bytes of memory where they are known."""
+
+    prompt: float
+    generation: float
+    peak_bytes: int | None
+    working_bytes: int | None
+
+
+@dataclass(eq=False)
+class Runner(ABC):
+    """The file is read when it is first needed, and stays in memory as long as this does."""
+
+    path: Path
+    threads: int | None
+
+    @property
+    def files(self) -> list[Path]:
+        """All that count toward its size."""
+        return [self.path]
+
+    @property
+    def bytes(self) -> int:
+        return sum(file.stat().st_size for file in self.files)
+
+    @property
+    def longest(self) -> int | None:
+        """The most tokens that it takes, if that is fewer than the model may."""
+        return None
+
+    @property
+    def notes(self) -> list[str]:
+        return []
+
+    @abstractmethod
+    def memory(self, batch: Batch) -> Memory | None:
+        """Of a new process that opens the file and runs it; None if that is not known."""
+
+    def profile(self, batch: Batch, layers: Collection[str]) -> dict[str, LayerRun]:
+        """The time of each of `layers` that runs in one call, and the rest as `OTHER`. Empty if unknown."""
+        return {}
+
+
+class LibraryRunner(Runner):
+    """It takes and gives tensors."""
+
+    @property
+    def dtypes(self) -> dict[str, torch.dtype]:
+        """Of the inputs, if the file says."""
+        return {}
+
+    @abstractmethod
+    def shapes(self, example: Batch) -> InputShapes:
+        """Of the inputs. An axis that may change has a name, and that of the samples is "batch"."""
+
+    @abstractmethod
+    def __call__(self, batch: Batch) -> Outputs: ...
+
+    @abstractmethod
+    def timed(self, batch: Batch) -> Callable[[], object]:
+        """One call, with nothing left to convert."""
+
+    def timed_step(self, batch: Batch) -> Callable[[], object] | None:
+        """For a file with a KV cache: the batch's last token alone, after those before it."""
+        return None
+
+    def generate(self, prompt: list[int], tokens: int, stop: Collection[int]) -> Iterable[int] | None:
+        """For a file with a KV cache: up to so many greedy tokens. One in `stop` ends them unseen."""
+        return None
+
+    @abstractmethod
+    def usage(self, batch: Batch, prepared: Preparation | None, ending: list[str]) -> str:
+        """Python that runs the file from its folder, on `prepared` inputs if it takes them or else on some
+        like `batch`. The lines of `ending` find the first output as `output`.
+        """
+
+
+class ProgramRunner(Runner):
+    """A language model whose runtime gives no tensors, and so scores and times it by itself."""
+
+    @property
+    @abstractmethod
+    def vocabulary(self) -> int: ...
+
+    @abstractmethod
+    def score(self, windows: Sequence[Tensor], reference: Logits | None) -> WindowScores:
+        """On the second half of each window. All have one length."""
+
+    @abstractmethod
+    def speed(self, prompt_tokens: int) -> Speed: ...
+
+    @abstractmethod
+    def complete(self, text: str, tokens: int) -> str:
+        """The greedy continuation."""
+
+
+class Graphs(LibraryRunner):
+    """An export's files, as their task drives them. What is asked of one file is asked of the main one."""
+
+    def __init__(self, task: Task, runners: Mapping[str, LibraryRunner]) -> None:
+        self._task, self._runners, self._main = task, runners, runners[MAIN]
+        super().__init__(self._main.path, self._main.threads)
+
+    @property
+    def files(self) -> list[Path]:
+        return [file for runner in self._runners.values() for file in runner.files]
+
+    @property
+    def longest(self) -> int | None:
+        return self._main.longest
+
+    @property
+    def notes(self) -> list[str]:
+        return [note for runner in self._runners.values() for note in runner.notes]
+
+    @property
+    def dtypes(self) -> dict[str, torch.dtype]:
+        return self._main.dtypes
+
+    def shapes(self, example: Batch) -> InputShapes:
+        return self._main.shapes(example)
+
+    def __call__(self, batch: Batch) -> Outputs:
+        return self._task.drive(self._runners, batch)
+
+    def timed(self, batch: Batch) -> Callable[[], object]:
+        calls = [runner.timed(each) for runner, each in self._calls(batch)]
+        return lambda: [call() for call in calls]
+
+    def timed_step(self, batch: Batch) -> Callable[[], object] | None:
+        return self._main.timed_step(batch)
+
+    def generate(self, prompt: list[int], tokens: int, stop: Collection[int]) -> Iterable[int] | None:
+        return self._main.generate(prompt, tokens, stop)
+
+    def memory(self, batch: Batch) -> Memory | None:
+        """The files are open together, in one process."""
+        found = [runner.memory(each) for runner, each in dict(self._calls(batch)).items()]
+        if len(parts := [each for each in found if each]) < len(found):
+            return None
+        working = sum(each.working for each in parts)
+        return Memory(parts[0].process - parts[0].working + working, working)
+
+    def profile(self, batch: Batch, layers: Collection[str]) -> dict[str, LayerRun]:
+        return self._main.profile(batch, layers)
+
+    def usage(self, batch: Batch, prepared: Preparation | None, ending: list[str]) -> str:
+        return self._main.usage(batch, prepared, ending)
+
+    def _calls(self, batch: Batch) -> list[tuple[LibraryRunner, Batch]]:
+        """That the task makes for this batch."""
+        calls = []
+
+        def record(runner: LibraryRunner, given: Batch) -> Outputs:
+            calls.append((runner, given))
+            return runner(given)
+
+        self._task.drive({name: partial(record, runner) for name, runner in self._runners.items()}, batch)
+        return calls
+
+
+def owner_of(path: str, layers: Collection[str]) -> str:
+    """In a profile: the layer itself, or the module that it was made plain from."""
+    while path not in layers:
+        if not (path := path.rpartition(".")[0]):
+            return OTHER
+    return path

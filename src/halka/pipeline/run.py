@@ -1,0 +1,61 @@
+"""The path that every model, task and target takes."""
+
+import math
+import time
+from contextlib import ExitStack
+from pathlib import Path
+
+from halka.deadline import OutOfTime, within
+from halka.decoders import Decoder
+from halka.errors import warn
+from halka.pipeline.destination import Result, claim_destination
+from halka.pipeline.finish import finish
+from halka.pipeline.opening import open_session
+from halka.pipeline.plan import Plan, Request, make_plan
+from halka.progress import say
+from halka.search import hold_floor, out_of_time, search
+from halka.session import Session, Solution
+from halka.spec import Recipe
+from halka.steps.block_types import takes_blocks
+
+
+def run(request: Request) -> Result:
+    plan = make_plan(request)
+    with claim_destination(request, plan) as destination, ExitStack() as stack:
+        session, folder = open_session(request, plan, destination, stack), destination.files.path
+        if plan.budget:
+            solution = search(session, plan.budget, plan.recipe, folder)
+        else:
+            solution = _follow(session, plan, folder)
+        try:
+            report = finish(session, plan, solution, folder)
+        except KeyboardInterrupt:
+            if solution.search is None or solution.search.ended == "interrupted":
+                raise
+            say("The search has ended, and its result is being saved. Ctrl-C again gives that up.")
+            report = finish(session, plan, solution, folder)
+        return destination.deliver(solution.model, report)
+
+
+def _follow(session: Session, plan: Plan, folder: Path) -> Solution:
+    """Apply the recipe, export its result and evaluate that."""
+
+    def build(recipe: Recipe) -> Solution:
+        started = time.monotonic()
+        try:
+            with within((plan.time_limit or math.inf) - (started - session.started)):
+                model = session.apply(recipe, layers=session.layers, skip=session.skip)
+        except OutOfTime:
+            raise out_of_time(session, plan.time_limit) from None
+        for earlier in list(folder.iterdir()):  # of a file that missed the floor
+            earlier.unlink()
+        seconds = time.monotonic() - started
+        return Solution(model, session.evaluate(model, folder), seconds)
+
+    if any(step.quantize and takes_blocks(step.quantize, session.target) for step in plan.recipe.steps):
+        Decoder(session.task.model)  # refuses other architectures at once
+    session.export_original()
+    solution = hold_floor(session, build(plan.recipe), build) if plan.holds_floor else build(plan.recipe)
+    for note in solution.candidate.notes:
+        warn(note)
+    return solution
