@@ -249,7 +249,7 @@ def test_a_random_head_is_refused(copy_of, name, changes):
 
 def test_one_output_is_not_classification(tmp_path):
     task = load_task(tiny_hub.bert(tmp_path, id2label={0: "relevance"}))
-    assert (task.kind, task.labels) == ("generic", None)
+    assert (task.kind, task.labels) == ("reranking", None)
 
 
 def test_code_in_a_model_needs_trust(copy_of, tmp_path):

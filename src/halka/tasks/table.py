@@ -9,6 +9,7 @@ from halka.tasks.generic import Generic
 from halka.tasks.inputs import ModelInputs
 from halka.tasks.metrics import USERS_METRIC
 from halka.tasks.multi_label import MultiLabel
+from halka.tasks.reranking import Reranking
 from halka.tasks.task import Task
 
 # A model's task is the first that recognises it.
@@ -19,6 +20,7 @@ TASKS: dict[str, type[Task]] = {
         MultiLabel,
         ImageClassification,
         TextClassification,
+        Reranking,
         CausalLM,
         Generic,
     )
