@@ -19,12 +19,14 @@ from halka.calibration.windows import windows_of
 from halka.decoders import Decoder
 from halka.errors import DataError, warn
 from halka.graph import with_tensors
+from halka.layers.store import drop_packed
 from halka.measure.costs import resize_inputs
 from halka.measure.floor import Miss
 from halka.measure.profile import Forecast
 from halka.measure.programs import PROMPT_TOKENS, WindowEvaluation
 from halka.measure.quality import Evaluation, Outcome, OutputEvaluation, Sizes, add_sizes
 from halka.measure.results import Latency, SearchSummary
+from halka.memory import release_memory
 from halka.progress import stage
 from halka.spec import Recipe
 from halka.steps import run_recipe
@@ -133,12 +135,16 @@ class Session:
         self, model: nn.Module, folder: Path, confidence: float | None = None, phase: Phase = nullcontext
     ) -> Candidate:
         """Export into `folder`, and compare the files with the original."""
+        release_memory()
         with phase("exporting"), stage("Exporting"):
             exported = self.backend.export(self.task, model, folder, self.example, self.options)
         runner, outcome = self.open(folder), None
+        drop_packed(model)
+        release_memory()
         if self.evaluation:
             with phase("evaluating"):
                 outcome = self.evaluation.measure(runner, model, confidence)
+            runner.close()
         return Candidate(
             bytes=runner.bytes,
             export_error=exported.error,

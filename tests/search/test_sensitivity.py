@@ -18,7 +18,7 @@ from halka.spec import PruneStep
 ONNX = get_target("onnx")
 
 
-def noise_of(model, data):
+def rounding_of(model, data):
     small = halka.quantize(model, data, activations="static", max_error=None, equalize=False)
     return measure_rounding(small, model, list(iter_batches(model, data)), ONNX)
 
@@ -30,7 +30,7 @@ def error(small, model, data):
 
 def test_a_formats_damage_is_foreseen_for_each_kind_of_layer():
     model, data = tiny_bert(), tokens(16, 12, 8)
-    families = {family.layers[0]: family for family in noise_of(model, data).families}
+    families = {family.layers[0]: family for family in rounding_of(model, data).families}
     assert len(families["bert.encoder.layer.0.attention.self.query"].layers) == 3
     for name in ("bert.embeddings.word_embeddings", "bert.pooler.dense"):
         family = families[name]
@@ -48,7 +48,7 @@ def test_a_layer_with_outlying_inputs_stands_out():
     model, data = mlp(), batches(64, 64)
     with torch.no_grad():
         model[0].bias[0], model[2].weight[:, 0] = 100, 0
-    sites = {site.layers[0]: site.static for site in noise_of(model, data).sites}
+    sites = {site.layers[0]: site.static for site in rounding_of(model, data).sites}
     alone = halka.quantize(model, data, activations="static", max_error=None, equalize=False, layers="2")
     assert sites["2"] > 100 * sites["0"]
     assert sites["2"] == pytest.approx(error(alone, model, data), rel=0.5)
@@ -58,7 +58,7 @@ def prune(model, data, **step):
     return halka.quantize(model, data, recipe={"steps": [{"prune": step}]})
 
 
-def test_a_widths_damage_is_foreseen():
+def test_a_widths_error_is_foreseen():
     model, data = mlp(64, 256), correlated(128, 64, 20)
     with CalibrationData(model, data[:16]) as calibration, torch.no_grad():
         (group,) = measure_cuts(
@@ -113,3 +113,22 @@ def test_timing_tables_are_measured_once_for_each_machine_and_threads(tmp_path, 
     (file,) = tmp_path.iterdir()
     file.write_text("[1,")
     assert timing.timings("a", 1).ms(product) == -1
+
+
+@pytest.mark.parametrize(
+    "build",
+    [lambda: (mlp(64, 128), correlated(64, 64, 8)), lambda: (SmallResNet(16), batches(32, 3, 8, 8, count=8))],
+)
+def test_a_deep_models_trials_by_gradient_agree_with_running_them(build, monkeypatch):
+    model, data = build()
+
+    def measured():
+        with CalibrationData(model, data) as calibration, torch.no_grad():
+            prunables = Prunables(start_run(model, calibration, None, PruneStep(amount=0.5), ONNX, None))
+            return [group.error[1] for group in measure_cuts(prunables, 0.02).groups]
+
+    by_running = measured()
+    monkeypatch.setattr("halka.pruning.statistics._DEEP", 0)
+    monkeypatch.setattr("halka.calibration.Probe.error", None)
+    monkeypatch.setattr("halka.pruning.explicit.Prunables.block_errors", lambda self: [])
+    assert measured() == pytest.approx(by_running, rel=0.5)

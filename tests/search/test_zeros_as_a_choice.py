@@ -79,7 +79,7 @@ def test_a_size_is_met_with_zeros_and_the_recipe_gives_the_same_model(monkeypatc
     )
 
 
-def test_the_damage_of_zeros_is_foreseen():
+def test_the_error_of_zeros_is_foreseen():
     model, data, cuts = mlp(), correlated(128, 64, 20), Cuts()
     with CalibrationData(model, data[:16]) as calibration, torch.no_grad():
         measure_zeros(

@@ -14,6 +14,7 @@ from halka.backends.memory import Memory
 from halka.backends.usage import Preparation
 from halka.calibration import Batch
 from halka.calibration.calling import Outputs
+from halka.memory import release_memory
 from halka.tasks import Task
 from halka.tasks.causal_lm import WindowScores
 from halka.tasks.task import MAIN
@@ -41,7 +42,7 @@ class Speed(NamedTuple):
 
 @dataclass(eq=False)
 class Runner(ABC):
-    """The file is read when it is first needed, and stays in memory as long as this does."""
+    """The file is read when it is first needed, into the cached property `opened`."""
 
     path: Path
     threads: int | None
@@ -63,6 +64,11 @@ class Runner(ABC):
     @property
     def notes(self) -> list[str]:
         return []
+
+    def close(self) -> None:
+        """Let go of the file's memory. It is read again if it is needed."""
+        vars(self).pop("opened", None)
+        release_memory()
 
     @abstractmethod
     def memory(self, batch: Batch) -> Memory | None:
@@ -148,6 +154,10 @@ class Graphs(LibraryRunner):
     @property
     def dtypes(self) -> dict[str, torch.dtype]:
         return self._main.dtypes
+
+    def close(self) -> None:
+        for runner in self._runners.values():
+            runner.close()
 
     def shapes(self, example: Batch) -> InputShapes:
         return self._main.shapes(example)

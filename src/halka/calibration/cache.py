@@ -14,12 +14,13 @@ from halka.scratch import Scratch, writing_in
 
 _ABSENT = torch.empty(0)
 _MOST_BYTES = 2**32
+_SMALL, _IN_MEMORY = 2**16, 2**24  # bytes: of a value for which a file is slow, and of all of those
 
 
 class ActivationCache:
-    """A tensor, or a list of them, for each key. They are read to `device`, or else to the CPU.
+    """A tensor, or a list of them, for each key. Each reading gives a copy, on `device` or else on the CPU.
 
-    Without a `folder` it is temporary, until `close`.
+    Without a `folder` it is temporary, until `close`, and a few small values stay in memory.
     """
 
     def __init__(self, folder: Path | None = None, device: torch.device | None = None) -> None:
@@ -28,25 +29,45 @@ class ActivationCache:
             self._scratch = Scratch()
             folder = self._scratch.path
         folder.mkdir(exist_ok=True)
-        self._folder = folder
+        self._folder, self._room = folder, _IN_MEMORY if self._scratch else 0
+        self._small: dict[int | str, Tensor | list[Tensor]] = {}
 
     def __setitem__(self, key: int | str, value: Tensor | list[Tensor]) -> None:
+        self._forget(key)
+        if _bytes(value) < min(_SMALL, self._room):
+            self._small[key] = map_tensors(value, lambda _, x: x.detach().to("cpu", copy=True))
+            self._room -= _bytes(value)
+            return
         value = map_tensors(value, lambda _, x: _alone(x))
         with writing_in(self._folder):  # the zip format's checksums take four times as long as the writing
             torch.save(value, self._folder / str(key), _use_new_zipfile_serialization=False)
 
     def __getitem__(self, key: int | str) -> Any:
+        if key in self._small:
+            return map_tensors(self._small[key], lambda _, x: x.to(self._device, copy=True))
         return torch.load(self._folder / str(key), self._device, weights_only=True)
 
     def __contains__(self, key: int | str) -> bool:
-        return (self._folder / str(key)).exists()
+        return key in self._small or (self._folder / str(key)).exists()
 
     def __delitem__(self, key: int | str) -> None:
-        (self._folder / str(key)).unlink()
+        if not self._forget(key):
+            (self._folder / str(key)).unlink()
 
     def close(self) -> None:
+        self._small.clear()
         if self._scratch:
             self._scratch.remove()
+
+    def _forget(self, key: int | str) -> bool:
+        """Whether it was in memory."""
+        if found := key in self._small:
+            self._room += _bytes(self._small.pop(key))
+        return found
+
+
+def _bytes(value: Tensor | list[Tensor]) -> int:
+    return sum(x.numel() * x.element_size() for x in (value if isinstance(value, list) else [value]))
 
 
 def _alone(x: Tensor) -> Tensor:
@@ -67,7 +88,7 @@ class BatchCache:
         key = len(self)
         self._tensors[key] = batch.flat()
         self._outlines.append((key, batch.map(lambda _: _ABSENT)))
-        self._bytes += sum(tensor.nbytes for tensor in batch.flat())
+        self._bytes += _bytes(batch.flat())
 
     @property
     def full(self) -> bool:

@@ -13,8 +13,6 @@ from halka.graph import StaticModel, map_tensors
 from halka.graph.residuals import bypass_of
 from halka.graph.rules import operands
 
-_SMALL = 256  # tensors of fewer values stay in memory
-
 
 @dataclass
 class _Cached:
@@ -85,9 +83,7 @@ class GraphReplay:
             self._next = self._next.next
         return [node for node in nodes if node.op == "placeholder" or node.op.startswith("call")]
 
-    def _keep(self, key: str, tensor: Tensor) -> Tensor | _Cached:
-        if tensor.numel() < _SMALL:
-            return tensor.clone()
+    def _keep(self, key: str, tensor: Tensor) -> _Cached:
         self._cache[key] = tensor
         return _Cached(key)
 

@@ -6,26 +6,54 @@ Where there is no gradient, `Probe` measures a change by forward passes.
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import product
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from halka.calibration.batches import Batch
+from halka.calibration.cache import ActivationCache
 from halka.calibration.data import CalibrationData
 from halka.calibration.observe import without_padding
 from halka.calibration.probe import answers
 from halka.progress import track
+
+_DIRECTIONS = 3  # for each batch of a `LinearProbe`
 
 Loss = Callable[[list[Tensor]], list[Tensor]]  # a model's outputs -> the direction to start from at each
 
 
 def squared_error(outputs: list[Tensor]) -> list[Tensor]:
     return [torch.randint_like(y, 2) * 2 - 1 for y in outputs]
+
+
+class RelativeError:
+    """The loss in which each output counts alike, whatever its size and scale."""
+
+    def __init__(self) -> None:
+        self._units: dict[int, float] = {}
+        self._moments: dict[int, Tensor] = defaultdict(lambda: torch.zeros(3, dtype=torch.float64))
+
+    def __call__(self, outputs: list[Tensor]) -> list[Tensor]:
+        directions = []
+        for index, (y, signs) in enumerate(zip(outputs, squared_error(outputs), strict=True)):
+            values = y.detach()[y.isfinite()].cpu().double()
+            unit = self._units.setdefault(index, 1 / max(float(values.norm()), 1e-30))
+            values = values * unit
+            self._moments[index] += torch.tensor([len(values), values.sum(), values.square().sum()])
+            directions.append(signs * y.isfinite() * unit)
+        return directions
+
+    @property
+    def scale(self) -> float:
+        """What turns this loss, summed over the batches, into a share of the outputs' variance."""
+        spreads = [max(sq - total**2 / max(n, 1), 0.01 * sq) for n, total, sq in self._moments.values()]
+        return len(spreads) / max(float(sum(spreads)), 1e-30)
 
 
 def fisher(generator: torch.Generator) -> Loss:
@@ -101,9 +129,7 @@ def measure_sensitivity(
     def after(name: str, module: nn.Module, args: Any, y: Tensor) -> Tensor:
         return backward.watch(y, partial(on_output, name, isinstance(module, nn.Linear), number, batch.mask))
 
-    with ExitStack() as stack:
-        for parameter in filter(lambda parameter: parameter.requires_grad, model.parameters()):
-            stack.callback(parameter.requires_grad_(False).requires_grad_)
+    with _frozen(model) as stack:
         for name, layer in layers.items():
             stack.enter_context(layer.register_forward_pre_hook(partial(before, name)))
             stack.enter_context(layer.register_forward_hook(partial(after, name)))
@@ -111,3 +137,55 @@ def measure_sensitivity(
             batch = batches[number]
             backward.run_model(model, batch, squared_error, centred)
     return dict(found)
+
+
+class LinearProbe:
+    """As `Probe`, to first order, for changes to `layers`. A trial runs only those that were changed."""
+
+    def __init__(
+        self, model: nn.Module, batches: Sequence[Batch], layers: Mapping[str, nn.Module], centred: bool
+    ) -> None:
+        self._layers, self._sizes = layers, [batch.size for batch in batches]
+        self._cache = ActivationCache(device=next(model.parameters()).device)
+        backward, loss = BackwardPass(), RelativeError()
+
+        def after(name: str, module: nn.Module, args: Any, y: Tensor) -> Tensor:
+            if not turn:
+                self._cache[f"{name}-{number}"] = [args[0], y]
+            return backward.watch(y, partial(self._cache.__setitem__, f"{name}-{number}-{turn}"))
+
+        with _frozen(model) as stack:
+            for name, layer in layers.items():
+                stack.enter_context(layer.register_forward_hook(partial(after, name)))
+            for number, turn in product(range(len(batches)), range(_DIRECTIONS)):  # noqa: B007
+                backward.run_model(model, batches[number], loss, centred)
+        self._scale = loss.scale
+
+    def knows(self, names: Iterable[str]) -> bool:
+        """Whether a gradient reached these layers."""
+        return all(
+            f"{name}-{number}-0" in self._cache for name in names for number in range(len(self._sizes))
+        )
+
+    def error(self, names: Collection[str]) -> float:
+        """That these layers, as they are now, add to the output."""
+        total = 0.0
+        for number, size in enumerate(self._sizes):
+            effects = torch.zeros(_DIRECTIONS, size, dtype=torch.float64)
+            for name in names:
+                x, y = self._cache[f"{name}-{number}"]
+                change = self._layers[name](x) - y
+                for turn, effect in enumerate(effects):
+                    rows = size if len(y) == size else 1
+                    effect[:rows] += (
+                        (change * self._cache[f"{name}-{number}-{turn}"]).reshape(rows, -1).sum(1).cpu()
+                    )
+            total += float(effects.square().sum())
+        return (total * self._scale) ** 0.5
+
+
+def _frozen(model: nn.Module) -> ExitStack:
+    stack = ExitStack()
+    for parameter in filter(lambda parameter: parameter.requires_grad, model.parameters()):
+        stack.callback(parameter.requires_grad_(False).requires_grad_)
+    return stack

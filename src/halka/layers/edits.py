@@ -74,7 +74,7 @@ def _cut(model: nn.Module, tensors: dict[str, list[list[int]]], kept: list[dict[
                 raise ValueError(f"'{name}' is {list(old.shape)}, not {kept[index]['of']} in dimension {dim}")
             new = new.index_select(dim, torch.tensor(kept[index]["positions"], device=new.device))
         replacements[old] = nn.Parameter(new, old.requires_grad) if isinstance(old, nn.Parameter) else new
-    for module in model.modules():
+    for module in model.modules() if replacements else ():
         own = [(name, x) for name, x in _own_tensors(module) if x in replacements]
         for name, tensor in own:
             setattr(module, name, replacements[tensor])

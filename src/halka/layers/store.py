@@ -135,3 +135,10 @@ class BlockStore(WeightStore):
 
     def extra_repr(self) -> str:
         return self.kind.name
+
+
+def drop_packed(model: nn.Module) -> None:
+    """Free the copies of its weights that the kernels keep. They are made again when it next runs."""
+    for module in model.modules():
+        if isinstance(module, WeightStore) and (data := module._buffers.get("data")) is not None:
+            forget(data)

@@ -10,6 +10,7 @@ from torch.jit import ScriptModule
 
 from halka.errors import ModelError, brief
 from halka.layers.functions import rebind_attributes, rebind_functions, shared_hooks, uncompiled
+from halka.layers.store import WeightStore
 
 _HOOK_TABLES = (
     "_forward_hooks",
@@ -20,11 +21,11 @@ _HOOK_TABLES = (
 )
 
 
-def working_copy(model: nn.Module) -> nn.Module:
+def working_copy(model: nn.Module, temporary: bool = False) -> nn.Module:
     """A copy in eval mode whose parameters are new objects on the original's memory.
 
     It costs no memory, and may be restructured or moved, but its parameters must not be written to
-    until `detach_from` has been called.
+    until `detach_from` has been called. A `temporary` copy shares the packed weights too.
     """
     if not isinstance(model, nn.Module):
         raise ModelError(f"Expected a torch.nn.Module, got {type(model).__name__}.")
@@ -38,6 +39,8 @@ def working_copy(model: nn.Module) -> nn.Module:
                 )
             values = parameter.detach().clone() if writes_in_forward else parameter.detach()
             memo.setdefault(id(parameter), nn.Parameter(values, parameter.requires_grad))
+        if temporary and isinstance(module, WeightStore):
+            memo |= {id(x): x for x in module.buffers(recurse=False)}
         for value in (*vars(module).values(), *module._buffers.values()):
             if isinstance(value, Tensor) and not value.is_leaf:  # deepcopy refuses these
                 memo[id(value)] = value.detach().clone()

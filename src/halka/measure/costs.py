@@ -19,6 +19,7 @@ from halka.measure.latency import time_calls
 from halka.measure.results import Latency, Measurement, Throughput, Timing
 from halka.progress import track
 
+_MOST_AT_ONCE = 2 * 10**9  # bytes of files
 _BATCH_AXIS = re.compile(r"batch|.+_batch_0")
 # Pieces are compressed apart, so that threads share the work. Joined, they are a valid gzip file.
 _PIECE = 8 << 20
@@ -31,6 +32,7 @@ def measure(
     latencies, rates = time_runners(files, modules, threads)
     measurements = []
     for index, (runner, batch) in enumerate(track(files, "Measuring size and memory")):
+        _close(files)
         memory = runner.memory(batch)
         measurements.append(
             Measurement(
@@ -43,6 +45,11 @@ def measure(
             )
         )
     return measurements, latencies[len(files) :]
+
+
+def _close(files: Sequence[tuple[LibraryRunner, Batch]]) -> None:
+    for runner, _ in files:
+        runner.close()
 
 
 def working_memory(runner: Runner, batch: Batch) -> int:
@@ -63,7 +70,17 @@ def timing_of(batch: Batch, threads: int, backend: Backend) -> Timing:
 def time_runners(
     files: Sequence[tuple[LibraryRunner, Batch]], modules: Sequence[tuple[nn.Module, Batch]], threads: int
 ) -> tuple[list[Latency], list[Throughput | None]]:
-    """The latencies of the files and then of the modules, and the rates of files with a KV cache."""
+    """The latencies of the files and then of the modules, and the rates of files with a KV cache.
+
+    Very large files are timed one after the other, so that they are not in memory together.
+    """
+    if len(files) > 1 and sum(runner.bytes for runner, _ in files) > _MOST_AT_ONCE:
+        latencies, rates = list[Latency](), list[Throughput | None]()
+        for file in files:
+            _close(files)
+            own, rate = time_runners([file], modules if file is files[-1] else [], threads)
+            latencies, rates = latencies + own, rates + rate
+        return latencies, rates
     calls, steps = [], {}
     for index, (runner, batch) in enumerate(files):
         calls.append(runner.timed(batch))

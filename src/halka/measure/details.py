@@ -13,9 +13,11 @@ from halka.calibration import Batch
 from halka.calibration.calling import as_exported
 from halka.errors import reason
 from halka.layers import make_plain, manifest_of, stores_of, working_copy
+from halka.layers.store import drop_packed
 from halka.measure.changes import ChangedSample
 from halka.measure.drift import Origin, follow, measure_drift
 from halka.measure.usage import usage_lines
+from halka.memory import release_memory
 from halka.progress import stage
 from halka.quantization.diagnosis import WORST, few_samples
 from halka.tasks import Task
@@ -95,7 +97,11 @@ def gather_details(
                 layer.original_width = _width(original.get_submodule(was))
                 layer.original_name = None if was == name else was
             if batches is not None:
-                _add_drift(details, original, make_plain(working_copy(small)), origins, batches)
+                _add_drift(
+                    details, original, make_plain(working_copy(small, temporary=True)), origins, batches
+                )
+        drop_packed(small)
+        release_memory()
         with _noting(details, "The lines that load the file"):
             details.usage = usage_lines(task, file, timed, seq_len)
         with _noting(details, "The layers' times"):

@@ -19,7 +19,7 @@ from halka.pruning import find_groups
 def list_layers(model: nn.Module, batch: Batch) -> list[LayerSummary]:
     """Each layer, with its FLOPs for one sample of `batch`."""
     # A module such as nn.MultiheadAttention calls no layer; its plain form does, under names of its own.
-    plain, names = make_plain(working_copy(model)), dict(model.named_modules())
+    plain, names = make_plain(working_copy(model, temporary=True)), dict(model.named_modules())
     flops: Counter[str] = Counter()
     with inferring(plain):
         for name, count in count_flops(plain, as_exported(plain, batch)).items():

@@ -94,7 +94,7 @@ class Forecast:
 
     def ratio(self, model: nn.Module, batch: Batch) -> float:
         """How many times as long the model takes there."""
-        work = workload(make_plain(working_copy(model)), batch).values()
+        work = workload(make_plain(working_copy(model, temporary=True)), batch).values()
         calls = [(EMPTY_CALL, 1), *((each.product, each.calls) for each in work if each.product)]
         self._timings.expect(self._nearest(product).product for product, _ in calls)
         there, here = (sum(tables.ms(x) * count for x, count in calls) for tables in (self.there, self._here))

@@ -2,15 +2,15 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Collection
-from contextlib import ExitStack
+from collections.abc import Collection, Iterator
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
 import torch
 from torch import nn
 
-from halka.calibration import Probe
+from halka.calibration import CalibrationData, Probe
 from halka.errors import ModelError, brief
 from halka.graph import Bypass, StaticModel, call, find_bypasses, map_channels, same_outputs
 from halka.graph.calls import Inputs
@@ -18,7 +18,10 @@ from halka.layers import Edit, Manifest, apply_edit, working_copy
 from halka.progress import stage, track
 from halka.pruning.kv_cache import cache_agrees, short_prompt
 
-_REMEASURED = 4  # after each removal, only so many of the cheapest are measured again
+_REMEASURED = 4  # between removals, only so many of the cheapest are measured again
+# Each block's trial runs all the others. So with more blocks than these, it gets fewer samples.
+_PROBE_SAMPLES, _MANY_BLOCKS = 32, 32
+_MOST_ROUNDS = 6  # of measuring again
 _LAYER_INDEX = re.compile(r"layer_(idx|id|index|num|number)$")
 _LAYER_COUNT = re.compile(
     r"^(n|num)_(hidden_|decoder_|encoder_)?(layers?|blocks)$|^depth$|^(en|de)coder_layers$"
@@ -30,7 +33,7 @@ def cut_depth(
     static: StaticModel,
     selected: Collection[str],
     example: Inputs,
-    probe: Probe | None,
+    batches: CalibrationData | None,
     method: str,
     amount: float | None,
     keep_flops: float | None,
@@ -39,7 +42,10 @@ def cut_depth(
     manifest: Manifest,
     whole_blocks: bool,
 ) -> Edit:
-    """Choose the layers to remove. Unless `exact`, it stops short of `keep_flops` rather than passing it."""
+    """Choose the layers to remove, by their effect on `batches` if there are any.
+
+    Unless `exact`, it stops short of `keep_flops` rather than passing it.
+    """
     channels = map_channels(static.captured_graph)
     bypasses = find_bypasses(static.captured_graph, static)
     if whole_blocks:
@@ -51,10 +57,13 @@ def cut_depth(
                 "No layers can be pruned: the selection has no residual block or branch to bypass."
             )
         return {}
+    samples = _PROBE_SAMPLES * min(1, _MANY_BLOCKS / len(edits)) ** 2
+    probe = Probe(model, batches, samples) if batches else None
     flops = {each: channels.flops_inside(each.modules) for each in edits}
     left, chosen = channels.flops(), list[Bypass]()
     goal = None if keep_flops is None else keep_flops * left
     most = min(len(edits) - 1 or 1, len(edits) if amount is None else max(1, round(amount * len(edits))))
+    wanted = most if keep_flops is None else max(1, round((1 - keep_flops) * len(edits)))
 
     def price(candidate: Bypass) -> float:
         if method == "random":
@@ -74,7 +83,7 @@ def cut_depth(
     with stage("Measuring each layer's effect"):
         prices = {candidate: price(candidate) for candidate in edits}
         while prices and len(chosen) < most and (goal is None or left > goal):
-            if chosen and probe is not None and method != "random":
+            if chosen and len(chosen) % -(-wanted // _MOST_ROUNDS) == 0 and probe and method != "random":
                 so_far = bypass_error(model, edits, chosen, probe)
                 prices |= {each: price(each) for each in sorted(prices, key=prices.__getitem__)[:_REMEASURED]}
             best = min(prices, key=prices.__getitem__)
@@ -94,7 +103,8 @@ def cut_depth(
 
 def bypass_error(model: nn.Module, edits: dict[Bypass, Edit], chosen: list[Bypass], probe: Probe) -> float:
     """The squared error of the output without these layers."""
-    return probe.error(_edited(model, {"bypassed": _merged(edits, chosen)})) ** 2
+    with _bypassing(model, _merged(edits, chosen)):
+        return probe.error(model) ** 2
 
 
 def removal_edit(model: nn.Module, edits: dict[Bypass, Edit], chosen: list[Bypass], example: Inputs) -> Edit:
@@ -139,19 +149,45 @@ def removable(
         for path in {path for each in bypasses for path in each.modules}:
             stack.enter_context(model.get_submodule(path).register_forward_hook(partial(record, path)))
         expected = call(model, example)
-    edits, prompt = {}, short_prompt(model, example)
-    for each in track(bypasses, "Trying each block"):
-        last = None if each.is_block else each.modules[-1]
-        edit = {path: {"zeros": path == last, "outputs": lengths.get(path)} for path in each.modules}
+    prompt = short_prompt(model, example)
+    edits = {
+        each: {
+            path: {"zeros": not each.is_block and path == each.modules[-1], "outputs": lengths.get(path)}
+            for path in each.modules
+        }
+        for each in bypasses
+    }
+
+    def failure(suspects: list[Bypass]) -> str | None:
+        edit = _merged(edits, suspects)
         reason = _failure(model, {"bypassed": edit}, example, expected, values=False)
         if reason is None and prompt is not None:
-            closed = _closing_gaps(model, edit, list(each.modules) if each.is_block else [], prompt)
+            blocks = [each.modules[0] for each in suspects if each.is_block]
+            closed = _closing_gaps(model, edit, blocks, prompt)
             reason = None if cache_agrees(_edited(model, closed), prompt) else "cannot use its cache"
-        if reason is None:
-            edits[each] = edit
-        else:
-            manifest.frozen[each.modules[-1]] = f"the model {reason} without it"
+        return reason
+
+    # Many are tried at once, and alone only if that fails. No two of them are neighbours.
+    for suspects in track(
+        [bypasses[start::3] for start in range(min(3, len(bypasses)))], "Trying each block"
+    ):
+        for each in suspects if failure(suspects) else ():
+            if reason := failure([each]):
+                manifest.frozen[each.modules[-1]] = f"the model {reason} without it"
+                del edits[each]
     return edits
+
+
+@contextmanager
+def _bypassing(model: nn.Module, bypassed: Edit) -> Iterator[None]:
+    """In place, since a copy takes longer than a pass."""
+    modules = {path: model.get_submodule(path) for path in bypassed}
+    try:
+        apply_edit(model, {"bypassed": bypassed})
+        yield
+    finally:
+        for path, module in modules.items():
+            model.set_submodule(path, module)
 
 
 def _edited(model: nn.Module, edit: Edit) -> nn.Module:

@@ -2,7 +2,6 @@
 
 from torch import nn
 
-from halka.calibration import Probe
 from halka.graph import (
     map_channels,
 )
@@ -12,7 +11,6 @@ from halka.pruning.statistics import LayerStatistics
 from halka.pruning.widths import TRIALS_PER_GROUP, cut_widths, wanted_groups
 
 _DEPTH_SHARE = 1 / 3  # of the FLOPs to remove, when layers and widths are both pruned
-_DEPTH_PROBE_SAMPLES = 32
 
 
 def cut_shapes(run: Run) -> None:
@@ -23,14 +21,22 @@ def cut_shapes(run: Run) -> None:
     example = run.calls()[0]
     flops = map_channels(static.captured_graph).flops()
     if "layers" in step.shapes:
-        probe = run.batches and Probe(original, run.batches, _DEPTH_PROBE_SAMPLES)
         by_effect = step.method not in ("magnitude", "l1", "l2")
         share = keep and 1 - (1 - keep) * (_DEPTH_SHARE if widths else 1)
         edit = cut_depth(
-            original, static, run.names(run.selected), example, probe if by_effect and probe else None,
-            step.method or "magnitude", step.amount, share, not widths, run.generator, run.manifest,
-            run.target.uniform,
-        )  # fmt: skip
+            original,
+            static,
+            selected=run.names(run.selected),
+            example=example,
+            batches=run.batches if by_effect else None,
+            method=step.method or "magnitude",
+            amount=step.amount,
+            keep_flops=share,
+            exact=not widths,
+            generator=run.generator,
+            manifest=run.manifest,
+            whole_blocks=run.target.uniform,
+        )
         stats = run.batches and LayerStatistics(static.lift(fold=False), run.batches, 0, run.generator)
         if edit.get("bypassed") or edit.get("deleted"):
             run.apply([edit], stats or None)

@@ -1,5 +1,6 @@
 """What every kind of pruning wants to know about a model: its layers, their inputs, and their effect."""
 
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cached_property, partial
@@ -23,6 +24,7 @@ from halka.calibration import (
     sample_rows,
     sum_up,
 )
+from halka.calibration.sensitivity import LinearProbe
 from halka.graph import StaticModel
 from halka.layers import role_of, weight_matrix, weight_names
 
@@ -33,6 +35,8 @@ NOT_REFITTABLE = "only a plain linear or convolution layer that runs once, with 
 _LARGEST_HESSIAN = 2**30  # bytes
 # Work allowed for the gradients, and for all the trial cuts together. A large model gets fewer samples.
 _GRADIENT_FLOPS, _PROBE_FLOPS = 2e12, 5e12
+# Beyond so many layers, running all of them for a trial of each would take longer than all the other work.
+_DEEP = 80
 _PROBE_SHARE, _FEWEST_SAMPLES = 1 / 4, 8
 
 
@@ -62,18 +66,18 @@ class LayerStatistics:
         named = {
             name: m for name, m in self.model.named_modules() if weight_names(m) and role_of(m) != "other"
         }
-        users = [layer.weight for layer in named.values()]
+        users = Counter(layer.weight for layer in named.values())
         candidates = {
             name: layer
             for name, layer in named.items()
-            if role_of(layer) != "embedding" and sum(weight is layer.weight for weight in users) == 1
+            if role_of(layer) != "embedding" and users[layer.weight] == 1
         }
-        calls: list[str] = []
+        calls: Counter[str] = Counter()
         scale = self.batches.samples / self.batches[0].size
 
         def watch(name: str, x: Tensor, y: Tensor, real: Callable[[Tensor], Tensor]) -> None:
             weight = candidates[name].get_parameter("weight")
-            calls.append(name)
+            calls[name] += 1
             self.rows[name] = round(real(y).numel() / len(weight) * scale)
             self._flops += 2 * y.numel() * weight[0].numel() * scale
 
@@ -81,7 +85,7 @@ class LayerStatistics:
         observe(self.model, [self.batches[0]], watchers, "Finding the layers that run")
         if isinstance(self.model, StaticModel):
             self.norm_after = self.model.norms_after_layers()
-        once = (name for name in calls if calls.count(name) == 1)
+        once = (name for name in calls if calls[name] == 1)
         return {
             name: candidates[name] for name in once if hessian_bytes(candidates[name]) <= _LARGEST_HESSIAN
         }
@@ -96,6 +100,14 @@ class LayerStatistics:
             self._samples_for(_PROBE_FLOPS / max(self._trials, 1)), _PROBE_SHARE * self.batches.samples
         )
         return Probe(self.model, (self.batches[index] for index in self._spread), samples, self._thorough)
+
+    @cached_property
+    def _linear_probe(self) -> LinearProbe | None:
+        if len(self.layers) <= _DEEP:
+            return None
+        with torch.random.fork_rng(devices=[]):
+            torch.manual_seed(self._seed)
+            return LinearProbe(self.model, self.probe.batches, self.layers, self._thorough)
 
     @cached_property
     def sensitivity(self) -> dict[str, Sensitivity]:
@@ -169,7 +181,7 @@ class LayerStatistics:
 
     def error(self, matrices: Mapping[str, Tensor], seen: Mapping[str, HessianAccumulator]) -> float:
         """The squared error of the model's output if these layers had these weights, and biases to suit."""
-        probe = self.probe
+        probe, linear = self.probe, self._linear_probe
         with _restoring([self.layers[name] for name in matrices]):
             for name, matrix in matrices.items():
                 layer: Any = self.layers[name]
@@ -182,7 +194,8 @@ class LayerStatistics:
                         (shift if layer.bias is None else layer.bias + shift).to(layer.weight)
                     )
                 layer.weight = nn.Parameter(matrix.reshape(layer.weight.shape).to(layer.weight))
-            return min(probe.error(self.model), 1e3) ** 2
+            error = linear.error(matrices) if linear and linear.knows(matrices) else probe.error(self.model)
+        return min(error, 1e3) ** 2
 
 
 @contextmanager

@@ -15,7 +15,7 @@ from pydantic import BaseModel
 from torch import Tensor, nn
 
 from halka.calibration import BackwardPass, Batch, Probe
-from halka.calibration.sensitivity import squared_error
+from halka.calibration.sensitivity import RelativeError
 from halka.graph import StaticModel, place_edges
 from halka.layers import (
     ActivationQuantizer,
@@ -136,30 +136,6 @@ def _rounding_errors(store: WeightStore, grids: list[Format]) -> Tensor:
     return (torch.stack(errors) / rows.square().sum(1)).nan_to_num(0, 1, 1).mean(1).double()
 
 
-class _RelativeError:
-    """The loss in which each output counts alike, whatever its size and scale."""
-
-    def __init__(self) -> None:
-        self._units: dict[int, float] = {}
-        self._moments: dict[int, Tensor] = defaultdict(lambda: torch.zeros(3, dtype=torch.float64))
-
-    def __call__(self, outputs: list[Tensor]) -> list[Tensor]:
-        directions = []
-        for index, (y, signs) in enumerate(zip(outputs, squared_error(outputs), strict=True)):
-            values = y.detach()[y.isfinite()].cpu().double()
-            unit = self._units.setdefault(index, 1 / max(float(values.norm()), 1e-30))
-            values = values * unit
-            self._moments[index] += torch.tensor([len(values), values.sum(), values.square().sum()])
-            directions.append(signs * y.isfinite() * unit)
-        return directions
-
-    @property
-    def scale(self) -> float:
-        """What turns this loss, summed over the batches, into a share of the outputs' variance."""
-        spreads = [max(sq - total**2 / max(n, 1), 0.01 * sq) for n, total, sq in self._moments.values()]
-        return len(spreads) / max(float(sum(spreads)), 1e-30)
-
-
 class _Gradients:
     """Attributes:
     sums: for a quantizer, the error of its static and of a dynamic range. For a store, that of errors as
@@ -172,7 +148,7 @@ class _Gradients:
 
     def run(self, batches: list[Batch]) -> float:
         """Returns what turns the sums into shares of the outputs' variance."""
-        loss = _RelativeError()
+        loss = RelativeError()
         with ExitStack() as stack:
             for module in self._model.modules():
                 if hook := self._hook_for(module):

@@ -1,6 +1,7 @@
-"""Spreading a cut over layers, so that it does the least error."""
+"""Spreading a cut over layers greedily, for a cost that is any function of all of them."""
 
 from collections.abc import Callable, Sequence
+from heapq import heapify, heapreplace
 
 import numpy as np
 
@@ -37,13 +38,18 @@ def allocate(
         step = levels[item][start + 1] - chosen[item]
         return slope * step / min(saved, now - budget) if saved > 0 else np.inf
 
-    while (now := cost(chosen)) > budget:
-        prices = [price(item, now) for item in range(len(levels))]
-        item = int(np.argmin(prices))
-        if prices[item] == np.inf:
-            break
-        at[item] += 1
-        chosen[item] = levels[item][at[item]]
+    # A price only rises as others are cut, so it is enough to look again at the lowest.
+    now = cost(chosen)
+    queue = [(price(item, now), item) for item in range(len(levels))] if now > budget else []
+    heapify(queue)
+    while now > budget and queue and queue[0][0] < np.inf:
+        item = queue[0][1]
+        heapreplace(queue, lowest := (price(item, now), item))
+        if queue[0] == lowest and lowest[0] < np.inf:
+            at[item] += 1
+            chosen[item] = levels[item][at[item]]
+            if (now := cost(chosen)) > budget:
+                heapreplace(queue, (price(item, now), item))
     while spare := [item for item in np.flatnonzero(at).tolist() if cost_with(item, at[item] - 1) <= budget]:
         item = max(spare, key=lambda item: error[item][at[item]] - error[item][at[item] - 1])
         at[item] -= 1

@@ -30,7 +30,7 @@ def export_pte(
 ) -> ExportInfo:
     library.check()
     check_model(model)
-    model = in_float32(make_plain(working_copy(model)))
+    model = in_float32(make_plain(working_copy(model, temporary=True)))
     probed, notes = probe_example(model, example, forward)
     wanted, most, interface = bounded(model, probed, extent)
 

@@ -32,7 +32,7 @@ Forward = Callable[..., Tensor]
 
 def lowerable(model: nn.Module) -> nn.Module:
     """A copy to trace. Call it once first, which decodes the weights that are needed in float."""
-    copy = working_copy(model)
+    copy = working_copy(model, temporary=True)
     stubs = {module: stub for module in copy.modules() if (stub := _stub(module))}
     for module, stub in stubs.items():
         module.forward = stub  # type: ignore[method-assign]

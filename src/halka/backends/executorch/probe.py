@@ -1,4 +1,4 @@
-"""A script that runs a .pte file, for `targets.memory`."""
+"""A script that runs a .pte file, for `backends.memory`."""
 
 from collections.abc import Callable
 

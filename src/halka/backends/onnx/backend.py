@@ -47,7 +47,7 @@ class OnnxRunner(LibraryRunner):
     def opened(self) -> OnnxFile:
         return OnnxFile(self.path, self.threads)
 
-    @property
+    @cached_property
     def files(self) -> list[Path]:
         return model_files(self.path)
 
@@ -82,9 +82,11 @@ class OnnxRunner(LibraryRunner):
         with scratch_folder() as scratch:
             arrays = scratch / "feed.npz"
             np.savez(arrays, *self.opened.feed(batch.tensors).values())
+            self.close()  # or the file would be in memory twice
             return memory_of(Path(__file__).with_name("probe.py"), self.path, arrays, self.threads or 0)
 
     def profile(self, batch: Batch, layers: Collection[str]) -> dict[str, LayerRun]:
+        self.close()  # it is opened anew, with the profiler on
         return profile_layers(self.path, batch.tensors, self.threads, layers)
 
     def usage(self, batch: Batch, prepared: Preparation | None, ending: list[str]) -> str:

@@ -32,6 +32,7 @@ from halka.graph import (
     size_of,
 )
 from halka.graph.guards import LARGEST_TRIED, Guards
+from halka.memory import release_memory
 
 INLINE_LIMIT = 2**31 - 2**26  # protobuf holds 2 GiB, and the graph needs some of it
 
@@ -93,7 +94,6 @@ def _attempt(model: nn.Module, shapes: Shapes, path: Path) -> tuple[float | None
         elif size_of(shapes.example, axis) != size_of(shapes.given or shapes.example, axis):
             return None, [each for each in shapes.axes if each is not axis]
     write(onnx_model, path)
-    del onnx_model
     held = Shapes(shapes.example, tuple(free), shapes.given)
     calls = chain(filter(partial(accepts, model), held.trials()), guards.trials(model, held))
     return verify(RUNTIME, OnnxFile(path, spin=False), model, calls), free
@@ -143,7 +143,11 @@ def _name_axes(graph: ir.Graph, shapes: Shapes) -> None:
 
 
 def write(onnx_model: ir.Model, path: Path) -> None:
+    """It takes the weights out of `onnx_model`."""
     size = sum(
         value.const_value.nbytes for value in onnx_model.graph.initializers.values() if value.const_value
     )
     ir.save(onnx_model, path, external_data=f"{path.name}.data" if size > INLINE_LIMIT else None)
+    for value in onnx_model.graph.initializers.values():  # onnxscript's rewriter keeps the last graph alive
+        value.const_value = None
+    release_memory()

@@ -21,7 +21,7 @@ def exportable_copy(model: nn.Module) -> nn.Module:
             f"{' and '.join(sorted(set(refused.values())))}. This would work: "
             'halka.quantize(model, data, weights="q4_0", target="gguf").'
         )
-    model = make_plain(working_copy(model))
+    model = make_plain(working_copy(model, temporary=True))
     replace_modules(model, {x: _plain_store(x) for x in model.modules() if isinstance(x, BlockStore)})
     return in_float32(model)
 

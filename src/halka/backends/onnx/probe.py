@@ -1,4 +1,4 @@
-"""A script that runs an ONNX file, for `targets.memory`. It imports neither torch nor halka."""
+"""A script that runs an ONNX file, for `backends.memory`. It imports neither torch nor halka."""
 
 from collections.abc import Callable
 

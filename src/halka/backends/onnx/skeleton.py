@@ -89,7 +89,7 @@ def trace(model: nn.Module, shapes: Shapes) -> tuple[ir.Model, Limits, Guards]:
     """The skeleton of a float32 model on the CPU, and the sizes that it holds for."""
     with torch.no_grad(), _Watch() as watch:
         outputs = list(named_outputs(call(model, shapes.example)))
-    copy = working_copy(model)
+    copy = working_copy(model, temporary=True)
     for path, module in copy.named_modules():
         _stub(module, path)
     inputs = list(tensors_of(shapes.example))

@@ -37,22 +37,22 @@ class TorchRunner(LibraryRunner):
     architecture: nn.Module
 
     @cached_property
-    def model(self) -> nn.Module:
+    def opened(self) -> nn.Module:
         return load_checkpoint(self.path, self.architecture)
 
     def shapes(self, example: Batch) -> InputShapes:
         shapes: InputShapes = {name: list(x.shape) for name, x in example.tensors.items()}
-        for number, axis in enumerate(probe_shapes(self.model, inputs_on_cpu(self.model, example)).axes):
+        for number, axis in enumerate(probe_shapes(self.opened, inputs_on_cpu(self.opened, example)).axes):
             for name, dim in axis.members:
                 shapes[name][dim] = "batch" if number == axis.members[0][1] == 0 else f"axis_{number}"
         return shapes
 
     def __call__(self, batch: Batch) -> dict[str, Tensor]:
         with torch_threads(self.threads):
-            return named_outputs(run_module(self.model, batch))
+            return named_outputs(run_module(self.opened, batch))
 
     def timed(self, batch: Batch) -> Callable[[], object]:
-        return timed_call(self.model, batch)
+        return timed_call(self.opened, batch)
 
     def memory(self, batch: Batch) -> Memory | None:
         with scratch_folder() as scratch:
@@ -66,11 +66,11 @@ class TorchRunner(LibraryRunner):
 
     def profile(self, batch: Batch, layers: Collection[str]) -> dict[str, LayerRun]:
         with torch_threads(self.threads):
-            return profile_layers(self.model, batch, layers)
+            return profile_layers(self.opened, batch, layers)
 
     def usage(self, batch: Batch, prepared: Preparation | None, ending: list[str]) -> str:
         rebuilds = read_plan(self.path)["ledger"]["origin"] is not None
-        return usage_lines(self.model, rebuilds, batch, prepared, ending)
+        return usage_lines(self.opened, rebuilds, batch, prepared, ending)
 
 
 class TorchBackend(Backend):

@@ -1,4 +1,4 @@
-"""A script that loads a checkpoint and runs it, for `targets.memory`."""
+"""A script that loads a checkpoint and runs it, for `backends.memory`."""
 
 import sys
 from collections.abc import Callable
