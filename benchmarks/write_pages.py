@@ -1,17 +1,15 @@
-"""Rewrite the tables and curves in docs/ from benchmarks/results/. It measures nothing."""
+"""Rewrite the tables and picture of docs/benchmarks.md from benchmarks/results/. It measures nothing."""
 
-from pages import BENCHMARKS, current_pages
+from pages import kernels, with_results
 from records import ROOT
 
-DOCS = ROOT / "docs"
+PAGE = ROOT / "docs" / "benchmarks.md"
 
 
 def main() -> None:
-    for path, text in current_pages(DOCS).items():
-        path.write_text(text, encoding="utf-8")
-    for benchmark in BENCHMARKS:
-        if benchmark.draw and (results := benchmark.read()):
-            benchmark.draw(results, DOCS)
+    PAGE.write_text(with_results(PAGE.read_text(encoding="utf-8")), encoding="utf-8")
+    if results := kernels.BENCHMARK.read():
+        kernels.draw(results, PAGE.with_name("kernel-curves.svg"))
 
 
 if __name__ == "__main__":

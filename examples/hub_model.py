@@ -3,7 +3,8 @@
     python examples/hub_model.py train.tsv dev.tsv --max-size 40MB --time-limit 15m
 
 The default model reads film reviews: give it two tables with the columns `sentence` and `label`, such as
-SST-2's. An image model takes folders of images. docs/data.md has the formats, and docs/search.md the budgets.
+SST-2's. An image model takes folders of images. docs/data.md has the formats, and
+docs/recipes.md the budgets.
 """
 
 import argparse

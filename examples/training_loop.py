@@ -2,7 +2,7 @@
 
     python examples/training_loop.py
 
-It uses scikit-learn's digits, and writes out/trained.onnx. docs/training.md explains each call.
+It uses scikit-learn's digits, and writes out/trained.onnx. docs/pruning-and-training.md explains each call.
 """
 
 import torch

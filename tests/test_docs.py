@@ -2,13 +2,17 @@ import re
 from pathlib import Path
 
 import pytest
+import yaml
+
+import halka
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
-def examples(page):
-    return re.findall(r"^```python\n(.*?)^```", page.read_text(encoding="utf-8"), re.DOTALL | re.MULTILINE)
+def examples(page, language="python"):
+    text = page.read_text(encoding="utf-8")
+    return re.findall(rf"^```{language}\n(.*?)^```", text, re.DOTALL | re.MULTILINE)
 
 
 @pytest.mark.parametrize("page", list(filter(examples, PAGES)), ids=lambda page: page.name)
@@ -17,6 +21,12 @@ def test_the_examples_run(page, tmp_path, monkeypatch):
     namespace = {"__name__": "example"}
     for example in examples(page):
         exec(compile(example, page.name, "exec"), namespace)
+
+
+def test_the_recipes_load():
+    for page in PAGES:
+        for example in examples(page, "yaml"):
+            halka.Recipe.load(yaml.safe_load(example))
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -1,28 +1,40 @@
 """The sweep over architectures."""
 
 import re
+from collections import defaultdict
+from collections.abc import Iterable
 
 from records import RESULTS
 
 from pages.benchmark import Benchmark
-from pages.markdown import table
+from pages.markdown import paragraphs, table
 
 
 def render(results: dict) -> str:
-    header = ["model", "from", "steps", "frozen by", "FLOPs cut", "parameters cut", "frozen", "out of reach"]
-    return table(header, ([name, each["library"], *_cells(each)] for name, each in results.items()), labels=4)
-
-
-def _cells(result: dict) -> list[str]:
-    if "failure" in result:
-        return [f"**failed**: {result['failure']}"]
-    frozen = result["frozen"]
-    shares = result["flops_cut"], result["parameters_cut"], sum(frozen.values()), result["out_of_reach"]
-    return [
-        "pass, with `generate()`" if result["generates"] else "pass",
-        "; ".join(dict.fromkeys(map(_cause, frozen))),
-        *(f"{share:.0%}" for share in shares),
+    """Models that are frozen for the same reasons share a row."""
+    passed = {name: each for name, each in results.items() if "failure" not in each}
+    by_causes = defaultdict(dict)
+    for name, each in passed.items():
+        by_causes["; ".join(sorted(set(map(_cause, each["frozen"])))) or "nothing"][name] = each
+    rows = [
+        [
+            ", ".join(models),
+            causes,
+            _span(sum(each["frozen"].values()) for each in models.values()),
+            _span(each["out_of_reach"] for each in models.values()),
+        ]
+        for causes, models in by_causes.items()
     ]
+    return paragraphs(
+        f"{len(passed)} of {len(results)} pass every step.",
+        table(["models", "frozen by", "frozen", "out of reach"], rows, labels=2),
+        *(f"**{name} failed**: {each['failure']}" for name, each in results.items() if name not in passed),
+    )
+
+
+def _span(shares: Iterable[float]) -> str:
+    ordered = sorted(shares)
+    return " to ".join(dict.fromkeys(f"{share:.0%}" for share in (ordered[0], ordered[-1])))
 
 
 def _cause(reason: str) -> str:
@@ -30,16 +42,4 @@ def _cause(reason: str) -> str:
     return re.split(r"[,:] ", reason.removeprefix("they are "))[0]
 
 
-def summarize(results: dict) -> str:
-    return f"{sum('failure' not in each for each in results.values())} of {len(results)} pass every step."
-
-
-BENCHMARK = Benchmark(
-    "Architectures",
-    "Small versions of known models are pruned, quantized, saved and exported. This is a check, with no peer "
-    "and no timing.",
-    RESULTS / "architectures.json",
-    "architectures.md",
-    render,
-    summarize,
-)
+BENCHMARK = Benchmark(RESULTS / "architectures.json", render)

@@ -4,7 +4,7 @@ from cases import CASES
 from records import RESULTS
 
 from pages.benchmark import Benchmark
-from pages.markdown import head_to_head, machine_text, paragraphs, points, shape_text, table, times
+from pages.markdown import counted, machine_text, paragraphs, table
 
 LABELS = {
     "pytorch": "PyTorch fp32",
@@ -19,84 +19,51 @@ _METRICS = {"accuracy": ("accuracy", "agreement"), "spearman": ("Spearman", "cos
 
 
 def render(results: dict) -> str:
-    models, memory = (list(results.get(part, {}).values()) for part in ("models", "memory"))
-    sections = [machine_text(models), *map(_model_section, models)]
-    return paragraphs(*sections, *([_memory_section(memory)] if memory else []))
+    models, memory = (results.get(part, {}) for part in ("models", "memory"))
+    peaks = " ".join(_memory_text(name, entry) for name, entry in memory.items())
+    sections = (_model_section(name, entry) for name, entry in models.items())
+    return paragraphs(*filter(None, [*sections, peaks, machine_text(models.values())]))
 
 
-def _model_section(entry: dict) -> str:
+def _model_section(name: str, entry: dict) -> str:
     methods, halka = entry["methods"], entry["methods"]["halka"]
     quality, agreement = _METRICS[halka["metric"]]
-    header = ["method", "MB", "ms", "halka's ms ÷ this", "samples", f"{quality} (change)", agreement]
-    header += ["halka's lead (95% interval)", "build, s"]
-    rows = [[LABELS[name], *_cells(name, methods[name], halka)] for name in LABELS if name in methods]
-    failures = [
-        f"{LABELS[name]} failed: `{row['failed']}`" for name, row in methods.items() if "failed" in row
+    header = ["method", "MB", "ms", "samples", f"{quality} (change)", agreement, "halka's lead", "build, s"]
+    rows = [
+        [LABELS[method], *_cells(method, methods[method])]
+        for method in LABELS
+        if method in methods and method != "pytorch"
     ]
-    shape, peak = shape_text(entry["timed_shape"]), halka["peak_bytes"] / 1e9
-    session = (
-        f"Calibrated on {halka['calibration_samples']} samples of `{entry['calibration']}`, evaluated on "
-        f"`{entry['evaluation']}`, timed on {shape}. halka's peak memory was {peak:.2f} GB."
+    facts = (
+        f"**{CASES[name].title}**, calibrated on {halka['calibration_samples']} samples. "
+        f"halka's peak memory was {halka['peak_bytes'] / 1e9:.2f} GB."
     )
-    return paragraphs(f"### {entry['model']}", session, table(header, rows), *failures)
+    if latency := methods.get("pytorch", {}).get("latency"):
+        facts += f" PyTorch fp32 takes {latency['median_ms']:.1f} ms."
+    failures = [
+        f"{LABELS[peer]} failed: `{row['failed']}`" for peer, row in methods.items() if "failed" in row
+    ]
+    return paragraphs(facts, table(header, rows), *failures)
 
 
-def _cells(name: str, row: dict, halka: dict) -> list[str]:
+def _cells(method: str, row: dict) -> list[str]:
     if "failed" in row:
         return ["failed"]
-    ms = row["latency"]["median_ms"]
-    speed = [f"{ms:.1f}", f"{halka['latency']['median_ms'] / ms:.2f}"]
-    if "bytes" not in row:
-        return ["", *speed]
-    size, samples = f"{row['bytes'] / 1e6:.1f}", str(row["samples"])
-    if name == "fp32":
-        return [size, *speed, samples, f"{row['quality']:.2f}"]
+    costs = [f"{row['bytes'] / 1e6:.1f}", f"{row['latency']['median_ms']:.1f}", str(row["samples"])]
+    if method == "fp32":
+        return [*costs, f"{row['quality']:.2f}"]
     low, high = row["halka_lead_interval"]
-    lead = "" if name == "halka" else f"{row['halka_lead']:+.2f} ({low:+.2f} to {high:+.2f})"
+    lead = "" if method == "halka" else f"{row['halka_lead']:+.2f} ({low:+.2f} to {high:+.2f})"
     quality = f"{row['quality']:.2f} ({row['quality'] - row['fp32_quality']:+.2f})"
-    return [size, *speed, samples, quality, f"{row['agreement']:.2f}", lead, f"{row['seconds']:.0f}"]
+    return [*costs, quality, f"{row['agreement']:.2f}", lead, f"{row['seconds']:.0f}"]
 
 
-def _memory_section(entries: list[dict]) -> str:
-    rows = [
-        [
-            entry["model"],
-            str(run["calibration_samples"]),
-            f"{run['peak_bytes'] / 1e9:.2f}",
-        ]
-        for entry in entries
-        for run in entry["runs"]
-    ]
-    header = ["model", "calibration samples", "peak memory, GB"]
-    return paragraphs("### Memory against calibration samples", machine_text(entries), table(header, rows))
+def _memory_text(name: str, entry: dict) -> str:
+    peaks = (f"{run['peak_bytes'] / 1e9:.2f} GB with {run['calibration_samples']:,}" for run in entry["runs"])
+    return (
+        f"On {counted(entry['threads'], 'thread')}, {CASES[name].title} peaks at "
+        f"{' and '.join(peaks)} calibration samples."
+    )
 
 
-def summarize(results: dict) -> str:
-    rows = []
-    for name, entry in results["models"].items():
-        halka = entry["methods"]["halka"]
-        rows += [
-            [
-                CASES[name].title,
-                LABELS[peer],
-                times(row["latency"]["median_ms"] / halka["latency"]["median_ms"]),
-                times(row["bytes"] / halka["bytes"]),
-                points(row["halka_lead"]),
-                times(row["seconds"] / halka["seconds"]),
-            ]
-            for peer, row in entry["methods"].items()
-            if peer not in ("halka", "fp32", "pytorch") and "failed" not in row
-        ]
-    header = ["model", "peer", "speed", "size", "agreement", "time to build"]
-    return head_to_head(header, rows, results["models"].values())
-
-
-BENCHMARK = Benchmark(
-    "Plain int8",
-    "The `int8` recipe, with no search, beside three quantizers on the same calibration samples. Each file "
-    "is timed at batch 1 in its own runtime.",
-    RESULTS / "quantization.json",
-    "int8-benchmarks.md",
-    render,
-    summarize,
-)
+BENCHMARK = Benchmark(RESULTS / "quantization.json", render)

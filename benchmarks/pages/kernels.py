@@ -8,8 +8,7 @@ from cases import CASES
 from records import RESULTS
 
 from pages.benchmark import Benchmark
-from pages.markdown import counted, head_to_head, machine_text, paragraphs, points, table, times
-from pages.pictures import drawing
+from pages.markdown import counted, machine_text, paragraphs, table
 
 PEERS = {"onnxruntime": "ONNX Runtime int8", "pytorch": "PyTorch fp32", "torch.sparse": "`torch.sparse`"}
 # halka's layer, the peer, and how many times as fast it should be
@@ -65,50 +64,35 @@ def render(results: dict) -> str:
     models = [[*race.cells(), *(f"{x:.2f}" for x in accuracies)] for race, accuracies in _models(results)]
     peaks, reads = (results["layers"][shape]["peak"] for shape in ("768→3072", "4096→4096"))
     return paragraphs(
-        f"{machine_text([results])} Its best instruction set is `{results['isa']}`.",
-        "## Layers",
-        "128 tokens, but one for 4096→4096.",
+        table(["model", *header, "accuracy", "the peer's", "fp32's"], models),
         table(["layer", *header, "share of peak"], layers),
         f"The peaks are {peaks['fp32']:.0f} billion products a second in fp32 and "
         f"{peaks['int8']:.0f} billion in int8. For one token, the peak is reading the weights, at "
         f"{reads['4-bit']:.0f} and {reads['8-bit']:.0f} GB/s.",
-        "## Models",
-        table(["model", *header, "accuracy", "the peer's", "fp32's"], models),
+        f"{machine_text([results])} Its best instruction set is `{results['isa']}`.",
     )
 
 
-def summarize(results: dict) -> str:
-    rows = [
-        [race.title, race.peer, times(race.peer_ms / race.ms), points(ours - theirs)]
-        for race, (ours, theirs, _) in _models(results)
-    ]
-    rows += [[race.title, race.peer, times(race.peer_ms / race.ms)] for race, _ in _layers(results)]
-    return head_to_head(["model or layer", "peer", "speed", "accuracy"], rows, [results])
+def draw(results: dict, path: Path) -> None:
+    """Speed against sparsity, as an SVG file."""
+    from matplotlib import rc_context  # slow to import, and the tables do without it
+    from matplotlib.figure import Figure
+
+    curves, figure = results["curves"], Figure((11, 3), layout="constrained")
+    panels = figure.subplots(1, len(curves), sharey=True)
+    for axes, (tokens, speeds) in zip(panels, curves.items(), strict=True):
+        for kind, label in _CURVES.items():
+            line = [(100 * float(key.split()[1]), x) for key, x in speeds.items() if key.startswith(kind)]
+            axes.plot(*zip(*line, strict=True), "o-", markersize=4, label=label)
+        axes.axhline(1, color="grey", linewidth=0.8)
+        axes.set(title=counted(int(tokens), "token"), xlabel="zeros (%)", yscale="log")
+        axes.set_yticks([0.5, 1, 2, 4, 8, 16], ["0.5", "1", "2", "4", "8", "16"])
+        axes.minorticks_off()
+    panels[0].set_ylabel("speed ÷ PyTorch fp32, 768→3072")
+    panels[0].legend(frameon=False)
+    # With no date and fixed ids, the same results give the same file.
+    with rc_context({"svg.fonttype": "none", "svg.hashsalt": "halka"}):
+        figure.savefig(path, metadata={"Date": None})
 
 
-def draw(results: dict, folder: Path) -> None:
-    curves = results["curves"]
-    with drawing(folder / "kernel-curves.svg", 11, 3) as figure:
-        panels = figure.subplots(1, len(curves), sharey=True)
-        for axes, (tokens, speeds) in zip(panels, curves.items(), strict=True):
-            for kind, label in _CURVES.items():
-                line = [(100 * float(key.split()[1]), x) for key, x in speeds.items() if key.startswith(kind)]
-                axes.plot(*zip(*line, strict=True), "o-", markersize=4, label=label)
-            axes.axhline(1, color="grey", linewidth=0.8)
-            axes.set(title=counted(int(tokens), "token"), xlabel="zeros (%)", yscale="log")
-            axes.set_yticks([0.5, 1, 2, 4, 8, 16], ["0.5", "1", "2", "4", "8", "16"])
-            axes.minorticks_off()
-        panels[0].set_ylabel("speed ÷ PyTorch fp32, 768→3072")
-        panels[0].legend(frameon=False)
-
-
-BENCHMARK = Benchmark(
-    "Kernels",
-    "Compressed modules inside PyTorch, timed as whole calls. Layers are named by their inputs and outputs, "
-    "and a percentage is their zeros.",
-    RESULTS / "kernels.json",
-    "kernel-benchmarks.md",
-    render,
-    summarize,
-    draw,
-)
+BENCHMARK = Benchmark(RESULTS / "kernels.json", render)

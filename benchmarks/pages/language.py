@@ -4,7 +4,7 @@ import records
 from language_cases import CASES
 
 from pages.benchmark import Benchmark
-from pages.markdown import counted, head_to_head, paragraphs, table, times
+from pages.markdown import counted, paragraphs, table
 
 PERPLEXITY = records.RESULTS / "perplexity.json"
 
@@ -16,7 +16,7 @@ def render(results: dict) -> str:
     for model in dict.fromkeys(case.model for case in CASES.values()):
         rows = [row for name, case in CASES.items() if case.model == model for row in _rows(results, name)]
         header = [
-            "file",
+            model.partition("/")[2],
             "MB",
             "KL, Wikipedia",
             "goal",
@@ -25,7 +25,7 @@ def render(results: dict) -> str:
             "prompt/s",
             "new tokens/s",
         ]
-        sections += [f"## {model.partition('/')[2]}", table(header, rows)]
+        sections.append(table(header, rows))
     runs = [
         _run(f"`{' '.join(case.options)}`, {case.model.partition('/')[2]}", results["halka"][name])
         for name, case in CASES.items()
@@ -34,12 +34,10 @@ def render(results: dict) -> str:
     return paragraphs(
         *sections,
         f"Speeds are with {counted(machine['threads'], 'thread')} on an {machine['cpu']} with AVX2 alone.",
-        "## Time and memory",
         table(
             ["run", "bits a weight", "windows", "threads", "minutes", "peak GB"],
             [*runs, _run("1.1 billion weights, `--recipe q4_0`", results["large"]["tinyllama"])],
         ),
-        "## The perplexity code",
         f"`halka evaluate` gives GPT-2 a perplexity of {perplexity['perplexity']:.2f} on WikiText-2's "
         f"validation split, with a window and stride of {published['window']:,}. The published figure is "
         f"{published['perplexity']} ({published['source']}).",
@@ -70,31 +68,4 @@ def _run(label: str, run: dict) -> list[str]:
     return [label, *map(str, figures), f"{run['peak_bytes'] / 1e9:.2f}"]
 
 
-def summarize(results: dict) -> str:
-    rows = []
-    for name, case in CASES.items():
-        found, speed = results["divergence"][name], results["speed"][name]
-        rows += [
-            [
-                f"{case.model.partition('/')[2]}, `{' '.join(case.options)}`",
-                f"`{peer}`",
-                *(times(speed["halka"][rate] / speed[peer][rate]) for rate in ("prompt", "generation")),
-                times(found[peer]["bytes"] / found["halka"]["bytes"]),
-                *(times(found[peer][x]["kl"] / found["halka"][x]["kl"]) for x in ("wikipedia", "code")),
-            ]
-            for peer in case.peers
-        ]
-    header = ["model", "peer", "prompt speed", "generation speed", "size", "KL, Wikipedia", "KL, code"]
-    machine = results["speed"]["machine"]
-    return head_to_head(header, rows, [{"machine": machine, "threads": machine["threads"]}])
-
-
-BENCHMARK = Benchmark(
-    "Language models",
-    "GGUF files beside `llama-quantize`'s with an importance matrix, both calibrated on the same Wikipedia "
-    "text, and measured by llama.cpp. KL is the divergence from the F16 file.",
-    records.RESULTS / "language.json",
-    "language-benchmarks.md",
-    render,
-    summarize,
-)
+BENCHMARK = Benchmark(records.RESULTS / "language.json", render)

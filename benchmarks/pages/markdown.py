@@ -1,4 +1,4 @@
-"""Tables, and the phrases and cells that several pages share."""
+"""Tables, and the phrases and cells that several benchmarks share."""
 
 from collections.abc import Iterable, Sequence
 
@@ -26,29 +26,18 @@ def met_text(met: bool) -> str:
     return "yes" if met else "**no**"
 
 
-def machine_text(entries: Iterable[dict], versions: bool = True) -> str:
+def goals_text(goals: Sequence[tuple[str, bool]]) -> str:
+    """How many are met, and the text of each that is not."""
+    missed = [text for text, met in goals if not met]
+    total = f"{len(goals) - len(missed)} of {counted(len(goals), 'goal')} met."
+    return f"{total} **Missed:** {'; '.join(missed)}." if missed else total
+
+
+def machine_text(entries: Iterable[dict]) -> str:
     """A sentence for each machine among entries that `runtimes.circumstances` was added to."""
     sentences = []
     for entry in entries:
         machine, threads = entry["machine"], counted(entry["threads"], "thread")
         packages = ", ".join(f"{name} {number}" for name, number in machine["versions"].items())
-        where = f"Measured with {threads} on {machine['cpu']} ({machine['system']})"
-        sentences.append(f"{where}: {packages}." if versions else f"{where}.")
+        sentences.append(f"Measured with {threads} on {machine['cpu']} ({machine['system']}): {packages}.")
     return paragraphs(*dict.fromkeys(sentences))
-
-
-def head_to_head(header: Sequence[str], rows: Iterable[Sequence[str]], entries: Iterable[dict]) -> str:
-    """A table of the front page, whose first two columns are the case and the peer, and its hardware."""
-    return paragraphs(table(header, rows, labels=2), machine_text(entries, versions=False))
-
-
-def times(ratio: float) -> str:
-    """How many times better halka does. A loss is bold."""
-    text = f"{ratio:.2f}" if ratio >= 0.01 else f"{ratio:.1g}"
-    return f"**{text}×**" if float(text) < 1 else f"{text}×"
-
-
-def points(lead: float) -> str:
-    """By how many points halka leads. A loss is bold."""
-    text = f"{lead:+z.2f}"
-    return f"**{text}**" if float(text) < 0 else text

@@ -4,7 +4,7 @@ from cases import CASES
 from records import RESULTS
 
 from pages.benchmark import Benchmark
-from pages.markdown import head_to_head, machine_text, met_text, paragraphs, points, shape_text, table, times
+from pages.markdown import goals_text, machine_text, paragraphs, shape_text, table
 
 _LABELS = {
     "peer": "XNNPACK quantizer",
@@ -14,11 +14,10 @@ _LABELS = {
 
 
 def render(results: dict) -> str:
-    goals = [[CASES[name].title, *goal] for name, entry in results.items() for goal in _goals(name, entry)]
     return paragraphs(
-        machine_text(results.values()),
-        table(["model", "goal", "measured", "met"], goals, labels=2),
         *(_section(CASES[name].title, entry) for name, entry in results.items()),
+        goals_text([goal for name, entry in results.items() for goal in _goals(name, entry)]),
+        machine_text(results.values()),
     )
 
 
@@ -26,7 +25,7 @@ def _fastest_peer(methods: dict) -> str:
     return min((name for name in methods if name != "halka"), key=lambda name: methods[name]["ms"])
 
 
-def _goals(name: str, entry: dict) -> list[list[str]]:
+def _goals(name: str, entry: dict) -> list[tuple[str, bool]]:
     methods = entry["methods"]
     ours, theirs = methods["halka"], methods["peer"]["agreement"]
     speed, drop = methods[_fastest_peer(methods)]["ms"] / ours["ms"], ours["fp32_quality"] - ours["quality"]
@@ -41,7 +40,7 @@ def _goals(name: str, entry: dict) -> list[list[str]]:
             ("a drop of at most 1", drop, drop <= 1),
         ],
     }
-    return [[goal, f"{value:.2f}", met_text(met)] for goal, value, met in goals[name]]
+    return [(f"{CASES[name].title}, {goal} ({value:.2f})", met) for goal, value, met in goals[name]]
 
 
 def _section(title: str, entry: dict) -> str:
@@ -63,7 +62,7 @@ def _section(title: str, entry: dict) -> str:
         )
     ours = methods["halka"]
     facts = [
-        f"halka ran with `{' '.join(ours['flags'])}`"
+        f"**{title}.** halka ran with `{' '.join(ours['flags'])}`"
         + f", and chose: {entry['summary']}" * bool(entry["summary"])
     ]
     facts.append(f"Evaluated on {ours['samples']} samples, and timed on {shape_text(entry['timed_shape'])}")
@@ -72,33 +71,11 @@ def _section(title: str, entry: dict) -> str:
             f"On {unseen['samples']} that the search never saw, halka's accuracy is {_accuracy(unseen)}"
         )
     header = ["method", "MB", "working memory, MB", "ms", "build, s", "accuracy (change)", "agreement"]
-    return paragraphs(f"### {title}", table(header, rows), ". ".join(facts) + ".")
+    return paragraphs(". ".join(facts) + ".", table(header, rows))
 
 
 def _accuracy(row: dict) -> str:
     return f"{row['quality']:.2f} ({row['quality'] - row['fp32_quality']:+.2f})"
 
 
-def summarize(results: dict) -> str:
-    rows = []
-    for name, entry in results.items():
-        methods = entry["methods"]
-        ours, peer = methods["halka"], _fastest_peer(methods)
-        ratios = [
-            times(methods[peer][figure] / ours[figure]) for figure in ("ms", "bytes", "memory", "seconds")
-        ]
-        leads = [points(ours[figure] - methods["peer"][figure]) for figure in ("quality", "agreement")]
-        rows.append([CASES[name].title, _LABELS[peer], *ratios[:3], *leads, ratios[3]])
-    header = ["model", "peer", "speed", "size", "memory", "accuracy", "agreement", "time to build"]
-    return head_to_head(header, rows, results.values())
-
-
-BENCHMARK = Benchmark(
-    "ExecuTorch",
-    "`--target executorch` beside ExecuTorch's own XNNPACK quantizer, at batch 1 and on x86, not on a phone. "
-    "ResNet-18 is plain int8; DistilBERT is a search with `--max-drop 1`, scored on the data it chose by.",
-    RESULTS / "phones.json",
-    "phone-benchmarks.md",
-    render,
-    summarize,
-)
+BENCHMARK = Benchmark(RESULTS / "phones.json", render)

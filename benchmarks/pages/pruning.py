@@ -1,13 +1,19 @@
 """Pruning beside Torch-Pruning and torch.nn.utils.prune."""
 
-from pruning_cases import BASELINE, Cut, PruningCase
+from pruning_cases import BASELINE, PRUNING_CASES, Cut, PruningCase
 from records import RESULTS
 
 from pages.benchmark import Benchmark
-from pages.markdown import head_to_head, machine_text, met_text, paragraphs, points, shape_text, table, times
-from pages.pruning_curves import PICTURE, draw, panels_of
-from pages.pruning_figures import TOOLS, Row, measured_cases
+from pages.markdown import goals_text, machine_text, paragraphs, table
 
+Row = tuple[Cut, dict]
+
+_TOOLS = {
+    BASELINE: "",
+    "halka": "**halka**",
+    "torch-pruning": "Torch-Pruning",
+    "torch": "`torch.nn.utils.prune`",
+}
 # figure: (label, format, whether its goal is a floor)
 _GOALS = {
     "quality": ("accuracy", "{:.2f}", True),
@@ -21,60 +27,70 @@ _GOALS = {
 _COLUMNS = {
     "agreement": ("agreement", "{:.2f}"),
     "FLOPs kept": ("flops_kept", "{:.1f}%"),
-    "zeros": ("sparsity", "{:.1f}%"),
     "MB": ("megabytes", "{:.1f}"),
-    "ms": ("ms", "{:.1f}"),
     "speed-up": ("speedup", "{:.2f}×"),
     "prune, s": ("seconds", "{:.1f}"),
-    "on threads": ("threads", "{}"),
 }
 
 
 def render(results: dict) -> str:
-    cases = list(measured_cases(results))
-    parts = [machine_text(results.values())]
-    if goals := [line for case, _, rows in cases for line in _goal_lines(case, rows)]:
-        parts += ["### Goals", table(["model", "cut", "figure", "goal", "measured", "met"], goals)]
-    if panels_of(results):
-        parts += ["### Curves", f"![Accuracy against measured speed-up, for each model]({PICTURE})"]
-    return paragraphs(*parts, *(_section(*each) for each in cases))
+    sections, goals = [], []
+    for name, case in PRUNING_CASES.items():
+        if entry := results.get(name):
+            built = entry["rows"]
+            rows = [
+                (cut, _figures(built[row], built[BASELINE])) for row, cut in case.rows.items() if row in built
+            ]
+            sections.append(_section(case, entry, rows))
+            goals += _goals(case, rows)
+    return paragraphs(*sections, goals_text(goals), machine_text(results.values()))
 
 
-def _goal_lines(case: PruningCase, rows: list[Row]) -> list[list[str]]:
-    lines = []
+def _figures(row: dict, baseline: dict) -> dict:
+    """With those that are relative to the unpruned model's."""
+    figures = row | {
+        "drop": row["fp32_quality"] - row["quality"],
+        "flops_kept": 100 * row["flops"] / baseline["flops"],
+    }
+    if "latency" in row and "latency" in baseline:
+        figures["speedup"] = baseline["latency"]["median_ms"] / row["latency"]["median_ms"]
+    return figures
+
+
+def _goals(case: PruningCase, rows: list[Row]) -> list[tuple[str, bool]]:
+    goals = []
     for cut, figures in rows:
         for name, goal in cut.goals.items():
             if name in figures:
                 (label, form, floor), value = _GOALS[name], figures[name]
-                met = value >= goal if floor else value <= goal
-                limit = f"{'≥' if floor else '≤'} {form.format(goal)}"
-                lines.append(
-                    [case.source.title, _cut_text(cut), label, limit, form.format(value), met_text(met)]
-                )
-    return lines
+                limit = f"{label} {'≥' if floor else '≤'} {form.format(goal)}"
+                text = f"{limit} for {case.source.title}, {_cut_text(cut)} ({form.format(value)})"
+                goals.append((text, value >= goal if floor else value <= goal))
+    return goals
 
 
 def _section(case: PruningCase, entry: dict, rows: list[Row]) -> str:
-    session, words = entry["setting"], case.source.fewest_words
-    timed = f", timed on {shape_text(entry['timed_shape'])}" if "timed_shape" in entry else ""
-    long = f", each of {words} words or more," if words else ""
-    text = (
-        f"`{session['model']}`, calibrated on {session['calibration_samples']} samples{long} of "
-        f"`{session['calibration']}`, evaluated on {entry['rows'][BASELINE]['samples']} of "
-        f"`{session['evaluation']}`{timed}."
+    baseline, threads = (
+        entry["rows"][BASELINE],
+        sorted({figures["threads"] for _, figures in rows if "threads" in figures}),
     )
-    lines = [_cells(*row) for row in rows]
-    header = ["cut", "by", "accuracy (change)", *_COLUMNS]
-    return paragraphs(f"### {case.source.title}", text, table(header, lines))
+    text = (
+        f"**{case.source.title}**, calibrated on {entry['setting']['calibration_samples']} samples and "
+        f"evaluated on {baseline['samples']}. Threads for pruning: {', '.join(map(str, threads))}."
+    )
+    if "latency" in baseline:
+        text += f" Unpruned, it takes {baseline['latency']['median_ms']:.1f} ms."
+    return paragraphs(
+        text, table(["cut", "by", "accuracy (change)", *_COLUMNS], [_cells(*row) for row in rows], labels=2)
+    )
 
 
 def _cells(cut: Cut, figures: dict) -> list[str]:
     figures = figures | {"megabytes": figures["bytes"] / 1e6}
-    tool = "**halka**" if cut.tool == "halka" else TOOLS[cut.tool]
     spread = f" ({figures['spread']})" if "spread" in figures else ""
     change = "" if cut.tool == BASELINE else f" ({figures['quality'] - figures['fp32_quality']:+.2f})"
     rest = [form.format(figures[name]) if name in figures else "" for name, form in _COLUMNS.values()]
-    return [_cut_text(cut), tool + spread, f"{figures['quality']:.2f}{change}", *rest]
+    return [_cut_text(cut), _TOOLS[cut.tool] + spread, f"{figures['quality']:.2f}{change}", *rest]
 
 
 def _cut_text(cut: Cut) -> str:
@@ -88,33 +104,4 @@ def _cut_text(cut: Cut) -> str:
     return f"{text}, then {cut.weights}" if cut.weights else text
 
 
-def summarize(results: dict) -> str:
-    lines = []
-    for case, _, rows in measured_cases(results):
-        built = {cut.name: figures for cut, figures in rows}
-        for cut, ours in rows:
-            if cut.tool == "halka" and (theirs := built.get(cut.by_peer.name)):
-                lines.append(
-                    [
-                        f"{case.source.title}, {_cut_text(cut)}",
-                        TOOLS[cut.by_peer.tool],
-                        times(theirs["ms"] / ours["ms"]) if "ms" in theirs and "ms" in ours else "",
-                        times(theirs["bytes"] / ours["bytes"]),
-                        points(ours["quality"] - theirs["quality"]),
-                        times(theirs["seconds"] / ours["seconds"]),
-                    ]
-                )
-    header = ["model and cut", "peer", "speed", "size", "accuracy", "time to prune"]
-    return head_to_head(header, lines, results.values())
-
-
-BENCHMARK = Benchmark(
-    "Pruning",
-    "At equal FLOPs or equal zeros, with no training, and timed in ONNX Runtime. halka refits what remains "
-    "on unlabelled samples; the peers repair nothing, and expect fine-tuning to follow.",
-    RESULTS / "pruning.json",
-    "pruning-benchmarks.md",
-    render,
-    summarize,
-    draw,
-)
+BENCHMARK = Benchmark(RESULTS / "pruning.json", render)

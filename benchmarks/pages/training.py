@@ -3,24 +3,17 @@
 from records import RESULTS
 
 from pages.benchmark import Benchmark
-from pages.markdown import head_to_head, machine_text, met_text, paragraphs, points, shape_text, table, times
+from pages.markdown import counted, machine_text, met_text, paragraphs, shape_text, table
 
 _MOST_COST = 1.6
 
 
 def render(results: dict) -> str:
     texts = [entry for name, entry in results.items() if name.startswith("distilbert")]
-    sections = [
-        ("Fashion-MNIST", [results["fashion"]] if "fashion" in results else [], _fashion),
-        ("DistilBERT SST-2", texts, _distilbert),
-        ("The cost of a step", [results["cost"]] if "cost" in results else [], _cost),
-    ]
+    fashion, cost = ([results[name]] if name in results else [] for name in ("fashion", "cost"))
+    sections = [(fashion, _fashion), (texts, _distilbert), (cost, _cost)]
     return paragraphs(
-        *(
-            paragraphs(f"### {title}", machine_text(entries), section(entries))
-            for title, entries, section in sections
-            if entries
-        )
+        *(section(entries) for entries, section in sections if entries), machine_text(fashion + texts or cost)
     )
 
 
@@ -36,7 +29,10 @@ def _fashion(entries: list[dict]) -> str:
         for row in rows
     ]
     header = ["bits of weights and activations", "untrained", "**halka**", "Brevitas", "goal", "met"]
-    return f"Accuracy after {steps:,} steps. The float network's is {fp32:.2f}.\n\n{table(header, lines)}"
+    return paragraphs(
+        f"**Fashion-MNIST**, after {steps:,} steps. The float network's accuracy is {fp32:.2f}.",
+        table(header, lines),
+    )
 
 
 def _distilbert(entries: list[dict]) -> str:
@@ -60,7 +56,10 @@ def _distilbert(entries: list[dict]) -> str:
             ]
         )
     header = ["cut", "minutes", "steps", "untrained", "**trained**", "agreement", "MB", "goal", "met"]
-    return f"The original's accuracy is {entries[0]['after']['fp32_quality']:.2f}.\n\n{table(header, lines)}"
+    original = entries[0]["after"]["fp32_quality"]
+    return paragraphs(
+        f"**DistilBERT SST-2.** The original's accuracy is {original:.2f}.", table(header, lines)
+    )
 
 
 def _cost(entries: list[dict]) -> str:
@@ -75,33 +74,10 @@ def _cost(entries: list[dict]) -> str:
         ]
         for row in entries[0]["rows"]
     ]
-    return table(["model", "batch", "float step, ms", "**halka**", "Brevitas", "goal", "met"], lines)
+    header = ["model", "batch", "float step, ms", "**halka**", "Brevitas", "goal", "met"]
+    return paragraphs(
+        f"**The cost of a step**, on {counted(entries[0]['threads'], 'thread')}.", table(header, lines)
+    )
 
 
-def summarize(results: dict) -> str:
-    entries = {name: results[name] for name in ("fashion", "cost") if name in results}
-    rows = [
-        [
-            "Fashion-MNIST, {}-bit weights and {}-bit activations".format(*row["bits"]),
-            "Brevitas",
-            points(row["halka"] - row["brevitas"]),
-        ]
-        for row in entries.get("fashion", {}).get("rows", ())
-    ]
-    rows += [
-        [f"a step of {row['model']}", "Brevitas", "", times(row["brevitas"] / row["halka"])]
-        for row in entries.get("cost", {}).get("rows", ())
-        if "brevitas" in row
-    ]
-    return head_to_head(["case", "peer", "accuracy", "speed"], rows, entries.values())
-
-
-BENCHMARK = Benchmark(
-    "Training",
-    "Quantization-aware training of a small CNN, from the same weights and for the same steps, with one "
-    "seed. Distilling a pruned DistilBERT has no peer, and gains little in minutes on a CPU.",
-    RESULTS / "training.json",
-    "training-benchmarks.md",
-    render,
-    summarize,
-)
+BENCHMARK = Benchmark(RESULTS / "training.json", render)
