@@ -1,11 +1,13 @@
 """The table in docs/architecture.md, import-linter's contract and the source name the same packages."""
 
+import inspect
 import pkgutil
 import re
 import tomllib
 from pathlib import Path
 
 import halka
+from halka.tasks.table import TASKS
 
 ROOT = Path(__file__).parents[1]
 
@@ -27,3 +29,11 @@ def test_the_table_has_the_contracts_layers_in_its_order():
 def test_no_package_escapes_the_contract():
     found = {module.name for module in pkgutil.iter_modules(halka.__path__)}
     assert found - {"__main__"} == set().union(*contract())
+
+
+def test_only_a_tasks_own_file_spells_its_name():
+    sources = {file: file.read_text(encoding="utf-8") for file in (ROOT / "src").rglob("*.py")}
+    for kind in TASKS.keys() - {"embedding"}:  # which is a layer's role too
+        assert [file for file, text in sources.items() if f'"{kind}"' in text] == [
+            Path(inspect.getfile(TASKS[kind]))
+        ]

@@ -50,6 +50,7 @@ class Candidate(BaseModel):
     model_config = ConfigDict(ser_json_inf_nan="strings")
 
     bytes: int
+    export_seconds: float
     export_error: float
     operators: dict[str, int]
     notes: list[str]
@@ -136,8 +137,10 @@ class Session:
     ) -> Candidate:
         """Export into `folder`, and compare the files with the original."""
         release_memory()
+        started = time.perf_counter()
         with phase("exporting"), stage("Exporting"):
             exported = self.backend.export(self.task, model, folder, self.example, self.options)
+        seconds = time.perf_counter() - started
         runner, outcome = self.open(folder), None
         drop_packed(model)
         release_memory()
@@ -147,6 +150,7 @@ class Session:
             runner.close()
         return Candidate(
             bytes=runner.bytes,
+            export_seconds=seconds,
             export_error=exported.error,
             operators=exported.operators,
             notes=[*exported.notes, *(outcome.notes if outcome else ())],

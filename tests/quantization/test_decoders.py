@@ -12,6 +12,7 @@ from halka.calibration import ActivationCache
 from halka.calibration.block_replay import BlockReplay
 from halka.calibration.sequential import sequential
 from halka.calibration.sinks import find_sinks
+from halka.calibration.windows import predictions
 from halka.decoders import Decoder, Streamed
 from halka.errors import HalkaError, ModelError
 from halka.layers import stores_of
@@ -55,7 +56,7 @@ def test_shards_read_a_block_at_a_time_answer_like_transformers(family, tmp_path
     assert (decoder.head == "token_embd") == model.config.tie_word_embeddings
     tokens = windows(model, 2, 20)
     torch.testing.assert_close(
-        torch.stack(list(Streamed(decoder).logits(tokens))), model(tokens).logits, atol=1e-4, rtol=0
+        torch.stack(list(predictions(Streamed(decoder), tokens))), model(tokens).logits, atol=1e-4, rtol=0
     )
 
 

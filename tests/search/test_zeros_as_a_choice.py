@@ -6,7 +6,7 @@ from support import SmallResNet, batches, correlated, mlp, run
 from torch import nn
 
 import halka
-from halka.backends.pytorch import timing
+from halka.backends.pytorch import backend
 from halka.backends.pytorch.backend import TorchRunner
 from halka.backends.table import get_target
 from halka.backends.timing import Product, Timings, each_alone
@@ -48,21 +48,21 @@ class Untraceable(nn.Module):
 
 
 def test_zeros_are_taken_where_the_tables_say_that_they_pay(monkeypatch):
-    monkeypatch.setattr(timing, "_measure", made_up)
+    monkeypatch.setattr(backend, "_measure", made_up)
     model, data = Untraceable(), batches(64, 128, count=10)
     options = {"eval_data": data[8:], "target": "torch", "min_agreement": 50}
     report = halka.compress(model, data[:8], **options).report
     assert "sparse" in report.search.rungs[1].summary
     assert "graph" in report.frozen[""] and "structure=" not in report.frozen[""]
 
-    monkeypatch.setattr(timing, "_VERSION", 0)
-    monkeypatch.setattr(timing, "_measure", lambda product, threads: made_up(product._replace(zeros=0)))
+    monkeypatch.setattr(backend, "_VERSION", 0)
+    monkeypatch.setattr(backend, "_measure", lambda product, threads: made_up(product._replace(zeros=0)))
     rungs = halka.compress(model, data[:8], **options).report.search.rungs
     assert not any("sparse" in candidate.summary for candidate in rungs)
 
 
 def test_a_size_is_met_with_zeros_and_the_recipe_gives_the_same_model(monkeypatch, tmp_path):
-    monkeypatch.setattr(timing, "_measure", made_up)
+    monkeypatch.setattr(backend, "_measure", made_up)
     model, data = Untraceable(), batches(64, 128, count=10)
     options = {"eval_data": data[8:], "target": "torch"}
     found = halka.compress(model, data[:8], max_size="13kB", **options)
@@ -142,9 +142,9 @@ def test_three_timings_serve_every_density():
 )
 def test_the_tables_time_layers_of_the_kind_that_is_asked_for(product, monkeypatch):
     timed = []
-    monkeypatch.setattr(timing, "median_ms", lambda call: timed.append((call.func, call())))
+    monkeypatch.setattr(backend, "median_ms", lambda call: timed.append((call.func, call())))
     state = torch.get_rng_state()
-    timing._measure(product, 1)
+    backend._measure(product, 1)
     ((layer, _),) = timed
     assert layer.store.format.name == product.weights
     assert 1 - layer.store.matrix.kept().float().mean() == product.zeros

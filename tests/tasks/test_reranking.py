@@ -14,6 +14,7 @@ from sklearn.metrics import ndcg_score
 import halka
 from halka.calibration import Batch
 from halka.tasks import ReadOptions, load_assets, load_task
+from halka.tasks.metrics import MATCH
 from halka.tasks.reranking import ndcg, pairs_in_order
 
 QUERIES, PASSAGES = 12, 14
@@ -124,3 +125,24 @@ def test_a_search_keeps_to_a_drop_in_ndcg(folder, rows, tmp_path, unmeasured, mo
 def test_a_relevance_that_is_no_number_is_named(folder, rows, tmp_path):
     with pytest.raises(halka.HalkaError, match="line 3: the relevance 'high'"):
         load_task(folder).read(table(tmp_path / "pairs.csv", [rows[0], rows[1] | {"relevance": "high"}]))
+
+
+def test_ids_are_no_relevance_and_words_and_blanks_are_read_as_for_classes(folder, rows, tmp_path):
+    task = load_task(folder)
+    assert task.read(table(tmp_path / "ids.csv", rows, ("qid", "query", "passage"))).targets is None
+    marked = [row | {"relevance": mark} for row, mark in zip(rows, ["TRUE", "false", ""], strict=False)]
+    assert task.read(table(tmp_path / "words.csv", marked)).targets == [1, 0, -1]
+
+
+def test_a_long_list_is_cut_but_keeps_its_relevant_passages(folder, rows, tmp_path):
+    one = [row | {"query": "a film", "relevance": int(n == 150)} for n, row in enumerate(rows)]
+    dataset = load_task(folder).read(table(tmp_path / "pairs.csv", one), ReadOptions(samples=20))
+    assert (dataset.samples, sum(dataset.targets)) == (20, 1)
+
+
+def test_plain_pairs_with_one_text_repeated_are_not_ranked(folder):
+    tally, scores = load_task(folder).tally(torch.tensor([0, *range(19)])), torch.randn(20, 1)
+    tally.add(Batch({"input_ids": torch.ones(20, 4)}, torch.rand(20)), {"y": 3 * scores}, {"y": scores})
+    quality = tally.result()
+    assert (quality.scores, list(quality.agreement)) == ({}, ["relative_error"])
+    assert tally.budget_metrics(quality) == (None, [MATCH])

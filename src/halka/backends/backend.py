@@ -183,3 +183,7 @@ class BlockBackend(Backend):
 
     @abstractmethod
     def file_bytes(self, decoder: Decoder, types: Mapping[str, str], options: ExportOptions) -> int: ...
+
+    @abstractmethod
+    def metadata(self, decoder: Decoder, options: ExportOptions) -> object:
+        """What the file holds beside the weights and the configuration, such as the tokenizer."""

@@ -6,6 +6,7 @@ That process runs this file, which therefore imports neither torch nor halka: a 
 import ctypes
 import gc
 import os
+import re
 import runpy
 import subprocess
 import sys
@@ -36,25 +37,26 @@ def memory_of(script: Path, *arguments: object) -> Memory | None:
 
 
 def peak_bytes() -> int:
-    if _STATUS.exists():  # Linux's getrusage would count the parent's peak, which survives exec
-        return _status("VmHWM:")
+    if peak := status_bytes("VmHWM"):  # Linux's getrusage would count the parent's peak, which survives exec
+        return peak
     import resource
 
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 
-def _status(field: str) -> int:
-    return (
-        int(next(line for line in _STATUS.read_text().splitlines() if line.startswith(field)).split()[1])
-        * 1024
-    )
+def status_bytes(field: str, process: int | str = "self") -> int:
+    """From Linux's account of a process. 0 if it has none."""
+    with suppress(OSError):
+        if found := re.search(rf"{field}:\s*(\d+) kB", Path(f"/proc/{process}/status").read_text()):
+            return int(found[1]) * 1024
+    return 0
 
 
 def _at_rest() -> int:
     gc.collect()
     with suppress(AttributeError):  # glibc keeps what was freed
         ctypes.CDLL(None).malloc_trim(0)
-    return _status("VmRSS:")
+    return status_bytes("VmRSS")
 
 
 def _measure(script: str, *arguments: str) -> Memory:

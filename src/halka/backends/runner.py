@@ -23,7 +23,7 @@ OTHER = "(other)"  # in a profile, the key of the time that belongs to no layer
 SHORTEST_WINDOW = 3  # in which a program scores one token
 
 InputShapes = dict[str, list[int | str]]
-Logits = Callable[[Sequence[Tensor], int], Iterable[Tensor]]  # as `Streamed.logits`
+Logits = Callable[[Sequence[Tensor], int], Iterable[Tensor]]  # as `predictions`
 
 
 class LayerRun(NamedTuple):

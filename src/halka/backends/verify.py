@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from halka.errors import ExportError
 from halka.graph import call, map_tensors, named_outputs, tensors_of
 from halka.graph.calls import Inputs
-from halka.layers import ActivationQuantizer
+from halka.layers.quantizer import activation_quantizers
 
 _FLOAT_TOLERANCE = 2e-3
 # Float rounding tips a few activations to the next code, and each tips more in the next layer. So two
@@ -22,7 +22,7 @@ def verify(
     runtime: str, runner: Callable[[Inputs], dict[str, Tensor]], model: nn.Module, calls: Iterable[Inputs]
 ) -> float:
     """The largest relative difference between an output of the file and of the model. Raises ExportError."""
-    quantizers = [module for module in model.modules() if isinstance(module, ActivationQuantizer)]
+    quantizers = activation_quantizers(model)
     # For each call of each output: its shapes, its values, and norms of the error, the rounding and itself.
     found_in: dict[str, list[tuple[str, int, list[float]]]] = defaultdict(list)
     for inputs in calls:

@@ -146,13 +146,16 @@ class LinearProbe:
         self, model: nn.Module, batches: Sequence[Batch], layers: Mapping[str, nn.Module], centred: bool
     ) -> None:
         self._layers, self._sizes = layers, [batch.size for batch in batches]
+        self._keys = {name: index for index, name in enumerate(layers)}
         self._cache = ActivationCache(device=next(model.parameters()).device)
         backward, loss = BackwardPass(), RelativeError()
 
         def after(name: str, module: nn.Module, args: Any, y: Tensor) -> Tensor:
+            if not args:
+                return y
             if not turn:
-                self._cache[f"{name}-{number}"] = [args[0], y]
-            return backward.watch(y, partial(self._cache.__setitem__, f"{name}-{number}-{turn}"))
+                self._cache[f"{self._keys[name]}-{number}"] = [args[0], y]
+            return backward.watch(y, partial(self._cache.__setitem__, f"{self._keys[name]}-{number}-{turn}"))
 
         with _frozen(model) as stack:
             for name, layer in layers.items():
@@ -164,7 +167,9 @@ class LinearProbe:
     def knows(self, names: Iterable[str]) -> bool:
         """Whether a gradient reached these layers."""
         return all(
-            f"{name}-{number}-0" in self._cache for name in names for number in range(len(self._sizes))
+            f"{self._keys[name]}-{number}-0" in self._cache
+            for name in names
+            for number in range(len(self._sizes))
         )
 
     def error(self, names: Collection[str]) -> float:
@@ -173,12 +178,15 @@ class LinearProbe:
         for number, size in enumerate(self._sizes):
             effects = torch.zeros(_DIRECTIONS, size, dtype=torch.float64)
             for name in names:
-                x, y = self._cache[f"{name}-{number}"]
+                x, y = self._cache[f"{self._keys[name]}-{number}"]
                 change = self._layers[name](x) - y
                 for turn, effect in enumerate(effects):
                     rows = size if len(y) == size else 1
                     effect[:rows] += (
-                        (change * self._cache[f"{name}-{number}-{turn}"]).reshape(rows, -1).sum(1).cpu()
+                        (change * self._cache[f"{self._keys[name]}-{number}-{turn}"])
+                        .reshape(rows, -1)
+                        .sum(1)
+                        .cpu()
                     )
             total += float(effects.square().sum())
         return (total * self._scale) ** 0.5

@@ -1,12 +1,15 @@
-"""A language model's batches as windows of tokens."""
+"""A language model's batches as windows of tokens, and its predictions for them."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import closing
 
 from torch import Tensor
 
 from halka.calibration.batches import Batch
-from halka.decoders import Decoder
+from halka.calibration.cache import ActivationCache
+from halka.decoders import Decoder, Streamed
 from halka.errors import DataError
+from halka.progress import track
 
 
 def windows_of(batches: Iterable[Batch], decoder: Decoder) -> list[Tensor]:
@@ -22,3 +25,19 @@ def windows_of(batches: Iterable[Batch], decoder: Decoder) -> list[Tensor]:
             row = row if batch.mask is None else row[batch.mask[number]]
             windows += [part.to(decoder.device) for part in row.split(decoder.context) if len(part) > 1]
     return windows
+
+
+def predictions(model: Streamed, windows: Sequence[Tensor], start: int = 0) -> Iterator[Tensor]:
+    """The logits [tokens from `start` on, vocabulary] of each window. Each weight is read once."""
+    decoder, numbers = model.decoder, range(len(windows))
+    with closing(ActivationCache(device=decoder.device)) as streams:
+        for number, stream in enumerate(model.embed(windows)):
+            streams[number] = stream
+        for index in track(range(decoder.depth), "Running the model in PyTorch"):
+            block = model.block(index)
+            for number in numbers:
+                streams[number] = block(streams[number])
+            del block  # before the next is read
+        with model.head() as (norm, head):
+            for number in numbers:
+                yield head(norm(streams[number][start:]))

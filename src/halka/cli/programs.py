@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from rich.console import Group
@@ -11,6 +12,7 @@ from torch import Tensor
 from halka.backends.backend import Backend, ExportOptions
 from halka.backends.runner import Logits, ProgramRunner
 from halka.calibration import Batch
+from halka.calibration.windows import predictions
 from halka.cli.screen import Answer
 from halka.cli.subjects import open_subject, output_folder, program_file, served
 from halka.data.options import ReadOptions
@@ -71,7 +73,7 @@ def evaluate(
 def _reference(subject: str, trust: bool, threads: int | None) -> tuple[Task, Logits]:
     if output_folder(subject) is None and program_file(subject) is None:
         task = with_literal_tokenizer(load_decoder(subject, trust))
-        return task, Streamed(Decoder(task.model)).logits
+        return task, partial(predictions, Streamed(Decoder(task.model)))
     task = open_subject(subject, trust, threads)
 
     def logits(windows: Sequence[Tensor], start: int) -> Iterator[Tensor]:

@@ -30,7 +30,7 @@ def read_texts(path: Path, options: ReadOptions, classes: Classes | None, scored
     if scored and len(columns) == 2:
         limit = max(1, limit // 2)  # an embedding model takes each sentence of a pair as one sample
         if options.wants_labels:
-            label = find_column(table, "score", options.label_column, are_numbers, columns)
+            label = find_column(table, "score", options.label_column, _are_numbers, columns)
     elif classes is not None:
         label = label_column(table, options, columns, classes.knows)
 
@@ -131,5 +131,5 @@ def text_in(table: Table, line: int, cell: Any) -> str:
     return value if value.isascii() else checked(value, table.place(line))
 
 
-def are_numbers(cells: list[Any]) -> bool:
+def _are_numbers(cells: list[Any]) -> bool:
     return all(number(cell) is not None for cell in cells)

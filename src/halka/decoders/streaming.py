@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from functools import lru_cache, partial
 from typing import Any
 
@@ -11,13 +11,11 @@ from torch import Tensor, nn
 
 from halka.decoders.block import Arguments, Block, arguments_at
 from halka.decoders.decoder import Decoder, Weights
-from halka.decoders.families import EMBEDDING
+from halka.decoders.families import EMBEDDING, HEAD
 from halka.layers import make_plain, stores_of
 from halka.layers.source import attach_source
 from halka.layers.surgery import hollow_copy
 from halka.memory import release_memory
-
-_LOGITS_AT_ONCE = 2**25
 
 
 def hollow(decoder: Decoder) -> Any:
@@ -35,7 +33,7 @@ def hollow(decoder: Decoder) -> Any:
     attach_source(model, None)
     model.config.dtype = torch.float32
     if decoder.rotary is not None:
-        model.base_model.rotary_emb = copy.deepcopy(decoder.rotary)
+        model.base_model.rotary_emb = copy.deepcopy(decoder.rotary).cpu()
     return model
 
 
@@ -50,6 +48,8 @@ class Streamed:
     def __init__(self, decoder: Decoder) -> None:
         self.decoder, self._model = decoder, hollow(decoder)
         self._model.config._attn_implementation = "sdpa"  # which takes float32 on any device
+        if decoder.rotary is not None:
+            self._model.base_model.rotary_emb = decoder.rotary
         self._blocks = self._model.get_submodule(decoder.family.blocks)
         self._arguments = lru_cache(8)(self._find_arguments)
 
@@ -69,21 +69,19 @@ class Streamed:
         tables = self._positions() | {
             EMBEDDING: self.decoder.tensors(EMBEDDING) if table is None else {"weight": table}
         }
-        with self.holding(tables):
+        with self._holding(tables):
             for window in windows:
-                yield self._enter(input_ids=window[None])[0][0][0]
-
-    def logits(self, windows: Sequence[Tensor], start: int = 0) -> Iterator[Tensor]:
-        """[tokens from `start` on, vocabulary] for each window. All have one length."""
-        kept = len(windows[0]) - start
-        rows = max(1, _LOGITS_AT_ONCE // (kept * self.decoder.config.vocab_size))
-        for tokens in torch.stack(list(windows)).to(self.decoder.device).split(rows):
-            with self._reading_on_call(), torch.no_grad():
-                output = self._model(input_ids=tokens, use_cache=False, return_dict=True, logits_to_keep=kept)
-            yield from output.logits
+                yield self._enter(input_ids=window[None].to(self.decoder.device))[0][0][0]
 
     @contextmanager
-    def holding(self, layers: Mapping[str, Weights]) -> Iterator[None]:
+    def head(self) -> Iterator[tuple[nn.Module, nn.Module]]:
+        """The last norm, and the layer that gives the logits."""
+        release_memory()
+        with self._holding({name: self.decoder.tensors(name) for name in ("output_norm", HEAD)}):
+            yield self.layer("output_norm"), self.layer(HEAD)
+
+    @contextmanager
+    def _holding(self, layers: Mapping[str, Weights]) -> Iterator[None]:
         """Give these layers these tensors for the length of the block."""
         for name, tensors in layers.items():
             fill(self.layer(name), tensors)
@@ -91,7 +89,7 @@ class Streamed:
             yield
         finally:
             for name in layers:
-                self._empty(self.layer(name))
+                fill(self.layer(name), {part: x.to("meta") for part, x in layers[name].items()})
 
     def _positions(self) -> dict[str, Weights]:
         return {name: self.decoder.tensors(name) for name in self.decoder.paths.keys() & {"position_embd"}}
@@ -102,21 +100,6 @@ class Streamed:
     def _find_arguments(self, tokens: int) -> Arguments:
         """Within `context`, all blocks get the first one's positions and mask."""
         stream = torch.zeros(1, tokens, self.decoder.config.hidden_size, device=self.decoder.device)
-        with self.holding(self._positions()), torch.no_grad():
+        with self._holding(self._positions()), torch.no_grad():
             args, kwargs = self._enter(inputs_embeds=stream)
         return args[1:], kwargs
-
-    @contextmanager
-    def _reading_on_call(self) -> Iterator[None]:
-        def read(name: str, layer: nn.Module, *_: object) -> None:
-            fill(layer, self.decoder.tensors(name))
-
-        with ExitStack() as stack:
-            for name in self.decoder.layers:
-                stack.enter_context(self.layer(name).register_forward_pre_hook(partial(read, name)))
-                stack.enter_context(self.layer(name).register_forward_hook(self._empty))
-            yield
-
-    @staticmethod
-    def _empty(layer: nn.Module, *_: object) -> None:
-        fill(layer, {part: x.to("meta") for part, x in layer.named_parameters(recurse=False)})

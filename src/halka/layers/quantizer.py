@@ -1,6 +1,6 @@
 """The activation quantizer."""
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from halka.kernels import fake_quantize
 from halka.layers.store import GridHolder
@@ -26,3 +26,7 @@ class ActivationQuantizer(GridHolder):
 
     def extra_repr(self) -> str:
         return f"{self.mode} {self.format}"
+
+
+def activation_quantizers(model: nn.Module) -> list[ActivationQuantizer]:
+    return [module for module in model.modules() if isinstance(module, ActivationQuantizer)]

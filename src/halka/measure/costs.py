@@ -75,12 +75,11 @@ def time_runners(
     Very large files are timed one after the other, so that they are not in memory together.
     """
     if len(files) > 1 and sum(runner.bytes for runner, _ in files) > _MOST_AT_ONCE:
-        latencies, rates = list[Latency](), list[Throughput | None]()
+        alone = []
         for file in files:
             _close(files)
-            own, rate = time_runners([file], modules if file is files[-1] else [], threads)
-            latencies, rates = latencies + own, rates + rate
-        return latencies, rates
+            alone.append(time_runners([file], modules if file is files[-1] else [], threads))
+        return [x for latencies, _ in alone for x in latencies], [x for _, rates in alone for x in rates]
     calls, steps = [], {}
     for index, (runner, batch) in enumerate(files):
         calls.append(runner.timed(batch))

@@ -1,6 +1,7 @@
 """Measuring a language model in a runtime that is a program, and scores and times it by itself."""
 
 from collections.abc import Sequence
+from functools import partial
 from statistics import median
 
 import torch
@@ -9,6 +10,7 @@ from torch import Tensor, nn
 from halka.backends.runner import SHORTEST_WINDOW, Logits, ProgramRunner, Runner, Speed
 from halka.calibration import Batch
 from halka.calibration.shards import digest
+from halka.calibration.windows import predictions
 from halka.decoders import Decoder, Streamed
 from halka.errors import DataError
 from halka.measure.quality import Evaluation, Outcome
@@ -79,11 +81,13 @@ class WindowEvaluation(Evaluation):
 
     def measure(self, runner: Runner, model: nn.Module, confidence: float | None = None) -> Outcome:
         assert isinstance(runner, ProgramRunner)
-        reference = Streamed(self._original).logits
+        reference = partial(predictions, Streamed(self._original))
         if self._installed:
             tally = tally_of(runner, self._windows, reference)
         else:
-            tally = self._in_pytorch(Streamed(Decoder(model, self._original.device)).logits, reference)
+            tally = self._in_pytorch(
+                partial(predictions, Streamed(Decoder(model, self._original.device))), reference
+            )
         return self.outcome(tally, tally.result(), confidence)
 
     def _in_pytorch(self, ours: Logits, reference: Logits) -> Tally:

@@ -123,3 +123,9 @@ def _round_mantissa(x: Tensor, layout: FloatLayout, rounding: str, generator: Ge
     """Round as if the exponent had no upper bound. Scaling by powers of two is exact."""
     binade, steps = _binade(x, layout), 2.0**layout.mantissa
     return round_((x / binade).mul_(steps), rounding, generator).div_(steps).mul_(binade)
+
+
+def narrowest_exact(values: Tensor) -> Tensor:
+    """float32 `values` in 16 bits, if that changes none of them."""
+    narrow = (values.to(dtype) for dtype in (torch.float16, torch.bfloat16))
+    return next((x for x in narrow if torch.equal(x.float(), values)), values)

@@ -34,7 +34,9 @@ def measure_block_mix(
     stores = {name: stores_of(small.layer(name)).get("weight") for name in small.matrices}
     types = {name: store.kind.name for name, store in stores.items() if isinstance(store, BlockStore)}
     runners = {"original": session.open_original(), "compressed": session.open(folder)}
-    plain = by_recipe(small, dict.fromkeys(types, Settings(weights=_FASTEST)), True, errors, Manifest())
+    plain = by_recipe(
+        small, dict.fromkeys(errors or types, Settings(weights=_FASTEST)), True, errors, Manifest()
+    )
     if budget and not backend.missing:
         runners["plain"] = session.reference(blank(small, plain), "plain")()
     measured = _measure(session, runners, notes)

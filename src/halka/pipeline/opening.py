@@ -1,5 +1,6 @@
 """Opening the model and its data."""
 
+import time
 from contextlib import ExitStack
 
 import torch
@@ -80,7 +81,8 @@ def _read_data(request: Request, plan: Plan, task: Task, stack: ExitStack) -> Da
         stack.enter_context(torch.random.fork_rng(devices=[]))
         torch.manual_seed(request.reading.seed)
     fewer = task.default_samples.held_out if backend.program else None  # a program is slow to score
-    return prepare_data(
+    started = time.monotonic()
+    data = prepare_data(
         task,
         request.data,
         request.eval_data,
@@ -92,3 +94,5 @@ def _read_data(request: Request, plan: Plan, task: Task, stack: ExitStack) -> Da
         training=plan.recipe.training,
         draw=draw,
     )
+    data.seconds = time.monotonic() - started
+    return data

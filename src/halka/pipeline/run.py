@@ -8,6 +8,7 @@ from pathlib import Path
 from halka.deadline import OutOfTime, within
 from halka.decoders import Decoder
 from halka.errors import warn
+from halka.measure.programs import SECOND_HALVES
 from halka.pipeline.destination import Result, claim_destination
 from halka.pipeline.finish import finish
 from halka.pipeline.opening import open_session
@@ -40,22 +41,26 @@ def run(request: Request) -> Result:
 def _follow(session: Session, plan: Plan, folder: Path) -> Solution:
     """Apply the recipe, export its result and evaluate that."""
 
-    def build(recipe: Recipe) -> Solution:
+    def build(recipe: Recipe, time_limit: float | None = None) -> Solution:
         started = time.monotonic()
         try:
-            with within((plan.time_limit or math.inf) - (started - session.started)):
+            with within((time_limit or math.inf) - (started - session.started)):
                 model = session.apply(recipe, layers=session.layers, skip=session.skip)
         except OutOfTime:
-            raise out_of_time(session, plan.time_limit) from None
+            raise out_of_time(session, time_limit) from None
         for earlier in list(folder.iterdir()):  # of a file that missed the floor
             earlier.unlink()
-        seconds = time.monotonic() - started
-        return Solution(model, session.evaluate(model, folder), seconds)
+        seconds, candidate = time.monotonic() - started, session.evaluate(model, folder)
+        return Solution(model, candidate, seconds + candidate.export_seconds)
 
     if any(step.quantize and takes_blocks(step.quantize, session.target) for step in plan.recipe.steps):
         Decoder(session.task.model)  # refuses other architectures at once
     session.export_original()
-    solution = hold_floor(session, build(plan.recipe), build) if plan.holds_floor else build(plan.recipe)
+    solution = build(plan.recipe, plan.time_limit)
+    if plan.holds_floor:
+        solution = hold_floor(session, solution, build)
+    solution.seconds += session.data.seconds
     for note in solution.candidate.notes:
-        warn(note)
+        if note != SECOND_HALVES:
+            warn(note)
     return solution

@@ -20,7 +20,7 @@ class Tested(Protocol):
 T = TypeVar("T", bound=Tested)
 
 
-class Trials(Protocol[T]):
+class Moves(Protocol[T]):
     """Each builds a candidate and tests it at that confidence. None if there is none, or no time for one."""
 
     def first(self, confidence: float) -> T | None: ...
@@ -29,7 +29,7 @@ class Trials(Protocol[T]):
     def distilled(self, candidate: T, confidence: float) -> T | None: ...
 
 
-def fixed_sequence(trials: Trials[T], confidence: float | None) -> None:
+def fixed_sequence(trials: Moves[T], confidence: float | None) -> None:
     """With no `confidence`, figures alone decide, and the intervals are for the reader."""
     level = confidence or 0.95
     strict = 1 - (1 - level) / (2 * MOST_CANDIDATES + MOST_FALLBACKS) if confidence else level
@@ -49,7 +49,7 @@ def fixed_sequence(trials: Trials[T], confidence: float | None) -> None:
         _climb(trials, trained, strict, True, height)
 
 
-def _climb(trials: Trials[T], candidate: T, confidence: float, distill: bool, most: int) -> tuple[T, int]:
+def _climb(trials: Moves[T], candidate: T, confidence: float, distill: bool, most: int) -> tuple[T, int]:
     """The candidate that failed or was the last, and how many more there could have been."""
     while most and candidate.passed and (higher := trials.above(candidate, confidence, distill)) is not None:
         candidate, most = higher, most - 1

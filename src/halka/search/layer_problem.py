@@ -109,6 +109,8 @@ class LayerProblem(Problem):
             self._cuts = None
             record.keep(1)
             self._distiller.end()
+        if record.was_damaged:
+            self._distiller.end()
         self._rounding = record.get("rounding", RoundingErrors) or record.put(
             "rounding", self._measure_rounding()
         )

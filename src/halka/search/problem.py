@@ -75,6 +75,9 @@ class Problem(ABC):
         """The plan whose distillation a stopped run left unfinished."""
         return None
 
+    def discard(self, plan: Plan) -> None:  # noqa: B027
+        """Its model will not be asked for again."""
+
     def end_candidate(self) -> None:  # noqa: B027
         """Clear away the work that led to it."""
 

@@ -1,5 +1,6 @@
 """What a search has found so far, in a journal from which a rerun goes on."""
 
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -37,12 +38,14 @@ class Record:
         self.attempts: list[Attempt] = []
         while (name := _name(len(self.attempts))) in self.journal and (found := self.get(name, Attempt)):
             self.attempts.append(found)
+        self.was_damaged = self.journal[f"{name}.json"].exists()
         self.keep(len(self.attempts))
 
     def get(self, name: str, kind: type[T]) -> T | None:
-        if (file := f"{name}.json") not in self.journal:
-            return None
-        return TypeAdapter(kind).validate_json(self.journal[file].read_bytes())
+        if (file := f"{name}.json") in self.journal:
+            with suppress(ValueError):  # JSON has no infinity
+                return TypeAdapter(kind).validate_json(self.journal[file].read_bytes())
+        return None
 
     def put(self, name: str, value: T) -> T:
         self.journal.start(file := f"{name}.json").write_bytes(TypeAdapter(type(value)).dump_json(value))

@@ -28,6 +28,7 @@ from halka.layers import (
     weight_names,
     working_copy,
 )
+from halka.layers.quantizer import activation_quantizers
 from halka.numerics import Format, fit_grid
 from halka.progress import track
 from halka.spec import Target
@@ -106,7 +107,7 @@ def _error_of_weights(model: nn.Module, original: nn.Module, batches: list[Batch
     """Measured, since GPTQ and the corrected biases leave an unknown part of plain rounding's."""
     probe = Probe(original, batches, math.inf, centred=True)
     with ExitStack() as stack:
-        for quantizer in filter(_rounds, model.modules()):
+        for quantizer in activation_quantizers(model):
             stack.enter_context(quantizer.register_forward_hook(lambda _, args, output: args[0]))
         return probe.error(model) ** 2
 

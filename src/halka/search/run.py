@@ -34,8 +34,8 @@ Ending = Literal["finished", "time", "interrupted"]
 
 def search(session: Session, budget: Budget, recipe: Recipe, folder: Path) -> Solution:
     """Put the best file that it finds into `folder`. Only a search over block types starts from `recipe`."""
-    if processes.count() > 1 and session.backend.predicts_time:
-        raise HalkaError("A search times models on this machine, so run it in one process, and alone.")
+    if processes.count() > 1 and not _is_one_solve(session, budget):
+        raise HalkaError("A search measures models on this machine, so run it in one process, and alone.")
     clock = Clock(session.started, budget.time_limit)
     with ExitStack() as stack:
         stack.enter_context(torch.random.fork_rng(devices=[]))
@@ -75,6 +75,10 @@ def out_of_time(session: Session, limit: float | None) -> BudgetError:
     return BudgetError(f"The time limit came before the last block. {again}Fewer samples take less time.")
 
 
+def _is_one_solve(session: Session, budget: Budget) -> bool:
+    return session.target.only_blocks and not (budget.limits_quality or budget.max_memory)
+
+
 def _check_budget(session: Session, budget: Budget) -> tuple[Metric | None, Metric | None]:
     """Refuse a limit on quality that the data cannot test. Returns the metrics that such limits are about."""
     if (evaluation := session.evaluation) is None:
@@ -107,7 +111,6 @@ def _identity(problem: Problem) -> object:
         problem.budget.model_dump(exclude={"time_limit"}),
         session.evaluation and session.evaluation.fingerprint,
         session.backend.label,
-        session.task.name if problem.exact else None,  # which is in the file
         [list(x.shape) for x in session.timed.tensors.values()],
         session.extent[:2],
         session.forecast and session.forecast.profile.model_dump_json(),
@@ -143,7 +146,7 @@ def _run(problem: Problem, record: Record, expected: float) -> tuple[Trials, End
 def _summary(problem: Problem, record: Record, position: int, ended: Ending) -> SearchSummary | None:
     """None where a size was met by one solve, since nothing was searched for."""
     budget, clock, attempt = problem.budget, problem.clock, record.attempts[position]
-    if problem.exact and not (budget.limits_quality or budget.max_memory):
+    if _is_one_solve(problem.session, budget) and attempt.passed:
         return None
     candidates = [each.summary for each in record.attempts]
     said = statements(budget, attempt.summary, candidates)

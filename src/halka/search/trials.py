@@ -173,6 +173,9 @@ class Trials:
         self._record.add(attempt)
         self._replayed += 1
         self._models = {at: x for at, x in (self._models | {position: model}).items() if at == self.best}
+        for each in self._attempts:
+            if each is not self._attempts[self.best]:
+                problem.discard(each.plan)
         self._strategy.learn(plan, summary)
         say(candidate_text(summary))
         return attempt

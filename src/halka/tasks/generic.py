@@ -30,7 +30,8 @@ class GenericTally(DecisionTally):
         logits, label = [side[0] for side in sides], label_of(batch)
         if label is not None and _is_multi_hot(label, logits[0]):
             self._one_hot &= bool((label.sum(-1) == 1).all())
-            self.add_classes(logits, None)
+            if self._one_hot:
+                self.add_classes(logits, None)
             self.add_decisions(batch, sides, threshold=0.5 if _are_probabilities(logits[-1]) else 0)
             return
         ids = self.ids_of(batch, logits[0])
@@ -47,7 +48,7 @@ class GenericTally(DecisionTally):
         quality = super().result()
         if DECISIONS.name in quality.agreement:  # the labels have shown which of the two the answers are
             for metric in (DECISIONS,) if self._one_hot else (TOP1, KL):
-                del quality.agreement[metric.name]
+                quality.agreement.pop(metric.name, None)
         return quality
 
     def budget_metrics(self, quality: Quality) -> tuple[Metric | None, list[Metric]]:

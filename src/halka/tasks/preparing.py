@@ -43,6 +43,7 @@ class Data:
     whole: Dataset | None = None  # what they were drawn from, if they were
     cut_to: int | None = None  # the tokens that texts from a path were cut to, if the user said
     notes: list[str] = field(default_factory=list)
+    seconds: float = 0  # that reading took
 
 
 def is_path(data: Any) -> bool:

@@ -49,9 +49,9 @@ class Tokenizer:
         most = self.length(seq_len)
         return self.pad([self._encode(texts, truncation=True, max_length=most) for texts in samples])
 
-    def count(self, text: str) -> int:
-        """Its tokens, before any are cut."""
-        return len(self._encode((text,), verbose=False)[TOKENS])
+    def count(self, *texts: str) -> int:
+        """The tokens of a text or a pair, before any are cut."""
+        return len(self._encode(texts, verbose=False)[TOKENS])
 
     def _encode(self, sample: tuple[str, ...], **options: Any) -> dict[str, Any]:
         texts = [text.lower() if self.lower_case else text for text in (self.prompt + sample[0], *sample[1:])]

@@ -11,13 +11,13 @@ import torch
 from torch import Tensor
 
 from halka.calibration import Batch
-from halka.data.cells import checked, key, text
+from halka.data.cells import checked, key, number, text
 from halka.data.columns import find_column, text_columns
 from halka.data.labels import numeric_labels
 from halka.data.options import ReadOptions
 from halka.data.samples import Samples, spread
 from halka.data.tables import Table, read_table
-from halka.data.texts import are_numbers, is_folder_of_texts, text_in
+from halka.data.texts import is_folder_of_texts, text_in
 from halka.errors import HalkaError
 from halka.tasks import reading
 from halka.tasks.classification import TextClassification, class_names
@@ -40,7 +40,11 @@ from halka.tasks.tally import Sides, Tally, label_of
 from halka.tasks.task import Task, has_head
 
 _DEPTH = 10
-_RELEVANCE = ("relevance", "relevant", "rel", "grade", "isselected")  # names of its column, beside a score's
+# The names of its column. One called "score" or "rank" is as likely a retriever's, and numbers may be ids.
+_RELEVANCE = ("relevance", "relevant", "rel", "grade", "isselected", "label", "labels")
+_MOST_PASSAGES = 100  # of a query, where a file has more samples than are wanted
+
+_Row = tuple[int, tuple[str, ...], str]  # its line, its query and passage, and its label
 
 NDCG = Metric(
     "ndcg",
@@ -77,6 +81,15 @@ def pairs_in_order(scores: Tensor, reference: Tensor) -> tuple[float, int]:
     return float(((scores[:, None] - scores).sign()[ordered].double() + 1).sum() / 2), int(ordered.sum())
 
 
+def _lists_of(queries: Sequence[Hashable]) -> list[list[int]]:
+    """The rows of each query that has several. None unless most rows are, as they are not in plain pairs."""
+    rows = defaultdict(list)
+    for row, query in enumerate(queries):
+        rows[query].append(row)
+    lists = [each for each in rows.values() if len(each) > 1]
+    return lists if 2 * sum(map(len, lists)) > len(queries) else []
+
+
 class RankingTally(GenericTally):
     """`side_data` numbers each sample's query. Without it, a query is the tokens of a sample's first text."""
 
@@ -96,15 +109,12 @@ class RankingTally(GenericTally):
             self._queries += queries
             self._scores.append(torch.stack([side[0].flatten() for side in sides]))
             if (label := label_of(batch)) is not None and label.numel() == batch.size:
-                self._relevance.append(label.flatten().double().clamp(min=0))
+                self._relevance.append(label.flatten().double())
 
     def conclude(self, quality: Quality) -> None:
-        rows = defaultdict(list)
-        for row, query in enumerate(self._queries):
-            rows[query].append(row)
-        if not (lists := [each for each in rows.values() if len(each) > 1]):
+        if not (lists := _lists_of(self._queries)):
             if self._queries:
-                self.notes.add("No query comes with two passages, so their order was not measured.")
+                self.notes.add("Few queries come with several passages, so their order was not measured.")
             return
         scores = torch.cat(self._scores, 1)
         if len(scores) == 2:
@@ -116,14 +126,13 @@ class RankingTally(GenericTally):
             self._add_ndcg(quality, scores, torch.cat(self._relevance), lists)
 
     def budget_metrics(self, quality: Quality) -> tuple[Metric | None, list[Metric]]:
-        ranks = bool(self._queries)
-        if self.side_data is not None:
-            ranks = len(self.side_data.unique()) < len(self.side_data)
+        ranks = bool(self._queries if self.side_data is None else _lists_of(self.side_data.tolist()))
         ordered = RANK_AGREEMENT.name in quality.agreement or (ranks and self.side_data is not None)
         return NDCG if ranks and self._relevance else None, [RANK_AGREEMENT if ordered else MATCH]
 
     def _add_ndcg(self, quality: Quality, scores: Tensor, relevance: Tensor, lists: list[list[int]]) -> None:
-        if not (judged := [each for each in lists if relevance[each].any()]):
+        labelled = ([row for row in each if relevance[row] >= 0] for each in lists)
+        if not (judged := [each for each in labelled if len(each) > 1 and relevance[each].any()]):
             self.notes.add("No query has a relevant passage, so nDCG was not measured.")
             return
         found = torch.tensor([[ndcg(side[each], relevance[each]) for each in judged] for side in scores])
@@ -194,7 +203,7 @@ class Reranking(Generic):
             return super().read_texts(path, options)
         samples = _read_lists(table, columns, options)
         dataset = reading.text_dataset(self, path, replace(samples, labels=None), options)
-        return _Lists(**vars(replace(dataset, targets=numeric_labels(samples, "relevance"))))
+        return _Lists(**vars(replace(dataset, targets=_relevance(samples))))
 
     def tally(self, side_data: Tensor | None = None) -> Tally:
         separator = None
@@ -204,30 +213,56 @@ class Reranking(Generic):
 
     def fitted(self, given: str, longest: int | None) -> dict[str, Tensor]:
         """A tab parts the query from the passage."""
-        query, tab, passage = checked(given, "The text").partition("\t")
-        return self.prepare([(query, passage)]) if tab else super().fitted(given, longest)
+        texts = tuple(checked(given, "The text").split("\t", 1))
+        return self.fitted_texts(texts, longest)
+
+
+def _relevance(samples: Samples) -> list[float] | None:
+    """As for classes, a blank or a negative number means no label."""
+    if samples.labels is None or not any(value for value, _ in samples.labels):
+        return None
+    written = {"": "-1", "false": "0", "true": "1"}
+    labels = [(written.get(value.lower(), value), place) for value, place in samples.labels]
+    return numeric_labels(replace(samples, labels=labels), "relevance")
 
 
 def _read_lists(table: Table, columns: list[int], options: ReadOptions) -> Samples:
     """One pass counts each query's passages, and a second reads those of the chosen queries."""
-    label = None
-    if options.wants_labels:
-        named = options.label_column or next((x for x in table.columns if key(x) in _RELEVANCE), None)
-        label = find_column(table, "score", named, are_numbers, columns)
+    label, keys = None, {key(name): name for name in table.columns}
+    named = options.label_column or next((keys[name] for name in _RELEVANCE if name in keys), None)
+    if options.wants_labels and named:
+        label = find_column(table, "label", named, bool)
+    elif options.wants_labels and len(keys) > len(columns):
+        table.notes.append("No labels. If a column holds the relevance, say so with --label-column.")
 
-    def rows() -> Iterator[tuple[int, tuple[str, ...], str]]:
+    def rows() -> Iterator[_Row]:
         for line, cells in table.rows():
             texts = tuple(text_in(table, line, cells[column]) for column in columns)
             yield line, texts, "" if label is None else text(cells[label])
 
     passages = Counter(hash(texts[0]) if all(texts) else None for _, texts, _ in rows())
-    skipped = passages.pop(None, 0)
-    queries = _whole_queries(passages, options.limit, options.seed)
-    chosen = [row for row in rows() if all(row[1]) and hash(row[1][0]) in queries]
+    skipped, limit = passages.pop(None, 0), options.limit
+    most = limit if passages.total() <= limit else min(limit, max(_MOST_PASSAGES, limit // len(passages)))
+    queries = _whole_queries(
+        {query: min(count, most) for query, count in passages.items()}, limit, options.seed
+    )
+    lists: dict[str, list[_Row]] = defaultdict(list)
+    for row in (row for row in rows() if all(row[1]) and hash(row[1][0]) in queries):
+        (own := lists[row[1][0]]).append(row)
+        if len(own) > 2 * most:
+            own[:] = _most_relevant(own, most)
+    chosen = sorted(row for own in lists.values() for row in _most_relevant(own, most))
+    notes = table.notes + [f"Skipped {skipped:,} rows without text."] * bool(skipped)
+    if any(passages[query] > most for query in queries):
+        notes.append(f"Each query keeps {most:,} passages: the relevant ones, and then the first.")
     return Samples(
         [texts for _, texts, _ in chosen],
         passages.total(),
-        table.notes + [f"Skipped {skipped:,} rows without text."] * bool(skipped),
+        notes,
         None if label is None else [(value, table.place(line)) for line, _, value in chosen],
         places=[table.position(line) for line, _, _ in chosen],
     )
+
+
+def _most_relevant(rows: list[_Row], count: int) -> list[_Row]:
+    return sorted(rows, key=lambda row: -(number(row[2]) or row[2].lower() == "true"))[:count]

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from halka.calibration import Batch, Forward, to_batch
 from halka.calibration.calling import Outputs, Predictor, module_predictor
 from halka.data import arrays
+from halka.data.cells import checked
 from halka.data.options import ReadOptions
 from halka.data.splits import walking_once
 from halka.data.texts import read_texts
@@ -158,11 +159,16 @@ class Task(ModelInputs):
         yield {"outputs": {name: tensor.tolist() for name, tensor in outputs.items()}}, lines
 
     def fitted(self, given: str, longest: int | None) -> dict[str, Tensor]:
-        """One input as a batch. A text is cut only where the original model would have it cut."""
-        inputs = self.encode([given])
-        if not isinstance(self.processor, Tokenizer):
-            return inputs
-        count, kept = self.processor.count(given), inputs[TOKENS].shape[1]
+        """One input as a batch."""
+        if isinstance(self.processor, Tokenizer):
+            return self.fitted_texts((checked(given, "The text"),), longest)
+        return self.encode([given])
+
+    def fitted_texts(self, texts: tuple[str, ...], longest: int | None) -> dict[str, Tensor]:
+        """A text, or a pair, is cut only where the original model would have it cut."""
+        assert isinstance(self.processor, Tokenizer)
+        inputs = self.prepare([texts])
+        count, kept = self.processor.count(*texts), inputs[TOKENS].shape[1]
         if longest and kept > longest:
             raise DataError(
                 f"The text has {count:,} tokens, and the file takes at most {longest:,}. Shorten it, or "

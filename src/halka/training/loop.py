@@ -2,8 +2,9 @@
 
 import math
 import time
+from bisect import bisect_left
 from dataclasses import asdict, dataclass, field
-from itertools import islice
+from itertools import accumulate, islice
 
 import torch
 from torch import Tensor
@@ -18,13 +19,33 @@ from halka.training.gradual import Ramp
 from halka.training.modules import TrainableStore
 from halka.training.objective import Objective
 from halka.training.optimizer import Optimizer
-from halka.training.pace import STRETCHES, Pace
 from halka.training.resume import TrainingFile
 
+STRETCHES = 20
 DEFAULT_STEPS = 1000
 _SAVE_EVERY = 120.0  # seconds, besides at each check
 _SETBACK, _BACK_OFF = 1.5, 0.4  # a loss this far above the best means that the default rates are too high
 _WARM_UP_SHARE, _WARM_UP_STEPS = 0.05, 100
+
+
+@dataclass
+class Pace:
+    """The schedule is cut into `count` equal stretches. `steps` are those of each that has been planned."""
+
+    steps: list[int]
+    count: int
+
+    def plan(self, step: int, seconds_left: float, seconds_a_step: float) -> None:
+        """If `step` begins a stretch, give that its share of the time that is left."""
+        if step >= sum(self.steps) and len(self.steps) < self.count:
+            self.steps.append(max(1, int(seconds_left / seconds_a_step / (self.count - len(self.steps)))))
+
+    def progress(self, step: float) -> float:
+        """From 0 to 1, after so many steps."""
+        ends = list(accumulate(self.steps))
+        if (index := bisect_left(ends, step)) == len(ends):
+            return index / self.count
+        return (index + 1 - (ends[index] - step) / self.steps[index]) / self.count
 
 
 @dataclass

@@ -1,4 +1,5 @@
 import json
+import shutil
 from pathlib import Path
 
 import gguf
@@ -11,8 +12,7 @@ from tiny_decoders import decoder_model, save_decoder, text
 
 import halka
 from halka.backends.gguf.llama_cpp import LlamaCpp
-from halka.backends.onnx.decoding import greedy
-from halka.backends.onnx.file import OnnxFile
+from halka.backends.onnx.file import OnnxFile, greedy
 from halka.backends.table import BACKENDS
 from halka.errors import BudgetError, HalkaError
 from halka.measure.floor import Miss
@@ -251,6 +251,17 @@ def test_a_drop_with_its_interval_and_memory_are_measured_in_llama_cpp(home, sma
     rise = 100 * (quality.scores["perplexity"] / quality.reference_scores["perplexity"] - 1)
     assert drop.interval[0] < drop.value == pytest.approx(rise) and drop.interval[1] <= 5
     assert report.compressed.bytes / 2 < report.compressed.working_memory_bytes < 10**8
+
+
+def test_a_kept_checkpoint_does_not_bring_back_another_tokenizers_file(home, small, no_llama, tmp_path):
+    folder = shutil.copytree(small, tmp_path / "model")
+    for template in ("{{ first }}", "{{ other }}"):
+        (folder / "chat_template.jinja").write_text(template)
+        places = {"checkpoint": tmp_path / "state", "out": tmp_path / "out"}
+        halka.compress(
+            folder, home / "test.txt", target="gguf", max_size="1MB", seq_len=32, samples=2, **places
+        )
+        assert template.encode() in (tmp_path / "out" / "model.gguf").read_bytes()
 
 
 def test_version_1_files_still_open():

@@ -13,6 +13,7 @@ from halka.backends.gguf.llama_cpp import LlamaCpp
 from halka.backends.gguf.verify import verify_gguf
 from halka.backends.gguf.vocabulary import vocabulary_of
 from halka.backends.gguf.write import write_gguf
+from halka.backends.memory import status_bytes
 from halka.deadline import OutOfTime, within
 from halka.decoders import Decoder
 from halka.errors import DataError, ExportError
@@ -183,8 +184,8 @@ def test_speed_and_memory_are_each_files_own(tmp_path):
     fast, slow = time_programs([GgufRunner(file, 1) for file in (small, large)], 128, rounds=2)
     assert fast.tokens_per_second.prompt > slow.tokens_per_second.prompt > 0
     assert 0 < fast.latency.low_ms < slow.latency.low_ms <= slow.latency.high_ms
-    if programs._peak_bytes("self"):
-        assert large.stat().st_size < slow.peak_memory_bytes < programs._peak_bytes("self")
+    if status_bytes("VmHWM"):
+        assert large.stat().st_size < slow.peak_memory_bytes < status_bytes("VmHWM")
 
 
 def test_the_child_does_not_outlive_an_interruption(tmp_path, monkeypatch):

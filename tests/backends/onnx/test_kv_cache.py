@@ -12,9 +12,8 @@ from torch import nn
 
 import halka
 from halka.backends.onnx.decoder_graph import _Writer
-from halka.backends.onnx.decoding import greedy
 from halka.backends.onnx.export import export_onnx
-from halka.backends.onnx.file import OnnxFile
+from halka.backends.onnx.file import OnnxFile, greedy
 from halka.backends.onnx.kv_cache import export_with_cache
 from halka.backends.onnx.profile import profile_layers
 from halka.backends.onnx.weights import Weight

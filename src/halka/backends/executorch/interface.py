@@ -14,7 +14,7 @@ from halka.backends.verify import outputs_of
 from halka.graph import Axis, Shapes, accepts, resize, same_outputs, size_of, tensors_of, with_tensors
 from halka.graph.axes import Member
 from halka.graph.calls import Inputs
-from halka.layers import ActivationQuantizer
+from halka.layers.quantizer import activation_quantizers
 
 METHOD = "halka_interface"  # returns an `Interface` as JSON
 _ROWS, _LENGTH = 8, 128  # the most, unless the user or the data say otherwise
@@ -105,7 +105,7 @@ def _rows_of_outputs(model: nn.Module, shapes: Shapes, axis: Axis) -> dict[str, 
     if not accepts(model, repeated := with_tensors(shapes.example, last)):
         return {}
     # Without their rounding, since it would tip differently in another batch.
-    rounding = [module for module in model.modules() if isinstance(module, ActivationQuantizer)]
+    rounding = activation_quantizers(model)
     whole, alone = (outputs_of(model, inputs, rounding) for inputs in (shapes.example, repeated))
     dims: dict[str, int | None] = dict.fromkeys(whole)
     for name, y in whole.items():

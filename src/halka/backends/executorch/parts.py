@@ -22,6 +22,7 @@ from halka.layers import (
     working_copy,
 )
 from halka.numerics import CompressedTensor
+from halka.numerics.floats import narrowest_exact
 
 _OPS: Any = torch.ops.quantized_decomposed  # defined once ExecuTorch is imported
 _INT8 = -128, 127, torch.int8
@@ -102,9 +103,7 @@ def _integer_weight(store: WeightStore, role: str) -> Callable[[], Tensor]:
 
 
 def _float_table(store: WeightStore) -> Forward:
-    values = store.matrix.dequantize()
-    narrow = (values.to(dtype) for dtype in (torch.float16, torch.bfloat16))
-    table = next((x for x in narrow if torch.equal(x.float(), values)), values)
+    table = narrowest_exact(store.matrix.dequantize())
     return lambda input: F.embedding(input, table).float()
 
 

@@ -166,6 +166,9 @@ class GgufBackend(BlockBackend):
     def file_bytes(self, decoder: Decoder, types: Mapping[str, str], options: ExportOptions) -> int:
         return file_bytes(decoder, _vocabulary(decoder, options), options.title, types)
 
+    def metadata(self, decoder: Decoder, options: ExportOptions) -> object:
+        return options.title, vars(_vocabulary(decoder, options))
+
 
 def _tokenizer(decoder: Decoder, options: ExportOptions) -> Any:
     """By default, that of the place which the model was loaded from."""

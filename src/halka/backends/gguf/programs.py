@@ -10,6 +10,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
+from halka.backends.memory import status_bytes
 from halka.deadline import check_deadline
 from halka.errors import ExportError, brief
 
@@ -84,18 +85,10 @@ def _wait(child: subprocess.Popen[bytes]) -> int | None:
     peak, pause = None, 0.001
     try:
         while child.poll() is None:
-            peak = _peak_bytes(child.pid) or peak
+            peak = status_bytes("VmHWM", child.pid) or peak
             check_deadline()
             time.sleep(pause := min(1.1 * pause, 0.1))
     finally:
         child.kill()
         child.wait()
     return peak
-
-
-def _peak_bytes(pid: int) -> int | None:
-    try:
-        found = re.search(r"VmHWM:\s*(\d+) kB", Path(f"/proc/{pid}/status").read_text())
-    except OSError:
-        return None
-    return int(found[1]) * 1024 if found else None

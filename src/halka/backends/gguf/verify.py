@@ -17,6 +17,7 @@ from halka.backends.gguf.header import Header, Stored, read_header
 from halka.backends.gguf.llama_cpp import LlamaCpp, prepared
 from halka.backends.gguf.programs import HOW_TO_INSTALL
 from halka.backends.gguf.tensors import block_stores, row_order
+from halka.calibration.windows import predictions
 from halka.decoders import EMBEDDING, HEAD, Decoder, Streamed
 from halka.errors import ExportError, require
 from halka.progress import track
@@ -60,7 +61,7 @@ def verify_gguf(
     windows = [*(x.cpu() for x in windows), torch.tensor(tokenizer.encode(AWKWARD)[:_LONGEST])][:_WINDOWS]
     length = min(decoder.context, *map(len, windows))
     windows = prepared([window[:length] for window in windows], header)
-    found = llama.compare(file, windows, Streamed(decoder).logits, threads, _BATCH)
+    found = llama.compare(file, windows, partial(predictions, Streamed(decoder)), threads, _BATCH)
     assert found.kl is not None
     kl = float(found.kl.mean())
     if kl <= _LARGEST_KL:
@@ -80,12 +81,12 @@ def verify_gguf(
 def _rounding_kl(decoder: Decoder, windows: Sequence[Tensor]) -> float:
     """What llama.cpp's rounding should cost. Outliers, such as GPT-2's, make it more than a fixed limit."""
     model, start = Streamed(decoder), len(windows[0]) // 2
-    exact = torch.cat(list(model.logits(windows, start))).log_softmax(1)
+    exact = torch.cat(list(predictions(model, windows, start))).log_softmax(1)
     stores = block_stores(decoder)
     for name in decoder.layers.keys() - {EMBEDDING}:
         if store := stores.get(decoder.head if name == HEAD else name):
             model.layer(name).register_forward_pre_hook(partial(_round_input, store.kind.block))
-    rounded = torch.cat(list(model.logits(windows, start))).log_softmax(1)
+    rounded = torch.cat(list(predictions(model, windows, start))).log_softmax(1)
     return F.kl_div(rounded, exact, reduction="batchmean", log_target=True).item()
 
 

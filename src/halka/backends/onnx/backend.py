@@ -14,9 +14,8 @@ from torch import Tensor, nn
 
 from halka.backends.backend import Backend, ExportInfo, ExportOptions, Storage
 from halka.backends.memory import Memory, memory_of
-from halka.backends.onnx.decoding import greedy
 from halka.backends.onnx.export import export_onnx
-from halka.backends.onnx.file import PAST, OnnxFile
+from halka.backends.onnx.file import PAST, OnnxFile, greedy
 from halka.backends.onnx.kv_cache import export_with_cache
 from halka.backends.onnx.profile import profile_layers
 from halka.backends.onnx.target import TARGET, fits_blocked_kernel, gathers_packed

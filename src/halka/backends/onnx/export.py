@@ -1,5 +1,6 @@
 """Exporting a model: trace, tune, lower, write, and run the file before letting it stand."""
 
+from dataclasses import replace
 from functools import partial
 from itertools import chain
 from pathlib import Path
@@ -14,12 +15,11 @@ from halka.backends.onnx.file import OnnxFile
 from halka.backends.onnx.lower import lower
 from halka.backends.onnx.naming import name_nodes
 from halka.backends.onnx.opset import downgrade
-from halka.backends.onnx.prepare import exportable_copy
 from halka.backends.onnx.skeleton import Limits, Parts, trace
-from halka.backends.onnx.support import slow_paths
+from halka.backends.onnx.support import check_model, slow_paths
 from halka.backends.onnx.tune import shield_float_layers, tune
 from halka.backends.onnx.verify import RUNTIME, operators_after_optimization
-from halka.backends.tracing import explained, probe_example
+from halka.backends.tracing import explained, in_float32, probe_example
 from halka.backends.verify import verify
 from halka.calibration import Forward
 from halka.errors import ExportError
@@ -32,7 +32,9 @@ from halka.graph import (
     size_of,
 )
 from halka.graph.guards import LARGEST_TRIED, Guards
+from halka.layers import BlockStore, WeightStore, make_plain, name_some, replace_modules, working_copy
 from halka.memory import release_memory
+from halka.numerics import Grid
 
 INLINE_LIMIT = 2**31 - 2**26  # protobuf holds 2 GiB, and the graph needs some of it
 
@@ -151,3 +153,28 @@ def write(onnx_model: ir.Model, path: Path) -> None:
     for value in onnx_model.graph.initializers.values():  # onnxscript's rewriter keeps the last graph alive
         value.const_value = None
     release_memory()
+
+
+def exportable_copy(model: nn.Module) -> nn.Module:
+    """A float32 copy on the CPU, with plain layers and plain stores. Refuses what a file cannot hold."""
+    check_model(model)
+    stores = {name: store for name, store in model.named_modules() if isinstance(store, BlockStore)}
+    if refused := {name.removesuffix(".store"): x.kind.name for name, x in stores.items() if x.kind.offsets}:
+        raise ExportError(
+            f"Cannot export {name_some(list(refused))}: ONNX Runtime has no fast kernel for the offsets of "
+            f"{' and '.join(sorted(set(refused.values())))}. This would work: "
+            'halka.quantize(model, data, weights="q4_0", target="gguf").'
+        )
+    model = make_plain(working_copy(model, temporary=True))
+    replace_modules(model, {x: _plain_store(x) for x in model.modules() if isinstance(x, BlockStore)})
+    return in_float32(model)
+
+
+def _plain_store(store: BlockStore) -> WeightStore:
+    """The same codes and scales."""
+    matrix, (rows, columns) = store.matrix, store.shape
+    if matrix.grid.zero_point is not None:
+        # A block type's zero is its middle code. Signed codes are packed with that very offset, so the bytes
+        # stand for the same values with no zero points.
+        matrix = replace(matrix, grid=Grid(replace(matrix.grid.format, symmetric=True), matrix.grid.scale))
+    return WeightStore(matrix, nn.Linear(columns, rows, bias=False, device="meta"))

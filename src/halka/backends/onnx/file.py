@@ -2,7 +2,8 @@
 
 import json
 import os
-from collections.abc import Mapping
+from collections.abc import Collection, Iterator, Mapping
+from itertools import islice, takewhile
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,7 @@ import onnxruntime
 import torch
 from torch import Tensor
 
-from halka.errors import ExportError, brief
+from halka.errors import DataError, ExportError, ModelError, brief
 from halka.graph import tensors_of
 
 IO_KEY = "halka.io"  # metadata: the scale and zero point of each 8-bit input and output
@@ -97,3 +98,29 @@ class OnnxFile:
             grid = self.io_grids[name]
             outputs[name] = (outputs[name].float() - grid["zero_point"]) * grid["scale"]
         return outputs
+
+
+def greedy(runner: OnnxFile, prompt: list[int], tokens: int, stop: Collection[int] = ()) -> Iterator[int]:
+    """Up to `tokens` new tokens, each computed on demand. One in `stop` ends them, and is left out."""
+    if not runner.caches:
+        raise ModelError("This file has no KV cache, so it cannot generate text.")
+    if not prompt:
+        raise DataError("The prompt has no tokens.")
+    chosen = (int(logits[-1].argmax()) for logits in greedy_logits(runner, prompt))
+    return takewhile(lambda token: token not in stop, islice(chosen, max(tokens, 0)))
+
+
+def greedy_logits(runner: OnnxFile, prompt: list[int]) -> Iterator[np.ndarray]:
+    """The logits [tokens, vocabulary] of the prompt, and then of each likeliest next token, without end."""
+    feed, length = runner.feed({"input_ids": torch.tensor([prompt])}), len(prompt)
+    past = [name for name in feed if name.startswith(PAST)]
+    outputs = ["logits", *(PRESENT + name.removeprefix(PAST) for name in past)]
+    while True:
+        logits, *present = runner.run(outputs, feed)
+        yield logits[0]
+        feed = dict(zip(past, present, strict=True)) | {
+            "input_ids": logits[:, -1:].argmax(-1).astype(np.int64),
+            "attention_mask": np.ones((1, length + 1), np.int64),
+            "position_ids": np.full((1, 1), length, np.int64),
+        }
+        length += 1

@@ -6,8 +6,7 @@ from torch import nn
 
 from halka.backends.backend import ExportInfo
 from halka.backends.onnx.decoder_graph import build_decoder
-from halka.backends.onnx.export import write
-from halka.backends.onnx.prepare import exportable_copy
+from halka.backends.onnx.export import exportable_copy, write
 from halka.backends.onnx.support import slow_paths, widens_to_blocked
 from halka.backends.onnx.verify import operators_after_optimization, verify_decoding
 from halka.decoders import Decoder

@@ -11,12 +11,11 @@ import onnxruntime
 import torch
 from torch import nn
 
-from halka.backends.onnx.decoding import greedy_logits
-from halka.backends.onnx.file import OnnxFile
+from halka.backends.onnx.file import OnnxFile, greedy_logits
 from halka.backends.verify import judge, outputs_of
 from halka.decoders import EMBEDDING, Decoder
 from halka.errors import ExportError
-from halka.layers import ActivationQuantizer
+from halka.layers.quantizer import activation_quantizers
 from halka.scratch import scratch_folder
 
 RUNTIME = "ONNX Runtime"
@@ -37,7 +36,7 @@ def verify_decoding(path: Path, decoder: Decoder, added: Collection[nn.Module]) 
     tokens = prompt + [int(logits[-1].argmax()) for logits in calls[:-1]]
 
     inputs = {"input_ids": torch.tensor([tokens]), "use_cache": False, "return_dict": True}
-    quantizers = [module for module in model.modules() if isinstance(module, ActivationQuantizer)]
+    quantizers = activation_quantizers(model)
     rounded = outputs_of(model, inputs)["logits"][0]
     unrounded = outputs_of(model, inputs, bypass=quantizers)["logits"][0] if quantizers else rounded
     exact = unrounded if len(added) == len(quantizers) else rounded

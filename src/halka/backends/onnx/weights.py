@@ -14,6 +14,7 @@ from halka.backends.onnx.builder import MICROSOFT, Builder
 from halka.backends.onnx.target import gathers_packed
 from halka.layers import WeightStore
 from halka.numerics import pack
+from halka.numerics.floats import narrowest_exact
 
 _INT32, _INT8, _UINT8 = ir.DataType.INT32, ir.DataType.INT8, ir.DataType.UINT8
 
@@ -74,8 +75,7 @@ class Weight:
             return self.store.data
         values = self.store.matrix.dequantize()
         values = values if self.store.mask is None else values[self.store.matrix.kept()][None]
-        narrow = (values.to(dtype) for dtype in (torch.float16, torch.bfloat16))
-        return next((x for x in narrow if torch.equal(x.float(), values)), values)
+        return narrowest_exact(values)
 
     def _per_column(self, part: str, index: ir.Value | None) -> ir.Value:
         b, value = self.b, self.b.cast(self._part(part, index))

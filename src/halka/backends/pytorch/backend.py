@@ -1,11 +1,12 @@
 """The backend for PyTorch with halka's kernels. The file is the checkpoint."""
 
 import sys
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from importlib.metadata import PackageNotFoundError, version
+from inspect import Parameter
 from pathlib import Path
 from typing import Any
 
@@ -13,23 +14,63 @@ import torch
 from torch import Tensor, nn
 
 from halka.backends.backend import Backend, ExportInfo, ExportOptions, Storage
+from halka.backends.dummy_layers import dummy_layer
 from halka.backends.memory import Memory, memory_of
 from halka.backends.pytorch.export import export_checkpoint
 from halka.backends.pytorch.profile import profile_layers
 from halka.backends.pytorch.target import TARGET
-from halka.backends.pytorch.timing import timings
-from halka.backends.pytorch.usage import ANY_FILE, usage_lines
 from halka.backends.runner import InputShapes, LayerRun, LibraryRunner
-from halka.backends.timing import Timings
-from halka.backends.usage import Preparation
+from halka.backends.timing import Product, Timings, each_alone, median_ms
+from halka.backends.usage import Preparation, script, torch_inputs
 from halka.calibration import Batch
 from halka.calibration.calling import inputs_on_cpu, run_module, timed_call, torch_threads
 from halka.checkpoint import checkpoint_in, load_checkpoint, read_plan
-from halka.graph import named_outputs, probe_shapes
-from halka.kernels import chosen
+from halka.graph import map_tensors, named_outputs, probe_shapes, signature_of
+from halka.kernels import chosen, unannounced
 from halka.numerics import Format
 from halka.scratch import scratch_folder
 from halka.tasks.task import MAIN
+
+_OWN_MODEL = "model = halka.load('.', architecture)  # the original model, with any weights"
+ANY_FILE = script(["import halka"], [_OWN_MODEL])
+_VERSION = 1  # of the layers that are timed; tables of another are not read
+
+
+class _Code(str):
+    def __repr__(self) -> str:
+        return str(self)
+
+
+def usage_lines(
+    model: nn.Module, rebuilds: bool, batch: Batch, prepared: Preparation | None, ending: list[str]
+) -> str:
+    """`rebuilds` says that the checkpoint describes its own architecture."""
+    imports, lines, tensors, _ = torch_inputs(batch, prepared)
+    kinds = {each.kind for each in signature_of(model).parameters.values()}
+    named = kinds.isdisjoint({Parameter.POSITIONAL_ONLY, Parameter.VAR_POSITIONAL})
+    inputs = map_tensors(batch.inputs, lambda name, _: _Code(tensors[name]))
+    body = [
+        "model = halka.load('.')" if rebuilds else _OWN_MODEL,
+        *lines,
+        "with torch.no_grad():",
+        "    output = model(",
+        *(f"        {f'{name}=' * named}{value!r}," for name, value in inputs.items()),
+        "    )" + _path_to_first(run_module(model, batch)),
+        *ending,
+    ]
+    return script(["import halka", "import torch", *imports], body)
+
+
+def _path_to_first(output: Any) -> str:
+    """What picks the first tensor out of a model's output."""
+    if isinstance(output, Tensor):
+        return ""
+    if isinstance(output, Mapping | list | tuple):
+        items = output.items() if isinstance(output, Mapping) else enumerate(output)
+        steps = {f"[{key!r}]": item for key, item in items}
+    else:
+        steps = {f".{key}": item for key, item in vars(output).items()}
+    return next(step + _path_to_first(item) for step, item in steps.items() if named_outputs(item))
 
 
 @dataclass(eq=False)
@@ -115,3 +156,18 @@ class TorchBackend(Backend):
         each = grid.bits / 8 + for_a_group
         packed = 0 if role == "embedding" else 1 if activations else each
         return Storage(each, each + packed, scale + 4 * (role != "embedding"))
+
+
+def timings(machine: object, threads: int) -> Timings:
+    return Timings((_VERSION, machine, threads), _as_run, each_alone(partial(_measure, threads=threads)))
+
+
+def _as_run(product: Product) -> Product:
+    """Narrow integers are widened when they are packed."""
+    return product._replace(weights="int8") if product.compute in ("static", "dynamic") else product
+
+
+def _measure(product: Product, threads: int) -> float:
+    with torch.no_grad(), torch_threads(threads), unannounced():
+        layer, x = dummy_layer(product, TARGET)
+        return median_ms(partial(layer, x))

@@ -80,20 +80,19 @@ def _measure_head(
     model: Streamed, streams: ActivationCache, gradients: ActivationCache, count: int, seed: int
 ) -> Weights:
     """The Hessian of the head's inputs, and each token's share of the variance of the predictions."""
-    release_memory()
     backward, loss = BackwardPass(), fisher(torch.Generator().manual_seed(seed))
     vocabulary, inputs = model.decoder.config.vocab_size, HessianAccumulator()
     variances, found = torch.zeros(vocabulary, device=model.decoder.device), list[Tensor]()
 
     def predict(stream: Tensor) -> list[Tensor]:
-        x = model.layer("output_norm")(backward.watch(stream, found.append))
-        logits = model.layer(HEAD)(x)
+        x = norm(backward.watch(stream, found.append))
+        logits = head(x)
         variance = (p := logits.detach().softmax(1)).sub_(p.square())
         variances.add_(variance.sum(0))
         inputs.update(x.detach()[None], weights=variance.sum(1) + 1e-6)
         return [logits]
 
-    with model.holding({name: model.decoder.tensors(name) for name in ("output_norm", HEAD)}):
+    with model.head() as (norm, head):
         for number in range(count):
             for part in streams[number].split(max(1, _LOGITS_AT_ONCE // vocabulary)):
                 backward.run(partial(predict, part), loss)
