@@ -1,4 +1,4 @@
-"""Prune, save, load, quantize and export many architectures. docs/architectures.md has the method."""
+"""Prune, save, load, quantize and export many architectures. docs/benchmarks.md has the method."""
 
 import argparse
 import re

@@ -1,4 +1,4 @@
-"""halka's CPU kernels beside PyTorch's and ONNX Runtime's. docs/kernel-benchmarks.md has the method.
+"""halka's CPU kernels beside PyTorch's and ONNX Runtime's. docs/benchmarks.md has the method.
 
 python benchmarks/cpu_kernels.py DATA --work DIR [--stages build models layers curves]
 """

@@ -1,4 +1,4 @@
-"""Measure the calls of PyTorch's tutorials beside halka's. docs/migrating.md has the method."""
+"""Measure the calls of PyTorch's tutorials beside halka's. docs/benchmarks.md has the method."""
 
 import argparse
 import time

@@ -1,4 +1,4 @@
-"""Measure halka's .pte files beside ExecuTorch's quantizer's. docs/phone-benchmarks.md has the method."""
+"""Measure halka's .pte files beside ExecuTorch's quantizer's. docs/benchmarks.md has the method."""
 
 import time
 from dataclasses import dataclass, replace

@@ -1,4 +1,4 @@
-"""Measure halka's pruning beside its peers. docs/pruning-benchmarks.md has the method."""
+"""Measure halka's pruning beside its peers. docs/benchmarks.md has the method."""
 
 import argparse
 import json

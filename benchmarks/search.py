@@ -1,4 +1,4 @@
-"""Measure halka's budget search beside the fastest quantizer. docs/search-benchmarks.md has the method."""
+"""Measure halka's budget search beside the fastest quantizer. docs/benchmarks.md has the method."""
 
 import no_telemetry  # noqa: F401
 import records

@@ -1,4 +1,4 @@
-"""Measure halka's training beside Brevitas. docs/training-benchmarks.md has the method."""
+"""Measure halka's training beside Brevitas. docs/benchmarks.md has the method."""
 
 import argparse
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""Writing a checkpoint. docs/checkpoints.md describes the format."""
+"""Writing a checkpoint. docs/formats.md describes the format."""
 
 import json
 import os

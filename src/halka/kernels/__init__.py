@@ -1,4 +1,4 @@
-"""CPU kernels for compressed layers, compiled when they are first used. docs/kernels.md describes them."""
+"""CPU kernels for compressed layers, compiled when they are first used. docs/pytorch.md describes them."""
 
 from halka.kernels.operators import chosen, fake_quantize, forget, is_watched, product, tell_slow, unannounced
 from halka.kernels.parts import Parts, describe

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from halka.layers.kinds import CONVS, TRANSPOSED_CONVS
 
-Edit = dict[str, Any]  # docs/checkpoints.md has the fields
+Edit = dict[str, Any]  # docs/formats.md has the fields
 
 
 class Bypassed(nn.Module):

@@ -55,7 +55,7 @@ class LayerDetails(BaseModel):
 
 
 class Details(BaseModel):
-    """docs/report.md says how each figure is measured."""
+    """docs/reference.md says how each figure is measured."""
 
     layers: dict[str, LayerDetails] = {}
     removed: list[str] = []  # blocks, by their names in the original

@@ -26,7 +26,7 @@ Size = Annotated[int, Field(gt=0)]
 
 
 class Entry(BaseModel):
-    """One layer's time. docs/deployment.md explains each field."""
+    """One layer's time. docs/formats.md explains each field."""
 
     compute: Literal["static", "dynamic", "float", "gather", "nothing"]
     inputs: Size

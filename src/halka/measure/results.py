@@ -149,7 +149,7 @@ class SearchSummary(BaseModel):
 
 
 class Floor(BaseModel):
-    """How the file stands to the floor on quality. docs/commands.md gives its figures."""
+    """How the file stands to the floor on quality. docs/recipes.md gives its figures."""
 
     misses: list[str]  # empty if it holds
     default_misses: list[str] = []  # those of the target's usual recipe, if the run backed off from that

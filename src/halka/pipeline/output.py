@@ -30,7 +30,7 @@ _IN_STATE = re.compile(r"(search|sensitivity|study|solve)-[0-9a-f]{16}|training-
 
 
 class Checksums(BaseModel):
-    """What halka wrote into a folder. docs/checkpoints.md describes the file."""
+    """What halka wrote into a folder. docs/formats.md describes the file."""
 
     version: Literal[1] = 1
     target: str

@@ -23,7 +23,7 @@ Bytes = Annotated[Annotated[int, Field(gt=0)] | None, BeforeValidator(_bytes)]
 
 
 class Budget(Strict):
-    """docs/search.md explains each field."""
+    """docs/recipes.md explains each field."""
 
     max_drop: Annotated[float, Field(ge=0, allow_inf_nan=False)] | None = None
     min_agreement: Annotated[float, Field(gt=0, le=100)] | None = None

@@ -1,4 +1,4 @@
-"""The file from which a killed run goes on. docs/checkpoints.md describes the format."""
+"""The file from which a killed run goes on. docs/formats.md describes the format."""
 
 import json
 from dataclasses import dataclass
