@@ -21,6 +21,7 @@ from support import stock_session
 import halka
 from halka.data.images import open_image
 from halka.tasks import load_assets, load_task
+from halka.tasks.classification import TextClassification
 from halka.tasks.processors import ImageProcessor, TimmTransform
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "web"
@@ -189,7 +190,7 @@ def site(tmp_path_factory):
 
     for name, settings in (PROCESSORS | {"Levit": {}}).items():
         write_assets(task, site / name, settings)
-    replace(task, kind="text-classification").save_assets(site / "text")
+    TextClassification(**vars(task)).save_assets(site / "text")
     task.save_assets(site / "damaged")
     (site / "damaged" / "model.onnx").write_bytes((site / "vit" / "model.onnx").read_bytes()[:1000])
     return site
