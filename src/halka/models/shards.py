@@ -18,6 +18,7 @@ class Shards(Source):
     """Making one checks that `files` have every parameter of `model`, which is on the meta device."""
 
     def __init__(self, model: Any, files: Iterable[Path]) -> None:
+        model.tie_weights()  # transformers 5.0 leaves a model untied that is made on the meta device
         stored: dict[str, tuple[Path, tuple[int, ...]]] = {}
         for file in files:
             try:
