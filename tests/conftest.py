@@ -23,5 +23,6 @@ def unmeasured(monkeypatch):
     monkeypatch.setattr("halka.measure.latency._TURN_CALLS", 1)
     monkeypatch.setattr("halka.report.html.pareto_plots", lambda report: [])
     monkeypatch.setattr("halka.quantization.run.diagnose", lambda *_: {})
-    for runner in ("onnx.backend.OnnxRunner", "executorch.backend.PteRunner", "pytorch.backend.TorchRunner"):
-        monkeypatch.setattr(f"halka.backends.{runner}.memory", lambda *_: None)
+    runners = {"onnx": "Onnx", "executorch": "Pte", "pytorch": "Torch", "openvino": "OpenVino"}
+    for package, name in runners.items():
+        monkeypatch.setattr(f"halka.backends.{package}.backend.{name}Runner.memory", lambda *_: None)

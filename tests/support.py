@@ -67,6 +67,30 @@ def stock_session(path):
     return predict
 
 
+def stock_openvino(path):
+    """As `stock_session`, for OpenVINO."""
+    import openvino
+
+    model = openvino.compile_model(str(path), "CPU", {"INFERENCE_PRECISION_HINT": "f32"})
+
+    def predict(batch):
+        named = batch if isinstance(batch, dict) else {0: batch}
+        return torch.from_numpy(model({key: x.contiguous().numpy() for key, x in named.items()})[0])
+
+    return predict
+
+
+class SideBySide(nn.Module):
+    """Many independent layers in one export, since each export takes seconds."""
+
+    def __init__(self, layers):
+        super().__init__()
+        self.layers = nn.ModuleList(layers)
+
+    def forward(self, x):
+        return torch.stack([layer(x) for layer in self.layers])
+
+
 def stock_program(path):
     """As `stock_session`, for ExecuTorch. The result's `all` gives every output for a list of inputs."""
     from executorch.runtime import Runtime

@@ -17,8 +17,9 @@ if TYPE_CHECKING:
     from halka.report import Report
     from halka.spec import Recipe
 
-# ONNX Runtime reads this when it is imported. Without it, it keeps a device id and sends events home.
+# The runtimes read these when they are imported. Without them, they keep a device id and send events home.
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+os.environ.setdefault("OPENVINO_TELEMETRY_OPTOUT", "1")
 
 __version__ = "0.1.0"
 __all__ = [

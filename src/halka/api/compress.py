@@ -69,8 +69,8 @@ def compress(
         eval_data: Data to measure quality on. Without it, part of `data` is held out.
         metric: `metric(predict, eval_data)` returns a score where higher is better. `predict` takes a
             batch, or the model's own arguments, and returns what the model returns.
-        target: "onnx"; "executorch" for a phone; "torch" for a checkpoint that runs on halka's kernels; or
-            "gguf" for a language model that is to run in llama.cpp.
+        target: "onnx" or "openvino"; "executorch" for a phone; "torch" for a checkpoint that runs on halka's
+            kernels; or "gguf" for a language model that is to run in llama.cpp.
         recipe: A name, a YAML file or a `Recipe`. By default int8, or q8_0 for GGUF, backed off as far
             as the floor on quality needs.
         max_drop: The most points of accuracy, percent of perplexity or units of `metric` to lose.

@@ -99,7 +99,7 @@ def export(
     max_batch: int | None = None,
     max_length: int | None = None,
 ) -> ExportInfo:
-    """Write `model` for the runtime that the suffix names (.onnx, .gguf, .pte), atomically.
+    """Write `model` for the runtime that the suffix names (.onnx, .xml, .gguf, .pte), atomically.
 
     The file is first run in that runtime, on `example` (one batch) and at other sizes, and must answer
     like `model`. Otherwise `ExportError` is raised and nothing is written.

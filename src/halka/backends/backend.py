@@ -123,6 +123,10 @@ class Backend(ABC):
         path = folder / self.target.file_name
         return path if graph == MAIN else path.with_stem(graph)
 
+    def names_in(self, graph: str) -> list[str]:
+        """Of the files that it always writes for a graph."""
+        return [self.path_in(Path(), graph).name]
+
     def export(
         self, task: Task, model: nn.Module, folder: Path, example: Batch, options: ExportOptions
     ) -> ExportInfo:

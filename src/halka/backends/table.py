@@ -4,6 +4,7 @@ from halka.backends.backend import Backend
 from halka.backends.executorch.backend import ExecuTorchBackend
 from halka.backends.gguf.backend import GgufBackend
 from halka.backends.onnx.backend import OnnxBackend
+from halka.backends.openvino.backend import OpenVinoBackend
 from halka.backends.pytorch.backend import TorchBackend
 from halka.errors import RecipeError
 from halka.spec import Target
@@ -15,6 +16,7 @@ BACKENDS: dict[str, Backend] = {
         GgufBackend(),
         TorchBackend(),
         ExecuTorchBackend(),
+        OpenVinoBackend(),
     )
 }
 DEFAULT_BACKEND = next(iter(BACKENDS.values()))

@@ -1,6 +1,9 @@
 """The lines of Python that run an exported file: what all backends' have in common."""
 
+from collections.abc import Collection, Mapping
 from typing import NamedTuple
+
+import numpy as np
 
 from halka.calibration import Batch
 
@@ -22,6 +25,19 @@ def torch_inputs(batch: Batch, prepared: Preparation | None) -> Preparation:
         return prepared._replace(inputs={key: f"torch.as_tensor({x})" for key, x in prepared.inputs.items()})
     ones = {name: f"torch.ones({tuple(x.shape)}, dtype={x.dtype})" for name, x in batch.tensors.items()}
     return Preparation([], [OWN_INPUTS], ones)
+
+
+def numpy_inputs(
+    feed: Mapping[str, np.ndarray], prepared: Preparation | None, as_floats: Collection[str] = ()
+) -> Preparation:
+    """The `prepared` inputs if a file that takes `feed` takes them, or else some like `feed`."""
+    other_types = prepared and prepared.tokens and any(x.dtype != np.int64 for x in feed.values())
+    if prepared and feed.keys() <= prepared.inputs.keys() and not other_types:
+        return prepared
+    dtypes = {name: "float32" if name in as_floats else x.dtype for name, x in feed.items()}
+    return Preparation(
+        [], [OWN_INPUTS], {name: f"np.ones({x.shape}, '{dtypes[name]}')" for name, x in feed.items()}
+    )
 
 
 def script(imports: list[str], body: list[str]) -> str:

@@ -122,7 +122,9 @@ def compress(
     ] = None,
     target: Annotated[
         str,
-        Option(metavar="NAME", help="The file to write: onnx, executorch, gguf (llama.cpp) or torch."),
+        Option(
+            metavar="NAME", help="The file to write: onnx, openvino, executorch, gguf (llama.cpp) or torch."
+        ),
     ] = "onnx",
     profile: Annotated[
         Path | None, Option(metavar="FILE", help="Predict latencies for the device that bench saved this on.")
@@ -192,7 +194,7 @@ def bench(
         str | None,
         Option(
             metavar="NAME",
-            help="The runtime for float models and the profile: onnx, executorch or torch.  "
+            help="The runtime for float models and the profile: onnx, openvino, executorch or torch.  "
             "[default: the first folder's, or onnx]",
         ),
     ] = None,

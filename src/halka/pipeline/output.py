@@ -63,7 +63,7 @@ class Output:
 
     def check(self, assets: Iterable[str] = (), graphs: Iterable[str] = (MAIN,)) -> None:
         """Refuse now what `deliver` would refuse. `assets` are the names of the model's own files."""
-        files = [get_backend(self._target).path_in(self.folder / _STATE, graph).name for graph in graphs]
+        files = [name for graph in graphs for name in get_backend(self._target).names_in(graph)]
         names = [*files, CHECKPOINT, RECIPE, REPORT, PAGE, TASK_FILE, *assets]
         _replaceable(self.folder, self._target, names, self._own)
         if self._may_miss:

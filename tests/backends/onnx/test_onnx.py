@@ -8,6 +8,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from support import (
+    SideBySide,
     SmallResNet,
     batches,
     exported,
@@ -27,17 +28,6 @@ from halka import Format
 from halka.backends.onnx.file import OnnxFile
 
 FLOAT_KERNELS = {"Conv", "FusedConv", "MatMul", "FusedMatMul", "Gemm", "FusedGemm"}
-
-
-class SideBySide(nn.Module):
-    """Many independent layers in one export, since each export takes seconds."""
-
-    def __init__(self, layers):
-        super().__init__()
-        self.layers = nn.ModuleList(layers)
-
-    def forward(self, x):
-        return torch.stack([layer(x) for layer in self.layers])
 
 
 def assert_each_matches(layers, folder, x, tolerance=1e-5):

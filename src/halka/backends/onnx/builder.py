@@ -56,6 +56,8 @@ class Builder:
             return self._made[name]
         if isinstance(values, torch.Tensor):
             tensor: Any = TorchTensor(values.detach().contiguous())
+        elif isinstance(values, ir.PackedTensor):
+            tensor = values
         else:
             array = np.asarray(values)
             tensor = ir.Tensor(array.astype(np.float32) if array.dtype == np.float64 else array)

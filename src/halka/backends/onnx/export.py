@@ -1,6 +1,7 @@
-"""Exporting a model: trace, tune, lower, write, and run the file before letting it stand."""
+"""Exporting a model by way of ONNX: trace, lower, write, and run the file before letting it stand."""
 
-from dataclasses import replace
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain
 from pathlib import Path
@@ -8,17 +9,18 @@ from typing import Any
 
 import onnx_ir as ir
 from onnx_ir.passes import common as passes
-from torch import nn
+from torch import Tensor, nn
 
 from halka.backends.backend import ExportInfo
 from halka.backends.onnx.file import OnnxFile
-from halka.backends.onnx.lower import lower
+from halka.backends.onnx.lower import Lowering, lower
 from halka.backends.onnx.naming import name_nodes
 from halka.backends.onnx.opset import downgrade
 from halka.backends.onnx.skeleton import Limits, Parts, trace
 from halka.backends.onnx.support import check_model, slow_paths
+from halka.backends.onnx.target import TARGET
 from halka.backends.onnx.tune import shield_float_layers, tune
-from halka.backends.onnx.verify import RUNTIME, operators_after_optimization
+from halka.backends.onnx.verify import operators_after_optimization
 from halka.backends.tracing import explained, in_float32, probe_example
 from halka.backends.verify import verify
 from halka.calibration import Forward
@@ -31,16 +33,53 @@ from halka.graph import (
     resize,
     size_of,
 )
+from halka.graph.calls import Inputs
 from halka.graph.guards import LARGEST_TRIED, Guards
 from halka.layers import BlockStore, WeightStore, make_plain, name_some, replace_modules, working_copy
 from halka.memory import release_memory
 from halka.numerics import Grid
+from halka.spec import Target
 
 INLINE_LIMIT = 2**31 - 2**26  # protobuf holds 2 GiB, and the graph needs some of it
 
 
+@dataclass(frozen=True)
+class Dialect:
+    """How one runtime's file is made from a traced graph.
+
+    Attributes:
+        format: what messages call the file.
+        lower: turns the skeleton of a model into the nodes that the runtime runs best.
+        operators: counts what it runs of a file, after its own fusions.
+        notes: on the layers that will not be as small or fast as hoped.
+    """
+
+    target: Target
+    format: str
+    lower: Callable[[ir.Model, nn.Module], None]
+    write: Callable[[ir.Model, nn.Module, Path], None]
+    open: Callable[[Path], Callable[[Inputs], dict[str, Tensor]]]
+    operators: Callable[[Path], dict[str, int]]
+    notes: Callable[[nn.Module], list[str]]
+
+
 def export_onnx(model: nn.Module, path: Path, example: Any, forward: Forward | None = None) -> ExportInfo:
-    model = exportable_copy(model)
+    dialect = Dialect(
+        TARGET,
+        "ONNX",
+        _lower,
+        lambda onnx_model, _, file: write(onnx_model, file),
+        partial(OnnxFile, spin=False),
+        operators_after_optimization,
+        slow_paths,
+    )
+    return export_traced(dialect, model, path, example, forward)
+
+
+def export_traced(
+    dialect: Dialect, model: nn.Module, path: Path, example: Any, forward: Forward | None
+) -> ExportInfo:
+    model = exportable_copy(model, dialect.target)
     probed, remarks = probe_example(model, example, forward)
 
     failures: list[Exception] = []
@@ -49,7 +88,7 @@ def export_onnx(model: nn.Module, path: Path, example: Any, forward: Forward | N
         while True:
             shapes = pending.pop(0)
             try:
-                error, free = _attempt(model, shapes, scratch)
+                error, free = _attempt(dialect, model, shapes, scratch)
                 if error is not None:
                     break
                 pending.insert(0, shapes.only(free))
@@ -58,12 +97,12 @@ def export_onnx(model: nn.Module, path: Path, example: Any, forward: Forward | N
             except Exception as failure:
                 failures.append(failure)
                 if not pending:
-                    raise explained(failures[0], "ONNX") from failures[0]
-        operators = operators_after_optimization(scratch)
+                    raise explained(failures[0], dialect.format) from failures[0]
+        operators = dialect.operators(scratch)
         files = [path.with_name(file.name) for file in sorted(scratch.parent.iterdir())]
     notes = []
     why = (
-        f"with it free, export failed. {explained(failures[0], 'ONNX')}"
+        f"with it free, export failed. {explained(failures[0], dialect.format)}"
         if failures
         else "tracing fixed that size."
     )
@@ -72,15 +111,17 @@ def export_onnx(model: nn.Module, path: Path, example: Any, forward: Forward | N
         notes.append(
             f"The file takes only {size_of(shapes.example, axis)} in dimension {dim} of '{name}': {why}"
         )
-    return ExportInfo(files, error, [*notes, *remarks, *slow_paths(model)], operators)
+    return ExportInfo(files, error, [*notes, *remarks, *dialect.notes(model)], operators)
 
 
-def _attempt(model: nn.Module, shapes: Shapes, path: Path) -> tuple[float | None, list[Axis]]:
+def _attempt(
+    dialect: Dialect, model: nn.Module, shapes: Shapes, path: Path
+) -> tuple[float | None, list[Axis]]:
     """Write and verify the file. Returns its error, and the axes that stayed free.
 
     The error is None if the tracer fixed an axis at a size that was only chosen for tracing.
     """
-    onnx_model, limits, guards = _build(model, shapes)
+    onnx_model, limits, guards = _build(dialect, model, shapes)
     free = []
     for axis in shapes.axes:
         name, dim = axis.members[0]
@@ -95,20 +136,24 @@ def _attempt(model: nn.Module, shapes: Shapes, path: Path) -> tuple[float | None
                 )
         elif size_of(shapes.example, axis) != size_of(shapes.given or shapes.example, axis):
             return None, [each for each in shapes.axes if each is not axis]
-    write(onnx_model, path)
+    dialect.write(onnx_model, model, path)
     held = Shapes(shapes.example, tuple(free), shapes.given)
     calls = chain(filter(partial(accepts, model), held.trials()), guards.trials(model, held))
-    return verify(RUNTIME, OnnxFile(path, spin=False), model, calls), free
+    return verify(dialect.target.kernels, dialect.open(path), model, calls), free
 
 
-def _build(model: nn.Module, shapes: Shapes) -> tuple[ir.Model, Limits, Guards]:
-    onnx_model, limits, guards = trace(model, shapes)
+def _lower(onnx_model: ir.Model, model: nn.Module) -> None:
     tune(onnx_model, Parts(model))
     passes.TopologicalSortPass()(onnx_model)
     passes.RemoveUnusedNodesPass()(onnx_model)
     downgrade(onnx_model)
-    lower(onnx_model, model)
+    lower(onnx_model, model, Lowering)
     shield_float_layers(onnx_model.graph)
+
+
+def _build(dialect: Dialect, model: nn.Module, shapes: Shapes) -> tuple[ir.Model, Limits, Guards]:
+    onnx_model, limits, guards = trace(model, shapes)
+    dialect.lower(onnx_model, model)
     passes.RemoveUnusedNodesPass()(onnx_model)
     passes.NameFixPass()(onnx_model)
     name_nodes(onnx_model.graph, model)
@@ -155,14 +200,14 @@ def write(onnx_model: ir.Model, path: Path) -> None:
     release_memory()
 
 
-def exportable_copy(model: nn.Module) -> nn.Module:
+def exportable_copy(model: nn.Module, target: Target = TARGET) -> nn.Module:
     """A float32 copy on the CPU, with plain layers and plain stores. Refuses what a file cannot hold."""
-    check_model(model)
+    check_model(model, target)
     stores = {name: store for name, store in model.named_modules() if isinstance(store, BlockStore)}
     if refused := {name.removesuffix(".store"): x.kind.name for name, x in stores.items() if x.kind.offsets}:
         raise ExportError(
-            f"Cannot export {name_some(list(refused))}: ONNX Runtime has no fast kernel for the offsets of "
-            f"{' and '.join(sorted(set(refused.values())))}. This would work: "
+            f"Cannot export {name_some(list(refused))}: {target.kernels} has no fast kernel for the "
+            f"offsets of {' and '.join(sorted(set(refused.values())))}. This would work: "
             'halka.quantize(model, data, weights="q4_0", target="gguf").'
         )
     model = make_plain(working_copy(model, temporary=True))

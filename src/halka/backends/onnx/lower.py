@@ -111,10 +111,10 @@ def _is(node: ir.Node, kind: str) -> bool:
     return node.domain == DOMAIN and node.op_type == kind
 
 
-def lower(onnx_model: ir.Model, model: nn.Module) -> None:
+def lower(onnx_model: ir.Model, model: nn.Module, kind: type[Lowering]) -> None:
     """Turn the skeleton of `model` into a graph that the runtime can run."""
     graph, parts = onnx_model.graph, Parts(model)
-    lowering = Lowering(graph, parts)
+    lowering = kind(graph, parts)
     handlers: dict[str, Callable[..., ir.Value]] = {
         "Weight": lowering.dense,
         "Quantize": lowering.quantize,

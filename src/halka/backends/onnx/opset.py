@@ -13,14 +13,19 @@ from halka.backends.onnx.builder import MICROSOFT, Builder
 from halka.backends.onnx.skeleton import OPSET
 
 
-def downgrade(onnx_model: ir.Model) -> None:
+def downgrade(onnx_model: ir.Model, attend: Callable[..., ir.Value] = attention) -> None:
     b = Builder(onnx_model.graph)
+    spelled: dict[str, Callable[..., ir.Value]] = {
+        "Attention": attend,
+        "RMSNormalization": _rms_norm,
+        "RotaryEmbedding": _rotary,
+    }
     for node in list(onnx_model.graph.all_nodes()):
         node.version = None
-        if not node.domain and node.op_type in _SPELLED:
+        if not node.domain and node.op_type in spelled:
             b.before, old = node, node.outputs[0]
             attributes = {name: each.value for name, each in node.attributes.items()}
-            new = _SPELLED[node.op_type](b, *node.inputs, **attributes)
+            new = spelled[node.op_type](b, *node.inputs, **attributes)
             new.type, new.shape = old.type, old.shape
             if old.is_graph_output():
                 new.name = old.name
@@ -48,10 +53,3 @@ def _rotary(
         positions = b.op("Expand", positions, tokens)
         cos, sin = (b.op("Flatten", table, axis=2) for table in (cos, sin))
     return b.op("RotaryEmbedding", x, positions, cos, sin, domain=MICROSOFT, **options)
-
-
-_SPELLED: dict[str, Callable[..., ir.Value]] = {
-    "Attention": attention,
-    "RMSNormalization": _rms_norm,
-    "RotaryEmbedding": _rotary,
-}

@@ -2,7 +2,7 @@
 
 from torch import nn
 
-from halka.backends.onnx.target import TARGET, fits_blocked_kernel
+from halka.backends.onnx.target import fits_blocked_kernel
 from halka.errors import ExportError
 from halka.layers import (
     ActivationQuantizer,
@@ -14,7 +14,7 @@ from halka.layers import (
     stores_of,
 )
 from halka.numerics import Format
-from halka.spec.target import SAFE_INT8_LIMIT
+from halka.spec.target import SAFE_INT8_LIMIT, Target
 
 
 def _fits_a_byte(grid: Format) -> bool:
@@ -63,9 +63,8 @@ def may_saturate(layer: CompressedLayer) -> bool:
     return not depthwise and int(layer.store.matrix.codes().abs().max()) > SAFE_INT8_LIMIT
 
 
-def check_model(model: nn.Module) -> None:
+def check_model(model: nn.Module, target: Target) -> None:
     """Refuse the activation grids that the runtime cannot hold."""
-    target = TARGET
     for name, module in model.named_modules():
         for child in module.children():
             if isinstance(child, ActivationQuantizer):

@@ -14,7 +14,8 @@ _SEEN_THROUGH = {"MaxPool", "Reshape", "Transpose", "Squeeze", "Unsqueeze", "Sli
 _NORMS = {"LayerNormalization", "RMSNormalization"}
 
 
-def tune(onnx_model: ir.Model, parts: Parts) -> None:
+def narrow_last_steps(onnx_model: ir.Model, parts: Parts) -> None:
+    """To one token, if the model reads no more. Attention takes and gives whole rows afterwards."""
     b = Builder(onnx_model.graph)
     for node in list(onnx_model.graph):
         if node.op_type == "Attention":
@@ -23,6 +24,11 @@ def tune(onnx_model: ir.Model, parts: Parts) -> None:
     for node in list(onnx_model.graph):
         if node.op_type == "Gather":
             _narrow_to_one_token(b, node, parts)
+
+
+def tune(onnx_model: ir.Model, parts: Parts) -> None:
+    narrow_last_steps(onnx_model, parts)
+    b = Builder(onnx_model.graph)
     for node in list(onnx_model.graph):
         if node.op_type == "Attention" and "q_num_heads" in node.attributes:
             for position in range(3):

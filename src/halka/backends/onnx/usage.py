@@ -1,11 +1,9 @@
 """The lines of Python that run an ONNX file from its folder, without halka."""
 
-from collections.abc import Mapping
-
 import numpy as np
 
 from halka.backends.onnx.file import OnnxFile
-from halka.backends.usage import OWN_INPUTS, Preparation, script
+from halka.backends.usage import Preparation, numpy_inputs, script
 from halka.calibration import Batch
 
 ANY_FILE = """import onnxruntime
@@ -40,7 +38,7 @@ def usage_lines(
     if runner.caches:
         return _GENERATING.format(name=name)
     feed = runner.feed(batch.tensors)
-    imports, lines, inputs, _ = prepared if prepared and _fits(prepared, feed) else _arrays(feed, runner)
+    imports, lines, inputs, _ = numpy_inputs(feed, prepared, runner.io_grids)
     entries = [f"    {key!r}: {_narrowed(inputs[key], runner, key, x.dtype)}," for key, x in feed.items()]
     output = runner.session.get_outputs()[0].name
     last = [f"output = session.run([{output!r}], feed)[0]"]
@@ -50,20 +48,9 @@ def usage_lines(
     return script(["import onnxruntime", *imports], [*body, *ending])
 
 
-def _fits(prepared: Preparation, feed: Mapping[str, np.ndarray]) -> bool:
-    other_types = prepared.tokens and any(x.dtype != np.int64 for x in feed.values())
-    return feed.keys() <= prepared.inputs.keys() and not other_types
-
-
 def _narrowed(expression: str, runner: OnnxFile, name: str, dtype: np.dtype) -> str:
     """The expression, on the grid of an 8-bit input."""
     if not (grid := runner.io_grids.get(name)):
         return expression
     codes, limits = f"np.round({expression} / {grid['scale']!r}) + {grid['zero_point']}", np.iinfo(dtype)
     return f"np.clip({codes}, {limits.min}, {limits.max}).astype(np.{dtype})"
-
-
-def _arrays(feed: Mapping[str, np.ndarray], runner: OnnxFile) -> Preparation:
-    dtypes = {name: "float32" if name in runner.io_grids else x.dtype for name, x in feed.items()}
-    inputs = {name: f"np.ones({x.shape}, '{dtypes[name]}')" for name, x in feed.items()}
-    return Preparation([], [OWN_INPUTS], inputs)

@@ -1,0 +1,126 @@
+"""The backend for OpenVINO."""
+
+import json
+from collections.abc import Callable, Collection
+from functools import cached_property, partial
+from importlib.metadata import PackageNotFoundError, version
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from halka.backends.backend import Backend, ExportInfo, ExportOptions, Storage
+from halka.backends.memory import Memory, memory_of
+from halka.backends.onnx.export import export_traced
+from halka.backends.openvino.export import AXES_KEY, DIALECT
+from halka.backends.openvino.file import IN_FLOAT32, OpenVinoFile, library
+from halka.backends.openvino.profile import profile_layers
+from halka.backends.openvino.target import TARGET, packs
+from halka.backends.openvino.timing import timings
+from halka.backends.runner import InputShapes, LayerRun, LibraryRunner
+from halka.backends.timing import Timings
+from halka.backends.usage import Preparation, numpy_inputs, script
+from halka.calibration import Batch
+from halka.errors import ExportError
+from halka.numerics import Format
+from halka.scratch import scratch_folder
+
+_LOAD = [
+    f"settings = {IN_FLOAT32!r}  # or a CPU that has bf16 would compute in that",
+    f"model = openvino.compile_model({TARGET.file_name!r}, 'CPU', settings)",
+]
+_FOR_A_LAYER = 8000  # bytes of XML
+
+
+class OpenVinoRunner(LibraryRunner):
+    @cached_property
+    def opened(self) -> OpenVinoFile:
+        return OpenVinoFile(self.path, self.threads)
+
+    @property
+    def files(self) -> list[Path]:
+        return [self.path, self.path.with_suffix(".bin")]
+
+    @property
+    def dtypes(self) -> dict[str, torch.dtype]:
+        ports = self.opened.inputs.items()
+        return {name: torch.float32 if port.element_type.is_real() else torch.int64 for name, port in ports}
+
+    def shapes(self, example: Batch) -> InputShapes:
+        return json.loads(library().Core().read_model(str(self.path)).get_rt_info(AXES_KEY).astype(str))
+
+    def __call__(self, batch: Batch) -> dict[str, Tensor]:
+        return self.opened(batch.tensors)
+
+    def timed(self, batch: Batch) -> Callable[[], object]:
+        return partial(self.opened.request.infer, self.opened.feed(batch.tensors), share_inputs=True)
+
+    def memory(self, batch: Batch) -> Memory | None:
+        with scratch_folder() as scratch:
+            np.savez(arrays := scratch / "feed.npz", *self.opened.feed(batch.tensors).values())
+            self.close()
+            return memory_of(Path(__file__).with_name("probe.py"), self.path, arrays, self.threads or 0)
+
+    def profile(self, batch: Batch, layers: Collection[str]) -> dict[str, LayerRun]:
+        self.close()  # it is opened anew, with the counters on
+        return profile_layers(self.path, batch.tensors, self.threads, layers)
+
+    def usage(self, batch: Batch, prepared: Preparation | None, ending: list[str]) -> str:
+        feed = self.opened.feed(batch.tensors)
+        imports, lines, inputs, _ = numpy_inputs(feed, prepared)
+        entries = [f"    {name!r}: {inputs[name]}," for name in feed]
+        body = [*_LOAD, *lines, "output = model({", *entries, "})[0]", *ending]
+        return script(["import openvino", *imports], body)
+
+
+class OpenVinoBackend(Backend):
+    target, process_seconds = TARGET, 2.0
+    usage = script(
+        ["import openvino"], [*_LOAD, "print(model.inputs)", "# outputs = model({name: array, ...})"]
+    )
+
+    @property
+    def label(self) -> str:
+        return f"OpenVINO {self.versions.get('openvino', '')}"
+
+    @property
+    def versions(self) -> dict[str, str]:
+        try:
+            return {"openvino": version("openvino")}
+        except PackageNotFoundError:
+            return {}
+
+    def start(self, threads: int) -> int:
+        library()
+        return threads
+
+    def names_in(self, graph: str) -> list[str]:
+        path = self.path_in(Path(), graph)
+        return [path.name, path.with_suffix(".bin").name]
+
+    def write(self, model: nn.Module, path: Path, example: Any, options: ExportOptions) -> ExportInfo:
+        library()
+        if (weights := path.with_suffix(".bin")).exists() and not path.exists():
+            raise ExportError(
+                f"{path.name} keeps its weights in {weights}, which is taken. Use another name."
+            )
+        return export_traced(DIALECT, model, path, example, options.forward)
+
+    def load(self, path: Path, threads: int | None, original: nn.Module | None = None) -> OpenVinoRunner:
+        return OpenVinoRunner(path, threads)
+
+    def timings(self, machine: str, threads: int) -> Timings:
+        return timings(machine, threads)
+
+    def storage(self, grid: Format, role: str, activations: str | None, columns: int) -> Storage:
+        each = grid.bits / 8 + (2.5 / grid.group_size if grid.group_size else 0)
+        # The file is mapped, and a kernel keeps a copy of what it reads, in a layout of its own.
+        if role == "embedding":
+            copy = 0.0
+        elif activations and not grid.group_size:
+            copy = 2 if grid.bits < 8 else 1
+        else:
+            copy = each if role == "linear" and packs(grid, columns) else 8
+        return Storage(each, each + copy, 4 if role == "embedding" else 12, _FOR_A_LAYER)

@@ -1,0 +1,68 @@
+"""Running an OpenVINO file on the CPU, with tensors in and out."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from halka.errors import ExportError, require
+from halka.graph import tensors_of
+
+# On a CPU that has bf16 or fp16, OpenVINO would compute the float parts in that. No file can forbid it.
+IN_FLOAT32 = {"INFERENCE_PRECISION_HINT": "f32"}
+
+
+def library() -> Any:
+    return require("openvino", "openvino")
+
+
+def cause(error: Exception) -> str:
+    """Its messages begin with the places in its source that they passed through."""
+    lines = [line.strip() for line in str(error).splitlines() if line.strip()]
+    told = [line for line in lines if not line.startswith(("Exception from", "Check '"))]
+    return " ".join(told or lines)[:300]
+
+
+def compile_model(model: Any, threads: int | None, profiled: bool = False) -> Any:
+    settings = {"INFERENCE_NUM_THREADS": threads or 0, "PERF_COUNT": profiled}
+    return library().Core().compile_model(model, "CPU", IN_FLOAT32 | settings)
+
+
+class OpenVinoFile:
+    def __init__(
+        self, path: Path, threads: int | None = None, profiled: Mapping[str, Tensor] | None = None
+    ) -> None:
+        """To be `profiled` on some inputs, it is compiled for their shapes, and counts each node's time."""
+        try:
+            model = library().Core().read_model(os.fspath(path))
+            if profiled:
+                model.reshape({port.any_name: list(profiled[port.any_name].shape) for port in model.inputs})
+            self.compiled = compile_model(model, threads, bool(profiled))
+        except RuntimeError as error:
+            raise ExportError(f"OpenVINO cannot open {path.name}: {cause(error)}") from error
+        self.request = self.compiled.create_infer_request()
+        self.inputs = {port.any_name: port for port in self.compiled.inputs}
+
+    def feed(self, inputs: Mapping[str, Any]) -> dict[str, np.ndarray]:
+        """The arrays that the request takes."""
+        tensors, feed = tensors_of(inputs), {}
+        for name, port in self.inputs.items():
+            if name not in tensors:
+                raise ExportError(f"The file takes {', '.join(self.inputs)}, and the batch has no '{name}'.")
+            x = tensors[name].detach().cpu()
+            x = x.float() if x.dtype == torch.bfloat16 else x
+            feed[name] = x.contiguous().numpy().astype(port.element_type.to_dtype(), copy=False)
+        return feed
+
+    def __call__(self, inputs: Mapping[str, Any]) -> dict[str, Tensor]:
+        feed = self.feed(inputs)
+        try:
+            results = self.request.infer(feed)
+        except RuntimeError as error:
+            shapes = ", ".join(f"{name} {list(x.shape)}" for name, x in feed.items())
+            raise ExportError(f"OpenVINO fails on {shapes}: {cause(error)}") from error
+        return {port.any_name: torch.from_numpy(results[port]) for port in self.compiled.outputs}

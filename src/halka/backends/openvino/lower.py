@@ -1,0 +1,33 @@
+"""Replacing each placeholder by standard nodes, in the patterns that OpenVINO runs in integers."""
+
+import onnx_ir as ir
+
+from halka.backends.onnx.activations import quantize
+from halka.backends.onnx.lower import Lowering
+from halka.backends.openvino.target import rounds_in_kernel
+from halka.backends.openvino.weights import OpenVinoWeight
+from halka.layers import CompressedLayer, CompressedLinear, WeightStore
+
+
+class OpenVinoLowering(Lowering):
+    def weight(self, store: WeightStore) -> OpenVinoWeight:
+        plain = super().weight(store)
+        return OpenVinoWeight(self.b, store, plain.name, plain.shared)
+
+    def conv_weight(self, layer: CompressedLayer) -> ir.Value:
+        return self.weight(layer.store).dense(in_bytes=True)
+
+    def linear(self, layer: CompressedLinear, x: ir.Value) -> ir.Value:
+        b, quantizer, step = self.b, None if rounds_in_kernel(layer) else layer.input_quantizer, None
+        if layer.gain is not None:
+            x = b.op("Mul", x, layer.gain)
+        if quantizer is not None:
+            given = quantize(b, x, quantizer)
+            x, step = (
+                b.op("DequantizeLinear", given.codes, given.scale, given.zero_point),
+                given.dynamic_scale,
+            )
+        weight = self.weight(layer.store).dense(in_bytes=quantizer is not None)
+        y = b.op("MatMul", x, b.op("Transpose", weight, perm=[1, 0]))
+        y = y if step is None else b.op("Mul", y, step)
+        return y if layer.bias is None else b.op("Add", y, b.constant(layer.bias))
