@@ -59,6 +59,9 @@ class Simulated:
     def below(self, candidate, confidence):
         return self.test(0, self.second_chance, confidence)
 
+    def between(self, lower, higher, confidence):
+        return None
+
     def distilled(self, candidate, confidence):
         return self.test(candidate.height, self.second_chance, confidence)
 

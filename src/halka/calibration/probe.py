@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from halka.calibration.batches import Batch
+from halka.calibration.class_scores import are_scores, class_error
 from halka.calibration.observe import run_checked, without_padding
 from halka.graph import StaticModel, named_outputs
 
@@ -15,12 +16,23 @@ _WIDE, _OF_THE_MEAN = 32, 0.9
 
 
 class Probe:
-    """The first batches, up to about `samples` rows, with the model's answers as it is now."""
+    """The first batches, up to about `samples` rows, with the model's answers as it is now.
+
+    Attributes:
+        classes: whether an error is that of the class scores, among the classes in contention.
+        class_shares: for each error so far, the square of that over the square of the plain one.
+    """
 
     def __init__(
-        self, model: nn.Module, batches: Iterable[Batch], samples: float, centred: bool = False
+        self,
+        model: nn.Module,
+        batches: Iterable[Batch],
+        samples: float,
+        centred: bool = False,
+        classes: bool = False,
     ) -> None:
-        self._centred = centred
+        self._centred, self.classes = centred, classes
+        self.class_shares: list[float] = []
         self.batches: list[Batch] = []
         self._answers: list[list[Tensor]] = []
         for batch in batches:
@@ -37,8 +49,17 @@ class Probe:
     def error(self, model: nn.Module) -> float:
         """That of the output which moved the most."""
         found = [_answers_of(model, batch, n, self._centred) for n, batch in enumerate(self.batches, 1)]
-        by_output = zip(zip(*found, strict=False), zip(*self._answers, strict=False), strict=False)
-        return max((output_error(ours, exact) for ours, exact in by_output), default=0.0)
+        by_output = list(zip(zip(*found, strict=False), zip(*self._answers, strict=False), strict=False))
+        plain = max((output_error(ours, exact) for ours, exact in by_output), default=0.0)
+        scores = [x for side in by_output[0] for x in side] if by_output else []
+        if not (
+            0 < plain < torch.inf and all(are_scores(x) and x.shape[1] == scores[0].shape[1] for x in scores)
+        ):
+            return plain
+        ours, exact = map(torch.cat, by_output[0])
+        error = class_error(ours, exact) if ours.shape == exact.shape else plain
+        self.class_shares.append((error / plain) ** 2)
+        return error if self.classes else plain
 
 
 def _answers_of(model: nn.Module, batch: Batch, number: int, centred: bool) -> list[Tensor]:

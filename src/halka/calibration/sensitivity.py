@@ -18,6 +18,7 @@ from torch import Tensor, nn
 
 from halka.calibration.batches import Batch
 from halka.calibration.cache import ActivationCache
+from halka.calibration.class_scores import are_scores, contenders, direction_under, variance_under
 from halka.calibration.data import CalibrationData
 from halka.calibration.observe import without_padding
 from halka.calibration.probe import answers
@@ -33,13 +34,21 @@ def squared_error(outputs: list[Tensor]) -> list[Tensor]:
 
 
 class RelativeError:
-    """The loss in which each output counts alike, whatever its size and scale."""
+    """The loss in which each output counts alike, whatever its size and scale.
 
-    def __init__(self) -> None:
+    With `classes`, it is that of `class_error`, on the first output alone.
+    """
+
+    def __init__(self, classes: bool = False) -> None:
+        self._classes = classes
         self._units: dict[int, float] = {}
         self._moments: dict[int, Tensor] = defaultdict(lambda: torch.zeros(3, dtype=torch.float64))
 
     def __call__(self, outputs: list[Tensor]) -> list[Tensor]:
+        if self._classes and are_scores(scores := outputs[0]):
+            p = contenders(scores)
+            self._moments[0] += torch.tensor([1, 0, variance_under(p, scores)])
+            return [direction_under(p), *map(torch.zeros_like, outputs[1:])]
         directions = []
         for index, (y, signs) in enumerate(zip(outputs, squared_error(outputs), strict=True)):
             values = y.detach()[y.isfinite()].cpu().double()
@@ -58,13 +67,7 @@ class RelativeError:
 
 def fisher(generator: torch.Generator) -> Loss:
     """KL divergence from the predictions, to second order, for logits of [tokens, vocabulary]."""
-
-    def direction(logits: Tensor) -> Tensor:
-        p = logits.detach().softmax(1)
-        noise = torch.randn(p.shape, generator=generator).to(p.device).mul_(p.sqrt())
-        return noise.addcmul_(p, noise.sum(1, keepdim=True), value=-1)
-
-    return lambda outputs: list(map(direction, outputs))
+    return lambda outputs: [direction_under(logits.detach().softmax(1), generator) for logits in outputs]
 
 
 class BackwardPass:
@@ -129,7 +132,7 @@ def measure_sensitivity(
     def after(name: str, module: nn.Module, args: Any, y: Tensor) -> Tensor:
         return backward.watch(y, partial(on_output, name, isinstance(module, nn.Linear), number, batch.mask))
 
-    with _frozen(model) as stack:
+    with frozen_parameters(model) as stack:
         for name, layer in layers.items():
             stack.enter_context(layer.register_forward_pre_hook(partial(before, name)))
             stack.enter_context(layer.register_forward_hook(partial(after, name)))
@@ -157,7 +160,7 @@ class LinearProbe:
                 self._cache[f"{self._keys[name]}-{number}"] = [args[0], y]
             return backward.watch(y, partial(self._cache.__setitem__, f"{self._keys[name]}-{number}-{turn}"))
 
-        with _frozen(model) as stack:
+        with frozen_parameters(model) as stack:
             for name, layer in layers.items():
                 stack.enter_context(layer.register_forward_hook(partial(after, name)))
             for number, turn in product(range(len(batches)), range(_DIRECTIONS)):  # noqa: B007
@@ -192,7 +195,7 @@ class LinearProbe:
         return (total * self._scale) ** 0.5
 
 
-def _frozen(model: nn.Module) -> ExitStack:
+def frozen_parameters(model: nn.Module) -> ExitStack:
     stack = ExitStack()
     for parameter in filter(lambda parameter: parameter.requires_grad, model.parameters()):
         stack.callback(parameter.requires_grad_(False).requires_grad_)

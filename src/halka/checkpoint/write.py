@@ -14,7 +14,8 @@ from halka.files import staged_file
 from halka.graph import StaticModel
 from halka.layers import ActivationQuantizer, BlockStore, CompressedLayer, WeightStore, manifest_of, stores_of
 
-VERSION = 1
+VERSION = 2
+_IN_VERSION_2 = {"factored", "merged", "resized"}  # edits that an older reader would pass over
 METADATA_KEY = "halka"
 # Its name in a folder. transformers would open a model.safetensors, and fill in at random what it lacks.
 CHECKPOINT = "halka.safetensors"
@@ -62,8 +63,9 @@ def save_checkpoint(
 def _plan(model: nn.Module) -> dict[str, Any]:
     """Stores and quantizers are described once, at their first path, and layers refer to them by it."""
     paths = {module: name for name, module in model.named_modules()}
+    newer = any(_IN_VERSION_2 & edit.keys() for edit in manifest_of(model).edits)
     plan: dict[str, Any] = {
-        "version": VERSION,
+        "version": VERSION if newer else 1,
         "architecture": model.original_name if isinstance(model, StaticModel) else type(model).__name__,
         "graph": None,
         "layers": {},

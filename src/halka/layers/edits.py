@@ -6,7 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from halka.layers.factored import factored
 from halka.layers.kinds import CONVS, TRANSPOSED_CONVS
+from halka.layers.merging import merge_between
+from halka.layers.resizing import ResizingForward
+from halka.layers.surgery import replace_modules
 
 Edit = dict[str, Any]  # docs/formats.md has the fields
 
@@ -36,6 +40,12 @@ def apply_edit(model: nn.Module, edit: Edit) -> None:
         for name, value in attributes.items():
             owner, (holder, _, last) = model.get_submodule(path), name.rpartition(".")
             setattr(getattr(owner, holder) if holder else owner, last, value)
+    if layers := {model.get_submodule(path): sizes for path, sizes in edit.get("factored", {}).items()}:
+        replace_modules(model, {layer: factored(layer, **sizes) for layer, sizes in layers.items()})
+    if "merged" in edit:
+        merge_between(model, **edit["merged"])
+    if "resized" in edit:
+        model.forward = ResizingForward(model.forward, **edit["resized"])
 
 
 def renamed(paths: Iterable[str], edits: Iterable[Edit]) -> dict[str, str]:

@@ -15,7 +15,7 @@ from halka.backends.runner import InputShapes, LibraryRunner, Runner
 from halka.calibration import Batch
 from halka.calibration.calling import inferring, on_cpu, timed_call, torch_threads
 from halka.errors import ExportError
-from halka.measure.latency import time_calls
+from halka.measure.latency import ROUNDS, time_calls
 from halka.measure.results import Latency, Measurement, Throughput, Timing
 from halka.progress import track
 
@@ -68,7 +68,10 @@ def timing_of(batch: Batch, threads: int, backend: Backend) -> Timing:
 
 
 def time_runners(
-    files: Sequence[tuple[LibraryRunner, Batch]], modules: Sequence[tuple[nn.Module, Batch]], threads: int
+    files: Sequence[tuple[LibraryRunner, Batch]],
+    modules: Sequence[tuple[nn.Module, Batch]],
+    threads: int,
+    rounds: int = ROUNDS,
 ) -> tuple[list[Latency], list[Throughput | None]]:
     """The latencies of the files and then of the modules, and the rates of files with a KV cache.
 
@@ -78,7 +81,7 @@ def time_runners(
         alone = []
         for file in files:
             _close(files)
-            alone.append(time_runners([file], modules if file is files[-1] else [], threads))
+            alone.append(time_runners([file], modules if file is files[-1] else [], threads, rounds))
         return [x for latencies, _ in alone for x in latencies], [x for _, rates in alone for x in rates]
     calls, steps = [], {}
     for index, (runner, batch) in enumerate(files):
@@ -90,7 +93,7 @@ def time_runners(
         for module, batch in modules:
             stack.enter_context(inferring(module := on_cpu(module)))
             calls.append(timed_call(module, batch))
-        latencies = time_calls([*calls, *steps.values()])
+        latencies = time_calls([*calls, *steps.values()], rounds)
     rates: list[Throughput | None] = [None] * len(files)
     for index, last in zip(steps, latencies[len(calls) :], strict=True):
         rows, tokens = files[index][1].tensors["input_ids"].shape

@@ -23,6 +23,7 @@ from halka.measure.floor import Miss, floor_misses
 from halka.measure.results import Estimate
 from halka.progress import stage, track
 from halka.tasks import Dataset, Task
+from halka.tasks.expected_drop import Mean
 from halka.tasks.intervals import Interval, jackknife
 from halka.tasks.metrics import USERS_METRIC, Metric, Quality
 from halka.tasks.preparing import EvalData
@@ -99,6 +100,7 @@ class Outcome(BaseModel):
     changed: list[ChangedSample] = []
     drop: Estimate | None = None
     agreement: Estimate | None = None
+    changes: tuple[float, Mean] | None = None  # the sharpness of `ChangedAnswers`, and their drop
 
 
 class Evaluation(ABC):
@@ -136,6 +138,8 @@ class Evaluation(ABC):
 
         score, agreements = tally.budget_metrics(quality)
         outcome.drop = estimate(score) if score and score.name in quality.reference_scores else None
+        if outcome.drop and score and score.of_classes and (sharpness := tally.changed_answers.sharpness()):
+            outcome.changes = sharpness, tally.changed_answers.drop(sharpness)
         measured = (estimate(metric) for metric in agreements if metric.name in tally.paired)
         outcome.agreement = min(measured, key=lambda each: each.value, default=None)
         return outcome
@@ -229,6 +233,7 @@ class OutputEvaluation(Evaluation):
         if confidence is not None:
             drop, interval = self.original_score - score, self.metric_interval(predictor, confidence)
             outcome.drop = Estimate(name=name, value=drop, interval=interval, confidence=confidence)
+            outcome.changes = None
 
     def metric_interval(self, predictor: Predictor, confidence: float) -> Interval | None:
         """From the metric on lists of some of the data's batches. None if it takes no such list."""

@@ -122,13 +122,18 @@ class CandidateSummary(BaseModel):
     bytes: int
     latency: Latency | None = None  # None if the search does not go by speed
     original_latency: Latency | None = None  # in the same rounds
-    working_memory_bytes: int | None = None  # measured if the budget limits it
+    working_memory_bytes: int | None = (
+        None  # measured if the budget limits it, or the file may need more than int8's
+    )
+    hungry: bool = False  # whether it is smaller than int8's file, and needs more memory
     predicted_bytes: int
     predicted_speedup: float | None = None
     predicted_error: float  # of the outputs, as a share of their spread; for block types, the root of KL
     quality: Quality | None = None  # None if it was not evaluated
     drop: Estimate | None = None
     agreement: Estimate | None = None
+    expected_drop: float | None = None  # in accuracy, on new data
+    long_texts: Estimate | None = None  # the agreement on texts of the timed length, if it merges tokens
     misses: list[str] = []  # why it is outside the budget
 
     @property

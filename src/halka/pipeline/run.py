@@ -14,7 +14,7 @@ from halka.pipeline.finish import finish
 from halka.pipeline.opening import open_session
 from halka.pipeline.plan import Plan, Request, make_plan
 from halka.progress import say
-from halka.search import hold_floor, out_of_time, search
+from halka.search import hold_floor, keep_up_with_float, out_of_time, search
 from halka.session import Session, Solution
 from halka.spec import Recipe
 from halka.steps.block_types import takes_blocks
@@ -58,7 +58,7 @@ def _follow(session: Session, plan: Plan, folder: Path) -> Solution:
     session.export_original()
     solution = build(plan.recipe, plan.time_limit)
     if plan.holds_floor:
-        solution = hold_floor(session, solution, build)
+        solution = keep_up_with_float(session, hold_floor(session, solution, build), folder, build)
     solution.seconds += session.data.seconds
     for note in solution.candidate.notes:
         if note != SECOND_HALVES:

@@ -11,11 +11,12 @@ import torch
 from torch import nn
 
 from halka.calibration import CalibrationData, Probe
-from halka.errors import ModelError, brief
-from halka.graph import Bypass, StaticModel, call, find_bypasses, map_channels, same_outputs
+from halka.errors import ModelError
+from halka.graph import Bypass, StaticModel, call, find_bypasses, map_channels
 from halka.graph.calls import Inputs
-from halka.layers import Edit, Manifest, apply_edit, working_copy
+from halka.layers import Edit, Manifest, apply_edit
 from halka.progress import stage, track
+from halka.pruning.editing import edited, failure_with
 from halka.pruning.kv_cache import cache_agrees, short_prompt
 
 _REMEASURED = 4  # between removals, only so many of the cheapest are measured again
@@ -160,11 +161,11 @@ def removable(
 
     def failure(suspects: list[Bypass]) -> str | None:
         edit = _merged(edits, suspects)
-        reason = _failure(model, {"bypassed": edit}, example, expected, values=False)
+        reason = failure_with(model, {"bypassed": edit}, example, expected)
         if reason is None and prompt is not None:
             blocks = [each.modules[0] for each in suspects if each.is_block]
             closed = _closing_gaps(model, edit, blocks, prompt)
-            reason = None if cache_agrees(_edited(model, closed), prompt) else "cannot use its cache"
+            reason = None if cache_agrees(edited(model, closed), prompt) else "cannot use its cache"
         return reason
 
     # Many are tried at once, and alone only if that fails. No two of them are neighbours.
@@ -188,23 +189,6 @@ def _bypassing(model: nn.Module, bypassed: Edit) -> Iterator[None]:
     finally:
         for path, module in modules.items():
             model.set_submodule(path, module)
-
-
-def _edited(model: nn.Module, edit: Edit) -> nn.Module:
-    copy = working_copy(model)
-    apply_edit(copy, edit)
-    return copy
-
-
-def _failure(model: nn.Module, edit: Edit, example: Inputs, expected: Any, values: bool) -> str | None:
-    try:
-        return (
-            None
-            if same_outputs(call(_edited(model, edit), example), expected, values)
-            else "has other outputs"
-        )
-    except Exception as error:
-        return f"fails ({brief(error)})"
 
 
 def _merged(edits: dict[Bypass, Edit], chosen: list[Bypass]) -> Edit:
@@ -238,9 +222,11 @@ def _closing_gaps(model: nn.Module, bypassed: Edit, blocks: list[str], example: 
         if path.rpartition(".")[0] not in deleted or path not in blocks
     }
     closed = {"bypassed": rest, "deleted": dict(deleted), "attributes": dict(attributes)}
-    expected = call(_edited(model, {"bypassed": bypassed}), example)
+    expected = call(edited(model, {"bypassed": bypassed}), example)
     return (
-        closed if _failure(model, closed, example, expected, values=True) is None else {"bypassed": bypassed}
+        closed
+        if failure_with(model, closed, example, expected, values=True) is None
+        else {"bypassed": bypassed}
     )
 
 

@@ -24,7 +24,7 @@ from halka.solvers import damped, refit_masked, regress, ridge
 
 # (layer's name, its weight now, the weight that would be best, Hessian, statistics) -> its new weight
 Constraint = Callable[[str, Tensor, Tensor, Tensor, HessianAccumulator], Tensor]
-_ONE_IN = 4  # of the batches, to test a refit on
+HELD_ONE_IN = 4  # of the batches, to test a refit on
 _RIDGE_STRENGTHS = (1, 5, 25, 125, 625)
 _MASSIVE = 2  # times the median norm
 
@@ -68,7 +68,7 @@ class Reconstruction:
             ):
                 layer = student.get_submodule(name)
                 seen, held = self._gather(name, layer, _gain(pruned.node(name), student), pairs)
-                strength = _ridge_strength(layer, seen, held, name in norms)
+                strength = ridge_strength(layer, seen, held, name in norms)
                 seen.merge(held)
                 self._solve(student, name, seen, norms.get(name), strength)
 
@@ -114,7 +114,7 @@ class Reconstruction:
                     )
                 wanted = wanted + (bypass - as_rows(now.residual)[chosen]) * gain
             wanted = wanted.view(len(wanted), len(rows), -1).transpose(0, 1)
-            (held if number % _ONE_IN == 1 else seen).update(rows, wanted, weights)
+            (held if number % HELD_ONE_IN == 1 else seen).update(rows, wanted, weights)
         sum_up([seen, held], next(layer.parameters()).device)
         return seen, held
 
@@ -152,7 +152,7 @@ class Reconstruction:
                 student.get_buffer(f"{norm}.running_mean").sub_(mean - mean_output(weight))
 
 
-def _ridge_strength(
+def ridge_strength(
     layer: nn.Module, seen: HessianAccumulator, held: HessianAccumulator, normed: bool
 ) -> float:
     """The multiple of the usual damping with which a refit on `seen` does best on `held`.

@@ -1,4 +1,4 @@
-"""One prune step from start to end."""
+"""One step that prunes or reshapes, from start to end."""
 
 import copy
 from collections.abc import Mapping
@@ -32,11 +32,15 @@ from halka.numerics import Format
 from halka.pruning.depth import cut_depth
 from halka.pruning.explicit import Prunables
 from halka.pruning.group_edits import try_groups
+from halka.pruning.low_rank import factor_layers
+from halka.pruning.resolution import resize_input
 from halka.pruning.sparsify import add_zeros
 from halka.pruning.state import NotCaptured, Run
 from halka.pruning.statistics import LayerStatistics
+from halka.pruning.tokens import merge_tokens
 from halka.pruning.widths import TRIALS_PER_GROUP, cut_widths, wanted_groups
-from halka.spec import PruneStep, Target
+from halka.spec import FactorStep, MergeStep, PruneStep, Target
+from halka.spec.recipe import Reshaping
 
 _DEPTH_SHARE = 1 / 3  # of the FLOPs to remove, when layers and widths are both pruned
 
@@ -57,7 +61,6 @@ def prune_model(
     of the same model, batches and selection save time, and change nothing.
     """
     run = start_run(model, batches, example, step, target, device)
-    manifest = run.manifest
     try:
         if step.explicit:
             (prunables or Prunables(run)).cut(run)
@@ -67,6 +70,31 @@ def prune_model(
         raise ModelError(f"{error} structure='weights' needs none.") from error
     for pattern in step.patterns:
         add_zeros(run, pattern, grids or {})
+    return _finished(run)
+
+
+def reshape_model(
+    model: nn.Module,
+    batches: CalibrationData | None,
+    example: Batch | None,
+    step: Reshaping,
+    target: Target,
+    device: torch.device | None = None,
+) -> nn.Module:
+    """A copy of `model` with low-rank factors, fewer tokens or fewer pixels."""
+    selection = step.model_dump(include={"layers", "skip"})
+    run = start_run(model, batches, example, PruneStep(amount=0.5, **selection), target, device)
+    if isinstance(step, FactorStep):
+        factor_layers(run, step)
+    elif isinstance(step, MergeStep):
+        merge_tokens(run, step)
+    else:
+        resize_input(run, step)
+    return _finished(run)
+
+
+def _finished(run: Run) -> nn.Module:
+    manifest, batches = run.manifest, run.batches
     work = pack_sparse(run.model, run.names(run.sparse))
     manifest.samples = max(manifest.samples, batches.samples if batches else 0)
     if batches and batches.cut_short:

@@ -12,13 +12,15 @@ from torch import nn
 
 from halka.calibration import CalibrationData
 from halka.errors import CheckpointError
-from halka.layers import make_plain, manifest_of, renamed, unpack_sparse, weight_names, working_copy
+from halka.layers import Edit, make_plain, manifest_of, renamed, unpack_sparse, weight_names, working_copy
+from halka.layers.factored import FactoredEmbedding
 from halka.pruning import Prunables, start_run
 from halka.pruning.state import Run
 from halka.search.space import Plan
 from halka.session import Session
 from halka.spec import Draw, Option, PruneStep, Recipe
 from halka.training import TrainingData
+from halka.training.loop import STRETCHES
 
 _IN_FLOAT = "computes in float: the search found integers here not worth their cost"
 
@@ -59,10 +61,39 @@ class Builder:
     def prune(self, plan: Plan, samples: int) -> nn.Module:
         if not plan.prunes:
             return self.original
-        if (key := repr((plan.widths, plan.drop, plan.zeros, samples))) not in self._pruned:
+        if (key := repr((plan.widths, plan.drop, plan.zeros, plan.factors, samples))) not in self._pruned:
             self._pruned.clear()
-            self._pruned[key] = self._with_zeros(self._cut(plan, samples), plan, samples)
-        return self._pruned[key]
+            factored = self._with_factors(self._cut(plan, samples), plan, samples)
+            self._pruned[key] = self._with_zeros(factored, plan, samples)
+        return self._reduced(self._pruned[key], plan, samples)
+
+    def _with_factors(self, model: nn.Module, plan: Plan, samples: int) -> nn.Module:
+        names, layers = self._names(model), dict(model.named_modules())
+        options = {names[name]: option for name, option in plan.factors.items()}
+        # A cut may have left a layer narrower than its factors would be.
+        ranks = {
+            name: option.rank
+            for name, option in options.items()
+            if name not in layers or option.rank < min(layers[name].get_parameter("weight").shape)
+        }
+        rows = {name: options[name].rows for name in ranks if options[name].rows}
+        step = {"ranks": ranks, "rows": rows, "samples": samples}
+        return self._run(model, "factor", {k: v for k, v in step.items() if v}) if ranks else model
+
+    def _reduced(self, model: nn.Module, plan: Plan, samples: int) -> nn.Module:
+        if plan.reduction is None:
+            return model
+        if resize := plan.reduction.step.get("resize"):
+            return self._run(model, "resize", resize | {"samples": samples, **self._spared(model, plan)})
+        blocks = renamed(plan.reduction.edit["merged"]["blocks"], self._edits(model))
+        shares, keep, least = plan.reduction.step["merge"]["keep"], dict[str, float](), 1.0
+        for block in plan.reduction.edit["merged"][
+            "blocks"
+        ]:  # the next one merges for a block that is dropped
+            if block in list(blocks)[:-1] and shares.get(block, least) < min(keep.values(), default=1):
+                keep[blocks[block]] = shares.get(block, least)
+            least = shares.get(block, least)
+        return self._run(model, "merge", {"keep": keep}) if keep else model
 
     def _cut(self, plan: Plan, samples: int) -> nn.Module:
         cuts = {"widths": plan.widths, "drop": plan.drop}
@@ -86,8 +117,11 @@ class Builder:
             by_option[option.dense].append(_selector(names[name]))
         usual, *others = sorted(by_option, key=lambda option: -len(by_option[option]))
         step = _settings(usual) | self._quantize_step() | self._spared(model, plan)
-        if others:
-            step["overrides"] = [_settings(option) | {"layers": by_option[option]} for option in others]
+        overrides = [_settings(option) | {"layers": by_option[option]} for option in others]
+        tables = [name for name, x in model.named_modules() if isinstance(x, FactoredEmbedding)]
+        if lasts := [_selector(f"{name}.up") for name in tables if name in map(names.get, plan.factors)]:
+            overrides.append(_settings(self.target.options["linear"][0]) | {"layers": lasts})
+        step |= {"overrides": overrides} if overrides else {}
         small = self._run(model, "quantize", step)
         for name, option in plan.formats.items():
             layer = self.plain.get_submodule(name)
@@ -96,8 +130,8 @@ class Builder:
         return small
 
     def distill(self, model: nn.Module, plan: Plan, seconds: float, folder: Path) -> nn.Module | None:
-        """None if it did not help. The recipe records the steps that there was time for."""
-        step = {"hidden": plan.prunes, **self._spared(model, plan)}
+        """None if it did not help, or was given up. The recipe records the steps that there was time for."""
+        step = {"hidden": plan.prunes and not plan.reduction, **self._spared(model, plan)}
         training_data = TrainingData(self.training, self.original, checkpoint=folder, paced=True)
         try:
             trained = self._run(
@@ -111,7 +145,8 @@ class Builder:
         manifest = manifest_of(trained)
         assert manifest.recipe is not None
         manifest.recipe["steps"][-1] = {"finetune": step | {"pace": manifest.training[-1]["pace"]}}
-        return trained if manifest.training[-1]["best_step"] else None
+        summary = manifest.training[-1]
+        return trained if summary["best_step"] and len(summary["pace"]) == STRETCHES else None
 
     def _quantize_step(self) -> dict[str, Any]:
         return {
@@ -121,8 +156,12 @@ class Builder:
 
     def _names(self, model: nn.Module) -> dict[str, str]:
         """What the original's layers are called in `model`."""
-        edits = manifest_of(model).edits[len(manifest_of(self.original).edits) :]
-        return renamed([name for name, x in self.plain.named_modules() if weight_names(x)], edits)
+        return renamed(
+            [name for name, x in self.plain.named_modules() if weight_names(x)], self._edits(model)
+        )
+
+    def _edits(self, model: nn.Module) -> list[Edit]:
+        return manifest_of(model).edits[len(manifest_of(self.original).edits) :]
 
     def _spared(self, model: nn.Module, plan: Plan) -> dict[str, Any]:
         """The user's selection, under the names that dropping blocks leaves."""

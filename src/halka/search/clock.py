@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from halka.deadline import within
 
 # The phases of a candidate, in order.
-MEASURING = ("exporting", "timing", "evaluating")
+MEASURING = ("exporting", "timing", "evaluating", "checking")
 BUILDING = ("pruning", "quantizing", *MEASURING)
 
 

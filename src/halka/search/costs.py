@@ -1,7 +1,7 @@
 """What each layer costs in time, in bytes and in memory, at any width and in any format."""
 
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 from functools import partial
 
@@ -11,9 +11,10 @@ from torch import nn
 from halka.backends.backend import Storage
 from halka.backends.runner import OTHER, LayerRun
 from halka.backends.timing import BY_ROW, EMPTY_CALL, Product
-from halka.layers import role_of, weight_names
+from halka.layers import Edit, role_of, weight_names
 from halka.measure.machine import timings_here
 from halka.measure.workload import Work, workload
+from halka.pruning.editing import edited
 from halka.search.cuts import AMOUNTS, SPARSE
 from halka.session import Session
 from halka.spec import Option, Target
@@ -21,6 +22,7 @@ from halka.spec import Option, Target
 _SHARES = (1 / 8, 1 / 2, 1)  # of a width, at which it is timed; the rest are interpolated
 # Narrow weights take memory and time to open. Counted as this much slower, they are used only where needed.
 _WIDENING = 0.015
+_MERGING_PASSES = 8
 _ALIVE = 3  # times the largest output of a layer
 
 
@@ -60,17 +62,70 @@ class Costs:
         self._ms_for_a_value = slower * profile[OTHER].ms / max(sum(outputs), 1)
         # Only a few outputs are alive at a time. A sum can stand for that only by sharing it out among all.
         self._alive = _ALIVE * max(outputs, default=0) / max(sum(outputs), 1)
+        self._model, self._timed = model, session.timed
+        self._reduced: dict[str, tuple[dict[str, float], float]] = {}
         self.expect(())
         self.call_ms = self._timings.ms(EMPTY_CALL)
 
-    def expect(self, cut: Collection[str]) -> None:
-        """Say which layers may be narrowed, for a runtime that times many at once."""
-        self._timings.expect(
+    def expect(self, cut: Collection[str], factors: Iterable[tuple[str, Option]] = ()) -> None:
+        """Say which layers may be narrowed or factored, for a runtime that times many at once."""
+        usual = (
             each
             for name, layer in self.layers.items()
             if layer.product
             for each in variants(self._backend.target, layer.role, layer.product, name in cut)
         )
+        factored = (each for name, option in factors for each in self._products(self.layers[name], option))
+        self._timings.expect([*usual, *factored])
+
+    def _products(self, layer: _Layer, option: Option) -> list[Product]:
+        if layer.product is None:
+            return []
+        whole = _computed(layer.product, layer.role, option)
+        if not option.rank:
+            return [whole]
+        down, up = whole._replace(outputs=option.rank), whole._replace(inputs=option.rank)
+        if layer.role != "embedding":
+            return [down, up]
+        return [down, whole, _computed(up, "linear", self.options["linear"][0])]
+
+    def reduced(self, edit: Edit) -> tuple[dict[str, float], float]:
+        """With fewer tokens or pixels: the share of its time that each layer keeps, and the added ms."""
+        if (key := repr(edit)) not in self._reduced:
+            called = workload(edited(self._model, edit), self._timed)
+            pairs = {
+                name: (_computed(layer.product, layer.role, self.options[layer.role][0]), now.positions)
+                for name, layer in self.layers.items()
+                if layer.product and name in called and (now := called[name].product)
+                if now.rows < layer.product.rows
+            }
+            self._timings.expect(each for pair in pairs.values() for each in _at_positions(*pair))
+            shares = {name: self._share(*pair) for name, pair in pairs.items()}
+            self._reduced[key] = shares, self._overhead(edit, called)
+        return self._reduced[key]
+
+    def _share(self, product: Product, positions: tuple[int, ...]) -> float:
+        timed, work = (
+            _at_positions(product, positions),
+            product._replace(positions=positions).rows / product.rows,
+        )
+        times = np.array([self._timings.ms(each) for each in timed]) / self._timings.ms(product)
+        share = times[0] if product.kernel else np.interp(work, _SHARES, times)
+        return float(np.clip(share, work, (1 + work) / 2))  # noise must not decide
+
+    def _overhead(self, edit: Edit, called: Mapping[str, Work]) -> float:
+        """Resizing is about a float convolution of each channel, and merging a few passes over the tokens."""
+        if resized := edit.get("resized"):
+            rows, channels, *sides = self._timed.tensors[resized["argument"]].shape
+            return self._timings.ms(
+                Product("float", channels, channels, (rows, *sides), (3, 3), (1, 1), (1, 1), channels)
+            )
+        values = 0
+        for block, keep in zip(edit["merged"]["blocks"], edit["merged"]["keep"], strict=True):
+            inside = (work.product for name, work in called.items() if name.startswith(f"{block}."))
+            if keep and (first := next(filter(None, inside), None)):
+                values += _MERGING_PASSES * first.rows * first.inputs
+        return self._ms_for_a_value * values
 
     def save(self) -> None:
         self._timings.save()
@@ -81,7 +136,7 @@ class Costs:
         if layer.product is None:
             own = layer.profiled.ms * np.multiply.outer(np.outer(inputs, outputs), np.ones(len(options)))
         else:
-            whole = [self._timings.ms(_computed(layer.product, layer.role, each)) for each in options]
+            whole = [sum(map(self._timings.ms, self._products(layer, each))) for each in options]
             whole = [ms * (1 + _WIDENING * each.is_narrow) for ms, each in zip(whole, options, strict=True)]
             usual = _computed(layer.product, layer.role, self.options[layer.role][0])
             if self._backend.target.float_overhead and usual.kernel:
@@ -115,7 +170,14 @@ class Costs:
         for option in options:
             storage = self._storage(layer, option)
             each = storage.for_a_weight * (1 - option.zeros) + (1 / 8 if option.zeros else 0)  # and the mask
-            table = layer.weights * each * np.outer(inputs, outputs) + storage.fixed
+            table = layer.weights * each * _kept(layer, option) * np.outer(inputs, outputs) + storage.fixed
+            if (
+                option.rank
+            ):  # another layer; and a table has a slot for each row, and a scale for each whole one
+                table += storage.fixed + 8 * option.rank
+                table += (layer.role == "embedding") * (
+                    4 * (layer.outputs + option.rows) + option.rank * layer.columns
+                )
             table += storage.for_an_output * layer.outputs * outputs * (layer.weights > 0)
             if layer.role == "linear" and option.activations:
                 table += 4 * layer.columns * inputs[:, None]
@@ -125,7 +187,9 @@ class Costs:
     def memory(self, name: str, inputs: np.ndarray, outputs: np.ndarray, options: list[Option]) -> np.ndarray:
         """Roughly. Measured files set its scale."""
         layer = self.layers[name]
-        weights = [self._storage(layer, each).resident * (1 - each.zeros) for each in options]
+        weights = [
+            self._storage(layer, each).resident * (1 - each.zeros) * _kept(layer, each) for each in options
+        ]
         values = [1 if layer.role != "linear" and each.activations else 4 for each in options]
         held = np.multiply.outer(layer.weights * np.outer(inputs, outputs), weights)
         return held + np.outer(self._alive * layer.profiled.outputs * outputs, values)
@@ -144,6 +208,21 @@ def variants(target: Target, role: str, product: Product, narrowed: bool) -> lis
     if narrowed and _is_timed_narrow(product):
         found += [_at(found[0], a, b) for a in _SHARES for b in _SHARES]
     return [*found, product._replace(weights="fp32")]
+
+
+def _kept(layer: _Layer, option: Option) -> float:
+    """The share of the layer's weights that its factors have, with an embedding's last one left out."""
+    if not option.rank:
+        return 1
+    others = option.rows * layer.columns if layer.role == "embedding" else option.rank * layer.columns
+    return (option.rank * layer.outputs + others) / (layer.outputs * layer.columns)
+
+
+def _at_positions(product: Product, positions: tuple[int, ...]) -> list[Product]:
+    """A convolution is timed at that very size, and any other layer at `_SHARES` of its rows."""
+    if product.kernel:
+        return [product._replace(positions=positions)]
+    return [product._replace(positions=(math.ceil(share * product.rows),)) for share in _SHARES]
 
 
 def _is_timed_narrow(product: Product) -> bool:

@@ -10,6 +10,8 @@ from halka.errors import ModelError
 from halka.graph import ChannelGroup
 from halka.pruning import Prunables, sparsity_errors
 from halka.pruning.state import Run
+from halka.search.factors import Ranks
+from halka.search.reductions import Reduction
 from halka.spec import Option
 
 # Shares of a group to keep. They are close where a model with little slack will end, and where one with much.
@@ -46,8 +48,20 @@ class Cuts(BaseModel):
     groups: list[Widths] = []
     blocks: list[Block] = []
     zeros: dict[str, dict[str, list[float]]] = {}  # by layer and structure, the error of each of `AMOUNTS`
+    factors: dict[str, list[Ranks]] = {}  # by layer
+    reductions: list[Reduction] = []
     frozen: dict[str, str] = {}  # why a group or block is no choice
-    complete: bool = True  # whether there was time for everything
+    complete: bool = True  # whether there was time for all widths, blocks and zeros
+
+    def scale(self, factor: float) -> None:
+        """The errors of widths, blocks and zeros."""
+        for curve in (
+            *(x.error for x in self.groups),
+            *(x for each in self.zeros.values() for x in each.values()),
+        ):
+            curve[:] = (factor * error for error in curve)
+        for block in self.blocks:
+            block.error *= factor
 
 
 def measure_cuts(prunables: Prunables, interest: float) -> Cuts:

@@ -115,9 +115,10 @@ def _measure(session: Session, int8: nn.Module) -> list[_Choices]:
     with torch.random.fork_rng(devices=[]), torch.inference_mode(False), torch.no_grad(), unannounced():
         torch.manual_seed(0)
         plain = make_plain(unpack_sparse(working_copy(session.task.model))[0])
-        return _choices(
-            measure_rounding(int8, plain, batches, target), plain, count_flops(plain, batches[0]), target
-        )
+        metrics = session.evaluation.budget_metrics(session.example) if session.evaluation else ()
+        classes = all(metric.of_classes for metric in metrics if metric) and any(metrics)
+        rounding = measure_rounding(int8, plain, batches, target, classes)
+        return _choices(rounding, plain, count_flops(plain, batches[0]), target)
 
 
 def _choices(

@@ -9,7 +9,7 @@ either the failed candidate or one half-way back.
 
 from typing import Protocol, TypeVar
 
-MOST_CANDIDATES, MOST_FALLBACKS = 12, 3
+MOST_CANDIDATES, MOST_FALLBACKS, MOST_HALVINGS = 12, 3, 2
 
 
 class Tested(Protocol):
@@ -26,11 +26,12 @@ class Moves(Protocol[T]):
     def first(self, confidence: float) -> T | None: ...
     def above(self, candidate: T, confidence: float, distill: bool) -> T | None: ...
     def below(self, candidate: T, confidence: float) -> T | None: ...
+    def between(self, lower: T, higher: T, confidence: float) -> T | None: ...
     def distilled(self, candidate: T, confidence: float) -> T | None: ...
 
 
 def fixed_sequence(trials: Moves[T], confidence: float | None) -> None:
-    """With no `confidence`, figures alone decide, and the intervals are for the reader."""
+    """With no `confidence`, figures alone decide, and the gap below the first failure is halved too."""
     level = confidence or 0.95
     strict = 1 - (1 - level) / (2 * MOST_CANDIDATES + MOST_FALLBACKS) if confidence else level
     if (first := trials.first(level)) is None:
@@ -42,15 +43,22 @@ def fixed_sequence(trials: Moves[T], confidence: float | None) -> None:
         candidate = lower
     if candidate is not first and candidate.passed and confidence:
         return
-    candidate, height = _climb(
+    passed, candidate, height = _climb(
         trials, candidate if candidate.passed else first, level, False, MOST_CANDIDATES - 1
     )
+    for _ in range(0 if confidence or candidate.passed else MOST_HALVINGS):
+        if passed is None or (middle := trials.between(passed, candidate, level)) is None:
+            break
+        passed, candidate = (middle, candidate) if middle.passed else (passed, middle)
     if (trained := trials.distilled(candidate, strict)) is not None:
         _climb(trials, trained, strict, True, height)
 
 
-def _climb(trials: Moves[T], candidate: T, confidence: float, distill: bool, most: int) -> tuple[T, int]:
-    """The candidate that failed or was the last, and how many more there could have been."""
+def _climb(
+    trials: Moves[T], candidate: T, confidence: float, distill: bool, most: int
+) -> tuple[T | None, T, int]:
+    """The last candidate but one, the last, which may have failed, and how many more could have come."""
+    lower = None
     while most and candidate.passed and (higher := trials.above(candidate, confidence, distill)) is not None:
-        candidate, most = higher, most - 1
-    return candidate, most
+        lower, candidate, most = candidate, higher, most - 1
+    return lower, candidate, most

@@ -3,15 +3,18 @@
 import math
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
-from halka.calibration import BatchCache, iter_batches, run_checked
+from halka.backends.runner import LibraryRunner, Runner
+from halka.calibration import Batch, BatchCache, Probe, iter_batches, run_checked
 from halka.calibration.cache import Recording
 from halka.calibration.calling import run_module
+from halka.calibration.long_texts import texts_like
 from halka.calibration.shards import digest
 from halka.checkpoint import CHECKPOINT, load_checkpoint, save_checkpoint
 from halka.deadline import OutOfTime
@@ -24,11 +27,14 @@ from halka.search.clock import BUILDING, MEASURING, Clock
 from halka.search.costs import Costs
 from halka.search.cuts import Cuts, measure_cuts, measure_zeros
 from halka.search.distill import Distiller
+from halka.search.factors import Ranks, measure_factors
 from halka.search.problem import Problem
 from halka.search.record import Attempt, Record
+from halka.search.reductions import PASSES, Reduction, measure_reductions
 from halka.search.rounding import RoundingErrors, measure_rounding
-from halka.search.space import Plan, SearchSpace
+from halka.search.space import ERROR, Plan, SearchSpace
 from halka.search.strategy import LEAST_ERROR, MOST_ERROR
+from halka.search.unseen import agreement_on, expected_drop
 from halka.session import Session
 from halka.spec import Budget, Draw
 from halka.tasks import Task
@@ -39,7 +45,11 @@ _USUAL_ERROR = 0.015  # that costs about a point of accuracy
 _PASSES = 100  # of the original over the samples to prune on would fill the time
 _FEWEST_SAMPLES, _ROUNDING_SAMPLES, _TRAINING_SAMPLES = 32, 64, 24_000
 # Of the time that is left: for measuring cuts alone, and for cuts and then zeros.
-_SHARE_FOR_CUTS, _SHARE_FOR_EACH = 0.5, 0.3
+_SHARE_FOR_CUTS, _SHARE_FOR_EACH = 0.4, 0.25
+_SHARE_FOR_REDUCTIONS, _SHARE_FOR_FACTORS, _FACTOR_PASSES = 0.2, 0.12, 120
+_FEWEST_TO_PROBE, _MOST_TO_PROBE = 16, 256
+_SHARE_FOR_UNLABELLED, _MOST_UNLABELLED = 0.015, 4000
+_LONG_TEXTS, _FOR_LONG_TEXTS = 64, 2  # how many, and how many times the error that they may have
 
 
 def draw_for(task: Task, samples: int | None) -> Draw:
@@ -48,7 +58,7 @@ def draw_for(task: Task, samples: int | None) -> Draw:
 
 
 class LayerProblem(Problem):
-    """An error is the squared error of the outputs, as a share of their variance. `stack` owns the caches."""
+    """An error is the square of a `Probe`'s. `stack` owns the caches."""
 
     distills = True
 
@@ -88,12 +98,15 @@ class LayerProblem(Problem):
             guesses.append(score.error_for(drop))
         if budget.min_agreement is not None and agreement and agreement.error_for:
             guesses.append(agreement.error_for(100 - budget.min_agreement))
+        judged = score if drop is not None else agreement or score
+        self._classes = judged is not None and judged.of_classes
         self._expected = min(max(min(guesses, default=_USUAL_ERROR), LEAST_ERROR), MOST_ERROR)
         return self._expected
 
     def start(self, record: Record) -> None:
         builder, session, clock, self._record = self._builder, self.session, self.clock, record
         pace, usual = _seconds_for_a_sample(builder), session.task.default_samples.calibration
+        self._pace = pace
         affordable = min(2 * usual, (self.budget.time_limit or _USUAL_SECONDS) / _PASSES / pace)
         samples = session.samples or max(_FEWEST_SAMPLES, int(affordable) // 16 * 16)
         samples = record.get("samples", int) or record.put("samples", samples)
@@ -118,13 +131,11 @@ class LayerProblem(Problem):
             self._costs = Costs(builder.plain, session)
 
     def space(self, allowed: float, most: float, cuts: bool) -> SearchSpace:
-        budget = self.budget
         if cuts and self._cuts is None:
             self._cuts = self._record.put("cuts", self._measure_cuts())
-        size_matters = bool(budget.max_size or budget.max_memory) or budget.prefer == "size"
         offered = self._cuts if cuts and self._cuts else Cuts()
         with self.clock.phase("timing layers", math.inf):
-            return SearchSpace(self._costs, self._rounding, offered, allowed, most, size_matters)
+            return SearchSpace(self._costs, self._rounding, offered, allowed, most, self.budget.minds_size)
 
     def build(self, plan: Plan | None, new: bool = True, distill: bool = False) -> nn.Module | None:
         """A pruned model is distilled in float, which is quicker; another has only its rounding to mend."""
@@ -148,6 +159,26 @@ class LayerProblem(Problem):
             trained = self._distiller.train(model, plan, clock.left(*MEASURING))
             return model if trained is None and new else trained
         return model
+
+    def check(self, attempt: Attempt, model: nn.Module, runner: Runner) -> None:
+        budget, summary, evaluation = self.budget, attempt.summary, self.session.evaluation
+        if not (isinstance(evaluation, OutputEvaluation) and isinstance(runner, LibraryRunner)):
+            return
+        if budget.max_drop is not None and (outcome := attempt.candidate.outcome) and outcome.changes:
+            spare = self._last_batches(
+                min(_MOST_UNLABELLED, self._samples_for(_SHARE_FOR_UNLABELLED)), unused=True
+            )
+            summary.expected_drop = expected_drop(outcome, runner, evaluation.original, spare)
+            if (drop := summary.expected_drop or 0) > budget.max_drop:
+                summary.misses.append(f"its changed answers point to a drop of {drop:.2f} points on new data")
+        if (reduction := attempt.plan.reduction) and "merge" in reduction.step:
+            texts = texts_like(self.session.timed, evaluation.data.batches(), _LONG_TEXTS)
+            if texts:
+                summary.long_texts = agreement_on(self.session.task, runner, evaluation.original, texts)
+                error = self._probe(self._builder.plain, texts).error(model) ** 2
+                most = _FOR_LONG_TEXTS * max(self._expected, attempt.plan.totals[ERROR])
+                if budget.limits_quality and error > most:
+                    summary.misses.append(f"on texts of the timed length, its error is {error**0.5:.0%}")
 
     def describe(self, plan: Plan, model: nn.Module | None = None) -> str:
         return str(plan) + ", distilled" * (model is not None and self._distiller.was_distilled(model))
@@ -182,22 +213,61 @@ class LayerProblem(Problem):
                 self._int8 = self._builder.int8()
         return self._int8
 
+    def _last_batches(self, samples: int, unused: bool = False) -> list[Batch]:
+        """Those that a step is the least likely to have seen. If `unused`, none that pruning has."""
+        batches = self._builder.batches
+        count = len(batches.head(samples))
+        count = min(count, len(batches) - len(batches.head(self._builder.prune_samples))) if unused else count
+        return [batches[len(batches) - 1 - index] for index in range(count)]
+
+    def _samples_for(self, share: float) -> int:
+        """That the original runs on in this share of the search's time."""
+        return max(1, int(share * (self.budget.time_limit or _USUAL_SECONDS) / self._pace))
+
+    def _probe(self, model: nn.Module, batches: list[Batch]) -> Probe:
+        return Probe(model, batches, math.inf, centred=True, classes=self._classes)
+
+    def _measure_reductions(self) -> list[Reduction]:
+        """As many as there is time for. Whoever names the layers to compress wants the others left alone."""
+        found: list[Reduction] = []
+        if "layers" in self._builder.selection:
+            return found
+        samples = self._samples_for(_SHARE_FOR_REDUCTIONS / 2 / PASSES)
+        batches = self._last_batches(min(max(samples, _FEWEST_TO_PROBE), _MOST_TO_PROBE))
+        left = _SHARE_FOR_REDUCTIONS * self.clock.left()
+        with self.clock.phase("measuring sensitivity", left), suppress(OutOfTime, ModelError):
+            run = self._builder.start_pruning()
+            texts = texts_like(self.session.timed, batches, _LONG_TEXTS // 2)
+            probes = [self._probe(run.model, each) for each in (batches, texts) if each]
+            found.extend(measure_reductions(run, probes, self._expected))
+        return found
+
+    def _measure_factors(self) -> dict[str, list[Ranks]]:
+        found: dict[str, list[Ranks]] = {}
+        samples = self._samples_for(_SHARE_FOR_FACTORS / _FACTOR_PASSES)
+        batches = self._last_batches(min(max(samples, _FEWEST_TO_PROBE), _MOST_TO_PROBE))
+        left = _SHARE_FOR_FACTORS * self.clock.left()
+        with self.clock.phase("measuring sensitivity", left), suppress(OutOfTime, ModelError):
+            run = self._builder.start_pruning()
+            found.update(measure_factors(run, batches, self._classes, self.budget.minds_size))
+        return found
+
     def _measure_rounding(self) -> RoundingErrors:
         builder = self._builder
-        # The last batches, which quantizing is the least likely to have seen.
-        count = len(builder.batches.head(min(_ROUNDING_SAMPLES, builder.quantize_samples)))
-        batches = [builder.batches[len(builder.batches) - 1 - index] for index in range(count)]
+        batches = self._last_batches(min(_ROUNDING_SAMPLES, builder.quantize_samples))
         with self.clock.phase("measuring sensitivity", self.clock.left(*MEASURING)):
             model = self._quantized()
             torch.manual_seed(self.session.seed)
-            return measure_rounding(model, builder.plain, batches, self.session.target)
+            return measure_rounding(model, builder.plain, batches, self.session.target, self._classes)
 
     def _measure_cuts(self) -> Cuts:
         builder, clock, zeros = self._builder, self.clock, self.session.target.skips_zeros
-        share = _SHARE_FOR_EACH if zeros else _SHARE_FOR_CUTS
+        share, reductions = _SHARE_FOR_EACH if zeros else _SHARE_FOR_CUTS, self._measure_reductions()
+        class_shares: list[float] = []
         with clock.phase("measuring sensitivity", share * clock.left()):
             try:
                 cuts = measure_cuts(builder.prunables, self._expected)
+                class_shares = stats.probe.class_shares if (stats := builder.prunables.stats) else []
             except ModelError as error:
                 cuts = Cuts(frozen={"": str(error).rstrip(".")})
             except OutOfTime:
@@ -205,6 +275,10 @@ class LayerProblem(Problem):
         if zeros:
             with clock.phase("measuring sensitivity", share * clock.left()):
                 measure_zeros(cuts, builder.start_pruning())
+        # A cut is tried on too few samples for the few scores that count, so all trials give one factor.
+        if self._classes and class_shares:
+            cuts.scale(float(np.mean(np.nan_to_num(class_shares, posinf=1))))
+        cuts.reductions, cuts.factors = reductions, self._measure_factors()
         return cuts
 
 

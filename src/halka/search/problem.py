@@ -7,6 +7,7 @@ from typing import Protocol
 import numpy as np
 from torch import nn
 
+from halka.backends.runner import Runner
 from halka.search.clock import Clock
 from halka.search.record import Attempt, Record
 from halka.search.space import Plan
@@ -59,6 +60,9 @@ class Problem(ABC):
     @abstractmethod
     def build(self, plan: Plan | None, new: bool = True, distill: bool = False) -> nn.Module | None:
         """Without a plan, the default recipe's. None if that would be a model which has been tried."""
+
+    def check(self, attempt: Attempt, model: nn.Module, runner: Runner) -> None:  # noqa: B027
+        """Add to the summary of a candidate that has passed so far what further data shows."""
 
     @abstractmethod
     def describe(self, plan: Plan, model: nn.Module | None = None) -> str: ...

@@ -62,14 +62,14 @@ class RoundingErrors(BaseModel):
 
 
 def measure_rounding(
-    model: nn.Module, original: nn.Module, batches: list[Batch], target: Target
+    model: nn.Module, original: nn.Module, batches: list[Batch], target: Target, classes: bool = False
 ) -> RoundingErrors:
-    """`model` is the plain `original` with int8 weights and static activations."""
+    """`model` is the plain `original` in static int8. `classes` is as for `Probe`."""
     roles = {name: role_of(layer) for name, layer in original.named_modules() if weight_names(layer)}
     model = working_copy(model).requires_grad_(False)
     layers = {name: module for name, module in model.named_modules() if stores_of(module) and name in roles}
     gradients = _Gradients(model)
-    scale = gradients.run(batches)
+    scale = gradients.run(batches, RelativeError(classes))
     users: dict[nn.Module, list[str]] = defaultdict(list)
     for name, layer in layers.items():
         for part in (*stores_of(layer).values(), *filter(_rounds, layer.children())):
@@ -97,15 +97,15 @@ def measure_rounding(
         x for x in families if all(roles[name] in ("linear", "conv", "depthwise") for name in x.layers)
     ]
     ours, others = (sum(x.weights[0] for x in families if (x in by_gptq) == each) for each in (True, False))
-    left = (_error_of_weights(model, original, batches) - others) / max(ours, 1e-30)
+    left = (_error_of_weights(model, original, batches, classes) - others) / max(ours, 1e-30)
     for family in by_gptq:
         family.weights = [error * min(max(left, _LEAST_LEFT), 1) for error in family.weights]
     return RoundingErrors(families=families, sites=sites)
 
 
-def _error_of_weights(model: nn.Module, original: nn.Module, batches: list[Batch]) -> float:
+def _error_of_weights(model: nn.Module, original: nn.Module, batches: list[Batch], classes: bool) -> float:
     """Measured, since GPTQ and the corrected biases leave an unknown part of plain rounding's."""
-    probe = Probe(original, batches, math.inf, centred=True)
+    probe = Probe(original, batches, math.inf, centred=True, classes=classes)
     with ExitStack() as stack:
         for quantizer in activation_quantizers(model):
             stack.enter_context(quantizer.register_forward_hook(lambda _, args, output: args[0]))
@@ -147,9 +147,8 @@ class _Gradients:
         self._model, self._backward = model, BackwardPass()
         self.sums: dict[nn.Module, Tensor] = defaultdict(lambda: torch.zeros(2, dtype=torch.float64))
 
-    def run(self, batches: list[Batch]) -> float:
+    def run(self, batches: list[Batch], loss: RelativeError) -> float:
         """Returns what turns the sums into shares of the outputs' variance."""
-        loss = RelativeError()
         with ExitStack() as stack:
             for module in self._model.modules():
                 if hook := self._hook_for(module):

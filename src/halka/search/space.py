@@ -9,6 +9,7 @@ from pydantic import BaseModel
 from halka.numerics import Format
 from halka.search.costs import Costs
 from halka.search.cuts import AMOUNTS, SPARSE, Cuts
+from halka.search.reductions import Reduction
 from halka.search.rounding import Family, RoundingErrors, Site
 from halka.solvers.knapsack import Knapsack
 from halka.spec import Option
@@ -19,6 +20,7 @@ UNITS = np.eye(4)
 _NEGLIGIBLE = 0.003  # of the error allowed: less is not worth a choice
 _MOST_ENTRIES = 4000  # of a table over several layers' formats
 _FASTER = 0.9  # of another option's time: more is not worth a choice
+_MOST_WORSE = 2  # reductions in a row that gain nothing, before the deeper ones are given up
 _UNTOUCHED = Option("fp32")
 
 
@@ -28,11 +30,17 @@ class Plan(BaseModel):
     widths: dict[str, int] = {}
     drop: list[str] = []
     formats: dict[str, Option]
+    reduction: Reduction | None = None
     totals: tuple[float, float, float, float]
 
     @property
     def prunes(self) -> bool:
-        return bool(self.widths or self.drop or self.zeros)
+        """Whether it does more than round."""
+        return bool(self.widths or self.drop or self.zeros or self.factors or self.reduction)
+
+    @property
+    def factors(self) -> dict[str, Option]:
+        return {name: option for name, option in self.formats.items() if option.rank}
 
     @property
     def zeros(self) -> dict[str, dict[str, float]]:
@@ -44,7 +52,7 @@ class Plan(BaseModel):
         return found
 
     def same_as(self, other: "Plan") -> bool:
-        return (self.widths, self.drop, self.formats) == (other.widths, other.drop, other.formats)
+        return self.model_dump(exclude={"totals"}) == other.model_dump(exclude={"totals"})
 
     def __str__(self) -> str:
         bits = sorted({Format(option.weights).bits for option in self.formats.values()})
@@ -52,10 +60,11 @@ class Plan(BaseModel):
         for count, noun, what in (
             (len(self.widths), "group", "cut"),
             (len(self.drop), "block", "dropped"),
+            (len(self.factors), "layer", "factored"),
             (sum(map(len, self.zeros.values())), "layer", "sparse"),
         ):
             parts += [f"{count_text(count, noun)} {what}"] * (count > 0)
-        return ", ".join(parts)
+        return ", ".join(parts + ([self.reduction.summary] if self.reduction else []))
 
 
 class SearchSpace:
@@ -81,33 +90,57 @@ class SearchSpace:
                 self._groups[item := sack.item(count)] = group
                 layers = [name for name, _, _ in group.shares]
                 self._add([item], _error_table(group.error[:count]), layers)
-        costs.expect({name for group in self._groups.values() for name, _, _ in group.shares})
+        factors = {id(family): _factored(family, costs, cuts, most) for family in rounding.families}
+        costs.expect(
+            {name for group in self._groups.values() for name, _, _ in group.shares},
+            [(family.layers[0], each) for family in rounding.families for each in factors[id(family)]],
+        )
+        self._times: dict[str, tuple[list[int], np.ndarray]] = {}  # each layer's items, and its table of time
         self._formats: dict[str, tuple[int, list[Option]]] = {}
         for family in rounding.families:
             sites = [site for site in rounding.sites if set(site.layers) & set(family.layers)]
             worth = self._worth_having(family, sites, small, most, size_matters)
             error = {self._costs.options[family.role][index]: family.weights[index] for index in worth}
             error |= self._sparse(family, cuts, list(error), most, size_matters)
+            error |= self._lighter(family, factors[id(family)], size_matters)
             item = sack.item(len(error))
             self._formats |= dict.fromkeys(family.layers, (item, list(error)))
             self._add([item], _error_table(list(error.values())), family.layers)
         for site in rounding.sites:
             self._add_site(site)
-        fixed = sack.item(1), [_UNTOUCHED]
-        sack.add([fixed[0]], costs.call_ms * UNITS[[MS]])
+        self._fixed = sack.item(1)
+        sack.add([self._fixed], costs.call_ms * UNITS[[MS]])
         for name in costs.layers:
-            self._add_layer(name, *self._formats.get(name, fixed))
+            self._add_layer(name, *self._formats.get(name, (self._fixed, [_UNTOUCHED])))
+        self._reduced = [(each, self._with(each)) for each in cuts.reductions if each.error <= most]
         costs.save()
 
     def solve(self, prices: np.ndarray, limits: np.ndarray) -> Plan | None:
-        choice = self._knapsack.solve(prices, limits)
-        return None if choice is None else self._plan(choice)
+        """Fewer tokens or pixels change every layer's time, so each such choice has a knapsack of its own."""
+        best, least, worse = None, np.inf, 0
+        for reduction, knapsack in [(None, self._knapsack), *self._reduced]:
+            if (choice := knapsack.solve(prices, limits)) is not None:
+                cost = knapsack.totals(choice) @ prices
+                if cost < least:
+                    best, least, worse = self._plan(choice, knapsack, reduction), cost, 0
+                elif (worse := worse + 1) == _MOST_WORSE:
+                    break
+        return best
+
+    def _with(self, reduction: Reduction) -> Knapsack:
+        knapsack = Knapsack(self._knapsack.sizes, dict(self._knapsack.tables))
+        shares, ms = self._costs.reduced(reduction.edit)
+        knapsack.add([self._fixed], reduction.error * UNITS[[ERROR]] + ms * UNITS[[MS]])
+        for name, share in shares.items():
+            items, table = self._times[name]
+            self._add(items, np.multiply.outer((share - 1) * table, UNITS[MS]), [name], knapsack)
+        return knapsack
 
     def plain(self) -> Plan:
         """The int8 recipe."""
-        return self._plan([0] * len(self._knapsack.sizes))
+        return self._plan([0] * len(self._knapsack.sizes), self._knapsack, None)
 
-    def _plan(self, choice: list[int]) -> Plan:
+    def _plan(self, choice: list[int], knapsack: Knapsack, reduction: Reduction | None) -> Plan:
         dropped = [block for item, block in self._blocks.items() if choice[item]]
 
         def stays(layers: list[str]) -> bool:
@@ -121,7 +154,8 @@ class SearchSpace:
             },
             drop=[block.name for block in dropped],
             formats={n: options[choice[item]] for n, (item, options) in self._formats.items() if stays([n])},
-            totals=tuple(self._knapsack.totals(choice).tolist()),
+            reduction=reduction,
+            totals=tuple(knapsack.totals(choice).tolist()),
         )
 
     def _worth_having(
@@ -161,16 +195,27 @@ class SearchSpace:
                         found[option] = error + rounding[base]
         return found
 
+    def _lighter(
+        self, family: Family, factors: dict[Option, float], size_matters: bool
+    ) -> dict[Option, float]:
+        """Those of the `factors` that could beat the first option."""
+        if size_matters or not factors:
+            return factors
+        usual, *times = self._ms(family, [self._costs.options[family.role][0], *factors])
+        return {x: factors[x] for x, ms in zip(factors, times, strict=True) if ms < _FASTER * usual}
+
     def _ms(self, family: Family, options: list[Option]) -> np.ndarray:
         whole = np.ones(1)
         return np.sum([self._costs.ms(name, whole, whole, options)[0, 0] for name in family.layers], axis=0)
 
-    def _add(self, items: list[int], table: np.ndarray, layers: list[str]) -> None:
+    def _add(
+        self, items: list[int], table: np.ndarray, layers: list[str], to: Knapsack | None = None
+    ) -> None:
         """A cost that goes away with a block that holds all of `layers`."""
         for item, block in self._blocks.items():
             if all(map(block.holds, layers)):
                 items, table = [item, *items], np.stack([table, np.zeros_like(table)])
-        self._knapsack.add(items, table)
+        (to or self._knapsack).add(items, table)
 
     def _add_site(self, site: Site) -> None:
         users = dict(self._formats[name] for name in site.layers)
@@ -202,11 +247,29 @@ class SearchSpace:
         kinds = self._costs.ms, self._costs.bytes, self._costs.memory
         ms, size, memory = (cost(name, widths[0], widths[1], options) for cost in kinds)
         table = np.stack([np.zeros_like(ms), ms, size, memory], -1)
-        # Zeros and a cut would take the same slack twice, and were measured apart. Without such entries, the
-        # program also grows by just one for each option with zeros.
-        sparse = [option.zeros > 0 for option in options]
+        self._times[name] = [*items, item], ms
+        # Zeros or factors and a cut would take the same slack twice, and were measured apart. Without such
+        # entries, the program also grows by just one for each of those options.
+        sparse = [option != option.dense for option in options]
         table[1:, :, sparse] = table[:, 1:, sparse] = np.inf
         self._add([*items, item], table, [name])
+
+
+def _factored(family: Family, costs: Costs, cuts: Cuts, most: float) -> dict[Option, float]:
+    """The options with factors, and their error. Two factors are rounded where one weight was."""
+    sizes = [[each[:2] for each in cuts.factors.get(name, ())] for name in family.layers]
+    if not sizes[0] or any(each != sizes[0] for each in sizes):
+        return {}
+    rounding = dict(zip(costs.options[family.role], family.weights, strict=True))
+    usual, *others = rounding
+    narrow = [x for x in others if x.weights == "int4" and x.activations == usual.activations][:1]
+    errors = np.sum([[each.error for each in cuts.factors[name]] for name in family.layers], axis=0)
+    found = {
+        option._replace(rank=rank, rows=rows): error + 2 * rounding[option]
+        for option in (usual, *narrow * (family.role == "embedding"))
+        for (rank, rows), error in zip(sizes[0], errors.tolist(), strict=True)
+    }
+    return {option: error for option, error in found.items() if error <= most}
 
 
 def _error_table(values: "list[float] | np.ndarray") -> np.ndarray:

@@ -30,6 +30,7 @@ class Strategy:
         self.plain, self.strides = problem.space(expected, 0, cuts=False).plain(), 1.0
         self._float_ms, self._other_bytes = self.plain.totals[MS], 0.0
         self._memories: list[tuple[float, int]] = []  # of the files so far: by the tables, and measured
+        self.most_memory: float | None = None  # that a file with narrow weights is to need, if it can be had
         self._cost = np.array(
             [0, *np.divide(_WEIGHTS[budget.prefer], np.maximum(self.plain.totals[1:], 1e-9))]
         )
@@ -42,7 +43,10 @@ class Strategy:
             self._float_ms = candidate.speedup * plan.totals[MS]
         self._other_bytes = candidate.bytes - plan.totals[BYTES]
         if candidate.working_memory_bytes is not None:
-            self._memories.append((plan.totals[MEMORY], candidate.working_memory_bytes))
+            self.learn_memory(plan, candidate.working_memory_bytes)
+
+    def learn_memory(self, plan: Plan, measured: int) -> None:
+        self._memories.append((plan.totals[MEMORY], measured))
 
     def predict(self, plan: Plan) -> tuple[int, float]:
         """Bytes, and the speed-up."""
@@ -117,7 +121,7 @@ class Strategy:
 
     def _limits(self, error: float, misses: int = 0) -> np.ndarray:
         speedup, size, caution = self._budget.speedup, self._budget.max_size, 1 + misses
-        memory, size_margin = self._budget.max_memory, 0 if self._exact else _SIZE_MARGIN
+        memory, size_margin = self._budget.max_memory or self.most_memory, 0 if self._exact else _SIZE_MARGIN
         return np.array(
             [
                 error,

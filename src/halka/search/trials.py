@@ -22,6 +22,7 @@ from halka.search.strategy import Strategy
 from halka.search.verdict import candidate_text, cost_misses, is_better, overshoot, quality_misses
 
 _BEYOND_MENDING = 1.3  # times the limit
+_MEMORY_SLACK, _LEAST_SLACK = 0.05, 2e6  # beyond int8's: a share, and bytes
 _MOST_MISSES = 3  # of the limits on cost, before they are given up
 
 
@@ -37,25 +38,35 @@ class Trials:
         self._session, self._budget, self._clock = problem.session, problem.budget, problem.clock
         self._attempts, self._replayed = record.attempts, 0
         self._models: dict[int, nn.Module] = {}
-        self.cut_short = False
+        self.cut_short, self._most_memory = False, math.inf
 
     def baseline(self, confidence: float) -> None:
         """The default recipe comes first: it calibrates the cost model, and is soon something to show."""
         if self._replay("plain") is None and (model := self._problem.build(None)) is not None:
             self._measure("plain", self._strategy.plain, model, confidence)
+        if self._budget.minds_memory and (memory := self._attempts[0].summary.working_memory_bytes):
+            self._strategy.most_memory = self._most_memory = (1 + _MEMORY_SLACK) * memory + _LEAST_SLACK
 
     def first(self, confidence: float) -> Attempt | None:
         plain = None if self._problem.exact else self._attempts[0]
         if self._budget.limits_quality and self._fits(plain):
             return plain
+        found = self._first_that_fits(plain, confidence)
+        if self._strategy.most_memory and not self._fits(found):  # the user's limits come first
+            self._strategy.most_memory = None
+            hungry = (each for each in self._attempts[: self._replayed] if each.summary.hungry)
+            found = next(filter(self._fits, hungry), None) or self._first_that_fits(plain, confidence)
+        if found is None and not self._fits(plain):
+            found = self._try("closest", self._strategy.closest, confidence)
+        return next(filter(self._fits, (found, plain)), None)
+
+    def _first_that_fits(self, plain: Attempt | None, confidence: float) -> Attempt | None:
         planned = self._strategy.first if plain else self._strategy.opening
         for misses in range(_MOST_MISSES):
             found = self._try("first", partial(planned, misses), confidence)
             if found is None or self._fits(found):
                 break
-        if found is None and not self._fits(plain):
-            found = self._try("closest", self._strategy.closest, confidence)
-        return next(filter(self._fits, (found, plain)), None)
+        return found
 
     def above(self, candidate: Attempt, confidence: float, distill: bool) -> Attempt | None:
         if not self._budget.limits_quality:
@@ -70,7 +81,11 @@ class Trials:
         return None
 
     def below(self, candidate: Attempt, confidence: float) -> Attempt | None:
+        self._strategy.most_memory = None  # layers in float need more
         return self._try("below", partial(self._strategy.below, candidate.plan), confidence)
+
+    def between(self, lower: Attempt, higher: Attempt, confidence: float) -> Attempt | None:
+        return self._try("between", partial(self._strategy.between, lower.plan, higher.plan), confidence)
 
     def distilled(self, candidate: Attempt, confidence: float) -> Attempt | None:
         """One half-way back takes the place of a candidate that is beyond mending, or cannot be trained."""
@@ -94,6 +109,8 @@ class Trials:
         for position, candidate in enumerate(candidates):
             if bool(candidate.misses) != bool(candidates[best].misses):
                 best = best if candidate.misses else position
+            elif candidate.hungry != candidates[best].hungry and not candidate.misses:
+                best = best if candidate.hungry else position
             elif is_better(self._budget, candidate, candidates[best]):
                 best = position
         return best
@@ -104,7 +121,9 @@ class Trials:
         return self._problem.restore(self._attempts[position], self._record.folder(position))
 
     def _fits(self, attempt: Attempt | None) -> bool:
-        return attempt is not None and not cost_misses(self._budget, attempt.summary)
+        if attempt is None or (attempt.summary.hungry and self._strategy.most_memory):
+            return False
+        return not cost_misses(self._budget, attempt.summary)
 
     def _replay(self, move: str) -> Attempt | None:
         if self._replayed == len(self._attempts) or self._attempts[self._replayed].move != move:
@@ -155,7 +174,7 @@ class Trials:
             predicted_error=plan.totals[ERROR] ** 0.5,
         )
         with self._phase("timing"):
-            self._add_costs(summary, model, folder)
+            self._add_costs(summary, plan, model, folder)
         if summary.latency:
             predicted = self._strategy.predict(plan) if position else (summary.bytes, summary.speedup)
             summary.predicted_bytes, summary.predicted_speedup = predicted
@@ -170,6 +189,9 @@ class Trials:
             summary.misses += quality_misses(self._budget, outcome.drop, outcome.agreement, displaces)
         diagnosis = manifest_of(model).diagnosis
         attempt = Attempt(move=move, plan=plan, candidate=candidate, summary=summary, diagnosis=diagnosis)
+        if attempt.passed:
+            with self._phase("checking"):
+                problem.check(attempt, model, self._session.open(folder))
         self._record.add(attempt)
         self._replayed += 1
         self._models = {at: x for at, x in (self._models | {position: model}).items() if at == self.best}
@@ -180,7 +202,7 @@ class Trials:
         say(candidate_text(summary))
         return attempt
 
-    def _add_costs(self, summary: CandidateSummary, model: nn.Module, folder: Path) -> None:
+    def _add_costs(self, summary: CandidateSummary, plan: Plan, model: nn.Module, folder: Path) -> None:
         session = self._session
         original, runner = session.open_original(), session.open(folder)
         if isinstance(original, LibraryRunner) and isinstance(runner, LibraryRunner):
@@ -190,6 +212,13 @@ class Trials:
             summary.latency = session.latency(after, model)
         if self._budget.max_memory:
             summary.working_memory_bytes = working_memory(runner, session.timed)
+        elif self._budget.minds_memory and self._budget.minds_size and not self._problem.exact:
+            may_grow = any(option.is_narrow or option.zeros for option in plan.formats.values())
+            if (may_grow or not self._attempts) and (memory := runner.memory(session.timed)):
+                summary.working_memory_bytes = memory.working
+                summary.hungry = (
+                    memory.working > self._most_memory and summary.bytes < self._attempts[0].summary.bytes
+                )
 
     def _phase(self, name: str) -> AbstractContextManager[None]:
         clock = self._clock

@@ -138,6 +138,11 @@ def statements(
     found = (
         [f"Nothing met the budget. The nearest: {'; '.join(candidate.misses)}."] if candidate.misses else []
     )
+    if candidate.hungry:
+        memory, usual = (size_text(x.working_memory_bytes or 0) for x in (candidate, candidates[0]))
+        found.append(
+            f"It needs {memory} of working memory, and int8's {usual}. None in the budget needed less."
+        )
     if candidate.quality is None:
         return found
     samples = count_text(candidate.quality.samples, "sample")
@@ -151,6 +156,14 @@ def statements(
         if loss[1] <= limit < loss[2]:
             text += " That is too few samples to tell whether the true figure is within the limit."
         found.append(text)
+    if candidate.expected_drop is not None:
+        found.append(
+            f"Weighed with the changed answers, expect {candidate.expected_drop:.2f} points lost on new data."
+        )
+    if candidate.long_texts:
+        found.append(
+            f"On texts that were joined to the timed length, it has {_figure(candidate.long_texts)}."
+        )
     error = candidate.quality.agreement.get(RELATIVE_ERROR.name)
     if (
         budget.min_agreement
@@ -173,5 +186,8 @@ def candidate_text(candidate: CandidateSummary) -> str:
         costs.append(f"{size_text(candidate.working_memory_bytes)} of memory")
     if candidate.latency:
         costs.append(f"{candidate.speedup:.2f}× as fast" + " (predicted)" * candidate.latency.predicted)
-    verdict = "; ".join(candidate.misses) or "within the budget"
+    verdict = (
+        "; ".join(candidate.misses)
+        or "within the budget" + ", but needs more memory than int8" * candidate.hungry
+    )
     return f"Candidate {candidate.name} ({candidate.summary}): {', '.join(costs)}; {verdict}."

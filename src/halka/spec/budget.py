@@ -42,6 +42,16 @@ class Budget(Strict):
     def limits_cost(self) -> bool:
         return bool(self.max_size or self.max_memory or self.speedup)
 
+    @property
+    def minds_size(self) -> bool:
+        return bool(self.max_size or self.max_memory) or self.prefer == "size"
+
+    @property
+    def minds_memory(self) -> bool:
+        """Whether a smaller file is to need no more than int8's. `max_memory` takes the place of that."""
+        bytes_alone = self.prefer == "size" or not (self.limits_quality or self.speedup)
+        return not (bytes_alone or self.max_memory)
+
     @model_validator(mode="after")
     def _consistent(self) -> "Budget":
         quality = "max_drop or min_agreement"

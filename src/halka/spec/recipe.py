@@ -263,24 +263,78 @@ class FinetuneStep(Strict):
         return self
 
 
+class FactorStep(Strict):
+    """docs/recipes.md explains each field."""
+
+    ranks: dict[str, Count] = Field(min_length=1)
+    rows: dict[str, Count] = {}
+    samples: Count | None = None
+    layers: Selectors | None = None
+    skip: Selectors = []
+
+    @property
+    def needs_data(self) -> bool:
+        return True
+
+    @model_validator(mode="after")
+    def _consistent(self) -> "FactorStep":
+        refuse_first({"each name in rows needs one in ranks": self.rows.keys() - self.ranks.keys()})
+        return self
+
+
+Share = Annotated[float, Field(gt=0, lt=1)]
+
+
+class MergeStep(Strict):
+    """docs/recipes.md explains each field."""
+
+    keep: Share | Annotated[dict[str, Share], Field(min_length=1)]
+
+    @property
+    def needs_data(self) -> bool:
+        return False
+
+
+class ResizeStep(Strict):
+    """docs/recipes.md explains each field."""
+
+    size: Count
+    repair: bool = True
+    samples: Count | None = None
+    layers: Selectors | None = None
+    skip: Selectors = []
+
+    @property
+    def needs_data(self) -> bool:
+        return True
+
+
+Reshaping = FactorStep | MergeStep | ResizeStep
+
+
 class Step(Strict):
     """Has exactly one of its fields."""
 
     quantize: QuantizeStep | None = None
     prune: PruneStep | None = None
     finetune: FinetuneStep | None = None
+    factor: FactorStep | None = None
+    merge: MergeStep | None = None
+    resize: ResizeStep | None = None
 
     @model_validator(mode="after")
     def _one_action(self) -> "Step":
-        if sum(action is not None for action in (self.quantize, self.prune, self.finetune)) != 1:
-            raise ValueError("a step is either 'quantize: {...}', 'prune: {...}' or 'finetune: {...}'")
+        if sum(action is not None for _, action in self) != 1:
+            raise ValueError(f"a step is either {' or '.join(Step.model_fields)}, as in 'quantize: {{...}}'")
         return self
 
     @property
-    def action(self) -> QuantizeStep | PruneStep | FinetuneStep:
-        action = self.quantize or self.prune or self.finetune
-        assert action is not None
-        return action
+    def action(self) -> QuantizeStep | PruneStep | FinetuneStep | Reshaping:
+        return next(action for _, action in self if action is not None)
+
+    @property
+    def reshaping(self) -> Reshaping | None:
+        return self.factor or self.merge or self.resize
 
     @property
     def cut(self) -> PruneStep | None:
@@ -336,7 +390,8 @@ class Recipe(Strict):
     def restricted(self, layers: Sequence[str] | None, skip: Sequence[str] | None) -> "Recipe":
         """The recipe with each step's `layers` replaced and its `skip` extended."""
         fields = self.to_dict()
-        bodies = [body for entry in fields["steps"] for body in entry.values() if body is not None]
+        entries = (entry for entry in fields["steps"] if not entry.get("merge"))  # which changes no layer
+        bodies = [body for entry in entries for body in entry.values() if body is not None]
         for step in [*bodies, *(body["prune"] for body in bodies if body.get("prune"))]:
             if layers is not None:
                 step["layers"] = list(layers)
@@ -364,6 +419,9 @@ _HOLDERS: dict[str, type[BaseModel]] = {
     "overrides": Override,
     "prune": PruneStep,
     "finetune": FinetuneStep,
+    "factor": FactorStep,
+    "merge": MergeStep,
+    "resize": ResizeStep,
 }
 
 

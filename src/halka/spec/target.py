@@ -21,6 +21,8 @@ class Option(NamedTuple):
     structure: str = ""
     zeros: float = 0.0
     by_row: bool = False  # one scale for each row, where the name alone would mean groups
+    rank: int = 0  # of its factors, if it has them
+    rows: int = 0  # of an embedding that stay whole beside those
 
     @property
     def asked(self) -> str | Format:
@@ -31,7 +33,7 @@ class Option(NamedTuple):
 
     @property
     def dense(self) -> "Option":
-        return self._replace(structure="", zeros=0.0)
+        return self._replace(structure="", zeros=0.0, rank=0, rows=0)
 
     @property
     def is_narrow(self) -> bool:

@@ -20,7 +20,7 @@ from halka.kernels import unannounced
 from halka.layers import Manifest, manifest_of
 from halka.numerics import Format
 from halka.progress import announce
-from halka.pruning import Prunables, prune_model
+from halka.pruning import Prunables, prune_model, reshape_model
 from halka.quantization import NothingToQuantize, check_target, grids_for_sparsegpt, quantize_model
 from halka.spec import FinetuneStep, PruneStep, Recipe, Target
 from halka.steps.block_types import check_block_recipe, quantize_blocks, takes_blocks
@@ -32,8 +32,8 @@ from halka.training import TrainingData, frozen, train_model
 Selectors = Selector | Iterable[Selector] | None
 
 _NEEDS_DATA = (
-    "Static activations, and pruning by anything but weights' sizes or chance, need calibration data. "
-    "Without any, use activations='dynamic', or method='magnitude'."
+    "Static activations, factors, resizing, and pruning by anything but weights' sizes or chance, need "
+    "calibration data. Without any, use activations='dynamic', or method='magnitude'."
 )
 
 
@@ -142,6 +142,12 @@ def check_recipe(recipe: Recipe, target: Target) -> None:
         shapes = later.cut and later.cut.shapes
         if earlier.quantize and (shapes or (later.prune and earlier.quantize.layers is None)):
             raise RecipeError("Put the prune step before the quantize step.")
+        if earlier.quantize and later.reshaping:
+            raise RecipeError("Put the steps factor, merge and resize before the quantize step.")
+    if target.uniform and any(step.reshaping for step in recipe.steps):
+        raise RecipeError(
+            f"{target.kernels} runs a model's blocks as they are, so it takes no factor, merge or resize."
+        )
 
 
 def _run_steps(
@@ -171,6 +177,9 @@ def _run_steps(
             jointly = rounding and shared and not takes_blocks(rounding, target)
             grids = grids_for_sparsegpt(model, rounding, target) if rounding and jointly else {}
             model = prune_model(model, data, example, step.prune, target, device, grids, prunables)
+        elif step.reshaping:
+            example = example_for(model) if data is None and example is None else example
+            model = reshape_model(model, data, example, step.reshaping, target, device)
         elif step.quantize and takes_blocks(step.quantize, target):
             model = quantize_blocks(model, data, step.quantize, device, state)
         elif step.quantize:

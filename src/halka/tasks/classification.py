@@ -6,6 +6,7 @@ from typing import ClassVar, Self
 from torch import Tensor
 
 from halka.calibration import Batch
+from halka.calibration.class_scores import are_scores
 from halka.data.labels import Classes
 from halka.tasks.display import Change, Prediction, changed_answer
 from halka.tasks.inputs import ModelInputs
@@ -36,6 +37,7 @@ ACCURACY = Metric(
     ),
     floor=Limit(1, "accuracy falls by {:.2f} points, where the floor allows {:g}", 2),
     error_for=linear_error(0.015),
+    of_classes=True,
 )
 # Changed answers are about as often right as wrong, so two in a hundred go with a point of accuracy.
 TOP1 = Metric(
@@ -45,6 +47,7 @@ TOP1 = Metric(
     exact_interval=lambda rows, confidence: share_interval(int(rows.sum()), len(rows), confidence),
     floor=Limit(2, "{:.1f}% of the answers change, where the floor allows {:g}%", 2),
     error_for=square_error(0.03),
+    of_classes=True,
 )
 
 
@@ -73,6 +76,7 @@ class ClassTally(Tally):
             self.add_mean(TOP1.name, same := logits[0].argmax(-1) == logits[1].argmax(-1))
             self.paired.add(TOP1, same)
             self.add_divergence(*logits)
+            self.changed_answers.add(logits[0], logits[1], ids)
         if ids is not None:
             correct = [(side.argmax(-1) == ids)[ids >= 0] for side in logits]
             for side, hits in enumerate(correct):
@@ -141,10 +145,6 @@ def class_names(found: ModelInputs) -> list[str]:
     """Those of a transformers configuration."""
     names = (found.config or {}).get("id2label") or {}
     return [str(names[number]) for number in sorted(names, key=int)]
-
-
-def are_scores(output: Tensor) -> bool:
-    return output.ndim == 2 and output.shape[1] > 1
 
 
 def changed_classes(labels: list[str] | None, batch: Batch, new: Tensor, old: Tensor) -> Iterator[Change]:

@@ -67,6 +67,9 @@ class Metric:
     floor: Limit | None = None
     error_for: Callable[[float], float] | None = None
     drop_form: str = ".2f"
+    of_classes: bool = (
+        False  # whether only the top class counts, so that errors are judged among the contenders
+    )
 
     @property
     def is_score(self) -> bool:

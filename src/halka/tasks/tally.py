@@ -11,6 +11,7 @@ from torch import Tensor
 from halka.calibration import Batch
 from halka.calibration.calling import Outputs
 from halka.errors import ModelError
+from halka.tasks.expected_drop import ChangedAnswers
 from halka.tasks.intervals import Interval
 from halka.tasks.metrics import COSINE, KL, MATCH, RELATIVE_ERROR, Metric, Quality
 
@@ -54,6 +55,7 @@ class Tally:
         """`side_data` is the data set's, if it has any."""
         self.metrics, self.side_data = metrics, side_data
         self.samples, self.notes, self.paired = 0, set[str](), Paired()
+        self.changed_answers = ChangedAnswers()
         self._sums: dict[tuple[str, int], list[float]] = defaultdict(lambda: [0.0, 0])
         self._squares: dict[int, list[Tensor]] = defaultdict(list)  # by output: [error or energy, samples]
 

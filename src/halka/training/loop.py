@@ -25,6 +25,7 @@ STRETCHES = 20
 DEFAULT_STEPS = 1000
 _SAVE_EVERY = 120.0  # seconds, besides at each check
 _SETBACK, _BACK_OFF = 1.5, 0.4  # a loss this far above the best means that the default rates are too high
+_FAIR_TRIAL, _LEAST_GAIN = 3, 0.03  # tenths of a run, and the share of the loss that must be gone by then
 _WARM_UP_SHARE, _WARM_UP_STEPS = 0.05, 100
 
 
@@ -84,7 +85,7 @@ class Loop:
         self._file, self._started, self._seed = file, started, torch.initial_seed() % 2**31
         self._steps = step.steps or (math.inf if step.time_limit else DEFAULT_STEPS)
         self._seconds = step.time_limit or math.inf
-        self._own_rates = step.lr is None
+        self._own_rates, self._paced = step.lr is None, paced
         before = time.monotonic()
         loss = self._held_loss()
         self._reserve = processes.gathered(1.5 * (time.monotonic() - before))[0]  # for the last check
@@ -140,7 +141,7 @@ class Loop:
         first, began = at.step, time.monotonic()
         batches = islice(self._feed, at.step, None)
         with meter("Training", 1000) as show:
-            while not at.diverged and self._progress() < 1:
+            while not at.diverged and self._progress() < 1 and not self._is_futile():
                 batch, number = next(batches)
                 now, done = time.monotonic(), at.step - first
                 each = (now - began) / done if done else 1.5 * self._reserve / len(self._feed.held)
@@ -159,6 +160,11 @@ class Loop:
             self._ramp.advance(1.0)
             at.best_loss = self._held_loss()
         return at
+
+    def _is_futile(self) -> bool:
+        """Whether a search's run has gained so little that its time is better spent on candidates."""
+        at = self.at
+        return self._paced and at.checks >= _FAIR_TRIAL and at.best_loss > (1 - _LEAST_GAIN) * at.first_loss
 
     def _train_on(self, batch: Batch, number: int | None) -> None:
         at, rank, count = self.at, processes.rank(), processes.count()

@@ -119,6 +119,6 @@ class OnnxBackend(Backend):
         blocked = activations == "dynamic" and fits_blocked_kernel(grid)
         packed = blocked or (role == "embedding" and gathers_packed(grid, columns))
         each = grid.bits / 8 + ((2.5 if packed else 3) / grid.group_size if grid.group_size else 0)
-        # It holds the file's bytes and, unless a kernel reads them packed, the weights widened.
-        widened = 0 if packed or role == "embedding" else 4 if not activations else 2 * (grid.bits < 8)
+        # It holds the file's bytes and, unless a kernel reads them packed, each step of widening the weights.
+        widened = 0 if packed or role == "embedding" else 8 * (not activations) + 8 * (grid.bits < 8)
         return Storage(each, each + widened, _FOR_AN_OUTPUT[role], _FOR_UNPACKING * (grid.bits < 8))

@@ -1,6 +1,7 @@
 """One layer's time in OpenVINO, for the timing tables."""
 
 from functools import partial
+from typing import Any
 
 import numpy as np
 import onnx_ir as ir
@@ -62,8 +63,8 @@ def _nodes(lowering: OpenVinoLowering, layer: nn.Module, x: ir.Value, product: P
         return lowering.linear(layer, x)
     if isinstance(layer, nn.Linear):
         return b.op("Add", b.op("MatMul", x, layer.weight.T), layer.bias)
-    geometry = {"strides": product.stride, "dilations": product.dilation, "pads": 2 * product.padding}
-    convolve = partial(b.op, "Conv", group=product.groups, **{key: list(x) for key, x in geometry.items()})
+    geometry: dict[str, Any] = {"strides": list(product.stride), "dilations": list(product.dilation)}
+    convolve = partial(b.op, "Conv", group=product.groups, pads=2 * product.padding, **geometry)
     if not (isinstance(layer, CompressedConv) and is_integer_conv(layer)):
         return convolve(x, layer.weight, layer.bias)
     assert layer.input_quantizer is not None and layer.output_quantizer is not None

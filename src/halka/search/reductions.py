@@ -1,0 +1,111 @@
+"""Fewer tokens or pixels: a few choices for the whole model, each with its measured error."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+from pydantic import BaseModel
+
+from halka.calibration import Probe
+from halka.errors import ModelError
+from halka.layers import Edit
+from halka.layers.merging import WHOLE
+from halka.progress import track
+from halka.pruning.editing import edited
+from halka.pruning.resolution import LEAST_SIDE, images_of, resizing
+from halka.pruning.state import Run
+from halka.pruning.tokens import Encoder, find_encoder
+
+PASSES = 30  # of the original over the samples, about, for 12 blocks
+_SIDES = (0.93, 0.86, 0.79, 0.71, 0.64, 0.57, 0.5)  # of the images' own
+_KEPT = np.array([100, 92, 84, 76, 68, 60, 52, 45, 38, 32, 26, 20, 15, 10])  # hundredths of the tokens
+_TRIED = 60, 26
+_TIMES = (0.92, 0.84, 0.76, 0.68, 0.6, 0.52, 0.44, 0.36)  # of the encoder's, that schedules are found for
+# Shares of a block's time: for merging after it, and for the last one if only its first token is read.
+_MERGING, _FOR_ONE_TOKEN = 0.04, 0.2
+_FAR_BEYOND = 4  # times the error of interest
+
+
+class Reduction(BaseModel):
+    """`step` is for a recipe, and `edit` is what it does to the original."""
+
+    step: dict[str, Any]
+    edit: Edit
+    summary: str
+    error: float
+
+
+def measure_reductions(run: Run, probes: Sequence[Probe], interest: float) -> Iterator[Reduction]:
+    """From the mildest on. The error is that on the probe where it is greatest."""
+
+    def error(edit: Edit) -> float:
+        model = edited(run.model, edit)
+        return max(min(probe.error(model), 1e3) ** 2 for probe in probes)
+
+    for choices in (_sizes(run), _schedules(run, error)):
+        worst = 0.0
+        with suppress(ModelError):  # the model has no such thing to spare
+            for step, edit, summary in choices:
+                if (worst := max(worst, error(edit))) > _FAR_BEYOND * interest:
+                    break
+                yield Reduction(step=step, edit=edit, summary=summary, error=worst)
+
+
+def _sizes(run: Run) -> Iterator[tuple[dict[str, Any], Edit, str]]:
+    example = run.calls()[0]
+    side = min(example[images_of(run.model, example)].shape[2:])
+    multiple = 16 if side >= 128 else 4
+    sizes = dict.fromkeys(round(side * share / multiple) * multiple for share in _SIDES)
+    for size in track([size for size in sizes if LEAST_SIDE <= size < side], "Trying smaller images"):
+        with suppress(ModelError):  # a network may take only some sizes
+            yield {"resize": {"size": size}}, resizing(run.model, example, size), f"{size} pixels"
+
+
+def _schedules(run: Run, error: Callable[[Edit], float]) -> Iterator[tuple[dict[str, Any], Edit, str]]:
+    encoder = find_encoder(run.model, run.calls()[0])
+    inner = encoder.blocks[:-1]
+    curves = [
+        _curve([error(encoder.merging({block: keep})) for keep in _TRIED])
+        for block in track(inner, "Merging tokens after each block")
+    ]
+    found = [best_schedule(np.array(curves), _times(encoder), price) for price in np.geomspace(1e-4, 3, 80)]
+    nearest = (min(found, key=lambda schedule: abs(schedule[1] - time))[0] for time in _TIMES)
+    for schedule in track(list(dict.fromkeys(nearest)), "Trying each schedule"):
+        steps = zip(inner, pairwise((WHOLE, *schedule)), strict=True)
+        if keep := {block: after for block, (before, after) in steps if after < before}:
+            step = {"merge": {"keep": {block: share / WHOLE for block, share in keep.items()}}}
+            yield step, encoder.merging(keep), f"tokens merged to {schedule[-1]}%"
+
+
+def _times(encoder: Encoder) -> np.ndarray:
+    return np.array([*[1.0] * (len(encoder.blocks) - 1), 1 if encoder.restore else _FOR_ONE_TOKEN])
+
+
+def _curve(errors: list[float]) -> np.ndarray:
+    """The root of the error at each of `_KEPT`: a power of the cut's depth, fitted to those at `_TRIED`."""
+    depths, roots = -np.log(np.array(_TRIED) / WHOLE), np.sqrt(np.maximum(errors, 1e-12))
+    power = np.clip(math.log(roots[1] / roots[0]) / math.log(depths[1] / depths[0]), 1.1, 2.5)
+    scale = math.exp(np.mean(np.log(roots / depths**power)))
+    return scale * np.log(WHOLE / _KEPT) ** power
+
+
+def best_schedule(curves: np.ndarray, times: np.ndarray, price: float) -> tuple[tuple[int, ...], float]:
+    """The tokens left after each block but the last, for the least error plus `price` × time; and that time.
+
+    curves: [blocks − 1, shares], the root of the error of merging after one block alone. The tokens between
+    two shares are taken to cost what they add to that block's curve. It is solved by dynamic programming.
+    """
+    times, before, after = times / times.sum(), *np.ogrid[: len(_KEPT), : len(_KEPT)]
+    least, came_from = np.where(_KEPT == WHOLE, 0, np.inf), []
+    for curve, following in zip(curves, times[1:], strict=True):
+        time = following * _KEPT[after] / WHOLE + _MERGING * times[0] * (after > before)
+        step = np.where(after >= before, curve[after] - curve[before] + price * time, np.inf)
+        came_from.append((totals := least[:, None] + step).argmin(0))
+        least = totals.min(0)
+    path = [int(least.argmin())]
+    for sources in reversed(came_from[1:]):
+        path.insert(0, int(sources[path[0]]))
+    return tuple(_KEPT[path].tolist()), float(times[0] + times[1:] @ _KEPT[path] / WHOLE)
