@@ -116,6 +116,34 @@ def test_a_residual_network_runs_in_integers_on_halkas_own_codes(tmp_path):
         assert relative_error(predict(x), run(small, x)) < 0.01
 
 
+class Patches(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.conv, self.first = nn.Conv2d(3, 64, 8, 8), nn.Parameter(torch.randn(1, 1, 64))
+        nn.init.normal_(self.conv.bias)
+
+    def forward(self, x):
+        return torch.cat([self.first.expand(x.shape[0], -1, -1), self.conv(x).flatten(2).transpose(1, 2)], 1)
+
+
+def test_a_patch_embedding_keeps_its_bias_where_the_batch_is_free(tmp_path):
+    small = halka.quantize(Patches(), data := batches(4, 3, 32, 32), activations="static")
+    predict, info = exported(small, tmp_path, data[0])
+    assert not info.notes and relative_error(predict(data[1][:3]), run(small, data[1][:3])) < 0.005
+
+
+def test_a_4_bit_table_stays_packed_in_an_integer_model(tmp_path):
+    model, data = nn.Sequential(nn.Embedding(4000, 64), nn.Linear(64, 8)), [torch.randint(4000, (8, 5))]
+    step = {"activations": "static", "overrides": [{"layers": "0", "weights": "int4"}]}
+    exported(halka.quantize(model, data, recipe={"steps": [{"quantize": step}]}), tmp_path, data[0])
+    nodes = library().compile_model(str(tmp_path / "model.xml"), "CPU").get_runtime_model().get_ops()
+    fixed = (x for x in nodes if x.get_rt_info()["layerType"].astype(str) == "Const")
+    assert (
+        sum(np.prod(x.get_output_shape(0)) * x.get_output_element_type(0).size for x in fixed)
+        < 0.7 * 4000 * 64
+    )
+
+
 def test_a_transformer_minds_its_padding_and_keeps_its_names(tmp_path):
     data = tokens()
     small = halka.quantize(tiny_bert(), data, activations="static", target="openvino")

@@ -58,11 +58,15 @@ class Lowering:
     def conv_weight(self, layer: CompressedLayer) -> ir.Value:
         return self.b.op("DequantizeLinear", *self._integers(layer, transposed=False), axis=0)
 
-    def conv_bias(self, layer: CompressedLayer) -> ir.Value:
+    def bias_codes(self, layer: CompressedLayer) -> tuple[np.ndarray, np.ndarray]:
+        """An integer convolution's, and their step."""
         assert layer.input_quantizer is not None and layer.store.scale is not None
         step = static_parameters(layer.input_quantizer)[0] * layer.store.scale.float().flatten().numpy()
         bias = np.zeros(layer.store.shape[0]) if layer.bias is None else layer.bias.detach().double().numpy()
-        codes = np.round(bias / step).clip(-(2**31), 2**31 - 1).astype(np.int32)
+        return np.round(bias / step).clip(-(2**31), 2**31 - 1).astype(np.int32), step
+
+    def conv_bias(self, layer: CompressedLayer) -> ir.Value:
+        codes, step = self.bias_codes(layer)
         return self.b.op("DequantizeLinear", codes, step[0] if len(step) == 1 else step, axis=0)
 
     def linear(self, layer: CompressedLinear, x: ir.Value) -> ir.Value:

@@ -17,7 +17,7 @@ from halka.backends.onnx.opset import downgrade
 from halka.backends.onnx.skeleton import Parts
 from halka.backends.onnx.tune import narrow_last_steps
 from halka.backends.openvino.file import OpenVinoFile, cause, library
-from halka.backends.openvino.lower import OpenVinoLowering
+from halka.backends.openvino.lower import OpenVinoLowering, add_biases_apart
 from halka.backends.openvino.profile import kernels_of
 from halka.backends.openvino.target import TARGET, rounds_in_kernel
 from halka.backends.openvino.weights import stored_bits
@@ -39,6 +39,7 @@ def _lower(onnx_model: ir.Model, model: nn.Module) -> None:
     passes.RemoveUnusedNodesPass()(onnx_model)
     downgrade(onnx_model, _attention)
     lower(onnx_model, model, OpenVinoLowering)
+    add_biases_apart(onnx_model.graph)
 
 
 def _attention(
@@ -51,7 +52,7 @@ def _attention(
     for x, heads in zip(operands, (q_num_heads, kv_num_heads, kv_num_heads), strict=False):
         batch, tokens, width = x.shape
         apart.append(b.op("Transpose", b.op("Reshape", x, [0, 0, heads, width // heads]), perm=[0, 2, 1, 3]))
-        apart[-1].shape = ir.Shape([batch, heads, tokens, width // heads])
+        apart[-1].type, apart[-1].shape = x.type, ir.Shape([batch, heads, tokens, width // heads])
     y = b.op("Transpose", attention(b, *apart, *operands[3:], **options), perm=[0, 2, 1, 3])
     return b.op("Reshape", y, [0, 0, q_num_heads * apart[2].shape[3]])  # type: ignore[index, operator]
 

@@ -29,9 +29,32 @@ class OpenVinoWeight(Weight):
         if not self.format.scaled:
             values = b.constant(narrowest_exact(self.store.matrix.dequantize()), f"{self.name}.data")
             return b.cast(values if index is None else b.op("Gather", values, index))
-        if index is not None and packs(self.format, self.columns):
-            return b.op("Gather", self.dense(), index)
-        return super().matrix(index)
+        size = self.format.group_size or self.columns
+        if (
+            index is None
+            or self.format.kind != "int"
+            or self.format.bits > 4
+            or self.columns % math.lcm(size, 2)
+        ):
+            return super().matrix(index)
+        assert self.store.scale is not None
+        steps = b.op("Reshape", self._nibbles(index), [-1, self.columns // size, size])
+        if self.store.zero_point is not None:
+            steps = b.op("Sub", steps, b.op("Unsqueeze", b.cast(self._part("zero_point", index)), [2]))
+        values = b.op("Mul", steps, b.op("Unsqueeze", b.cast(self._part("scale", index)), [2]))
+        return b.op("Reshape", values, [-1, self.columns])
+
+    def _nibbles(self, index: ir.Value) -> ir.Value:
+        """Those rows' codes, as floats. A byte holds one from each half of a row.
+
+        A table in the runtime's own 4-bit type is expanded to fp32 wherever the model computes in integers.
+        """
+        b, low = self.b, self.format.code_range[0]
+        first, second = (self.store.matrix.codes() - low).to(torch.uint8).chunk(2, dim=1)
+        pairs = b.cast(b.op("Gather", b.constant(16 * first + second, f"{self.name}.pairs"), index))
+        high = b.op("Floor", b.op("Mul", pairs, 1 / 16))
+        codes = b.op("Concat", high, b.op("Sub", pairs, b.op("Mul", high, 16.0)), axis=1)
+        return b.op("Add", codes, float(low)) if low else codes
 
     def _decoded(self, shape: tuple[int, ...], in_bytes: bool) -> ir.Value:
         """(codes − zero point) × scale: the form that the runtime leaves to its kernels."""
