@@ -173,3 +173,17 @@ def tiny_gpt2(vocabulary=96):
         vocab_size=vocabulary, n_embd=32, n_layer=1, n_head=2, n_positions=64, bos_token_id=0, eos_token_id=0
     )
     return transformers.GPT2LMHeadModel(config).eval()
+
+
+class PatchEncoder(nn.Module):
+    """An image classifier that takes any size, and has tokens to merge."""
+
+    def __init__(self, width=16, depth=2):
+        super().__init__()
+        self.patches, self.head = nn.Conv2d(3, width, 4, 4), nn.Linear(width, 10)
+        layer = nn.TransformerEncoderLayer(width, 2, 2 * width, batch_first=True)
+        self.encoder = nn.TransformerEncoder(layer, depth)
+        self.eval()
+
+    def forward(self, image):
+        return self.head(self.encoder(self.patches(image).flatten(2).transpose(1, 2)).mean(1))

@@ -12,7 +12,7 @@ import pytest
 import torch
 import yaml
 from safetensors.torch import load_file
-from support import mlp, relative_error, run
+from support import PatchEncoder, mlp, relative_error, run
 from torch import nn
 from typer.testing import CliRunner
 
@@ -23,7 +23,7 @@ from halka.layers import manifest_of, stores_of
 from halka.measure.profile import Profile
 from halka.pipeline.output import Checksums
 from halka.report.html import render_html
-from halka.spec import Draw, FinetuneStep, PruneStep, QuantizeStep
+from halka.spec import Draw, FactorStep, FinetuneStep, MergeStep, PruneStep, QuantizeStep, ResizeStep
 
 FIXTURES = Path(__file__).parent / "fixtures"
 FOLDERS = FIXTURES / "folder-v1"
@@ -74,6 +74,15 @@ def test_a_folder_of_version_2_answers_as_it_did_and_knows_its_own_files():
     }
 
 
+def test_an_openvino_folder_with_a_checkpoint_of_version_2_answers_as_it_did():
+    folder = FIXTURES / "folder-v2" / "reshaped"
+    inputs, task = load_file(folder / "case.safetensors"), open_subject(str(folder), trust=False)
+    output = inputs.pop("output")
+    for model in (task.model, halka.load(folder, PatchEncoder())):
+        assert relative_error(run(model, inputs), output) < 0.01
+    assert task.model.runner.shapes(None) == {"image": ["batch", 3, "height", "width"]}
+
+
 def test_sparse_int8_layers_keep_their_blocks_of_zeros():
     (block,) = halka.load(FOLDERS / "embedding").encoder.encoder.layer
     query = block.attention.self.query
@@ -113,6 +122,7 @@ def test_every_key_of_a_recipe_is_in_a_stored_one():
         for kind, key in pairwise(place)
     }
     kinds = {"draw": Draw, "prune": PruneStep, "finetune": FinetuneStep, "quantize": QuantizeStep}
+    kinds |= {"factor": FactorStep, "merge": MergeStep, "resize": ResizeStep}
     assert {(kind, key) for kind, step in kinds.items() for key in step.model_fields} - found == set()
 
 

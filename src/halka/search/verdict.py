@@ -97,8 +97,9 @@ def overshoot(budget: Budget, candidate: CandidateSummary) -> float:
     ]
     ratios.append((candidate.working_memory_bytes or 0) / (budget.max_memory or math.inf))
     if candidate.quality is not None:
-        for loss, limit, _ in _losses(budget, candidate.drop, candidate.agreement):
-            ratios.append(max(loss[2 if budget.confidence else 0], 0) / max(limit, 1e-6))
+        for loss, limit, estimate in _losses(budget, candidate.drop, candidate.agreement):
+            expected = (candidate.expected_drop or 0) * (estimate is candidate.drop)
+            ratios.append(max(loss[2 if budget.confidence else 0], expected) / max(limit, 1e-6))
     return math.prod(min(max(ratio, 1), 1e30) for ratio in ratios)
 
 

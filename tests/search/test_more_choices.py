@@ -1,0 +1,170 @@
+"""Fewer tokens and pixels, factors, errors in class scores, and the drop to expect on new data."""
+
+from itertools import combinations_with_replacement
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from support import PatchEncoder, batches, mlp, run, stock_session, tokens
+from torch import nn
+
+import halka
+from halka.backends.memory import Memory
+from halka.backends.table import get_target
+from halka.backends.timing import Timings
+from halka.calibration import Batch, CalibrationData, iter_batches
+from halka.calibration.class_scores import class_error
+from halka.calibration.long_texts import texts_like
+from halka.measure.quality import Outcome
+from halka.measure.results import Estimate
+from halka.pruning import start_run
+from halka.search import float_layers, reductions
+from halka.search.factors import measure_factors
+from halka.search.rounding import measure_rounding
+from halka.search.unseen import expected_drop
+from halka.spec import PruneStep
+from halka.tasks.expected_drop import ChangedAnswers
+from halka.tasks.intervals import drop_interval
+from halka.tasks.metrics import Quality
+
+ONNX = get_target("onnx")
+pytestmark = pytest.mark.usefixtures("unmeasured")
+
+
+def test_only_the_classes_in_contention_count():
+    exact = torch.randn(200, 50)
+    exact[:, :2] += 12
+    far, near = (exact + 0.3 * torch.randn(200, 50) * where for where in (exact < 6, exact > 6))
+    assert class_error(exact + 3, exact) < 1e-4
+    assert class_error(far, exact) < 0.2 * class_error(near, exact)
+
+
+def test_roundings_effect_on_the_contenders_is_foreseen():
+    model, data = mlp(64, 96, 40), batches(256, 64)
+    model[2].weight.data *= 20
+    small = halka.quantize(model, data, activations="static", max_error=None, equalize=False)
+    found = measure_rounding(small, model, list(iter_batches(model, data)), ONNX, classes=True)
+    foreseen = sum(site.static for site in found.sites) + sum(family.weights[0] for family in found.families)
+    x = torch.cat(data)
+    assert foreseen == pytest.approx(class_error(run(small, x), run(model, x)) ** 2, rel=0.3)
+
+
+def test_the_schedule_is_the_best_of_all():
+    random, kept = np.random.default_rng(0), reductions._KEPT
+    curves = np.array([reductions._curve(sorted(random.uniform(0, 0.1, 2))) for _ in range(3)])
+
+    def total(path, price):
+        steps = list(zip((0, *path), path, strict=False))
+        time = sum(kept[b] / 100 + reductions._MERGING * (b > a) for a, b in steps) / 4
+        return sum(curve[b] - curve[a] for curve, (a, b) in zip(curves, steps, strict=True)) + price * time
+
+    for price in (0.2, 0.5, 1):
+        best = min(combinations_with_replacement(range(len(kept)), 3), key=lambda path: total(path, price))
+        assert reductions.best_schedule(curves, np.ones(4), price)[0] == tuple(kept[list(best)])
+
+
+def test_short_texts_are_joined_to_the_timed_length():
+    short = [Batch(each) for each in tokens(8, 12, 6)]
+    for batch in short:
+        batch.inputs["input_ids"][:, 0] = 99
+    timed = Batch({"attention_mask": torch.ones(1, 40)})
+    (joined,) = texts_like(timed, short, 3)
+    ids = joined.inputs["input_ids"]
+    assert ids.shape == (3, 40) and joined.mask.all() and (ids > 0).all()
+    assert (ids == 99).nonzero()[:, 1].tolist() == [0, 0, 0]
+    assert texts_like(Batch({"attention_mask": torch.ones(1, 9)}), short, 3) == []
+
+
+def test_a_tables_error_covers_the_rows_that_calibration_never_saw():
+    model = nn.Sequential(nn.Embedding(2000, 64)).eval()
+    data = [torch.randint(20, (16, 12)) for _ in range(4)]
+    with CalibrationData(model, data) as seen, torch.no_grad():
+        work = start_run(model, seen, None, PruneStep(amount=0.5), ONNX, None)
+        nothing = dict(measure_factors(work, list(seen), classes=False, tables=False))
+        (sizes,) = dict(measure_factors(work, list(seen), classes=False, tables=True)).values()
+    assert nothing == {} and all(each.rows > 20 and each.error > 0.02 for each in sizes)
+
+
+def simulated(count, noise, generator):
+    """An overconfident model, a noisy copy, and labels drawn from the true probabilities."""
+    truth = 3 * torch.randn(count, 4, generator=generator)
+    labels = torch.multinomial(truth.softmax(1), 1, generator=generator)[:, 0]
+    return 4 * (truth + noise * torch.randn(count, 4, generator=generator)), 4 * truth, labels
+
+
+def test_the_expected_drop_is_nearer_the_truth_than_the_labels_are():
+    generator = torch.Generator().manual_seed(0)
+    new, old, labels = simulated(400_000, 0.45, generator)
+    truth = 100 * float((old.argmax(1) == labels).float().mean() - (new.argmax(1) == labels).float().mean())
+    measured, expected = [], []
+    for _ in range(60):
+        new, old, labels = simulated(800, 0.45, generator)
+        (answers := ChangedAnswers()).add(new, old, labels)
+        was, now = old.argmax(1) == labels, new.argmax(1) == labels
+        lost, won = int((was & ~now).sum()), int((now & ~was).sum())
+        drop = Estimate(name="accuracy", value=(lost - won) / 8, interval=drop_interval(lost, won, 800))
+        changes = answers.sharpness(), answers.drop(answers.sharpness())
+        outcome = Outcome(quality=Quality(800), notes=[], misses=[], drop=drop, changes=changes)
+        more = [Batch(dict(zip(("new", "old"), simulated(3000, 0.45, generator), strict=False)))]
+        sides = (lambda batch, name=name: {"logits": batch.inputs[name]} for name in ("new", "old"))
+        measured.append(drop.value)
+        expected.append(expected_drop(outcome, *sides, more))
+    assert np.mean(expected) == pytest.approx(truth, rel=0.15)
+    assert np.std(expected) < 0.4 * np.std(measured) and min(measured) < 0 < 0.5 * truth < min(expected)
+
+
+@pytest.fixture
+def by_work(monkeypatch):
+    """Timing tables that a busy machine does not change."""
+
+    def timings(self, machine, threads):
+        return Timings(object(), lambda x: x, lambda products: [1e-4 + 1e-6 * products[0].work])
+
+    monkeypatch.setattr("halka.backends.onnx.backend.OnnxBackend.timings", timings)
+    monkeypatch.setattr("halka.search.fixed_sequence.MOST_CANDIDATES", 2)
+    monkeypatch.setattr("halka.search.layer_problem.measure_cuts", lambda *_: halka.search.cuts.Cuts())
+    monkeypatch.setattr("halka.search.trials.is_better", lambda *_: True)
+
+
+def smooth_images():
+    return [F.interpolate(x, 32, mode="bilinear") for x in batches(32, 3, 3, 3, count=6)]
+
+
+@pytest.mark.parametrize(("kind", "others"), [("resize", "_schedules"), ("merge", "_sizes")])
+def test_a_search_takes_fewer_pixels_or_tokens_and_its_recipe_repeats_it(kind, others, by_work, monkeypatch):
+    monkeypatch.setattr(reductions, others, lambda *_: iter(()))
+    model, data = PatchEncoder(32), smooth_images()
+    result = halka.compress(model, data[1:], eval_data=data[:1], min_agreement=75)
+    assert [next(iter(step)) for step in result.report.recipe["steps"]] == [kind, "quantize"]
+    again = halka.quantize(model, data[1:], recipe=result.recipe)
+    assert torch.equal(run(again, data[0]), run(result.model, data[0]))
+
+
+def test_a_smaller_file_that_needs_more_memory_than_int8s_is_called_so(by_work, monkeypatch):
+    def memory(runner, batch):
+        return Memory(0, 10**7 if runner.bytes > 60_000 else 10**8)
+
+    monkeypatch.setattr("halka.backends.onnx.backend.OnnxRunner.memory", memory)
+    monkeypatch.setattr("halka.search.trials._MOST_MISSES", 1)
+    monkeypatch.setattr("halka.search.layer_problem.measure_factors", lambda *_: ())
+    model, data = mlp(256, 256), batches(64, 256)
+    search = halka.compress(model, data, min_agreement=50, max_size=60_000).report.search
+    assert search.met and search.rungs[search.chosen].hungry
+    assert "100.0 MB of working memory, and int8's 10.0 MB" in search.statements[0]
+
+
+def test_by_default_layers_leave_integers_where_float_is_faster(monkeypatch, tmp_path):
+    speedups = iter([0.8, 1.3])
+    monkeypatch.setattr(float_layers, "_speedup", lambda *_: next(speedups))
+    monkeypatch.setattr(float_layers, "_slower", lambda session, folder, layers: ("0",))
+    model, data = mlp(64, 96, 1), batches(64, 64)
+    report = halka.compress(model, data, out=tmp_path).report
+    assert [(x.weights[:4], x.activations) for x in report.layers] == [
+        ("int8", "float"),
+        ("int8", "static int8"),
+    ]
+    assert "integers are slower" in report.left_in_float["0"]
+    again = halka.quantize(model, data[:1] + data[2:], recipe=tmp_path / "recipe.yaml")
+    assert again[0].input_quantizer is None and again[2].input_quantizer is not None
+    assert torch.allclose(stock_session(tmp_path / "model.onnx")(data[0]), run(model, data[0]), atol=0.02)
