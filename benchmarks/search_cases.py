@@ -2,7 +2,7 @@
 
 import csv
 import shutil
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from cases import CASES, Case
@@ -14,25 +14,29 @@ _WITHHELD_IMAGES = 300
 @dataclass(frozen=True)
 class SearchCase:
     source: Case
-    smaller: float  # than the float file, at the least; it is passed as --max-size
-    speed: float | None  # the least speed, as a multiple of the fastest peer's
-    minutes: float = 30
-    prefer: str = "speed"
+    speed: float  # the least, as a multiple of the fastest peer's
+    minutes: float = 20
+    limits: tuple[str, ...] = ()  # further flags
     unseen_drop: float | None = None  # the most
     peer_samples: int | None = None  # that the peers are evaluated on, to save time
-
-    @property
-    def title(self) -> str:
-        return self.source.title + f", `--prefer {self.prefer}`" * (self.prefer != "speed")
+    target: str = "onnx"
 
 
+_MOBILENET = replace(CASES["resnet18"], title="MobileNetV3-Large", model="timm/mobilenetv3_large_100.ra_in1k")
+_MODELS = {
+    "distilbert": SearchCase(
+        CASES["distilbert"], 2.8, limits=("--max-size=22MB", "--max-memory=50MB"), unseen_drop=1.2
+    ),
+    "vit": SearchCase(CASES["vit"], 1.5, minutes=40, peer_samples=200),
+    "minilm": SearchCase(CASES["minilm"], 1.4),
+    "resnet50": SearchCase(CASES["resnet50"], 1.3),
+    "resnet18": SearchCase(CASES["resnet18"], 1.1),
+    "mobilenet": SearchCase(_MOBILENET, 1.1),
+}
 SEARCHES = {
-    "distilbert": SearchCase(CASES["distilbert"], 10, 2.5, unseen_drop=1.5),
-    "vit": SearchCase(CASES["vit"], 4.5, 1.15, minutes=60, peer_samples=200),
-    "minilm": SearchCase(CASES["minilm"], 4.5, 1.15),
-    "resnet50": SearchCase(CASES["resnet50"], 4.5, 1.15),
-    "resnet18": SearchCase(CASES["resnet18"], 3.9, 0.95),
-    "resnet18-size": SearchCase(CASES["resnet18"], 6.5, None, prefer="size"),
+    f"{name}-{target}": replace(case, target=target)
+    for name, case in _MODELS.items()
+    for target in ("openvino", "onnx")
 }
 
 

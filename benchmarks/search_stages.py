@@ -7,12 +7,22 @@ from pathlib import Path
 import numpy as np
 import records
 from compare import run_peer
-from feeds import calibration_feeds, evaluation_feeds, timed_feed
+from feeds import Feed, calibration_feeds, evaluation_feeds, timed_feed
 from peers import Job
-from runtimes import THREADS, circumstances, halka_command, median_ms, onnx_runtime, predict_all
+from runtimes import (
+    THREADS,
+    Predict,
+    circumstances,
+    halka_command,
+    median_ms,
+    onnx_runtime,
+    openvino_runtime,
+    predict_all,
+)
 from scores import score
 from search_cases import MAX_DROP, SearchCase, split
 
+from halka.backends.table import get_backend
 from halka.report import Report
 from halka.tasks import load_task
 
@@ -56,13 +66,15 @@ def peers(run: Run) -> None:
 
 def search(run: Run) -> None:
     task, minutes = load_task(run.source.model), run.minutes or run.case.minutes
-    size = int(sum(parameter.nbytes for parameter in task.model.parameters()) / run.case.smaller)
-    flags = {"data": run.paths[0], "eval": run.paths[1], "max-drop": MAX_DROP, "max-size": size}
-    flags |= {"prefer": run.case.prefer, "time-limit": f"{minutes}m", "out": run.out}
+    flags = {"data": run.paths[0], "eval": run.paths[1], "max-drop": MAX_DROP}
+    flags |= {"target": run.case.target, "time-limit": f"{minutes}m", "out": run.out}
     flags |= {"seq-len": 128} if task.modality == "text" else {}
     del task
     facts = halka_command(
-        "compress", run.source.model, *(f"--{name}={value}" for name, value in flags.items())
+        "compress",
+        run.source.model,
+        *(f"--{name}={value}" for name, value in flags.items()),
+        *run.case.limits,
     )
     records.write(run.facts, facts | {"limit": 60 * minutes, "threads": THREADS})
 
@@ -71,12 +83,18 @@ def _folder(run: Run) -> Path:
     return run.out / "nearest" if (run.out / "nearest").exists() else run.out
 
 
+def _ours(run: Run, like: Feed | None = None) -> Predict:
+    """In OpenVINO it is compiled as the peer's file is: for one shape, where that is what is timed."""
+    file = get_backend(run.case.target).path_in(_folder(run))
+    return openvino_runtime(file, like) if run.case.target == "openvino" else onnx_runtime(file)
+
+
 def unseen(run: Run) -> None:
     case = replace(run.source, evaluation=str(run.paths[2].resolve()))
     feeds, targets = evaluation_feeds(run.job.task, case, run.data)
     if not (saved := run.work / "fp32-unseen.npy").exists():
         np.save(saved, predict_all("fp32", onnx_runtime(run.job.float_file), feeds))
-    ours, exact = predict_all("halka", onnx_runtime(_folder(run) / "model.onnx"), feeds), np.load(saved)
+    ours, exact = predict_all("halka", _ours(run), feeds), np.load(saved)
     found = score(ours, exact, targets if len(targets) else exact.argmax(1))
     kept = ["samples", "agreement", *["quality", "fp32_quality"] * bool(len(targets))]
     with records.updating(run.facts) as facts:
@@ -85,7 +103,7 @@ def unseen(run: Run) -> None:
 
 def timed(run: Run) -> dict:
     report, methods, outputs = Report.load(_folder(run)), {"halka": {}}, {}
-    runners = {"halka": onnx_runtime(_folder(run) / "model.onnx")}
+    runners = {"halka": _ours(run, timed_feed(run.job.task))}
     for name in run.peers:
         methods[name], outputs[name], runners[name] = run.peer(name)
         found = score(outputs[name], outputs["fp32"], run.evaluation[1])
@@ -95,7 +113,7 @@ def timed(run: Run) -> dict:
         {name: partial(each, example) for name, each in runners.items()}, _ROUNDS
     ).items():
         methods[name]["ms"] = ms
-    methods["halka"]["bytes"] = report.compressed.bytes
+    methods["halka"] |= {"bytes": report.compressed.bytes, "memory": report.compressed.working_memory_bytes}
     details = {"rungs": {"__all__": {"quality", "latency", "original_latency"}}, "statements": True}
     summary = report.search.model_dump(mode="json", exclude=details)
     for row, candidate in zip(summary["rungs"], report.search.rungs, strict=True):

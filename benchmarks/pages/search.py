@@ -12,11 +12,12 @@ _MOST_MEMORY = 8e9
 
 def render(results: dict) -> str:
     entries = _in_order(results)
-    header = ["model", "speed ÷ the peer's", "times smaller", "drop where it chose", "unseen"]
+    header = ["model", "target", "speed ÷ the peer's", "MB", "drop where it chose", "unseen"]
     header += ["minutes, of the limit", "on threads", "GB"]
-    goals = table(header, [_goals(name, entry) for name, entry in entries.items()])
+    goals = table(header, [_goals(name, entry) for name, entry in entries.items()], labels=2)
     header = [
         "model",
+        "target",
         "the peer",
         "its drop",
         "its ms",
@@ -24,7 +25,7 @@ def render(results: dict) -> str:
         "fp32's ms",
         "samples that chose, and unseen",
     ]
-    peers = table(header, [_peer(name, entry) for name, entry in entries.items()], labels=2)
+    peers = table(header, [_peer(name, entry) for name, entry in entries.items()], labels=3)
     return paragraphs(goals, peers, machine_text(entries.values()))
 
 
@@ -36,11 +37,11 @@ def _drop(entry: dict) -> float:
     return entry["search"]["rungs"][entry["search"]["chosen"]]["drop"]["value"]
 
 
-def _fastest_peer(methods: dict) -> tuple[str, bool]:
-    """And whether it is within the budget. If none is, the fastest all the same."""
-    peers = [name for name in methods if name not in ("halka", "fp32")]
-    within = [name for name in peers if methods[name]["drop"] <= MAX_DROP]
-    return min(within or peers, key=lambda name: methods[name]["ms"]), bool(within)
+def _fastest_peer(methods: dict) -> str:
+    """Whatever its accuracy."""
+    return min(
+        (name for name in methods if name not in ("halka", "fp32")), key=lambda name: methods[name]["ms"]
+    )
 
 
 def _against(text: str, met: bool, goal: str) -> str:
@@ -49,9 +50,8 @@ def _against(text: str, met: bool, goal: str) -> str:
 
 def _goals(name: str, entry: dict) -> list[str]:
     case, methods, unseen = SEARCHES[name], entry["methods"], entry["unseen"]
-    peer, _ = _fastest_peer(methods)
+    peer = _fastest_peer(methods)
     speed = methods[peer]["ms"] / methods["halka"]["ms"]
-    smaller = methods["fp32"]["bytes"] / methods["halka"]["bytes"]
     drop = _drop(entry)
     fresh = f"{unseen['agreement']:.1f}% agree"
     if "quality" in unseen:
@@ -59,11 +59,11 @@ def _goals(name: str, entry: dict) -> list[str]:
         fresh = f"drop {lost:.2f}"
         if case.unseen_drop:
             fresh = _against(fresh, lost <= case.unseen_drop, f"≤ {case.unseen_drop}")
-    ratio = f"{speed:.2f}"
     return [
-        case.title,
-        _against(ratio, speed >= case.speed, f"≥ {case.speed}") if case.speed else ratio,
-        _against(f"{smaller:.2f}", smaller >= case.smaller, f"≥ {case.smaller}"),
+        case.source.title,
+        case.target,
+        _against(f"{speed:.2f}", speed >= case.speed, f"≥ {case.speed}"),
+        f"{methods['halka']['bytes'] / 1e6:.1f}",
         _against(f"{drop:.2f}", drop <= MAX_DROP, f"≤ {MAX_DROP}"),
         fresh,
         f"{entry['seconds'] / 60:.1f} of {entry['limit'] / 60:g}",
@@ -74,10 +74,11 @@ def _goals(name: str, entry: dict) -> list[str]:
 
 def _peer(name: str, entry: dict) -> list[str]:
     methods = entry["methods"]
-    peer, within = _fastest_peer(methods)
+    peer = _fastest_peer(methods)
     return [
-        SEARCHES[name].title,
-        LABELS[peer] + " (over the budget)" * (not within),
+        SEARCHES[name].source.title,
+        SEARCHES[name].target,
+        LABELS[peer],
         f"{methods[peer]['drop']:.2f}",
         *(f"{methods[each]['ms']:.1f}" for each in (peer, "halka", "fp32")),
         f"{entry['samples']:,}, {entry['unseen']['samples']:,}",

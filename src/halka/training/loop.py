@@ -25,7 +25,7 @@ STRETCHES = 20
 DEFAULT_STEPS = 1000
 _SAVE_EVERY = 120.0  # seconds, besides at each check
 _SETBACK, _BACK_OFF = 1.5, 0.4  # a loss this far above the best means that the default rates are too high
-_FAIR_TRIAL, _LEAST_GAIN = 3, 0.03  # tenths of a run, and the share of the loss that must be gone by then
+_FAIR_TRIAL, _LEAST_GAIN = 4, 0.01  # tenths of a run, and the share of the loss that must be gone by then
 _WARM_UP_SHARE, _WARM_UP_STEPS = 0.05, 100
 
 
