@@ -127,6 +127,12 @@ def test_the_refit_after_resizing_helps():
     assert model_error(fitted, model, data[0]) < 0.5 * model_error(bare, model, data[0])
 
 
+def test_the_refit_keeps_a_pruned_heads_zeros():
+    steps = {"prune": {"structure": "weights", "amount": 0.5, "layers": "head"}}, {"resize": {"size": 20}}
+    small = apply(SmallResNet(), batches(16, 3, 32, 32), *steps)
+    assert (small.head.weight == 0).float().mean() == 0.5
+
+
 def test_factors_follow_the_data_and_beat_the_weights_own_svd():
     model, data = mlp(), correlated(128, 64, 9)
     small, plain = apply(model, data[1:], {"factor": {"ranks": {"0": 16}}}), copy.deepcopy(model)
@@ -169,6 +175,7 @@ def test_they_survive_training_copies_and_checkpoints(kind, tmp_path):
         ([{"merge": {"keep": {"bert.encoder.layer.0": 0.3, "bert.encoder.layer.1": 0.6}}}], "cannot grow"),
         ([{"merge": {"keep": 50}}], "less than 1"),
         ([{"merge": {"keep": 0.5}}] * 2, "already"),
+        ([{"merge": {"keep": 0.5}}, {"prune": {"amount": 0.5}}], "Prune first"),
         ([{"resize": {"size": 20}}], "one argument of"),
     ],
 )

@@ -19,7 +19,7 @@ class Probe:
     """The first batches, up to about `samples` rows, with the model's answers as it is now.
 
     Attributes:
-        classes: whether an error is that of the class scores, among the classes in contention.
+        classes: whether the error of a lone output of class scores is that among the classes in contention.
         class_shares: for each error so far, the square of that over the square of the plain one.
     """
 
@@ -51,10 +51,9 @@ class Probe:
         found = [_answers_of(model, batch, n, self._centred) for n, batch in enumerate(self.batches, 1)]
         by_output = list(zip(zip(*found, strict=False), zip(*self._answers, strict=False), strict=False))
         plain = max((output_error(ours, exact) for ours, exact in by_output), default=0.0)
-        scores = [x for side in by_output[0] for x in side] if by_output else []
-        if not (
-            0 < plain < torch.inf and all(are_scores(x) and x.shape[1] == scores[0].shape[1] for x in scores)
-        ):
+        scores = [x for side in by_output[0] for x in side] if len(by_output) == 1 else []
+        alike = all(are_scores(x) and x.shape[1] == scores[0].shape[1] for x in scores)
+        if not (scores and alike and 0 < plain < torch.inf):
             return plain
         ours, exact = map(torch.cat, by_output[0])
         error = class_error(ours, exact) if ours.shape == exact.shape else plain

@@ -36,7 +36,7 @@ def squared_error(outputs: list[Tensor]) -> list[Tensor]:
 class RelativeError:
     """The loss in which each output counts alike, whatever its size and scale.
 
-    With `classes`, it is that of `class_error`, on the first output alone.
+    With `classes`, it is that of `class_error`, if the scores are the only output.
     """
 
     def __init__(self, classes: bool = False) -> None:
@@ -45,10 +45,10 @@ class RelativeError:
         self._moments: dict[int, Tensor] = defaultdict(lambda: torch.zeros(3, dtype=torch.float64))
 
     def __call__(self, outputs: list[Tensor]) -> list[Tensor]:
-        if self._classes and are_scores(scores := outputs[0]):
+        if self._classes and len(outputs) == 1 and are_scores(scores := outputs[0]):
             p = contenders(scores)
             self._moments[0] += torch.tensor([1, 0, variance_under(p, scores)])
-            return [direction_under(p), *map(torch.zeros_like, outputs[1:])]
+            return [direction_under(p)]
         directions = []
         for index, (y, signs) in enumerate(zip(outputs, squared_error(outputs), strict=True)):
             values = y.detach()[y.isfinite()].cpu().double()

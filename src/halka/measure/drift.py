@@ -1,6 +1,7 @@
 """Following the original's layers through pruning, and how far their outputs have drifted."""
 
 import math
+from collections import Counter
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -58,12 +59,15 @@ def measure_drift(
 
     Each channel gets its best scale and shift first, since folding and equalization change those harmlessly.
     """
-    before = _outputs(original, {origin.name: origin.kept for origin in origins.values()}, samples)
-    after = _outputs(small, dict.fromkeys(origins.keys() & weighted_layers(small).keys()), samples)
+    before, places = _outputs(original, {origin.name: origin.kept for origin in origins.values()}, samples)
+    after, new_places = _outputs(
+        small, dict.fromkeys(origins.keys() & weighted_layers(small).keys()), samples
+    )
     drifts = {}
     for name, ours in after.items():
         exact = before.get(origins[name].name)
-        if exact is not None and exact.shape == ours.shape and len(ours) >= _FEWEST_ROWS:
+        paired = places.get(origins[name].name) == new_places[name]  # which fewer tokens or pixels are not
+        if exact is not None and paired and exact.shape == ours.shape and len(ours) >= _FEWEST_ROWS:
             drifts[name] = _unexplained(ours.double(), exact.double())
     return {name: drift for name, drift in drifts.items() if math.isfinite(drift)}
 
@@ -78,8 +82,12 @@ def _unexplained(ours: Tensor, exact: Tensor) -> float:
 
 def _outputs(
     model: nn.Module, layers: dict[str, Tensor | None], samples: Sequence[Batch]
-) -> dict[str, Tensor]:
-    """[rows, channels] from each layer's first call in each batch. Equal shapes get the same selection."""
+) -> tuple[dict[str, Tensor], dict[str, int]]:
+    """[rows, channels] from each layer's first call in each batch, and how many rows they were taken from.
+
+    Equal shapes get the same selection.
+    """
+    places: Counter[str] = Counter()
     found: dict[str, dict[int, Tensor]] = {name: {} for name in layers}
 
     def record(name: str, layer: nn.Module, args: Any, output: Any) -> None:
@@ -91,7 +99,7 @@ def _outputs(
         else:
             y = torch.atleast_2d(without_padding(y, mask))
         rows = _some(math.prod(y.shape[:-1]), _MOST_ROWS // len(samples))
-        kept = layers[name]
+        kept, places[name] = layers[name], places[name] + math.prod(y.shape[:-1])
         channels = torch.arange(y.shape[-1]) if kept is None else kept
         y = y[torch.unravel_index(rows, y.shape[:-1])][:, channels[_some(len(channels), _MOST_CHANNELS)]]
         found[name][number] = y.float().cpu()
@@ -103,7 +111,7 @@ def _outputs(
             mask = batch.mask
             with torch.random.fork_rng(devices=[]):  # a model that samples draws the same each time
                 run_checked(model, batch, number)
-    return {name: torch.cat(list(parts.values())) for name, parts in found.items() if parts}
+    return {name: torch.cat(list(parts.values())) for name, parts in found.items() if parts}, places
 
 
 def _some(count: int, most: int) -> Tensor:

@@ -176,8 +176,17 @@ class OutputEvaluation(Evaluation):
                 self.original_score = self._score(counting, data.source)
 
     def remember(self, cache: BatchCache) -> None:
-        """Keep the original's answers, for when several files are to be measured."""
+        """Keep the original's answers, for when several files are to be measured.
+
+        They are found now, so that the first file's evaluation shows how long the next one's will take.
+        """
         self.original = Remembered(self.original, cache)
+        for batch in track(
+            () if self.metric else self.data.batches(), "Running the original", self.data.length
+        ):
+            if cache.full:
+                break
+            self.original(batch)
 
     @property
     def fingerprint(self) -> object:

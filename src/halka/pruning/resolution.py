@@ -16,7 +16,7 @@ from halka.pruning.editing import failure_with
 from halka.pruning.reconstruction import HELD_ONE_IN, ridge_strength
 from halka.pruning.state import Run
 from halka.pruning.statistics import REFIT_DAMPING
-from halka.solvers import regress, ridge
+from halka.solvers import damped, refit_masked, regress, ridge
 from halka.spec import ResizeStep
 
 LEAST_SIDE = 16
@@ -67,14 +67,16 @@ def _refit_head(run: Run, original: nn.Module) -> None:
         if len(x) != len(y):
             return
         (held if number % HELD_ONE_IN == 1 else seen).update(x[None].float(), y[None].float())
-    if held.rows:
-        strength = ridge_strength(layer, seen, held, normed=False)
-        seen.merge(held)
-        hessian = seen.hessian(centred)
-        damping = strength * ridge(hessian, seen.rows, REFIT_DAMPING)
-        layer.weight.copy_(weight := regress(weight_matrix(layer), hessian, seen.cross(centred), damping))
-        if centred:
-            layer.bias.copy_(seen.mean_y.flatten() - weight @ seen.mean_x.flatten())
+    strength = ridge_strength(layer, seen, held, normed=False)
+    seen.merge(held)
+    before, hessian = weight_matrix(layer), seen.hessian(centred)
+    damping = strength * ridge(hessian, seen.rows, REFIT_DAMPING)
+    weight = regress(before, hessian, seen.cross(centred), damping)
+    if not before.all():  # it was pruned
+        weight = refit_masked(weight, damped(hessian, damping), before != 0, before)
+    layer.weight.copy_(weight)
+    if centred:
+        layer.bias.copy_(seen.mean_y.flatten() - weight @ seen.mean_x.flatten())
 
 
 def _calls(model: nn.Module, names: list[str], batch: Batch) -> dict[str, list[tuple[Tensor, Tensor]]]:

@@ -61,6 +61,7 @@ def prune_model(
     of the same model, batches and selection save time, and change nothing.
     """
     run = start_run(model, batches, example, step, target, device)
+    run.check_unmerged()
     try:
         if step.explicit:
             (prunables or Prunables(run)).cut(run)

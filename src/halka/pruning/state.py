@@ -80,7 +80,13 @@ class Run:
             copied.data = buffers.get(name, copied).data
         return static
 
+    def check_unmerged(self) -> None:
+        """A refit pairs tokens by their place, and a changed model would merge others."""
+        if any("merged" in edit for edit in self.manifest.edits):
+            raise ModelError("The model merges tokens already. Prune first, and merge afterwards.")
+
     def capture_to_cut(self, model: nn.Module) -> StaticModel:
+        self.check_unmerged()
         if any(stores_of(module) for module in model.modules()):
             raise ModelError(
                 "Some layers are already quantized, and cannot change shape. Prune first, then quantize."

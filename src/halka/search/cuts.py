@@ -51,7 +51,7 @@ class Cuts(BaseModel):
     factors: dict[str, list[Ranks]] = {}  # by layer
     reductions: list[Reduction] = []
     frozen: dict[str, str] = {}  # why a group or block is no choice
-    complete: bool = True  # whether there was time for all widths, blocks and zeros
+    complete: bool = True  # whether there was time for all but the factors, which get what there is
 
     def scale(self, factor: float) -> None:
         """The errors of widths, blocks and zeros."""

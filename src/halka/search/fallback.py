@@ -115,8 +115,11 @@ def _measure(session: Session, int8: nn.Module) -> list[_Choices]:
     with torch.random.fork_rng(devices=[]), torch.inference_mode(False), torch.no_grad(), unannounced():
         torch.manual_seed(0)
         plain = make_plain(unpack_sparse(working_copy(session.task.model))[0])
-        metrics = session.evaluation.budget_metrics(session.example) if session.evaluation else ()
-        classes = all(metric.of_classes for metric in metrics if metric) and any(metrics)
+        score, agreement = (
+            session.evaluation.budget_metrics(session.example) if session.evaluation else (None, None)
+        )
+        judged = score or (agreement if session.task.labels else None)
+        classes = judged is not None and judged.of_classes
         rounding = measure_rounding(int8, plain, batches, target, classes)
         return _choices(rounding, plain, count_flops(plain, batches[0]), target)
 

@@ -30,7 +30,7 @@ from halka.search.distill import Distiller
 from halka.search.factors import Ranks, measure_factors
 from halka.search.problem import Problem
 from halka.search.record import Attempt, Record
-from halka.search.reductions import PASSES, Reduction, measure_reductions
+from halka.search.reductions import Reduction, measure_reductions
 from halka.search.rounding import RoundingErrors, measure_rounding
 from halka.search.space import ERROR, Plan, SearchSpace
 from halka.search.strategy import LEAST_ERROR, MOST_ERROR
@@ -45,9 +45,9 @@ _USUAL_ERROR = 0.015  # that costs about a point of accuracy
 _PASSES = 100  # of the original over the samples to prune on would fill the time
 _FEWEST_SAMPLES, _ROUNDING_SAMPLES, _TRAINING_SAMPLES = 32, 64, 24_000
 # Of the time that is left: for measuring cuts alone, and for cuts and then zeros.
-_SHARE_FOR_CUTS, _SHARE_FOR_EACH = 0.4, 0.25
-_SHARE_FOR_REDUCTIONS, _SHARE_FOR_FACTORS, _FACTOR_PASSES = 0.2, 0.12, 120
-_FEWEST_TO_PROBE, _MOST_TO_PROBE = 16, 256
+_SHARE_FOR_CUTS, _SHARE_FOR_EACH = 0.5, 0.3
+_SHARE_FOR_REDUCTIONS, _SHARE_FOR_FACTORS, _FACTOR_PASSES = 0.25, 0.15, 100
+_FEWEST_TO_PROBE, _MOST_TO_PROBE = 12, 256
 _SHARE_FOR_UNLABELLED, _MOST_UNLABELLED = 0.015, 4000
 _LONG_TEXTS, _FOR_LONG_TEXTS = 64, 2  # how many, and how many times the error that they may have
 
@@ -98,7 +98,9 @@ class LayerProblem(Problem):
             guesses.append(score.error_for(drop))
         if budget.min_agreement is not None and agreement and agreement.error_for:
             guesses.append(agreement.error_for(100 - budget.min_agreement))
-        judged = score if drop is not None else agreement or score
+        # Unless labels or the budget show it, an output of [batch, width] may as well be features.
+        known = budget.min_agreement is not None or self.session.task.labels
+        judged = (score if drop is not None or not known else agreement) or (agreement if known else None)
         self._classes = judged is not None and judged.of_classes
         self._expected = min(max(min(guesses, default=_USUAL_ERROR), LEAST_ERROR), MOST_ERROR)
         return self._expected
@@ -169,10 +171,12 @@ class LayerProblem(Problem):
                 min(_MOST_UNLABELLED, self._samples_for(_SHARE_FOR_UNLABELLED)), unused=True
             )
             summary.expected_drop = expected_drop(outcome, runner, evaluation.original, spare)
-            if (drop := summary.expected_drop or 0) > budget.max_drop:
+            if (drop := summary.expected_drop or 0) > max(budget.max_drop, 100 / outcome.quality.samples):
                 summary.misses.append(f"its changed answers point to a drop of {drop:.2f} points on new data")
         if (reduction := attempt.plan.reduction) and "merge" in reduction.step:
-            texts = texts_like(self.session.timed, evaluation.data.batches(), _LONG_TEXTS)
+            # Only a user's metric may know how to read the evaluation data.
+            usual = self._last_batches(_MOST_UNLABELLED) if evaluation.metric else evaluation.data.batches()
+            texts = texts_like(self.session.timed, usual, _LONG_TEXTS)
             if texts:
                 summary.long_texts = agreement_on(self.session.task, runner, evaluation.original, texts)
                 error = self._probe(self._builder.plain, texts).error(model) ** 2
@@ -227,28 +231,39 @@ class LayerProblem(Problem):
     def _probe(self, model: nn.Module, batches: list[Batch]) -> Probe:
         return Probe(model, batches, math.inf, centred=True, classes=self._classes)
 
-    def _measure_reductions(self) -> list[Reduction]:
-        """As many as there is time for. Whoever names the layers to compress wants the others left alone."""
+    def _measure_reductions(self) -> tuple[list[Reduction], bool]:
+        """And whether there was time for all. Whoever names some layers wants the rest left alone."""
         found: list[Reduction] = []
         if "layers" in self._builder.selection:
-            return found
-        samples = self._samples_for(_SHARE_FOR_REDUCTIONS / 2 / PASSES)
-        batches = self._last_batches(min(max(samples, _FEWEST_TO_PROBE), _MOST_TO_PROBE))
-        left = _SHARE_FOR_REDUCTIONS * self.clock.left()
-        with self.clock.phase("measuring sensitivity", left), suppress(OutOfTime, ModelError):
-            run = self._builder.start_pruning()
-            texts = texts_like(self.session.timed, batches, _LONG_TEXTS // 2)
-            probes = [self._probe(run.model, each) for each in (batches, texts) if each]
-            found.extend(measure_reductions(run, probes, self._expected))
-        return found
+            return found, True
+        seconds = _SHARE_FOR_REDUCTIONS * self._room()
+
+        def probes(passes: int) -> list[Probe]:
+            batches = self._to_probe(seconds / 3 / passes)
+            texts = texts_like(self.session.timed, batches, _LONG_TEXTS // 4)
+            return [self._probe(self._builder.plain, each) for each in (batches, texts) if each]
+
+        try:
+            with self.clock.phase("measuring sensitivity", seconds), suppress(ModelError):
+                found.extend(measure_reductions(self._builder.start_pruning(), probes, self._expected))
+        except OutOfTime:
+            return found, False
+        return found, True
+
+    def _to_probe(self, seconds: float) -> list[Batch]:
+        """As many batches as the original runs on in that time."""
+        return self._last_batches(int(np.clip(seconds / self._pace, _FEWEST_TO_PROBE, _MOST_TO_PROBE)))
+
+    def _room(self) -> float:
+        """The seconds that measuring may take a share of. Two candidates are to follow, or at least one."""
+        left = self.clock.left(*BUILDING)
+        return max(left - self.clock.forecast(*BUILDING), left / 2)
 
     def _measure_factors(self) -> dict[str, list[Ranks]]:
         found: dict[str, list[Ranks]] = {}
-        samples = self._samples_for(_SHARE_FOR_FACTORS / _FACTOR_PASSES)
-        batches = self._last_batches(min(max(samples, _FEWEST_TO_PROBE), _MOST_TO_PROBE))
-        left = _SHARE_FOR_FACTORS * self.clock.left()
-        with self.clock.phase("measuring sensitivity", left), suppress(OutOfTime, ModelError):
-            run = self._builder.start_pruning()
+        seconds = _SHARE_FOR_FACTORS * self._room()
+        with self.clock.phase("measuring sensitivity", seconds), suppress(OutOfTime, ModelError):
+            run, batches = self._builder.start_pruning(), self._to_probe(seconds / _FACTOR_PASSES)
             found.update(measure_factors(run, batches, self._classes, self.budget.minds_size))
         return found
 
@@ -262,9 +277,10 @@ class LayerProblem(Problem):
 
     def _measure_cuts(self) -> Cuts:
         builder, clock, zeros = self._builder, self.clock, self.session.target.skips_zeros
-        share, reductions = _SHARE_FOR_EACH if zeros else _SHARE_FOR_CUTS, self._measure_reductions()
+        share = _SHARE_FOR_EACH if zeros else _SHARE_FOR_CUTS
+        reductions, in_time = self._measure_reductions()
         class_shares: list[float] = []
-        with clock.phase("measuring sensitivity", share * clock.left()):
+        with clock.phase("measuring sensitivity", share * self._room()):
             try:
                 cuts = measure_cuts(builder.prunables, self._expected)
                 class_shares = stats.probe.class_shares if (stats := builder.prunables.stats) else []
@@ -273,12 +289,13 @@ class LayerProblem(Problem):
             except OutOfTime:
                 cuts = Cuts(frozen={"": "there was no time to measure it"}, complete=False)
         if zeros:
-            with clock.phase("measuring sensitivity", share * clock.left()):
+            with clock.phase("measuring sensitivity", share * self._room()):
                 measure_zeros(cuts, builder.start_pruning())
         # A cut is tried on too few samples for the few scores that count, so all trials give one factor.
         if self._classes and class_shares:
             cuts.scale(float(np.mean(np.nan_to_num(class_shares, posinf=1))))
         cuts.reductions, cuts.factors = reductions, self._measure_factors()
+        cuts.complete &= in_time
         return cuts
 
 

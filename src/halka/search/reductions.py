@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
+from functools import cache
 from itertools import pairwise
 from typing import Any
 
@@ -19,13 +20,13 @@ from halka.pruning.resolution import LEAST_SIDE, images_of, resizing
 from halka.pruning.state import Run
 from halka.pruning.tokens import Encoder, find_encoder
 
-PASSES = 30  # of the original over the samples, about, for 12 blocks
 _SIDES = (0.93, 0.86, 0.79, 0.71, 0.64, 0.57, 0.5)  # of the images' own
 _KEPT = np.array([100, 92, 84, 76, 68, 60, 52, 45, 38, 32, 26, 20, 15, 10])  # hundredths of the tokens
 _TRIED = 60, 26
 _TIMES = (0.92, 0.84, 0.76, 0.68, 0.6, 0.52, 0.44, 0.36)  # of the encoder's, that schedules are found for
 # Shares of a block's time: for merging after it, and for the last one if only its first token is read.
 _MERGING, _FOR_ONE_TOKEN = 0.04, 0.2
+_USUAL_TRIALS = 5  # of sizes or schedules, until one is far beyond the budget
 _FAR_BEYOND = 4  # times the error of interest
 
 
@@ -38,12 +39,15 @@ class Reduction(BaseModel):
     error: float
 
 
-def measure_reductions(run: Run, probes: Sequence[Probe], interest: float) -> Iterator[Reduction]:
-    """From the mildest on. The error is that on the probe where it is greatest."""
+def measure_reductions(
+    run: Run, probes: Callable[[int], Sequence[Probe]], interest: float
+) -> Iterator[Reduction]:
+    """From the mildest on. `probes` gives those to use so many times, and the worst of them counts."""
+    probes = cache(probes)
 
-    def error(edit: Edit) -> float:
+    def error(edit: Edit, trials: int = _USUAL_TRIALS) -> float:
         model = edited(run.model, edit)
-        return max(min(probe.error(model), 1e3) ** 2 for probe in probes)
+        return max(min(probe.error(model), 1e3) ** 2 for probe in probes(trials))
 
     for choices in (_sizes(run), _schedules(run, error)):
         worst = 0.0
@@ -64,11 +68,15 @@ def _sizes(run: Run) -> Iterator[tuple[dict[str, Any], Edit, str]]:
             yield {"resize": {"size": size}}, resizing(run.model, example, size), f"{size} pixels"
 
 
-def _schedules(run: Run, error: Callable[[Edit], float]) -> Iterator[tuple[dict[str, Any], Edit, str]]:
+def _schedules(run: Run, error: Callable[[Edit, int], float]) -> Iterator[tuple[dict[str, Any], Edit, str]]:
     encoder = find_encoder(run.model, run.calls()[0])
+    if not run.skipped.isdisjoint(
+        x for block in encoder.blocks for x in run.model.get_submodule(block).modules()
+    ):
+        return
     inner = encoder.blocks[:-1]
     curves = [
-        _curve([error(encoder.merging({block: keep})) for keep in _TRIED])
+        _curve([error(encoder.merging({block: keep}), len(_TRIED) * len(inner)) for keep in _TRIED])
         for block in track(inner, "Merging tokens after each block")
     ]
     found = [best_schedule(np.array(curves), _times(encoder), price) for price in np.geomspace(1e-4, 3, 80)]

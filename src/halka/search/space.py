@@ -1,5 +1,6 @@
 """All of a model's choices as one knapsack, whose resources are error, milliseconds, bytes and memory."""
 
+from collections import Counter
 from functools import reduce
 from itertools import product
 
@@ -117,14 +118,13 @@ class SearchSpace:
 
     def solve(self, prices: np.ndarray, limits: np.ndarray) -> Plan | None:
         """Fewer tokens or pixels change every layer's time, so each such choice has a knapsack of its own."""
-        best, least, worse = None, np.inf, 0
+        best, least, worse = None, np.inf, Counter[str]()
         for reduction, knapsack in [(None, self._knapsack), *self._reduced]:
-            if (choice := knapsack.solve(prices, limits)) is not None:
-                cost = knapsack.totals(choice) @ prices
-                if cost < least:
-                    best, least, worse = self._plan(choice, knapsack, reduction), cost, 0
-                elif (worse := worse + 1) == _MOST_WORSE:
-                    break
+            kind = next(iter(reduction.step)) if reduction else ""
+            if worse[kind] < _MOST_WORSE and (choice := knapsack.solve(prices, limits)) is not None:
+                worse[kind] += 1
+                if (cost := knapsack.totals(choice) @ prices) < least:
+                    best, least, worse[kind] = self._plan(choice, knapsack, reduction), cost, 0
         return best
 
     def _with(self, reduction: Reduction) -> Knapsack:

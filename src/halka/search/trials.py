@@ -174,7 +174,7 @@ class Trials:
             predicted_error=plan.totals[ERROR] ** 0.5,
         )
         with self._phase("timing"):
-            self._add_costs(summary, plan, model, folder)
+            self._add_costs(summary, model, folder)
         if summary.latency:
             predicted = self._strategy.predict(plan) if position else (summary.bytes, summary.speedup)
             summary.predicted_bytes, summary.predicted_speedup = predicted
@@ -202,7 +202,7 @@ class Trials:
         say(candidate_text(summary))
         return attempt
 
-    def _add_costs(self, summary: CandidateSummary, plan: Plan, model: nn.Module, folder: Path) -> None:
+    def _add_costs(self, summary: CandidateSummary, model: nn.Module, folder: Path) -> None:
         session = self._session
         original, runner = session.open_original(), session.open(folder)
         if isinstance(original, LibraryRunner) and isinstance(runner, LibraryRunner):
@@ -212,17 +212,16 @@ class Trials:
             summary.latency = session.latency(after, model)
         if self._budget.max_memory:
             summary.working_memory_bytes = working_memory(runner, session.timed)
-        elif self._budget.minds_memory and self._budget.minds_size and not self._problem.exact:
-            may_grow = any(option.is_narrow or option.zeros for option in plan.formats.values())
-            if (may_grow or not self._attempts) and (memory := runner.memory(session.timed)):
-                summary.working_memory_bytes = memory.working
-                summary.hungry = (
-                    memory.working > self._most_memory and summary.bytes < self._attempts[0].summary.bytes
-                )
+        elif self._budget.minds_memory and (memory := runner.memory(session.timed)):
+            summary.working_memory_bytes = memory.working
+            summary.hungry = (
+                memory.working > self._most_memory and summary.bytes < self._attempts[0].summary.bytes
+            )
 
     def _phase(self, name: str) -> AbstractContextManager[None]:
         clock = self._clock
         left = (
             clock.left("exporting") + 0.3 * clock.last["exporting"] if name == "exporting" else clock.left()
         )
-        return clock.phase(name, math.inf if self._problem.resumes else left)
+        only_file = name == "checking" and not self._attempts  # it must not be lost for want of a moment
+        return clock.phase(name, math.inf if self._problem.resumes or only_file else left)

@@ -50,7 +50,7 @@ class Budget(Strict):
     def minds_memory(self) -> bool:
         """Whether a smaller file is to need no more than int8's. `max_memory` takes the place of that."""
         bytes_alone = self.prefer == "size" or not (self.limits_quality or self.speedup)
-        return not (bytes_alone or self.max_memory)
+        return bool(self.max_size) and not (bytes_alone or self.max_memory)
 
     @model_validator(mode="after")
     def _consistent(self) -> "Budget":

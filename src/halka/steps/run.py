@@ -142,6 +142,8 @@ def check_recipe(recipe: Recipe, target: Target) -> None:
         shapes = later.cut and later.cut.shapes
         if earlier.quantize and (shapes or (later.prune and earlier.quantize.layers is None)):
             raise RecipeError("Put the prune step before the quantize step.")
+        if earlier.merge and later.cut:
+            raise RecipeError("Put the prune step before the merge step.")
         if earlier.quantize and later.reshaping:
             raise RecipeError("Put the steps factor, merge and resize before the quantize step.")
     if target.uniform and any(step.reshaping for step in recipe.steps):
