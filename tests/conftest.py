@@ -4,12 +4,14 @@ from functools import cache
 
 import pytest
 import torch
-from torch.onnx._internal.exporter._registration import ONNXRegistry
 
 import halka  # noqa: F401  (before any test imports onnxruntime, whose telemetry it turns off)
 
+# isort: split
+from torch.onnx._internal.exporter._registration import ONNXRegistry
+
 # A third of a tiny model's export goes to listing the operators again, and a sixth to the garbage collector.
-ONNXRegistry.from_torchlib = cache(ONNXRegistry.from_torchlib)
+ONNXRegistry.from_torchlib = staticmethod(cache(ONNXRegistry.from_torchlib))
 gc.set_threshold(100_000)
 
 

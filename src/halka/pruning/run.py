@@ -83,6 +83,8 @@ def reshape_model(
     device: torch.device | None = None,
 ) -> nn.Module:
     """A copy of `model` with low-rank factors, fewer tokens or fewer pixels."""
+    if isinstance(step, MergeStep) and batches:  # it learns nothing from them
+        batches, example = None, batches[0]
     selection = step.model_dump(include={"layers", "skip"})
     run = start_run(model, batches, example, PruneStep(amount=0.5, **selection), target, device)
     if isinstance(step, FactorStep):

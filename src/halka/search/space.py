@@ -22,6 +22,7 @@ _NEGLIGIBLE = 0.003  # of the error allowed: less is not worth a choice
 _MOST_ENTRIES = 4000  # of a table over several layers' formats
 _FASTER = 0.9  # of another option's time: more is not worth a choice
 _MOST_WORSE = 2  # reductions in a row that gain nothing, before the deeper ones are given up
+_SLIGHT = 1.02
 _UNTOUCHED = Option("fp32")
 
 
@@ -124,8 +125,15 @@ class SearchSpace:
             if worse[kind] < _MOST_WORSE and (choice := knapsack.solve(prices, limits)) is not None:
                 worse[kind] += 1
                 if (cost := knapsack.totals(choice) @ prices) < least:
+                    choice = self._unless_slight(choice, knapsack, limits)
                     best, least, worse[kind] = self._plan(choice, knapsack, reduction), cost, 0
         return best
+
+    def _unless_slight(self, choice: list[int], knapsack: Knapsack, limits: np.ndarray) -> list[int]:
+        """Without its cuts, if they gain next to nothing: any cut needs a refit, which takes long."""
+        uncut = [0 if item in self._groups or item in self._blocks else at for item, at in enumerate(choice)]
+        most = np.minimum(limits, _SLIGHT * knapsack.totals(choice))
+        return uncut if (knapsack.totals(uncut) <= most).all() else choice
 
     def _with(self, reduction: Reduction) -> Knapsack:
         knapsack = Knapsack(self._knapsack.sizes, dict(self._knapsack.tables))
