@@ -84,7 +84,7 @@ def reshape_model(
 ) -> nn.Module:
     """A copy of `model` with low-rank factors, fewer tokens or fewer pixels."""
     if isinstance(step, MergeStep) and batches:  # it learns nothing from them
-        batches, example = None, batches[0]
+        example, batches = batches[0], None
     selection = step.model_dump(include={"layers", "skip"})
     run = start_run(model, batches, example, PruneStep(amount=0.5, **selection), target, device)
     if isinstance(step, FactorStep):
