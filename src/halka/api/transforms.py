@@ -16,7 +16,7 @@ from halka.layers.manifest import NOT_SELECTED
 from halka.numerics import Calibration, Format
 from halka.scratch import long_work
 from halka.spec import PruneStep, QuantizeStep, Recipe, validated
-from halka.spec.recipe import Method
+from halka.spec.steps import Method
 from halka.steps.run import Selectors, run_recipe
 
 

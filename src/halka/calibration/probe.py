@@ -20,7 +20,7 @@ class Probe:
 
     Attributes:
         classes: whether the error of a lone output of class scores is that among the classes in contention.
-        class_shares: for each error so far, the square of that over the square of the plain one.
+        class_shares: if `centred`, for each error so far, the square of that over the plain one's.
     """
 
     def __init__(
@@ -51,7 +51,7 @@ class Probe:
         found = [_answers_of(model, batch, n, self._centred) for n, batch in enumerate(self.batches, 1)]
         by_output = list(zip(zip(*found, strict=False), zip(*self._answers, strict=False), strict=False))
         plain = max((output_error(ours, exact) for ours, exact in by_output), default=0.0)
-        scores = [x for side in by_output[0] for x in side] if len(by_output) == 1 else []
+        scores = [x for side in by_output[0] for x in side] if self._centred and len(by_output) == 1 else []
         alike = all(are_scores(x) and x.shape[1] == scores[0].shape[1] for x in scores)
         if not (scores and alike and 0 < plain < torch.inf):
             return plain

@@ -14,7 +14,7 @@ from halka.calibration import Forward
 from halka.data.options import ReadOptions
 from halka.errors import DataError, HalkaError, ModelError, RecipeError
 from halka.spec import Budget, Recipe, Target, validated
-from halka.spec.recipe import Seconds, Strict
+from halka.spec.steps import Seconds, Strict
 from halka.steps import check_recipe
 from halka.tasks.preparing import is_path
 from halka.tasks.user_metric import UserMetric

@@ -70,7 +70,7 @@ class Reconstruction:
                 seen, held = self._gather(name, layer, _gain(pruned.node(name), student), pairs)
                 strength = ridge_strength(layer, seen, held, name in norms)
                 seen.merge(held)
-                self._solve(student, name, seen, norms.get(name), strength)
+                refit_layer(student, name, seen, norms.get(name), strength, self._constraint(name))
 
     def _old(self, name: Any) -> str:
         return self.old_names.get(name, name)
@@ -79,7 +79,7 @@ class Reconstruction:
         """Without a graph, each layer sees the original's inputs, and makes up for its own error only."""
         names = [name for name in self.constrained if name in self.stats.layers]
         for name, seen in track(self.stats.each(names, hold_out=False), "Refitting layers", len(names)):
-            self._solve(student, name, seen, None, None)
+            refit_layer(student, name, seen, None, None, self._constraint(name))
 
     def _gather(
         self,
@@ -118,38 +118,42 @@ class Reconstruction:
         sum_up([seen, held], next(layer.parameters()).device)
         return seen, held
 
-    def _solve(
-        self,
-        student: nn.Module,
-        name: str,
-        seen: HessianAccumulator,
-        norm: str | None,
-        strength: float | None,
-    ) -> None:
-        """`strength` multiplies the refit's pull toward the weights as they are. None means no refit."""
-        refit = strength is not None
-        layer: Any = student.get_submodule(name)
-        centred = layer.bias is not None or norm is not None
-        before, hessian = weight_matrix(layer).clone(), seen.hessian(centred)
-        damping = ridge(hessian, seen.rows, REFIT_DAMPING)
-        weight = regress(before, hessian, seen.cross(centred), strength * damping) if strength else before
-        if self.constrain is not None and name in self.constrained:
-            weight = self.constrain(name, before, weight, hessian, seen)
-        elif not before.all():  # it was pruned earlier
-            weight = refit_masked(weight, damped(hessian, damping), before != 0, before)
-        if not weight.to(layer.weight.dtype).isfinite().all():
-            weight = before * (weight != 0)
+    def _constraint(self, name: str) -> Constraint | None:
+        return self.constrain if name in self.constrained else None
 
-        def mean_output(matrix: Tensor) -> Tensor:
-            return (matrix.view(len(hessian), -1, matrix.shape[1]) @ seen.mean_x).flatten()
 
-        layer.weight.copy_(weight.view(layer.weight.shape))
-        if centred:
-            mean = seen.mean_y.flatten() if refit else mean_output(before) + layer.bias
-            if layer.bias is not None:
-                layer.bias.copy_(mean - mean_output(weight))
-            else:
-                student.get_buffer(f"{norm}.running_mean").sub_(mean - mean_output(weight))
+def refit_layer(
+    student: nn.Module,
+    name: str,
+    seen: HessianAccumulator,
+    norm: str | None,
+    strength: float | None,
+    constrain: Constraint | None = None,
+) -> None:
+    """`strength` multiplies the refit's pull toward the weights as they are. None means no refit."""
+    refit = strength is not None
+    layer: Any = student.get_submodule(name)
+    centred = layer.bias is not None or norm is not None
+    before, hessian = weight_matrix(layer).clone(), seen.hessian(centred)
+    damping = ridge(hessian, seen.rows, REFIT_DAMPING)
+    weight = regress(before, hessian, seen.cross(centred), strength * damping) if strength else before
+    if constrain is not None:
+        weight = constrain(name, before, weight, hessian, seen)
+    elif not before.all():  # it was pruned earlier
+        weight = refit_masked(weight, damped(hessian, damping), before != 0, before)
+    if not weight.to(layer.weight.dtype).isfinite().all():
+        weight = before * (weight != 0)
+
+    def mean_output(matrix: Tensor) -> Tensor:
+        return (matrix.view(len(hessian), -1, matrix.shape[1]) @ seen.mean_x).flatten()
+
+    layer.weight.copy_(weight.view(layer.weight.shape))
+    if centred:
+        mean = seen.mean_y.flatten() if refit else mean_output(before) + layer.bias
+        if layer.bias is not None:
+            layer.bias.copy_(mean - mean_output(weight))
+        else:
+            student.get_buffer(f"{norm}.running_mean").sub_(mean - mean_output(weight))
 
 
 def ridge_strength(

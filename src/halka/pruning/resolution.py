@@ -10,13 +10,11 @@ from halka.calibration import Batch, HessianAccumulator, run_checked
 from halka.errors import ModelError, RecipeError
 from halka.graph import signature_of
 from halka.graph.calls import Inputs
-from halka.layers import Edit, role_of, weight_matrix, weight_names
+from halka.layers import Edit, role_of, weight_names
 from halka.progress import track
 from halka.pruning.editing import failure_with
-from halka.pruning.reconstruction import HELD_ONE_IN, ridge_strength
+from halka.pruning.reconstruction import HELD_ONE_IN, refit_layer, ridge_strength
 from halka.pruning.state import Run
-from halka.pruning.statistics import REFIT_DAMPING
-from halka.solvers import damped, refit_masked, regress, ridge
 from halka.spec import ResizeStep
 
 LEAST_SIDE = 16
@@ -60,23 +58,15 @@ def _refit_head(run: Run, original: nn.Module) -> None:
     name = next(reversed(first), "")
     if name not in run.names(run.selected) or len(first.get(name, ())) != 1 or first[name][0][0].ndim != 2:
         return
-    layer: Any = run.model.get_submodule(name)
-    seen, held, centred = HessianAccumulator(), HessianAccumulator(), layer.bias is not None
+    seen, held = HessianAccumulator(), HessianAccumulator()
     for number, batch in enumerate(track(run.batches, "Refitting the last layer")):
         [(x, _)], [(_, y)] = (_calls(model, [name], batch)[name] for model in (run.model, original))
         if len(x) != len(y):
             return
         (held if number % HELD_ONE_IN == 1 else seen).update(x[None].float(), y[None].float())
-    strength = ridge_strength(layer, seen, held, normed=False)
+    strength = ridge_strength(run.model.get_submodule(name), seen, held, normed=False)
     seen.merge(held)
-    before, hessian = weight_matrix(layer), seen.hessian(centred)
-    damping = strength * ridge(hessian, seen.rows, REFIT_DAMPING)
-    weight = regress(before, hessian, seen.cross(centred), damping)
-    if not before.all():  # it was pruned
-        weight = refit_masked(weight, damped(hessian, damping), before != 0, before)
-    layer.weight.copy_(weight)
-    if centred:
-        layer.bias.copy_(seen.mean_y.flatten() - weight @ seen.mean_x.flatten())
+    refit_layer(run.model, name, seen, None, strength)
 
 
 def _calls(model: nn.Module, names: list[str], batch: Batch) -> dict[str, list[tuple[Tensor, Tensor]]]:

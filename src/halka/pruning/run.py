@@ -40,7 +40,7 @@ from halka.pruning.statistics import LayerStatistics
 from halka.pruning.tokens import merge_tokens
 from halka.pruning.widths import TRIALS_PER_GROUP, cut_widths, wanted_groups
 from halka.spec import FactorStep, MergeStep, PruneStep, Target
-from halka.spec.recipe import Reshaping
+from halka.spec.steps import Reshaping
 
 _DEPTH_SHARE = 1 / 3  # of the FLOPs to remove, when layers and widths are both pruned
 

@@ -41,12 +41,13 @@ def find_encoder(model: nn.Module, example: Inputs) -> Encoder:
     """The largest, of a plain model. Raises ModelError."""
     if any(isinstance(module.forward, MergingForward) for module in model.modules()):
         raise ModelError("The model merges tokens already.")
-    reason = "the model has none"
+    reason, expected = "the model has none", call(model, example)
     for blocks in sorted(_stacks(model, example), key=lambda paths: -_parameters(model, paths)):
-        encoder = Encoder(blocks, not _reads_one_token(model, blocks[-1], example))
+        encoder = Encoder(blocks, not _reads_one_token(model, blocks[-1], example, expected))
         # Keeping every token only reorders them, which blocks without a sense of order do not notice.
         reordered, halved = (encoder.merging(dict.fromkeys(blocks[:-1], x)) for x in (WHOLE, WHOLE // 2))
-        found = failure_with(model, reordered, example, values=True) or failure_with(model, halved, example)
+        found = failure_with(model, reordered, example, expected, values=True)
+        found = found or failure_with(model, halved, example, expected)
         if found is None:
             return encoder
         reason = f"with its tokens in another order, the model {found}"
@@ -102,11 +103,10 @@ def _first(output: Any) -> Any:
     return output[0] if type(output) in (tuple, list) and output else output
 
 
-def _reads_one_token(model: nn.Module, last: str, example: Inputs) -> bool:
+def _reads_one_token(model: nn.Module, last: str, example: Inputs, expected: Any) -> bool:
     def scrambled(module: nn.Module, args: Any, output: Any) -> None:
         others = _first(output)[:, 1:]
         others.copy_(-others.flip(2))
 
-    expected = call(model, example)
     with torch.no_grad(), model.get_submodule(last).register_forward_hook(scrambled):
         return same_outputs(call(model, example), expected)

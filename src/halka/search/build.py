@@ -85,14 +85,12 @@ class Builder:
             return model
         if resize := plan.reduction.step.get("resize"):
             return self._run(model, "resize", resize | {"samples": samples, **self._spared(model, plan)})
-        blocks = renamed(plan.reduction.edit["merged"]["blocks"], self._edits(model))
-        shares, keep, least = plan.reduction.step["merge"]["keep"], dict[str, float](), 1.0
-        for block in plan.reduction.edit["merged"][
-            "blocks"
-        ]:  # the next one merges for a block that is dropped
-            if block in list(blocks)[:-1] and shares.get(block, least) < min(keep.values(), default=1):
-                keep[blocks[block]] = shares.get(block, least)
-            least = shares.get(block, least)
+        blocks, shares = plan.reduction.edit["merged"]["blocks"], plan.reduction.step["merge"]["keep"]
+        names, keep, share = renamed(blocks, self._edits(model)), dict[str, float](), 1.0
+        for block in blocks:
+            share = shares.get(block, share)  # so the next one merges for a block that is dropped
+            if block in list(names)[:-1] and share < min(keep.values(), default=1):
+                keep[names[block]] = share
         return self._run(model, "merge", {"keep": keep}) if keep else model
 
     def _cut(self, plan: Plan, samples: int) -> nn.Module:
@@ -114,12 +112,12 @@ class Builder:
     def quantize(self, model: nn.Module, plan: Plan) -> nn.Module:
         names, by_option = self._names(model), defaultdict(list)
         for name, option in plan.formats.items():
-            by_option[option.dense].append(_selector(names[name]))
+            by_option[option.dense].append(selector_for(names[name]))
         usual, *others = sorted(by_option, key=lambda option: -len(by_option[option]))
         step = _settings(usual) | self._quantize_step() | self._spared(model, plan)
         overrides = [_settings(option) | {"layers": by_option[option]} for option in others]
         tables = [name for name, x in model.named_modules() if isinstance(x, FactoredEmbedding)]
-        if lasts := [_selector(f"{name}.up") for name in tables if name in map(names.get, plan.factors)]:
+        if lasts := [selector_for(f"{name}.up") for name in tables if name in map(names.get, plan.factors)]:
             overrides.append(_settings(self.target.options["linear"][0]) | {"layers": lasts})
         step |= {"overrides": overrides} if overrides else {}
         small = self._run(model, "quantize", step)
@@ -168,14 +166,14 @@ class Builder:
         if not (self.selection and plan.drop):
             return dict(self.selection)
         return {
-            "skip": [_selector(new) for old, new in self._names(model).items() if old not in plan.formats]
+            "skip": [selector_for(new) for old, new in self._names(model).items() if old not in plan.formats]
         }
 
     def _run(self, model: nn.Module, kind: str, step: dict[str, Any], **more: Any) -> nn.Module:
         return self.session.apply(Recipe.load({"draw": self.draw, "steps": [{kind: step}]}), model, **more)
 
 
-def _selector(name: str) -> str:
+def selector_for(name: str) -> str:
     return glob.escape(name) or "*"
 
 

@@ -171,13 +171,10 @@ class Costs:
             storage = self._storage(layer, option)
             each = storage.for_a_weight * (1 - option.zeros) + (1 / 8 if option.zeros else 0)  # and the mask
             table = layer.weights * each * _kept(layer, option) * np.outer(inputs, outputs) + storage.fixed
-            if (
-                option.rank
-            ):  # another layer; and a table has a slot for each row, and a scale for each whole one
+            if option.rank:  # another layer
                 table += storage.fixed + 8 * option.rank
-                table += (layer.role == "embedding") * (
-                    4 * (layer.outputs + option.rows) + option.rank * layer.columns
-                )
+            if option.rank and layer.role == "embedding":  # the slots, the whole rows' scales, and that layer
+                table += 4 * (layer.outputs + option.rows) + option.rank * layer.columns
             table += storage.for_an_output * layer.outputs * outputs * (layer.weights > 0)
             if layer.role == "linear" and option.activations:
                 table += 4 * layer.columns * inputs[:, None]

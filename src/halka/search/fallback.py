@@ -4,7 +4,6 @@ Which layers give way is decided by their error on calibration data. The evaluat
 fails each file, and says how far off it was.
 """
 
-import glob
 import math
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
@@ -28,6 +27,7 @@ from halka.layers import (
     working_copy,
 )
 from halka.progress import say
+from halka.search.build import selector_for
 from halka.search.rounding import RoundingErrors, measure_rounding
 from halka.session import Session, Solution
 from halka.solvers.knapsack import Knapsack
@@ -164,7 +164,7 @@ def _within(choices: list[_Choices], allowed: float) -> dict[str, Option]:
 def _with_overrides(target: Target, formats: dict[str, Option]) -> dict[str, Any]:
     by_option = defaultdict(list)
     for name, option in formats.items():
-        by_option[option].append(glob.escape(name) or "*")
+        by_option[option].append(selector_for(name))
     overrides = [
         {"layers": names, "weights": option.weights, "activations": option.activations}
         for option, names in by_option.items()

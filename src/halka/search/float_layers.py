@@ -1,6 +1,5 @@
 """Keeping the default recipe's file from being slower than float. Every layer keeps its small weights."""
 
-import glob
 from collections.abc import Callable, Collection
 from pathlib import Path
 
@@ -8,6 +7,7 @@ from halka.backends.runner import OTHER, LibraryRunner
 from halka.layers import CompressedLayer, manifest_of
 from halka.measure.costs import time_runners
 from halka.progress import say
+from halka.search.build import selector_for
 from halka.session import Session, Solution
 from halka.spec import Recipe
 from halka.text import count_text
@@ -40,7 +40,7 @@ def keep_up_with_float(
 
     def with_floats(names: Collection[str]) -> Solution:
         nonlocal seconds
-        more = [{"layers": [glob.escape(name) or "*" for name in names], "activations": None}] * bool(names)
+        more = [{"layers": list(map(selector_for, names)), "activations": None}] * bool(names)
         overrides = {"overrides": [*step.get("overrides", []), *more]} if more else {}
         built = build(Recipe.load({"steps": [{"quantize": step | overrides}]}))
         built.default_misses, built.given_up = first.default_misses, first.given_up

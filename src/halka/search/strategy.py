@@ -43,10 +43,7 @@ class Strategy:
             self._float_ms = candidate.speedup * plan.totals[MS]
         self._other_bytes = candidate.bytes - plan.totals[BYTES]
         if candidate.working_memory_bytes is not None:
-            self.learn_memory(plan, candidate.working_memory_bytes)
-
-    def learn_memory(self, plan: Plan, measured: int) -> None:
-        self._memories.append((plan.totals[MEMORY], measured))
+            self._memories.append((plan.totals[MEMORY], candidate.working_memory_bytes))
 
     def predict(self, plan: Plan) -> tuple[int, float]:
         """Bytes, and the speed-up."""

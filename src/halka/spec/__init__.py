@@ -1,18 +1,15 @@
 """Plain data: recipes, and what each target supports."""
 
 from halka.spec.budget import Budget
-from halka.spec.recipe import (
-    NAMED_RECIPES,
-    Draw,
+from halka.spec.recipe import NAMED_RECIPES, Draw, Recipe, validated
+from halka.spec.steps import (
     FactorStep,
     FinetuneStep,
     MergeStep,
     PruneStep,
     QuantizeStep,
-    Recipe,
     ResizeStep,
     Settings,
-    validated,
 )
 from halka.spec.target import Option, Target
 

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from halka.spec.recipe import Positive, Seconds, Strict, refuse_first
+from halka.spec.steps import Positive, Seconds, Strict, refuse_first
 
 _PAGE = 4096  # bytes; memory is measured in whole ones
 _UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "ki": 2**10, "mi": 2**20, "gi": 2**30}

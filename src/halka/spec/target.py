@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 
 from halka.errors import RecipeError
 from halka.numerics import Format
-from halka.spec.recipe import PruneStep
+from halka.spec.steps import PruneStep
 
 # Without VNNI, x86 adds pairs of uint8 × int8 products in 16 bits: 2 × 255 × 64 is the most that fits.
 SAFE_INT8_LIMIT = 64
