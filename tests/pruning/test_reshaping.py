@@ -110,15 +110,18 @@ def test_merged_tokens_and_factors_run_in_each_runtime(suffix, tmp_path):
         assert relative_error(RUNTIMES[suffix](file)(batch)[real], run(small, batch)[real]) < 1e-4
 
 
+@pytest.mark.parametrize("crop", [False, True])
 @pytest.mark.parametrize("suffix", RUNTIMES)
-def test_a_file_resizes_inside(suffix, tmp_path):
+def test_a_file_resizes_inside(suffix, crop, tmp_path):
     model, data = SmallResNet(), batches(4, 3, 32, 32)
     target = {"onnx": "onnx", "xml": "openvino", "pte": "executorch"}[suffix]
-    steps = {"resize": {"size": 24, "repair": False}}, {"quantize": {"activations": "static"}}
+    steps = {"resize": {"size": 24, "crop": crop, "repair": False}}, {"quantize": {"activations": "static"}}
     halka.export(apply(model, data, *steps, target=target), file := tmp_path / f"model.{suffix}", data[0])
     predict = RUNTIMES[suffix](file)
     for x in (data[1], *[torch.randn(1, 3, 48, 40)] * (suffix != "pte")):
-        assert relative_error(predict(x), run(model, F.interpolate(x, None, 0.75, "bilinear"))) < 0.03
+        top, left = (side // 8 for side in x.shape[2:])
+        smaller = x[..., top:-top, left:-left] if crop else F.interpolate(x, None, 0.75, "bilinear")
+        assert relative_error(predict(x), run(model, smaller)) < 0.03
 
 
 def test_the_refit_after_resizing_helps():

@@ -24,6 +24,7 @@ class CandidateSummary:
     height: int
     true_loss: float
     passed: bool
+    unlucky: bool = False
 
 
 class Simulated:
@@ -113,6 +114,22 @@ def test_the_walk_stops_at_the_first_failure():
         (2, 0),
         (2, 0),
     ]
+
+
+def test_the_walk_goes_past_a_failure_that_is_likely_the_samples():
+    class Unlucky(Simulated):
+        def test(self, height, loss, confidence):
+            (found := super().test(height, loss, confidence)).unlucky = loss == 20
+            return found
+
+        def between(self, lower, higher, confidence):
+            self.gap = lower.height, higher.height
+
+    for losses, gap in ([0, 20, 0, 20, 30, 0], (2, 3)), ([0, 20, 20, 30, 0], (0, 1)):
+        fixed_sequence(
+            trials := Unlucky(Budget(max_drop=1), losses, 30, 1000, 0, np.random.default_rng(0)), None
+        )
+        assert (max(each.height for each in trials.tested), trials.gap) == (losses.index(30), gap)
 
 
 def test_a_faster_candidate_needs_a_margin_and_the_first_does_not():

@@ -36,6 +36,7 @@ def compress(
     prefer: Literal["speed", "size"] = "speed",
     confidence: float | None = None,
     time_limit: float | str | None = None,
+    whole_input: bool = False,
     layers: Any = None,
     skip: Any = None,
     forward: Forward | None = None,
@@ -82,6 +83,7 @@ def compress(
         confidence: Such as 0.95: the interval's bound must fit the budget, and not just the measured figure.
         time_limit: Seconds, or a time such as "30m". What the search leaves of it goes to distillation.
             A GGUF run stops at it, and can resume from `checkpoint`.
+        whole_input: The search is to keep every token and pixel.
         layers, skip: The layers to compress, and to leave alone: names, globs, types or modules.
         forward: `forward(model, batch)` runs a batch that halka cannot match to the model's arguments.
         samples, eval_samples: How many samples to calibrate on, and to evaluate on.
@@ -106,6 +108,7 @@ def compress(
         "prefer": None if prefer == "speed" else prefer,
         "confidence": confidence,
         "time_limit": time_limit,
+        "whole_input": whole_input or None,
     }
     check_counts(
         samples=samples, eval_samples=eval_samples, batch_size=batch_size, seq_len=seq_len, threads=threads

@@ -12,6 +12,7 @@ from halka.calibration.observe import run_checked, without_padding
 from halka.graph import StaticModel, named_outputs
 
 _MOST_OUTPUT_VALUES = 2**24
+_FEWEST_ROWS = 8  # to tell a spread from
 _WIDE, _OF_THE_MEAN = 32, 0.9
 
 
@@ -46,10 +47,20 @@ class Probe:
     def __len__(self) -> int:
         return len(self.batches)
 
-    def error(self, model: nn.Module) -> float:
-        """That of the output which moved the most."""
+    def error(self, model: nn.Module, refitted: bool = False) -> float:
+        """That of the output which moved the most. If `refitted`, a lone row gets its old mean and spread."""
         found = [_answers_of(model, batch, n, self._centred) for n, batch in enumerate(self.batches, 1)]
         by_output = list(zip(zip(*found, strict=False), zip(*self._answers, strict=False), strict=False))
+        if (
+            refitted
+            and len(by_output) == 1
+            and len({x.shape[1:] for side in by_output[0] for x in side}) == 1
+        ):
+            ours, exact = map(torch.cat, by_output[0])
+            if ours.ndim == 2 and len(ours) == len(exact) >= _FEWEST_ROWS:
+                by_output = [
+                    ((exact.mean(0) + matching_gain(ours, exact) * (ours - ours.mean(0)),), (exact,))
+                ]
         plain = max((output_error(ours, exact) for ours, exact in by_output), default=0.0)
         scores = [x for side in by_output[0] for x in side] if self._centred and len(by_output) == 1 else []
         alike = all(are_scores(x) and x.shape[1] == scores[0].shape[1] for x in scores)
@@ -59,6 +70,13 @@ class Probe:
         error = class_error(ours, exact) if ours.shape == exact.shape else plain
         self.class_shares.append((error / plain) ** 2)
         return error if self.classes else plain
+
+
+def matching_gain(found: Tensor, exact: Tensor) -> float:
+    """[samples, values] -> the factor that makes `found` vary between samples as much as `exact` does."""
+    if len(found) < _FEWEST_ROWS:
+        return 1
+    return float((exact.float().var(0).sum() / found.float().var(0).sum()).sqrt().nan_to_num(1, 1))
 
 
 def _answers_of(model: nn.Module, batch: Batch, number: int, centred: bool) -> list[Tensor]:

@@ -120,6 +120,9 @@ def compress(
             help="Such as 30m. A search distills in what is left; a GGUF run stops, and can resume.",
         ),
     ] = None,
+    whole_input: Annotated[
+        bool, Option("--whole-input", help="Have the search keep every token and pixel.")
+    ] = False,
     target: Annotated[
         str,
         Option(

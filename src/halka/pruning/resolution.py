@@ -4,9 +4,11 @@ from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from halka.calibration import Batch, HessianAccumulator, run_checked
+from halka.calibration.probe import matching_gain
 from halka.errors import ModelError, RecipeError
 from halka.graph import signature_of
 from halka.graph.calls import Inputs
@@ -30,14 +32,14 @@ def images_of(model: nn.Module, example: Inputs) -> str:
     return found[0]
 
 
-def resizing(model: nn.Module, example: Inputs, size: int) -> Edit:
+def resizing(model: nn.Module, example: Inputs, size: int, crop: bool) -> Edit:
     """The edit that gives the example's images a shorter side of `size`. Raises ModelError."""
     argument = images_of(model, example)
     if not LEAST_SIDE <= size < (side := min(example[argument].shape[2:])):
         raise RecipeError(
             f"The images' shorter side is {side}, so size is {LEAST_SIDE} to {side - 1}, not {size}."
         )
-    edit = {"resized": {"argument": argument, "size": size, "of": side}}
+    edit = {"resized": {"argument": argument, "size": size, "of": side, "crop": crop}}
     if reason := failure_with(model, edit, example):
         raise ModelError(f"At {size} pixels, the model {reason}.")
     return edit
@@ -45,7 +47,7 @@ def resizing(model: nn.Module, example: Inputs, size: int) -> Edit:
 
 def resize_input(run: Run, step: ResizeStep) -> None:
     original = run.snapshot()
-    run.apply([resizing(run.model, run.calls()[0], step.size)], None)
+    run.apply([resizing(run.model, run.calls()[0], step.size, step.crop)], None)
     if run.batches and step.repair:
         _refit_head(run, original)
 
@@ -58,13 +60,17 @@ def _refit_head(run: Run, original: nn.Module) -> None:
     name = next(reversed(first), "")
     if name not in run.names(run.selected) or len(first.get(name, ())) != 1 or first[name][0][0].ndim != 2:
         return
-    seen, held = HessianAccumulator(), HessianAccumulator()
+    seen, held, outputs = HessianAccumulator(), HessianAccumulator(), []
     for number, batch in enumerate(track(run.batches, "Refitting the last layer")):
-        [(x, _)], [(_, y)] = (_calls(model, [name], batch)[name] for model in (run.model, original))
+        [(x, now)], [(_, y)] = (_calls(model, [name], batch)[name] for model in (run.model, original))
         if len(x) != len(y):
             return
         (held if number % HELD_ONE_IN == 1 else seen).update(x[None].float(), y[None].float())
-    strength = ridge_strength(run.model.get_submodule(name), seen, held, normed=False)
+        outputs.append((now, y))
+    layer = run.model.get_submodule(name)
+    # A mean over fewer positions dilutes an object less, so all scores grow by one factor.
+    layer.get_parameter("weight").mul_(matching_gain(*map(torch.cat, zip(*outputs, strict=True))))
+    strength = ridge_strength(layer, seen, held, normed=False)
     seen.merge(held)
     refit_layer(run.model, name, seen, None, strength)
 

@@ -116,6 +116,8 @@ class Costs:
     def _overhead(self, edit: Edit, called: Mapping[str, Work]) -> float:
         """Resizing is about a float convolution of each channel, and merging a few passes over the tokens."""
         if resized := edit.get("resized"):
+            if resized["crop"]:
+                return 0
             rows, channels, *sides = self._timed.tensors[resized["argument"]].shape
             return self._timings.ms(
                 Product("float", channels, channels, (rows, *sides), (3, 3), (1, 1), (1, 1), channels)

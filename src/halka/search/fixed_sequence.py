@@ -15,6 +15,9 @@ MOST_CANDIDATES, MOST_FALLBACKS, MOST_HALVINGS = 12, 3, 2
 class Tested(Protocol):
     @property
     def passed(self) -> bool: ...
+    @property
+    def unlucky(self) -> bool:
+        """Whether its failure is likely the sample's. Never so under a confidence bound."""
 
 
 T = TypeVar("T", bound=Tested)
@@ -57,8 +60,14 @@ def fixed_sequence(trials: Moves[T], confidence: float | None) -> None:
 def _climb(
     trials: Moves[T], candidate: T, confidence: float, distill: bool, most: int
 ) -> tuple[T | None, T, int]:
-    """The last candidate but one, the last, which may have failed, and how many more could have come."""
-    lower = None
-    while most and candidate.passed and (higher := trials.above(candidate, confidence, distill)) is not None:
-        lower, candidate, most = candidate, higher, most - 1
+    """The last that passed, the one after it or else that one again, and how many more could have come."""
+    lower, top = None, candidate
+    while (
+        most
+        and (top.passed or top.unlucky)
+        and (higher := trials.above(top, confidence, distill)) is not None
+    ):
+        if top.passed or higher.passed:
+            lower, candidate = higher if higher.passed else top, higher
+        top, most = higher, most - 1
     return lower, candidate, most

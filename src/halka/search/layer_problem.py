@@ -234,7 +234,7 @@ class LayerProblem(Problem):
     def _measure_reductions(self) -> tuple[list[Reduction], bool]:
         """And whether there was time for all. Whoever names some layers wants the rest left alone."""
         found: list[Reduction] = []
-        if "layers" in self._builder.selection:
+        if self.budget.whole_input or "layers" in self._builder.selection:
             return found, True
         seconds = _SHARE_FOR_REDUCTIONS * self._room()
 

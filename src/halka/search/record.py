@@ -24,6 +24,7 @@ class Attempt(BaseModel):
     candidate: Candidate
     summary: CandidateSummary
     diagnosis: Any = None
+    unlucky: bool = False  # it misses only by its measured drop, and less is to be expected on new data
 
     @property
     def passed(self) -> bool:

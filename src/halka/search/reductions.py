@@ -21,12 +21,13 @@ from halka.pruning.state import Run
 from halka.pruning.tokens import Encoder, find_encoder
 
 _SIDES = (0.93, 0.86, 0.79, 0.71, 0.64, 0.57, 0.5)  # of the images' own
+_CROPPED_SIDES = (0.93, 0.89, 0.86)  # a wider border is too much to go unread
 _KEPT = np.array([100, 92, 84, 76, 68, 60, 52, 45, 38, 32, 26, 20, 15, 10])  # hundredths of the tokens
 _TRIED = 60, 26
 _TIMES = (0.92, 0.84, 0.76, 0.68, 0.6, 0.52, 0.44, 0.36)  # of the encoder's, that schedules are found for
 # Shares of a block's time: for merging after it, and for the last one if only its first token is read.
 _MERGING, _FOR_ONE_TOKEN = 0.04, 0.2
-_USUAL_TRIALS = 5  # of sizes or schedules, until one is far beyond the budget
+_USUAL_TRIALS = 6  # of sizes or schedules, until one is far beyond the budget
 _FAR_BEYOND = 4  # times the error of interest
 
 
@@ -38,6 +39,12 @@ class Reduction(BaseModel):
     summary: str
     error: float
 
+    @property
+    def kind(self) -> tuple[str, bool]:
+        """Those of one kind come from the mildest on."""
+        ((name, settings),) = self.step.items()
+        return name, "crop" in settings
+
 
 def measure_reductions(
     run: Run, probes: Callable[[int], Sequence[Probe]], interest: float
@@ -47,9 +54,9 @@ def measure_reductions(
 
     def error(edit: Edit, trials: int = _USUAL_TRIALS) -> float:
         model = edited(run.model, edit)
-        return max(min(probe.error(model), 1e3) ** 2 for probe in probes(trials))
+        return max(min(probe.error(model, "resized" in edit), 1e3) ** 2 for probe in probes(trials))
 
-    for choices in (_sizes(run), _schedules(run, error)):
+    for choices in (_sizes(run, crop=False), _sizes(run, crop=True), _schedules(run, error)):
         worst = 0.0
         with suppress(ModelError):  # the model has no such thing to spare
             for step, edit, summary in choices:
@@ -58,14 +65,15 @@ def measure_reductions(
                 yield Reduction(step=step, edit=edit, summary=summary, error=worst)
 
 
-def _sizes(run: Run) -> Iterator[tuple[dict[str, Any], Edit, str]]:
+def _sizes(run: Run, crop: bool) -> Iterator[tuple[dict[str, Any], Edit, str]]:
     example = run.calls()[0]
     side = min(example[images_of(run.model, example)].shape[2:])
-    multiple = 16 if side >= 128 else 4
-    sizes = dict.fromkeys(round(side * share / multiple) * multiple for share in _SIDES)
+    multiple, shares = (16 if side >= 128 else 4) // (1 + crop), _CROPPED_SIDES if crop else _SIDES
+    sizes = dict.fromkeys(round(side * share / multiple) * multiple for share in shares)
     for size in track([size for size in sizes if LEAST_SIDE <= size < side], "Trying smaller images"):
         with suppress(ModelError):  # a network may take only some sizes
-            yield {"resize": {"size": size}}, resizing(run.model, example, size), f"{size} pixels"
+            step = {"resize": {"size": size, **({"crop": True} if crop else {})}}
+            yield step, resizing(run.model, example, size, crop), "cropped to " * crop + f"{size} pixels"
 
 
 def _schedules(run: Run, error: Callable[[Edit, int], float]) -> Iterator[tuple[dict[str, Any], Edit, str]]:

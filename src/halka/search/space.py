@@ -119,9 +119,9 @@ class SearchSpace:
 
     def solve(self, prices: np.ndarray, limits: np.ndarray) -> Plan | None:
         """Fewer tokens or pixels change every layer's time, so each such choice has a knapsack of its own."""
-        best, least, worse = None, np.inf, Counter[str]()
+        best, least, worse = None, np.inf, Counter[object]()
         for reduction, knapsack in [(None, self._knapsack), *self._reduced]:
-            kind = next(iter(reduction.step)) if reduction else ""
+            kind = reduction and reduction.kind
             if worse[kind] < _MOST_WORSE and (choice := knapsack.solve(prices, limits)) is not None:
                 worse[kind] += 1
                 if (cost := knapsack.totals(choice) @ prices) < least:

@@ -19,7 +19,14 @@ from halka.search.problem import Problem
 from halka.search.record import Attempt, Record
 from halka.search.space import ERROR, Plan
 from halka.search.strategy import Strategy
-from halka.search.verdict import candidate_text, cost_misses, is_better, overshoot, quality_misses
+from halka.search.verdict import (
+    candidate_text,
+    cost_misses,
+    is_better,
+    may_be_unlucky,
+    overshoot,
+    quality_misses,
+)
 
 _BEYOND_MENDING = 1.3  # times the limit
 _MEMORY_SLACK, _LEAST_SLACK = 0.05, 2e6  # beyond int8's: a share, and bytes
@@ -189,9 +196,11 @@ class Trials:
             summary.misses += quality_misses(self._budget, outcome.drop, outcome.agreement, displaces)
         diagnosis = manifest_of(model).diagnosis
         attempt = Attempt(move=move, plan=plan, candidate=candidate, summary=summary, diagnosis=diagnosis)
-        if attempt.passed:
+        if attempt.passed or may_be_unlucky(self._budget, summary):
+            misses = len(summary.misses)
             with self._phase("checking"):
                 problem.check(attempt, model, self._session.open(folder))
+            attempt.unlucky = 0 < misses == len(summary.misses) and summary.expected_drop is not None
         self._record.add(attempt)
         self._replayed += 1
         self._models = {at: x for at, x in (self._models | {position: model}).items() if at == self.best}

@@ -51,6 +51,19 @@ def quality_misses(
     return misses
 
 
+def may_be_unlucky(budget: Budget, candidate: CandidateSummary) -> bool:
+    """Whether all that it misses is a drop, whose interval reaches well within the limit."""
+    drop = candidate.drop
+    if (
+        budget.confidence
+        or budget.min_agreement
+        or cost_misses(budget, candidate)
+        or not (drop and drop.interval)
+    ):
+        return False
+    return budget.max_drop is not None and (drop.value + drop.interval[0]) / 2 < budget.max_drop
+
+
 def _losses(
     budget: Budget, drop: Estimate | None, agreement: Estimate | None
 ) -> list[tuple[tuple[float, float, float], float, Estimate]]:

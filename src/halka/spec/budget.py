@@ -33,6 +33,7 @@ class Budget(Strict):
     prefer: Literal["speed", "size"] = "speed"
     confidence: Annotated[float, Field(ge=0.5, lt=1)] | None = None
     time_limit: Seconds = None
+    whole_input: bool = False
 
     @property
     def limits_quality(self) -> bool:
@@ -56,8 +57,10 @@ class Budget(Strict):
     def _consistent(self) -> "Budget":
         quality = "max_drop or min_agreement"
         problems = {
-            "time_limit, prefer and confidence steer a search, which needs a budget: give max_drop, "
-            "min_agreement, max_size, max_memory or speedup": not (self.limits_quality or self.limits_cost),
+            "time_limit, prefer, confidence and whole_input steer a search, which needs a budget: give "
+            "max_drop, min_agreement, max_size, max_memory or speedup": not (
+                self.limits_quality or self.limits_cost
+            ),
             f"confidence is about a limit on quality, so give {quality} too": self.confidence
             and not self.limits_quality,
             f"prefer chooses among the models within a limit on quality, so give {quality} too": self.prefer

@@ -280,6 +280,7 @@ class ResizeStep(Strict):
     """docs/recipes.md explains each field."""
 
     size: Count
+    crop: bool = False
     repair: bool = True
     samples: Count | None = None
     layers: Selectors | None = None

@@ -78,11 +78,11 @@ WEIGHTS = [
 )
 def test_every_weight_format_is_exact_in_the_runtime(make, x, tmp_path):
     layers = [halka.quantize(make(), weights=grid) for grid in WEIGHTS]
-    if not isinstance(make(), nn.Embedding):
+    if not (table := isinstance(make(), nn.Embedding)):
         sparse = halka.prune(make(), structure="weights", amount=0.5, method="magnitude")
         layers += [sparse, halka.quantize(sparse, weights="int4")]
     info = assert_each_matches(layers, tmp_path, x)
-    assert any("layers.0, layers.2, layers.11: OpenVINO has integers of 4" in note for note in info.notes)
+    assert table != any("layers.0, layers.2, layers.11: OpenVINO has integers" in note for note in info.notes)
 
 
 def test_integer_activations_match(tmp_path):
@@ -132,15 +132,17 @@ def test_a_patch_embedding_keeps_its_bias_where_the_batch_is_free(tmp_path):
     assert not info.notes and relative_error(predict(data[1][:3]), run(small, data[1][:3])) < 0.005
 
 
-def test_a_4_bit_table_stays_packed_in_an_integer_model(tmp_path):
+@pytest.mark.parametrize("bits", [2, 3, 4])
+def test_a_narrow_table_stays_packed_in_an_integer_model(bits, tmp_path):
     model, data = nn.Sequential(nn.Embedding(4000, 64), nn.Linear(64, 8)), [torch.randint(4000, (8, 5))]
-    step = {"activations": "static", "overrides": [{"layers": "0", "weights": "int4"}]}
-    exported(halka.quantize(model, data, recipe={"steps": [{"quantize": step}]}), tmp_path, data[0])
+    step = {"activations": "static", "overrides": [{"layers": "0", "weights": f"int{bits}"}]}
+    predict, _ = exported(small := halka.quantize(model, data, recipe={"steps": [{"quantize": step}]}), tmp_path, data[0])
+    assert relative_error(predict(data[0]), run(small, data[0])) < 0.01
     nodes = library().compile_model(str(tmp_path / "model.xml"), "CPU").get_runtime_model().get_ops()
     fixed = (x for x in nodes if x.get_rt_info()["layerType"].astype(str) == "Const")
     assert (
         sum(np.prod(x.get_output_shape(0)) * x.get_output_element_type(0).size for x in fixed)
-        < 0.7 * 4000 * 64
+        < (bits / 8 + 0.2) * 4000 * 64
     )
 
 

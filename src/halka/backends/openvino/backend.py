@@ -117,10 +117,10 @@ class OpenVinoBackend(Backend):
     def storage(self, grid: Format, role: str, activations: str | None, columns: int) -> Storage:
         each = grid.bits / 8 + (2.5 / grid.group_size if grid.group_size else 0)
         # The file is mapped, and a kernel keeps a copy of what it reads, in a layout of its own.
-        if role == "embedding":
-            copy = 0.0
-        elif activations and not grid.group_size:
-            copy = 2 if grid.bits < 8 else 1
+        if role == "embedding":  # of which only the scales are read whole
+            return Storage(each, 5 / (grid.group_size or columns), 4, _FOR_A_LAYER)
+        if activations and not grid.group_size:
+            copy = 2.0 if grid.bits < 8 else 1.0
         else:
             copy = each if role == "linear" and packs(grid, columns) else 8
-        return Storage(each, each + copy, 4 if role == "embedding" else 12, _FOR_A_LAYER)
+        return Storage(each, each + copy, 12, _FOR_A_LAYER)

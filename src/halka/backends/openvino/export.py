@@ -19,11 +19,11 @@ from halka.backends.onnx.tune import narrow_last_steps
 from halka.backends.openvino.file import OpenVinoFile, cause, library
 from halka.backends.openvino.lower import OpenVinoLowering, add_biases_apart
 from halka.backends.openvino.profile import kernels_of
-from halka.backends.openvino.target import TARGET, rounds_in_kernel
+from halka.backends.openvino.target import TARGET, looks_up_packed, rounds_in_kernel
 from halka.backends.openvino.weights import stored_bits
 from halka.errors import ExportError
 from halka.graph import StaticModel
-from halka.layers import CompressedLinear, name_some, stores_of
+from halka.layers import CompressedLinear, is_table, name_some, stores_of
 from halka.scratch import scratch_folder
 from halka.spec.target import GROUP
 
@@ -90,7 +90,12 @@ def _operators(path: Path) -> dict[str, int]:
 
 
 def _notes(model: nn.Module) -> list[str]:
-    stores = ((name, x) for name, layer in model.named_modules() for x in stores_of(layer).values())
+    stores = (
+        (name, x)
+        for name, layer in model.named_modules()
+        for x in stores_of(layer).values()
+        if not (is_table(layer) and looks_up_packed(x.format, x.matrix_shape[1]))
+    )
     widened = [name for name, x in stores if x.format.scaled and stored_bits(x.format.bits) > x.format.bits]
     why = (
         "OpenVINO has integers of 4, 8 and 16 bits, so the file holds these codes in the next wider of those"

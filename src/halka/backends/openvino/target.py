@@ -1,5 +1,7 @@
 """What OpenVINO supports."""
 
+import math
+
 from halka.layers import CompressedLayer
 from halka.numerics import Format
 from halka.spec import Option, Target
@@ -9,6 +11,12 @@ from halka.spec.target import GROUP, usual_activations
 def packs(weights: Format, columns: int) -> bool:
     """Whether it has a type for these codes, and kernels that read them as they lie."""
     return weights.kind == "int" and weights.bits <= 8 and columns % (weights.group_size or 1) == 0
+
+
+def looks_up_packed(weights: Format, columns: int) -> bool:
+    """Whether an embedding's codes take no more bits than they have."""
+    in_a_byte = 8 // math.gcd(weights.bits, 8)
+    return packs(weights, columns) and weights.bits < 8 and columns % in_a_byte == 0
 
 
 def rounds_in_kernel(layer: CompressedLayer) -> bool:
@@ -48,7 +56,7 @@ TARGET = Target(
         "linear": [*_STATIC, Option("int8", "dynamic"), Option("int8"), Option("fp16")],
         "conv": [*_STATIC, Option("int8"), Option("fp16")],
         "depthwise": [_STATIC[0], Option("int8"), Option("fp16")],
-        "embedding": _STORED,
+        "embedding": [*_STORED, Option("int6"), Option("int3"), Option("int2")],
         "other": _STORED,
     },
     zeros_notice=(

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from halka.backends.onnx.weights import Weight
-from halka.backends.openvino.target import packs
+from halka.backends.openvino.target import looks_up_packed, packs
 from halka.numerics import pack
 from halka.numerics.floats import narrowest_exact
 
@@ -29,32 +29,37 @@ class OpenVinoWeight(Weight):
         if not self.format.scaled:
             values = b.constant(narrowest_exact(self.store.matrix.dequantize()), f"{self.name}.data")
             return b.cast(values if index is None else b.op("Gather", values, index))
-        size = self.format.group_size or self.columns
-        if (
-            index is None
-            or self.format.kind != "int"
-            or self.format.bits > 4
-            or self.columns % math.lcm(size, 2)
-        ):
+        if index is None or not looks_up_packed(self.format, self.columns):
             return super().matrix(index)
+        size = self.format.group_size or self.columns
         assert self.store.scale is not None
-        steps = b.op("Reshape", self._nibbles(index), [-1, self.columns // size, size])
+        steps = b.op("Reshape", self._looked_up(index), [-1, self.columns // size, size])
         if self.store.zero_point is not None:
             steps = b.op("Sub", steps, b.op("Unsqueeze", b.cast(self._part("zero_point", index)), [2]))
         values = b.op("Mul", steps, b.op("Unsqueeze", b.cast(self._part("scale", index)), [2]))
         return b.op("Reshape", values, [-1, self.columns])
 
-    def _nibbles(self, index: ir.Value) -> ir.Value:
-        """Those rows' codes, as floats. A byte holds one from each half of a row.
+    def _looked_up(self, index: ir.Value) -> ir.Value:
+        """Those rows' codes, as floats. They are stored in planes of 4, 2 and 1 of their bits.
 
         A table in the runtime's own 4-bit type is expanded to fp32 wherever the model computes in integers.
         """
-        b, low = self.b, self.format.code_range[0]
-        first, second = (self.store.matrix.codes() - low).to(torch.uint8).chunk(2, dim=1)
-        pairs = b.cast(b.op("Gather", b.constant(16 * first + second, f"{self.name}.pairs"), index))
-        high = b.op("Floor", b.op("Mul", pairs, 1 / 16))
-        codes = b.op("Concat", high, b.op("Sub", pairs, b.op("Mul", high, 16.0)), axis=1)
-        return b.op("Add", codes, float(low)) if low else codes
+        b, low, done = self.b, self.format.code_range[0], 0
+        codes, total = (self.store.matrix.codes() - low).to(torch.uint8), b.constant(torch.tensor(float(low)))
+        for width in (width for width in (4, 2, 1) if self.format.bits & width):
+            digits = b.op(
+                "Reshape", self._digits((codes >> done) % 2**width, width, index), [-1, self.columns]
+            )
+            total, done = b.op("Add", b.op("Mul", digits, float(2**done)), total), done + width
+        return total
+
+    def _digits(self, digits: Tensor, width: int, index: ir.Value) -> ir.Value:
+        """A byte holds one from each equal part of a row. No step needs more precision than bf16 has."""
+        b, places = self.b, 2 ** torch.arange(0, 8, width, dtype=torch.uint8)[:, None]
+        table = (digits.view(self.rows, len(places), -1) * places).sum(1, keepdim=True, dtype=torch.uint8)
+        rows = b.cast(b.op("Gather", b.constant(table, f"{self.name}.plane{width}"), index))
+        shifted, higher = (b.op("Floor", b.op("Mul", rows, 1 / (places.float() * x))) for x in (1, 2**width))
+        return b.op("Sub", shifted, b.op("Mul", higher, float(2**width)))
 
     def _decoded(self, shape: tuple[int, ...], in_bytes: bool) -> ir.Value:
         """(codes − zero point) × scale: the form that the runtime leaves to its kernels."""
