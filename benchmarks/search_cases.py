@@ -27,6 +27,12 @@ _MODELS = {
     "distilbert": SearchCase(
         CASES["distilbert"], 2.8, limits=("--max-size=22MB", "--max-memory=50MB"), unseen_drop=1.2
     ),
+    "distilbert-size": SearchCase(
+        replace(CASES["distilbert"], title="DistilBERT SST-2, with no limit on memory"),
+        2.8,
+        limits=("--max-size=22MB",),
+        unseen_drop=1.2,
+    ),
     "vit": SearchCase(CASES["vit"], 1.5, minutes=40, peer_samples=200),
     "minilm": SearchCase(CASES["minilm"], 1.4),
     "resnet50": SearchCase(CASES["resnet50"], 1.3),

@@ -36,6 +36,7 @@ def finetune(
     hidden: bool = False,
     lr: float | None = None,
     batch_size: int | None = None,
+    precision: Literal["float32", "bfloat16"] = "float32",
     prune: Mapping[str, Any] | None = None,
     rounds: int | None = None,
     checkpoint: str | os.PathLike[str] | None = None,
@@ -63,6 +64,7 @@ def finetune(
         hidden: distill hidden states too.
         lr: Adam's peak rate for all weights. By default each tensor's follows from its size and format.
         batch_size: the samples in a step. By default 32, or fewer large ones.
+        precision: "bfloat16" does the products in that, which is faster on a GPU and on some CPUs.
         prune: `halka.prune`'s arguments, to prune while training. Zeros grow on a cubic schedule; shapes
             are cut in `rounds` (3), with training after each. With no teacher or loss, `model` teaches.
         checkpoint: a folder to save the run in. The same call then resumes from it.
@@ -86,6 +88,7 @@ def finetune(
         "hidden": hidden or None,
         "lr": lr,
         "batch_size": batch_size,
+        "precision": None if precision == "float32" else precision,
         "prune": prune,
         "rounds": rounds,
         "layers": selector_strings(model, layers),

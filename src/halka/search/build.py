@@ -1,6 +1,7 @@
 """From a plan to a model, by recipe steps that give the same model when they are run without a search."""
 
 import glob
+import math
 import shutil
 from collections import defaultdict
 from dataclasses import dataclass, field
@@ -41,10 +42,10 @@ class Builder:
         self.original, self.target = self.session.task.model, self.session.target
         self.plain = make_plain(unpack_sparse(working_copy(self.original))[0])
 
-    def start_pruning(self) -> Run:
-        """A copy of the original to try cuts on."""
+    def start_pruning(self, share: float = 1) -> Run:
+        """A copy of the original to try cuts on, with that share of the samples."""
         step = PruneStep(amount=0.5, **self.selection)  # type: ignore[arg-type]
-        batches = self.batches.head(self.prune_samples)
+        batches = self.batches.head(math.ceil(share * self.prune_samples))
         torch.manual_seed(self.session.seed)
         return start_run(self.original, batches, None, step, self.target, self.session.device)
 
@@ -127,9 +128,12 @@ class Builder:
                 manifest_of(small).left_in_float.setdefault(names[name], _IN_FLOAT)
         return small
 
-    def distill(self, model: nn.Module, plan: Plan, seconds: float, folder: Path) -> nn.Module | None:
+    def distill(
+        self, model: nn.Module, plan: Plan, seconds: float, half: bool, folder: Path
+    ) -> nn.Module | None:
         """None if it did not help, or was given up. The recipe records the steps that there was time for."""
         step = {"hidden": plan.prunes and not plan.reduction, **self._spared(model, plan)}
+        step |= {"precision": "bfloat16"} if half else {}
         training_data = TrainingData(self.training, self.original, checkpoint=folder, paced=True)
         try:
             trained = self._run(

@@ -47,6 +47,7 @@ _FEWEST_SAMPLES, _ROUNDING_SAMPLES, _TRAINING_SAMPLES = 32, 64, 24_000
 # Of the time that is left: for measuring cuts alone, and for cuts and then zeros.
 _SHARE_FOR_CUTS, _SHARE_FOR_EACH = 0.5, 0.3
 _SHARE_FOR_REDUCTIONS, _SHARE_FOR_FACTORS, _FACTOR_PASSES = 0.25, 0.15, 100
+_SAMPLES_FOR_FACTORS = 0.3  # of those to prune on
 _FEWEST_TO_PROBE, _MOST_TO_PROBE = 12, 256
 _SHARE_FOR_UNLABELLED, _MOST_UNLABELLED = 0.015, 4000
 _LONG_TEXTS, _FOR_LONG_TEXTS = 64, 2  # how many, and how many times the error that they may have
@@ -197,6 +198,10 @@ class LayerProblem(Problem):
         return model
 
     @property
+    def mends(self) -> float:
+        return self._distiller.mends
+
+    @property
     def under_way(self) -> Plan | None:
         return self._distiller.current.plan if self._distiller.current else None
 
@@ -263,7 +268,10 @@ class LayerProblem(Problem):
         found: dict[str, list[Ranks]] = {}
         seconds = _SHARE_FOR_FACTORS * self._room()
         with self.clock.phase("measuring sensitivity", seconds), suppress(OutOfTime, ModelError):
-            run, batches = self._builder.start_pruning(), self._to_probe(seconds / _FACTOR_PASSES)
+            run, batches = (
+                self._builder.start_pruning(_SAMPLES_FOR_FACTORS),
+                self._to_probe(seconds / _FACTOR_PASSES),
+            )
             found.update(measure_factors(run, batches, self._classes, self.budget.minds_size))
         return found
 

@@ -75,6 +75,11 @@ class Problem(ABC):
         """What `restore` needs beside the exported files."""
 
     @property
+    def mends(self) -> float:
+        """By how many times a candidate may exceed its limits, and still be worth distilling."""
+        return 1
+
+    @property
     def under_way(self) -> Plan | None:
         """The plan whose distillation a stopped run left unfinished."""
         return None

@@ -28,7 +28,7 @@ _TIMES = (0.92, 0.84, 0.76, 0.68, 0.6, 0.52, 0.44, 0.36)  # of the encoder's, th
 # Shares of a block's time: for merging after it, and for the last one if only its first token is read.
 _MERGING, _FOR_ONE_TOKEN = 0.04, 0.2
 _USUAL_TRIALS = 6  # of sizes or schedules, until one is far beyond the budget
-_FAR_BEYOND = 4  # times the error of interest
+_FAR_BEYOND, _HOPELESS = 4, 2  # times the error of interest: for a choice, and for one block's milder trial
 
 
 class Reduction(BaseModel):
@@ -56,7 +56,7 @@ def measure_reductions(
         model = edited(run.model, edit)
         return max(min(probe.error(model, "resized" in edit), 1e3) ** 2 for probe in probes(trials))
 
-    for choices in (_sizes(run, crop=False), _sizes(run, crop=True), _schedules(run, error)):
+    for choices in (_sizes(run, crop=False), _sizes(run, crop=True), _schedules(run, error, interest)):
         worst = 0.0
         with suppress(ModelError):  # the model has no such thing to spare
             for step, edit, summary in choices:
@@ -76,17 +76,20 @@ def _sizes(run: Run, crop: bool) -> Iterator[tuple[dict[str, Any], Edit, str]]:
             yield step, resizing(run.model, example, size, crop), "cropped to " * crop + f"{size} pixels"
 
 
-def _schedules(run: Run, error: Callable[[Edit, int], float]) -> Iterator[tuple[dict[str, Any], Edit, str]]:
+def _schedules(
+    run: Run, error: Callable[[Edit, int], float], interest: float
+) -> Iterator[tuple[dict[str, Any], Edit, str]]:
     encoder = find_encoder(run.model, run.calls()[0])
     if not run.skipped.isdisjoint(
         x for block in encoder.blocks for x in run.model.get_submodule(block).modules()
     ):
         return
     inner = encoder.blocks[:-1]
-    curves = [
-        _curve([error(encoder.merging({block: keep}), len(_TRIED) * len(inner)) for keep in _TRIED])
-        for block in track(inner, "Merging tokens after each block")
-    ]
+    curves, errors = list[np.ndarray](), [0.0]
+    for block in track(inner[::-1], "Merging tokens after each block"):
+        if errors[0] < _HOPELESS * interest:  # or an earlier block, which more depends on, is no better
+            errors = [error(encoder.merging({block: keep}), len(_TRIED) * len(inner)) for keep in _TRIED]
+        curves.insert(0, _curve(errors))
     found = [best_schedule(np.array(curves), _times(encoder), price) for price in np.geomspace(1e-4, 3, 80)]
     nearest = (min(found, key=lambda schedule: abs(schedule[1] - time))[0] for time in _TIMES)
     for schedule in track(list(dict.fromkeys(nearest)), "Trying each schedule"):

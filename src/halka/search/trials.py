@@ -28,7 +28,6 @@ from halka.search.verdict import (
     quality_misses,
 )
 
-_BEYOND_MENDING = 1.3  # times the limit
 _MEMORY_SLACK, _LEAST_SLACK = 0.05, 2e6  # beyond int8's: a share, and bytes
 _MOST_MISSES = 3  # of the limits on cost, before they are given up
 
@@ -95,15 +94,20 @@ class Trials:
         return self._try("between", partial(self._strategy.between, lower.plan, higher.plan), confidence)
 
     def distilled(self, candidate: Attempt, confidence: float) -> Attempt | None:
-        """One half-way back takes the place of a candidate that is beyond mending, or cannot be trained."""
-        passed = [each.plan for each in self._attempts[: self._replayed] if each.passed]
+        """Or a bolder one that has failed too, if it can be mended; or else one half-way back."""
+        tried = self._attempts[: self._replayed]
+        passed = [each.plan for each in tried if each.passed]
 
         def half_way() -> Plan | None:
             return self._strategy.between(passed[-1], candidate.plan) if passed else None
 
         def plan() -> Plan | None:
-            hopeless = overshoot(self._budget, candidate.summary) > _BEYOND_MENDING
-            return (half_way() if hopeless else None) or candidate.plan
+            others = [] if self._budget.confidence else [x for x in tried if self._fits(x) and not x.passed]
+            near = (
+                x for x in (candidate, *others) if overshoot(self._budget, x.summary) <= self._problem.mends
+            )
+            boldest = max((x.plan for x in near), key=lambda plan: plan.totals[ERROR], default=None)
+            return boldest or half_way() or candidate.plan
 
         if not self._problem.distills:
             return None if candidate.passed else self._try("between", half_way, confidence)

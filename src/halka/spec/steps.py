@@ -214,6 +214,7 @@ class FinetuneStep(Strict):
     hidden: bool = False
     lr: Positive | None = None
     batch_size: Count | None = None
+    precision: Literal["float32", "bfloat16"] = "float32"
     prune: PruneStep | None = None
     rounds: Count = 3
     layers: Selectors | None = None

@@ -13,7 +13,9 @@ from halka.calibration.cache import BatchCache
 from halka.errors import ModelError, brief
 from halka.graph import named_outputs, signature_of
 from halka.layers import working_copy
+from halka.spec import FinetuneStep
 from halka.training.hidden import pair_states, recorded
+from halka.training.precision import computing_in
 
 _TEMPERATURE = 2.0
 _SQUARES_BESIDE_KL = 0.1  # KL alone leaves the level of the logits free
@@ -29,10 +31,11 @@ class Teacher:
     """
 
     def __init__(
-        self, model: nn.Module, student: nn.Module, held: list[Batch], hidden: bool, cache: BatchCache
+        self, model: nn.Module, student: nn.Module, held: list[Batch], step: FinetuneStep, cache: BatchCache
     ) -> None:
         self._device = first_tensor(student).device
         self._model, self._cache = working_copy(model).to(self._device), cache
+        self._precision = step.precision
         self._places: dict[object, int] = {}
         batch = held[0]
         self._classes = isinstance(batch.label, Tensor) and not batch.label.is_floating_point()
@@ -44,7 +47,7 @@ class Teacher:
         with torch.no_grad():
             ours = named_outputs(batch.run(student))
         self._names = _matched(ours, theirs)
-        if hidden:
+        if step.hidden:
             self.pairs = pair_states(student, self._model, batch, self._as_its_own(batch))
             self._names |= {_HIDDEN + path: _HIDDEN + other for path, other in self.pairs.items()}
         answers = [(self._answers(each, None), each.mask) for each in held[:4]]
@@ -69,7 +72,8 @@ class Teacher:
     def _answers(self, batch: Batch, key: object) -> dict[str, Tensor]:
         if key in self._places:
             return {name: y.to(self._device) for name, y in self._cache[self._places[key]].inputs.items()}
-        output, states = recorded(self._model, self._as_its_own(batch), set(self.pairs.values()))
+        with computing_in(self._precision, self._model):
+            output, states = recorded(self._model, self._as_its_own(batch), set(self.pairs.values()))
         found = named_outputs(output) | {_HIDDEN + path: state for path, state in states.items()}
         if key is not None and not self._cache.full:
             self._places[key] = len(self._cache)

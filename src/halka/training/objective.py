@@ -14,6 +14,7 @@ from halka.graph import named_outputs
 from halka.spec import FinetuneStep
 from halka.training.distillation import Teacher
 from halka.training.hidden import recorded
+from halka.training.precision import computing_in
 
 Loss = Callable[[Any, Any], Tensor]
 Binary = Literal["logits", "probabilities"] | None
@@ -34,6 +35,7 @@ class Objective:
     ) -> None:
         """`held` are batches by which it is told, once, what the labels mean."""
         self.model, self.teacher, self._weight = model, teacher, step.distill
+        self._precision = step.precision
         name = getattr(model, "original_name", type(model).__name__)
         causal = name.endswith(("ForCausalLM", "LMHeadModel"))
         by_labels = partial(
@@ -43,7 +45,8 @@ class Objective:
 
     def __call__(self, batch: Batch, key: object = None) -> Tensor:
         """`key` is the same whenever the batch is."""
-        output, states = recorded(self.model, batch, self.teacher.pairs if self.teacher else ())
+        with computing_in(self._precision, self.model):
+            output, states = recorded(self.model, batch, self.teacher.pairs if self.teacher else ())
         terms = [self._weight * self.teacher.distance(output, states, batch, key)] if self.teacher else []
         if self._loss is not None:
             main = main_output(output)

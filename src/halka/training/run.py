@@ -68,9 +68,7 @@ def train_model(
         _note_whole_batches(feed, step, manifest)
         teacher = None
         if training_data.teacher is not None and step.distill:
-            teacher = Teacher(
-                training_data.teacher, work, feed.held, step.hidden, stack.enter_context(BatchCache())
-            )
+            teacher = Teacher(training_data.teacher, work, feed.held, step, stack.enter_context(BatchCache()))
         thaw(work, selected)
         objective = Objective(work, step, teacher, training_data.loss, feed.held)
         _try_a_step(objective, feed)

@@ -136,7 +136,9 @@ def test_a_patch_embedding_keeps_its_bias_where_the_batch_is_free(tmp_path):
 def test_a_narrow_table_stays_packed_in_an_integer_model(bits, tmp_path):
     model, data = nn.Sequential(nn.Embedding(4000, 64), nn.Linear(64, 8)), [torch.randint(4000, (8, 5))]
     step = {"activations": "static", "overrides": [{"layers": "0", "weights": f"int{bits}"}]}
-    predict, _ = exported(small := halka.quantize(model, data, recipe={"steps": [{"quantize": step}]}), tmp_path, data[0])
+    predict, _ = exported(
+        small := halka.quantize(model, data, recipe={"steps": [{"quantize": step}]}), tmp_path, data[0]
+    )
     assert relative_error(predict(data[0]), run(small, data[0])) < 0.01
     nodes = library().compile_model(str(tmp_path / "model.xml"), "CPU").get_runtime_model().get_ops()
     fixed = (x for x in nodes if x.get_rt_info()["layerType"].astype(str) == "Const")

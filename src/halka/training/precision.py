@@ -1,0 +1,38 @@
+"""Mixed precision: products in bfloat16, which some CPUs do three times as fast, and weights in float32."""
+
+import math
+import time
+from contextlib import AbstractContextManager, nullcontext
+
+import torch
+from torch import nn
+
+from halka.calibration import Batch, run_checked
+from halka.calibration.batches import first_tensor
+from halka.calibration.probe import answers, output_error
+from halka.errors import HalkaError
+
+_CLEARLY_FASTER, _HARMLESS_ERROR = 1.3, 0.04
+
+
+def computing_in(precision: str, model: nn.Module) -> AbstractContextManager[object]:
+    if precision == "float32":
+        return nullcontext()
+    return torch.autocast(first_tensor(model).device.type, getattr(torch, precision))
+
+
+def gains_from_bfloat16(model: nn.Module, batch: Batch) -> bool:
+    """Whether it runs so on this machine, with like answers, and faster."""
+    seconds, found = dict.fromkeys(("float32", "bfloat16"), math.inf), {}
+    for precision in [*seconds] * 2:  # the first call warms up
+        started = time.perf_counter()
+        try:
+            with computing_in(precision, model):
+                found[precision] = answers(run_checked(model, batch, 1), batch)
+        except HalkaError:
+            return False
+        seconds[precision] = time.perf_counter() - started
+        if seconds["bfloat16"] < math.inf and seconds["bfloat16"] > 4 * seconds["float32"]:  # it is emulated
+            return False
+    alike = output_error(found["bfloat16"], found["float32"]) < _HARMLESS_ERROR
+    return alike and seconds["float32"] > _CLEARLY_FASTER * seconds["bfloat16"]
