@@ -12,9 +12,10 @@ def main() -> None:
     data = "imagenet/, sst2/ and stsb/"
     parser = parser_for(__doc__, data, SEARCHES, STAGES, BENCHMARK.results, records.WORK)
     parser.add_argument("--minutes", type=float, help="in place of each case's time limit")
+    parser.add_argument("--target", choices=("openvino", "onnx"), default="openvino")
     run_stages(
         parser,
-        lambda name, given: Run(name, SEARCHES[name], given.data, given.work, given.minutes),
+        lambda name, given: Run(name, SEARCHES[name], given.data, given.work, given.minutes, given.target),
         STAGES,
         render,
     )

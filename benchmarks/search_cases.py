@@ -16,21 +16,19 @@ class SearchCase:
     source: Case
     speed: float  # the least, as a multiple of the fastest peer's
     minutes: float = 20
-    limits: tuple[str, ...] = ()  # further flags
+    size: int | None = None  # the most MB, as a budget
+    memory: int | None = None  # likewise
     unseen_drop: float | None = None  # the most
     peer_samples: int | None = None  # that the peers are evaluated on, to save time
-    target: str = "onnx"
 
 
 _MOBILENET = replace(CASES["resnet18"], title="MobileNetV3-Large", model="timm/mobilenetv3_large_100.ra_in1k")
-_MODELS = {
-    "distilbert": SearchCase(
-        CASES["distilbert"], 2.8, limits=("--max-size=22MB", "--max-memory=50MB"), unseen_drop=1.2
-    ),
+SEARCHES = {
+    "distilbert": SearchCase(CASES["distilbert"], 2.8, size=22, memory=50, unseen_drop=1.2),
     "distilbert-size": SearchCase(
         replace(CASES["distilbert"], title="DistilBERT SST-2, with no limit on memory"),
         2.8,
-        limits=("--max-size=22MB",),
+        size=22,
         unseen_drop=1.2,
     ),
     "vit": SearchCase(CASES["vit"], 1.5, minutes=40, peer_samples=200),
@@ -38,11 +36,6 @@ _MODELS = {
     "resnet50": SearchCase(CASES["resnet50"], 1.3),
     "resnet18": SearchCase(CASES["resnet18"], 1.1),
     "mobilenet": SearchCase(_MOBILENET, 1.1),
-}
-SEARCHES = {
-    f"{name}-{target}": replace(case, target=target)
-    for name, case in _MODELS.items()
-    for target in ("openvino", "onnx")
 }
 
 

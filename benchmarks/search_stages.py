@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import records
+import torch
 from compare import run_peer
 from feeds import Feed, calibration_feeds, evaluation_feeds, timed_feed
 from peers import Job
@@ -22,6 +23,7 @@ from runtimes import (
 from scores import score
 from search_cases import MAX_DROP, SearchCase, split
 
+import halka
 from halka.backends.table import get_backend
 from halka.report import Report
 from halka.tasks import load_task
@@ -36,10 +38,12 @@ class Run:
     data: Path
     root: Path
     minutes: float | None
+    target: str
 
     def __post_init__(self) -> None:
         self.work = self.root / "search" / self.case.source.model.replace("/", "-")
-        self.out, self.facts = self.work / self.name, self.work / f"{self.name}.json"
+        self.out = self.work / f"{self.name}-{self.target}"
+        self.facts = self.out.with_suffix(".json")
         self.paths = split(self.case.source, self.data, self.work)
         seen, chooses = (str(path.resolve()) for path in self.paths[:2])
         self.source = replace(self.case.source, calibration=seen, evaluation=chooses, samples=None)
@@ -67,14 +71,15 @@ def peers(run: Run) -> None:
 def search(run: Run) -> None:
     task, minutes = load_task(run.source.model), run.minutes or run.case.minutes
     flags = {"data": run.paths[0], "eval": run.paths[1], "max-drop": MAX_DROP}
-    flags |= {"target": run.case.target, "time-limit": f"{minutes}m", "out": run.out}
+    flags |= {"target": run.target, "time-limit": f"{minutes}m", "out": run.out}
     flags |= {"seq-len": 128} if task.modality == "text" else {}
+    limits = {"max-size": run.case.size, "max-memory": run.case.memory}
+    flags |= {name: f"{most}MB" for name, most in limits.items() if most}
     del task
     facts = halka_command(
         "compress",
         run.source.model,
         *(f"--{name}={value}" for name, value in flags.items()),
-        *run.case.limits,
     )
     records.write(run.facts, facts | {"limit": 60 * minutes, "threads": THREADS})
 
@@ -85,8 +90,15 @@ def _folder(run: Run) -> Path:
 
 def _ours(run: Run, like: Feed | None = None) -> Predict:
     """In OpenVINO it is compiled as the peer's file is: for one shape, where that is what is timed."""
-    file = get_backend(run.case.target).path_in(_folder(run))
-    return openvino_runtime(file, like) if run.case.target == "openvino" else onnx_runtime(file)
+    file = get_backend(run.target).path_in(_folder(run))
+    return openvino_runtime(file, like) if run.target == "openvino" else onnx_runtime(file)
+
+
+def _as_onnx(run: Run) -> Predict:
+    """The model that the search chose, exported again."""
+    example = {name: torch.from_numpy(value) for name, value in timed_feed(run.job.task).items()}
+    halka.export(halka.load(_folder(run)), file := run.out.with_suffix(".onnx"), example)
+    return onnx_runtime(file)
 
 
 def unseen(run: Run) -> None:
@@ -102,8 +114,8 @@ def unseen(run: Run) -> None:
 
 
 def timed(run: Run) -> dict:
-    report, methods, outputs = Report.load(_folder(run)), {"halka": {}}, {}
-    runners = {"halka": _ours(run, timed_feed(run.job.task))}
+    report, methods, outputs = Report.load(_folder(run)), {"halka": {}, "halka_onnx": {}}, {}
+    runners = {"halka": _ours(run, timed_feed(run.job.task)), "halka_onnx": _as_onnx(run)}
     for name in run.peers:
         methods[name], outputs[name], runners[name] = run.peer(name)
         found = score(outputs[name], outputs["fp32"], run.evaluation[1])
@@ -119,12 +131,7 @@ def timed(run: Run) -> dict:
     for row, candidate in zip(summary["rungs"], report.search.rungs, strict=True):
         row["speedup"] = candidate.speedup
     entry = {"methods": methods, "search": summary, "samples": report.quality.samples}
-    return (
-        records.read(run.facts)
-        | {"search_threads": report.timing.threads}
-        | entry
-        | circumstances("openvino", "nncf")
-    )
+    return records.read(run.facts) | {"target": run.target} | entry | circumstances("openvino", "nncf")
 
 
 STAGES = {"peers": peers, "search": search, "unseen": unseen, "time": timed}

@@ -12,20 +12,19 @@ _MOST_MEMORY = 8e9
 
 def render(results: dict) -> str:
     entries = _in_order(results)
-    header = ["model", "target", "speed ÷ the peer's", "MB", "drop where it chose", "unseen"]
-    header += ["minutes, of the limit", "on threads", "GB"]
-    goals = table(header, [_goals(name, entry) for name, entry in entries.items()], labels=2)
     header = [
         "model",
-        "target",
-        "the peer",
-        "its drop",
-        "its ms",
-        "halka's ms",
-        "fp32's ms",
-        "samples that chose, and unseen",
+        "speed ÷ the peer's",
+        "as ONNX",
+        "MB",
+        "working memory",
+        "drop where it chose",
+        "unseen",
     ]
-    peers = table(header, [_peer(name, entry) for name, entry in entries.items()], labels=3)
+    goals = table(header, [_goals(name, entry) for name, entry in entries.items()], labels=1)
+    header = ["model", "halka's choice", "the peer", "its drop", "its ms", "halka's ms", "fp32's ms"]
+    header += ["samples that chose, and unseen", "minutes", "GB"]
+    peers = table(header, [_run(name, entry) for name, entry in entries.items()], labels=3)
     return paragraphs(goals, peers, machine_text(entries.values()))
 
 
@@ -33,14 +32,15 @@ def _in_order(results: dict) -> dict:
     return {name: results[name] for name in SEARCHES if name in results}
 
 
-def _drop(entry: dict) -> float:
-    return entry["search"]["rungs"][entry["search"]["chosen"]]["drop"]["value"]
+def _chosen(entry: dict) -> dict:
+    return entry["search"]["rungs"][entry["search"]["chosen"]]
 
 
 def _fastest_peer(methods: dict) -> str:
     """Whatever its accuracy."""
     return min(
-        (name for name in methods if name not in ("halka", "fp32")), key=lambda name: methods[name]["ms"]
+        (name for name in methods if name not in ("halka", "halka_onnx", "fp32")),
+        key=lambda name: methods[name]["ms"],
     )
 
 
@@ -51,8 +51,8 @@ def _against(text: str, met: bool, goal: str) -> str:
 def _goals(name: str, entry: dict) -> list[str]:
     case, methods, unseen = SEARCHES[name], entry["methods"], entry["unseen"]
     peer = _fastest_peer(methods)
-    speed = methods[peer]["ms"] / methods["halka"]["ms"]
-    drop = _drop(entry)
+    speed, as_onnx = (methods[peer]["ms"] / methods[name]["ms"] for name in ("halka", "halka_onnx"))
+    drop = _chosen(entry)["drop"]["value"]
     fresh = f"{unseen['agreement']:.1f}% agree"
     if "quality" in unseen:
         lost = unseen["fp32_quality"] - unseen["quality"]
@@ -61,27 +61,32 @@ def _goals(name: str, entry: dict) -> list[str]:
             fresh = _against(fresh, lost <= case.unseen_drop, f"≤ {case.unseen_drop}")
     return [
         case.source.title,
-        case.target,
         _against(f"{speed:.2f}", speed >= case.speed, f"≥ {case.speed}"),
-        f"{methods['halka']['bytes'] / 1e6:.1f}",
+        f"{as_onnx:.2f}",
+        _megabytes(methods["halka"]["bytes"], case.size),
+        _megabytes(methods["halka"]["memory"], case.memory),
         _against(f"{drop:.2f}", drop <= MAX_DROP, f"≤ {MAX_DROP}"),
         fresh,
-        f"{entry['seconds'] / 60:.1f} of {entry['limit'] / 60:g}",
-        str(entry["search_threads"]),
-        _against(f"{entry['peak_bytes'] / 1e9:.1f}", entry["peak_bytes"] <= _MOST_MEMORY, "≤ 8"),
     ]
 
 
-def _peer(name: str, entry: dict) -> list[str]:
+def _megabytes(count: int, most: int | None) -> str:
+    text = f"{count / 1e6:.1f}"
+    return _against(text, count <= most * 1e6, f"≤ {most}") if most else text
+
+
+def _run(name: str, entry: dict) -> list[str]:
     methods = entry["methods"]
     peer = _fastest_peer(methods)
     return [
         SEARCHES[name].source.title,
-        SEARCHES[name].target,
+        f"{entry['target']}: {_chosen(entry)['summary']}",
         LABELS[peer],
         f"{methods[peer]['drop']:.2f}",
         *(f"{methods[each]['ms']:.1f}" for each in (peer, "halka", "fp32")),
         f"{entry['samples']:,}, {entry['unseen']['samples']:,}",
+        f"{entry['seconds'] / 60:.1f} of {entry['limit'] / 60:g}",
+        _against(f"{entry['peak_bytes'] / 1e9:.1f}", entry["peak_bytes"] <= _MOST_MEMORY, "≤ 8"),
     ]
 
 

@@ -1,6 +1,7 @@
 import copy
 import itertools
 import warnings
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -21,10 +22,10 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 import halka
-from halka.calibration import to_batch
+from halka.calibration import Batch, to_batch
 from halka.layers import manifest_of, summarize
 from halka.report import Report
-from halka.training import loop
+from halka.training import loop, precision
 from halka.training.hidden import pair_states
 
 
@@ -145,6 +146,30 @@ def test_the_time_limit_ends_training(case, monkeypatch):
     monkeypatch.setattr(loop.time, "monotonic", lambda: now)
     tuned = finetune(small, data, teacher=model, time_limit="1m", steps=10_000)
     assert now == 60 and summary(tuned)["best_step"] > 40
+
+
+def test_products_in_bfloat16_train_float32_weights():
+    model, (*data, test) = mlp(), correlated(128, 64, count=9)
+    small, seen = halka.prune(model, structure="weights", amount=0.6, method="magnitude"), set()
+    with nn.modules.module.register_module_forward_hook(lambda layer, args, y: seen.add(y.dtype)):
+        tuned = finetune(small, data, teacher=model, steps=100, precision="bfloat16")
+    assert torch.bfloat16 in seen and {x.dtype for x in tuned.parameters()} == {torch.float32}
+    assert model_error(tuned, model, test) < 0.8 * model_error(small, model, test)
+
+
+@pytest.mark.parametrize(
+    ("wait", "offset", "gains"), [(0.05, 0, True), (-0.05, 0, False), (0.05, 500, False)]
+)
+def test_bfloat16_is_chosen_only_where_it_is_faster_and_harmless(wait, offset, gains, monkeypatch):
+    clock = [0.0]
+
+    class Timed(nn.Linear):
+        def forward(self, x):
+            clock[0] += 0.1 + wait * (-1 if torch.is_autocast_enabled("cpu") else 1)
+            return super().forward(x + offset) - super().forward(0 * x + offset)
+
+    monkeypatch.setattr(precision, "time", SimpleNamespace(perf_counter=lambda: clock[0]))
+    assert precision.gains_from_bfloat16(Timed(64, 8), Batch({"x": torch.randn(16, 64)})) == gains
 
 
 def test_half_precision_models_train(case):

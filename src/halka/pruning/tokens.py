@@ -54,6 +54,10 @@ def find_encoder(model: nn.Module, example: Inputs) -> Encoder:
     raise ModelError(f"{_NEEDS}, but {reason}.")
 
 
+def has_blocks(model: nn.Module, example: Inputs) -> bool:
+    return bool(_stacks(model, example))
+
+
 def merge_tokens(run: Run, step: MergeStep) -> None:
     encoder = find_encoder(run.model, run.calls()[0])
     inner = encoder.blocks[:-1]

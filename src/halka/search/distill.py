@@ -1,4 +1,4 @@
-"""A candidate's second chance: training, or where that is short, a refit on more samples. The journal keeps its state."""
+"""A candidate's second chance: training, or where that is short, a refit on more samples."""
 
 from functools import cached_property
 
@@ -25,7 +25,7 @@ _SHARE_FOR_REFIT = 0.8  # of the time that is left
 
 
 class Distillation(BaseModel):
-    """The one that is under way: a refit on `samples`, then `seconds` of training."""
+    """The one that is under way, for the journal: a refit on `samples`, then `seconds` of training."""
 
     plan: Plan
     samples: int

@@ -48,6 +48,7 @@ _FEWEST_SAMPLES, _ROUNDING_SAMPLES, _TRAINING_SAMPLES = 32, 64, 24_000
 _SHARE_FOR_CUTS, _SHARE_FOR_EACH = 0.5, 0.3
 _SHARE_FOR_REDUCTIONS, _SHARE_FOR_FACTORS, _FACTOR_PASSES = 0.25, 0.15, 100
 _SAMPLES_FOR_FACTORS = 0.3  # of those to prune on
+_WORTH_FACTORS = 0.05  # the least share of the time in linear layers
 _FEWEST_TO_PROBE, _MOST_TO_PROBE = 12, 256
 _SHARE_FOR_UNLABELLED, _MOST_UNLABELLED = 0.015, 4000
 _LONG_TEXTS, _FOR_LONG_TEXTS = 64, 2  # how many, and how many times the error that they may have
@@ -236,7 +237,7 @@ class LayerProblem(Problem):
     def _probe(self, model: nn.Module, batches: list[Batch]) -> Probe:
         return Probe(model, batches, math.inf, centred=True, classes=self._classes)
 
-    def _measure_reductions(self) -> tuple[list[Reduction], bool]:
+    def _measure_reductions(self, refused: dict[str, str]) -> tuple[list[Reduction], bool]:
         """And whether there was time for all. Whoever names some layers wants the rest left alone."""
         found: list[Reduction] = []
         if self.budget.whole_input or "layers" in self._builder.selection:
@@ -250,7 +251,9 @@ class LayerProblem(Problem):
 
         try:
             with self.clock.phase("measuring sensitivity", seconds), suppress(ModelError):
-                found.extend(measure_reductions(self._builder.start_pruning(), probes, self._expected))
+                found.extend(
+                    measure_reductions(self._builder.start_pruning(), probes, self._expected, refused)
+                )
         except OutOfTime:
             return found, False
         return found, True
@@ -264,15 +267,23 @@ class LayerProblem(Problem):
         left = self.clock.left(*BUILDING)
         return max(left - self.clock.forecast(*BUILDING), left / 2)
 
-    def _measure_factors(self) -> dict[str, list[Ranks]]:
+    def _measure_factors(self, refused: dict[str, str]) -> dict[str, list[Ranks]]:
         found: dict[str, list[Ranks]] = {}
-        seconds = _SHARE_FOR_FACTORS * self._room()
-        with self.clock.phase("measuring sensitivity", seconds), suppress(OutOfTime, ModelError):
-            run, batches = (
-                self._builder.start_pruning(_SAMPLES_FOR_FACTORS),
-                self._to_probe(seconds / _FACTOR_PASSES),
-            )
-            found.update(measure_factors(run, batches, self._classes, self.budget.minds_size))
+        seconds, layers = _SHARE_FOR_FACTORS * self._room(), self._costs.layers.values()
+        linear, whole = (
+            sum(x.profiled.ms for x in layers if x.role == "linear" or every) for every in (False, True)
+        )
+        if linear < _WORTH_FACTORS * whole and not self.budget.minds_size:
+            return found
+        try:
+            with self.clock.phase("measuring sensitivity", seconds), suppress(ModelError):
+                run, batches = (
+                    self._builder.start_pruning(_SAMPLES_FOR_FACTORS),
+                    self._to_probe(seconds / _FACTOR_PASSES),
+                )
+                found.update(measure_factors(run, batches, self._classes, self.budget.minds_size))
+        except OutOfTime:
+            refused["low-rank factors"] = "there was no time to measure them all"
         return found
 
     def _measure_rounding(self) -> RoundingErrors:
@@ -286,7 +297,8 @@ class LayerProblem(Problem):
     def _measure_cuts(self) -> Cuts:
         builder, clock, zeros = self._builder, self.clock, self.session.target.skips_zeros
         share = _SHARE_FOR_EACH if zeros else _SHARE_FOR_CUTS
-        reductions, in_time = self._measure_reductions()
+        refused: dict[str, str] = {}
+        reductions, in_time = self._measure_reductions(refused)
         class_shares: list[float] = []
         with clock.phase("measuring sensitivity", share * self._room()):
             try:
@@ -302,7 +314,8 @@ class LayerProblem(Problem):
         # A cut is tried on too few samples for the few scores that count, so all trials give one factor.
         if self._classes and class_shares:
             cuts.scale(float(np.mean(np.nan_to_num(class_shares, posinf=1))))
-        cuts.reductions, cuts.factors = reductions, self._measure_factors()
+        cuts.reductions, cuts.factors = reductions, self._measure_factors(refused)
+        cuts.frozen |= refused
         cuts.complete &= in_time
         return cuts
 

@@ -18,7 +18,7 @@ from halka.progress import track
 from halka.pruning.editing import edited
 from halka.pruning.resolution import LEAST_SIDE, images_of, resizing
 from halka.pruning.state import Run
-from halka.pruning.tokens import Encoder, find_encoder
+from halka.pruning.tokens import Encoder, find_encoder, has_blocks
 
 _SIDES = (0.93, 0.86, 0.79, 0.71, 0.64, 0.57, 0.5)  # of the images' own
 _CROPPED_SIDES = (0.93, 0.89, 0.86)  # a wider border is too much to go unread
@@ -47,16 +47,23 @@ class Reduction(BaseModel):
 
 
 def measure_reductions(
-    run: Run, probes: Callable[[int], Sequence[Probe]], interest: float
+    run: Run, probes: Callable[[int], Sequence[Probe]], interest: float, refused: dict[str, str]
 ) -> Iterator[Reduction]:
-    """From the mildest on. `probes` gives those to use so many times, and the worst of them counts."""
+    """From the mildest on. `probes` gives those to use so many times, and the worst of them counts.
+
+    `refused` is told why a transformer's tokens cannot merge.
+    """
     probes = cache(probes)
 
     def error(edit: Edit, trials: int = _USUAL_TRIALS) -> float:
         model = edited(run.model, edit)
         return max(min(probe.error(model, "resized" in edit), 1e3) ** 2 for probe in probes(trials))
 
-    for choices in (_sizes(run, crop=False), _sizes(run, crop=True), _schedules(run, error, interest)):
+    for choices in (
+        _sizes(run, crop=False),
+        _sizes(run, crop=True),
+        _schedules(run, error, interest, refused),
+    ):
         worst = 0.0
         with suppress(ModelError):  # the model has no such thing to spare
             for step, edit, summary in choices:
@@ -77,9 +84,15 @@ def _sizes(run: Run, crop: bool) -> Iterator[tuple[dict[str, Any], Edit, str]]:
 
 
 def _schedules(
-    run: Run, error: Callable[[Edit, int], float], interest: float
+    run: Run, error: Callable[[Edit, int], float], interest: float, refused: dict[str, str]
 ) -> Iterator[tuple[dict[str, Any], Edit, str]]:
-    encoder = find_encoder(run.model, run.calls()[0])
+    if not has_blocks(run.model, example := run.calls()[0]):
+        return
+    try:
+        encoder = find_encoder(run.model, example)
+    except ModelError as reason:
+        refused["tokens"] = str(reason).rstrip(".")
+        return
     if not run.skipped.isdisjoint(
         x for block in encoder.blocks for x in run.model.get_submodule(block).modules()
     ):

@@ -23,6 +23,7 @@ _MOST_ENTRIES = 4000  # of a table over several layers' formats
 _FASTER = 0.9  # of another option's time: more is not worth a choice
 _MOST_WORSE = 2  # reductions in a row that gain nothing, before the deeper ones are given up
 _SLIGHT = 1.02
+_GAP = 0.01  # to the optimum. The tables are less exact than that, and closing it takes long
 _UNTOUCHED = Option("fp32")
 
 
@@ -122,7 +123,7 @@ class SearchSpace:
         best, least, worse = None, np.inf, Counter[object]()
         for reduction, knapsack in [(None, self._knapsack), *self._reduced]:
             kind = reduction and reduction.kind
-            if worse[kind] < _MOST_WORSE and (choice := knapsack.solve(prices, limits)) is not None:
+            if worse[kind] < _MOST_WORSE and (choice := knapsack.solve(prices, limits, _GAP)) is not None:
                 worse[kind] += 1
                 if (cost := knapsack.totals(choice) @ prices) < least:
                     choice = self._unless_slight(choice, knapsack, limits)

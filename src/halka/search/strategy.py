@@ -1,4 +1,4 @@
-"""Which candidate comes next. Nothing here has seen the evaluation data."""
+"""Which candidate comes next. Under a confidence bound, nothing here has seen the evaluation data."""
 
 import math
 
@@ -13,7 +13,8 @@ _WEIGHTS = {"speed": (1, 0.005, 0), "size": (0.15, 1, 0)}  # of each cost, by wh
 _WORTH_OF_SPEED = 5e-4  # the error that int8's whole latency is worth, where accuracy is what is wanted
 # The most that a candidate may multiply the error, and divide the cost: far below the expected, and near it.
 _FAR, _NEAR = (5.0, 1.6), (2.0, 1.2)
-_LEAST_GAIN = 1.04
+_LEAST_GAIN, _LEAST_GROWTH = 1.04, 1.3  # in cost, and in error
+_TELLING, _AIM = 0.25, 0.9  # shares of the budget: the least that says more than chance, and the one to use
 _SIZE_MARGIN, _SPEED_MARGIN, _MEMORY_MARGIN = 0.004, 0.05, 0.03
 
 
@@ -73,14 +74,16 @@ class Strategy:
         prices = np.array([0, *(1 / np.maximum(limits[1:], 1e-9))])
         return self._space(error, error, cuts=True).solve(prices, np.array([error, *[math.inf] * 3]))
 
-    def above(self, plan: Plan) -> Plan | None:
-        """A little faster or smaller, if anything is."""
+    def above(self, plan: Plan, used: float | None) -> Plan | None:
+        """Faster or smaller, if anything is. `plan` was found to have `used` that share of the budget."""
         # Candidates are spaced by what they add to int8's error, which may be large yet change few answers.
         base = max(0, min(self.plain.totals[ERROR], plan.totals[ERROR]) - self._expected / 20)
         error, cost = plan.totals[ERROR] - base, plan.totals[self._main]
         far, near = (np.power(steps, self.strides).tolist() for steps in (_FAR, _NEAR))
         gain = (far if error < self._expected / 2 else near)[1]
         reach = max(min(far[0] * error, self._expected), near[0] * error, self._expected / 8)
+        if used is not None and used > _TELLING:  # the loss is about in proportion to the error
+            gain, reach = far[1], error * max(_AIM / used, _LEAST_GROWTH)
         reach = min(base + reach, MOST_ERROR)
         higher = self._cheapest(reach, 0, cuts=True)
         gained = cost / max(higher.totals[self._main], 1e-9) if higher else 1

@@ -26,6 +26,7 @@ from halka.search.verdict import (
     may_be_unlucky,
     overshoot,
     quality_misses,
+    share_used,
 )
 
 _MEMORY_SLACK, _LEAST_SLACK = 0.05, 2e6  # beyond int8's: a share, and bytes
@@ -80,8 +81,9 @@ class Trials:
         # A few long steps get further than many short ones that there is no time for.
         candidates_left = self._clock.left() / max(self._clock.forecast(*BUILDING), 1e-9)
         self._strategy.strides = 1.6 if candidates_left < 4 else 1
+        planned = partial(self._strategy.above, candidate.plan, share_used(self._budget, candidate.summary))
         for _ in range(_MOST_MISSES):
-            found = self._try("above", partial(self._strategy.above, candidate.plan), confidence, distill)
+            found = self._try("above", planned, confidence, distill)
             if found is None or self._fits(found):
                 return found
         return None

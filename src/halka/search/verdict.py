@@ -64,6 +64,17 @@ def may_be_unlucky(budget: Budget, candidate: CandidateSummary) -> bool:
     return budget.max_drop is not None and (drop.value + drop.interval[0]) / 2 < budget.max_drop
 
 
+def share_used(budget: Budget, candidate: CandidateSummary) -> float | None:
+    """Of the nearest limit on quality. None under a confidence bound, whose candidates must not know it."""
+    if budget.confidence or candidate.quality is None:
+        return None
+    shares = []
+    for loss, limit, estimate in _losses(budget, candidate.drop, candidate.agreement):
+        expected = candidate.expected_drop if estimate is candidate.drop else None
+        shares.append((loss[0] if expected is None else expected) / max(limit, 1e-6))
+    return max(shares, default=None)
+
+
 def _losses(
     budget: Budget, drop: Estimate | None, agreement: Estimate | None
 ) -> list[tuple[tuple[float, float, float], float, Estimate]]:

@@ -7,7 +7,6 @@ import numpy as np
 
 from halka.deadline import check_deadline, seconds_left
 
-_GAP = 1e-3  # the result is proved to be within this share of the optimum
 _MOST_SECONDS = 20  # after which the best found so far is taken
 
 
@@ -36,11 +35,11 @@ class Knapsack:
     def totals(self, choice: Sequence[int]) -> np.ndarray:
         return np.sum([table[tuple(choice[i] for i in key)] for key, table in self.tables.items()], axis=0)
 
-    def solve(self, prices: np.ndarray, limits: np.ndarray) -> list[int] | None:
+    def solve(self, prices: np.ndarray, limits: np.ndarray, gap: float = 1e-3) -> list[int] | None:
         """The choice with the least `totals @ prices` among those with `totals <= limits`, if there is one.
 
         It is an integer program. Each entry of a table has a variable, and those along each option of an item
-        sum to that option's own.
+        sum to that option's own. The result is proved to be within `gap` of the optimum, as a share of it.
         """
         from scipy import optimize, sparse  # slow to import
 
@@ -79,7 +78,7 @@ class Knapsack:
             integrality=np.arange(width) < whole,
             bounds=optimize.Bounds(0, 1),
             constraints=constraints,
-            options={"mip_rel_gap": _GAP, "time_limit": min(_MOST_SECONDS, max(seconds_left(), 0.1))},
+            options={"mip_rel_gap": gap, "time_limit": min(_MOST_SECONDS, max(seconds_left(), 0.1))},
         )
         if found.x is None:
             check_deadline()

@@ -36,7 +36,7 @@ ACCURACY = Metric(
         int((rows > 0).sum()), int((rows < 0).sum()), len(rows), confidence
     ),
     floor=Limit(1, "accuracy falls by {:.2f} points, where the floor allows {:g}", 2),
-    error_for=linear_error(0.015),
+    error_for=linear_error(0.007),
     of_classes=True,
 )
 # Changed answers are about as often right as wrong, so two in a hundred go with a point of accuracy.

@@ -12,7 +12,8 @@ from halka.calibration.batches import first_tensor
 from halka.calibration.probe import answers, output_error
 from halka.errors import HalkaError
 
-_CLEARLY_FASTER, _HARMLESS_ERROR = 1.3, 0.04
+_CLEARLY_FASTER, _EMULATED = 1.3, 4  # ratios of times
+_HARMLESS_ERROR = 0.04
 
 
 def computing_in(precision: str, model: nn.Module) -> AbstractContextManager[object]:
@@ -31,8 +32,8 @@ def gains_from_bfloat16(model: nn.Module, batch: Batch) -> bool:
                 found[precision] = answers(run_checked(model, batch, 1), batch)
         except HalkaError:
             return False
-        seconds[precision] = time.perf_counter() - started
-        if seconds["bfloat16"] < math.inf and seconds["bfloat16"] > 4 * seconds["float32"]:  # it is emulated
+        seconds[precision] = min(seconds[precision], time.perf_counter() - started)
+        if _EMULATED * seconds["float32"] < seconds["bfloat16"] < math.inf:
             return False
     alike = output_error(found["bfloat16"], found["float32"]) < _HARMLESS_ERROR
     return alike and seconds["float32"] > _CLEARLY_FASTER * seconds["bfloat16"]
