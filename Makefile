@@ -17,14 +17,17 @@ test: lint
 
 # The oldest versions that pyproject.toml allows, and the oldest runtime that an application may have.
 # The extra executorch has a floor of its own, which is the version in constraints.txt.
-test-floors: setup
+test-floors: $(FLOORS)/.installed
+	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2 tests/floors
+	OMP_NUM_THREADS=1 $(FLOORS)/bin/pytest -q -n 2 --dist loadfile $(addprefix tests/,$(ON_FLOORS))
+
+$(FLOORS)/.installed: $(STAMP)
 	$(BIN)/uv venv -q --clear -p $(BIN)/python $(FLOORS)
 	$(BIN)/uv pip install -q -p $(FLOORS) --resolution lowest-direct "pytest>=8.3" "pytest-xdist>=3.6" \
 		-e ".[text,vision,gguf,kernels,parquet,demo,distributed]"
 	$(BIN)/uv venv -q -p $(BIN)/python $(FLOORS)/app
 	$(BIN)/uv pip install -q -p $(FLOORS)/app onnxruntime==1.20.0
-	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2 tests/floors
-	OMP_NUM_THREADS=1 $(FLOORS)/bin/pytest -q -n 2 --dist loadfile $(addprefix tests/,$(ON_FLOORS))
+	touch $@
 
 lint: setup
 	$(BIN)/ruff check .
@@ -40,5 +43,5 @@ setup: $(STAMP)
 $(STAMP): pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "halka needs Python 3.11 or later: make PYTHON=python3.11")'
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --disable-pip-version-check -c constraints.txt -e ".[dev]"
+	$(BIN)/python -m pip install --disable-pip-version-check --no-compile -c constraints.txt -e ".[dev]"
 	touch $@

@@ -122,6 +122,7 @@ class CandidateSummary(BaseModel):
     bytes: int
     latency: Latency | None = None  # None if the search does not go by speed
     original_latency: Latency | None = None  # in the same rounds
+    lead: float | None = None  # how many times as fast as the best before it, in those rounds too
     working_memory_bytes: int | None = None  # measured if the budget limits or minds it
     hungry: bool = False  # whether it is smaller than int8's file, and needs more memory
     predicted_bytes: int

@@ -133,6 +133,14 @@ class Trials:
             return self._models[position]
         return self._problem.restore(self._attempts[position], self._record.folder(position))
 
+    @property
+    def _has_rival(self) -> bool:
+        """Whether speed on this machine is to decide between a new candidate and an earlier one."""
+        by_speed = (
+            self._budget.limits_quality and self._budget.prefer == "speed" and not self._session.forecast
+        )
+        return by_speed and any(each.passed for each in self._attempts)
+
     def _fits(self, attempt: Attempt | None) -> bool:
         if attempt is None or (attempt.summary.hungry and self._strategy.most_memory):
             return False
@@ -221,8 +229,11 @@ class Trials:
         session = self._session
         original, runner = session.open_original(), session.open(folder)
         if isinstance(original, LibraryRunner) and isinstance(runner, LibraryRunner):
-            files = [(original, session.timed), (runner, session.timed)]
-            (before, after), _ = time_runners(files, [], session.threads)
+            # Speed-ups from different minutes can differ by a fifth, so the best so far runs again.
+            rivals = [session.open(self._record.folder(self.best))] if self._has_rival else []
+            files = [(x, session.timed) for x in (original, runner, *rivals) if isinstance(x, LibraryRunner)]
+            (before, after, *best), _ = time_runners(files, [], session.threads)
+            summary.lead = best[0].median_ms / after.median_ms if best else None
             summary.original_latency = session.latency(before, session.task.model)
             summary.latency = session.latency(after, model)
         if self._budget.max_memory:

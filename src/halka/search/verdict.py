@@ -110,7 +110,7 @@ def is_better(budget: Budget, candidate: CandidateSummary, best: CandidateSummar
         return candidate.predicted_error <= best.predicted_error
     if budget.prefer == "size":
         return candidate.bytes / best.bytes <= _SAME_COST
-    return best.speedup / candidate.speedup <= _SAME_COST
+    return (candidate.lead or candidate.speedup / best.speedup) * _SAME_COST >= 1
 
 
 def overshoot(budget: Budget, candidate: CandidateSummary) -> float:
