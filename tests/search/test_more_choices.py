@@ -1,6 +1,8 @@
 """Fewer tokens and pixels, factors, errors in class scores, and the drop to expect on new data."""
 
+import copy
 from itertools import combinations_with_replacement
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -13,17 +15,20 @@ import halka
 from halka.backends.memory import Memory
 from halka.backends.table import get_target
 from halka.backends.timing import Timings
-from halka.calibration import Batch, CalibrationData, iter_batches
+from halka.calibration import Batch, CalibrationData, Probe, iter_batches
 from halka.calibration.class_scores import class_error
 from halka.calibration.long_texts import texts_like
 from halka.measure.quality import Outcome
-from halka.measure.results import Estimate
+from halka.measure.results import CandidateSummary, Estimate
 from halka.pruning import start_run
 from halka.search import float_layers, reductions
 from halka.search.factors import measure_factors
 from halka.search.rounding import measure_rounding
+from halka.search.space import Plan
+from halka.search.strategy import Strategy
 from halka.search.unseen import expected_drop
-from halka.spec import PruneStep
+from halka.search.verdict import is_better, may_be_unlucky, share_used
+from halka.spec import Budget, PruneStep
 from halka.tasks.expected_drop import ChangedAnswers
 from halka.tasks.intervals import drop_interval
 from halka.tasks.metrics import Quality
@@ -123,7 +128,7 @@ def by_work(monkeypatch):
 
     monkeypatch.setattr("halka.backends.onnx.backend.OnnxBackend.timings", timings)
     monkeypatch.setattr("halka.search.fixed_sequence.MOST_CANDIDATES", 2)
-    monkeypatch.setattr("halka.search.layer_problem.measure_cuts", lambda *_: halka.search.cuts.Cuts())
+    monkeypatch.setattr("halka.search.sensitivity.measure_cuts", lambda *_: halka.search.cuts.Cuts())
     monkeypatch.setattr("halka.search.trials.is_better", lambda *_: True)
 
 
@@ -141,13 +146,58 @@ def test_a_search_takes_fewer_pixels_or_tokens_and_its_recipe_repeats_it(kind, o
     assert torch.equal(run(again, data[0]), run(result.model, data[0]))
 
 
+def test_a_search_can_be_kept_from_the_input(by_work, monkeypatch):
+    monkeypatch.setattr("halka.search.sensitivity.measure_reductions", lambda *_: pytest.fail("tried"))
+    monkeypatch.setattr("halka.search.sensitivity.measure_factors", lambda *_: ())
+    report = halka.compress(mlp(), batches(64, 64), min_agreement=50, whole_input=True).report
+    assert report.search.budget.whole_input and report.search.met
+
+
+def test_scores_that_all_grow_are_no_error_of_a_resize():
+    model, data = mlp(64, 96, 40), [Batch({"input": x}) for x in batches(16, 64)]
+    probe, grown = Probe(model, data, 64, centred=True, classes=True), copy.deepcopy(model)
+    grown[2].weight.data *= 1.3
+    assert probe.error(grown, refitted=True) < 1e-4 < 0.1 < probe.error(grown)
+
+
+def test_the_next_candidate_is_aimed_by_what_the_last_one_lost():
+    def solve(prices, limits):
+        """The time is 1 without error, and halves at 1."""
+        error = limits[0] if limits[0] < np.inf else 1 / limits[1] - 1
+        return Plan(formats={}, totals=(error, 1 / (1 + error), 1, 1))
+
+    space = SimpleNamespace(solve=solve, plain=lambda: solve(None, [0]))
+    problem = SimpleNamespace(budget=Budget(max_drop=1), exact=False, space=lambda *_, **__: space)
+    strategy, last = Strategy(problem, expected=0.01), solve(None, [0.2])
+    assert [strategy.above(last, used).totals[0] for used in (0.3, 0.6)] == pytest.approx([0.6, 0.3])
+
+
+def test_speed_is_judged_side_by_side_and_luck_only_without_a_bound():
+    def candidate(ms, **facts):
+        times = {"latency": SimpleNamespace(median_ms=ms), "original_latency": SimpleNamespace(median_ms=9)}
+        return CandidateSummary.model_construct(bytes=1, quality=Quality(650), **times, **facts)
+
+    budget, bound = Budget(max_drop=1), Budget(max_drop=1, confidence=0.9)
+    assert is_better(budget, candidate(4, lead=1.1), candidate(3))
+    assert not is_better(budget, candidate(2, lead=0.9), candidate(3))
+    near, far = (
+        candidate(1, drop=Estimate(name="accuracy", value=x, interval=(x - 1.4, x + 1.4))) for x in (1.2, 3)
+    )
+    assert may_be_unlucky(budget, near) and not may_be_unlucky(budget, far)
+    assert (share_used(budget, near), share_used(bound, near), may_be_unlucky(bound, near)) == (
+        1.2,
+        None,
+        False,
+    )
+
+
 def test_a_smaller_file_that_needs_more_memory_than_int8s_is_called_so(by_work, monkeypatch):
     def memory(runner, batch):
         return Memory(0, 10**7 if runner.bytes > 60_000 else 10**8)
 
     monkeypatch.setattr("halka.backends.onnx.backend.OnnxRunner.memory", memory)
     monkeypatch.setattr("halka.search.trials._MOST_MISSES", 1)
-    monkeypatch.setattr("halka.search.layer_problem.measure_factors", lambda *_: ())
+    monkeypatch.setattr("halka.search.sensitivity.measure_factors", lambda *_: ())
     model, data = mlp(256, 256), batches(64, 256)
     search = halka.compress(model, data, min_agreement=50, max_size=60_000).report.search
     assert search.met and search.rungs[search.chosen].hungry

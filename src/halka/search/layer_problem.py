@@ -3,35 +3,30 @@
 import math
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from pathlib import Path
 
-import numpy as np
-import torch
 from torch import Tensor, nn
 
 from halka.backends.runner import LibraryRunner, Runner
-from halka.calibration import Batch, BatchCache, Probe, iter_batches, run_checked
+from halka.calibration import BatchCache, iter_batches, run_checked
 from halka.calibration.cache import Recording
 from halka.calibration.calling import run_module
 from halka.calibration.long_texts import texts_like
 from halka.calibration.shards import digest
 from halka.checkpoint import CHECKPOINT, load_checkpoint, save_checkpoint
-from halka.deadline import OutOfTime
-from halka.errors import ModelError
 from halka.graph import selector_strings
 from halka.layers import manifest_of, stores_of
 from halka.measure.quality import OutputEvaluation
 from halka.search.build import Builder
 from halka.search.clock import BUILDING, MEASURING, Clock
 from halka.search.costs import Costs
-from halka.search.cuts import Cuts, measure_cuts, measure_zeros
+from halka.search.cuts import Cuts
 from halka.search.distill import Distiller
-from halka.search.factors import Ranks, measure_factors
 from halka.search.problem import Problem
 from halka.search.record import Attempt, Record
-from halka.search.reductions import Reduction, measure_reductions
-from halka.search.rounding import RoundingErrors, measure_rounding
+from halka.search.rounding import RoundingErrors
+from halka.search.sensitivity import Sensitivity
 from halka.search.space import ERROR, Plan, SearchSpace
 from halka.search.strategy import LEAST_ERROR, MOST_ERROR
 from halka.search.unseen import agreement_on, expected_drop
@@ -43,13 +38,7 @@ from halka.tasks.metrics import USERS_METRIC, Metric
 _USUAL_SECONDS = 1800  # what samples are counted for, where there is no limit
 _USUAL_ERROR = 0.015  # that costs about a point of accuracy
 _PASSES = 100  # of the original over the samples to prune on would fill the time
-_FEWEST_SAMPLES, _ROUNDING_SAMPLES, _TRAINING_SAMPLES = 32, 64, 24_000
-# Of the time that is left: for measuring cuts alone, and for cuts and then zeros.
-_SHARE_FOR_CUTS, _SHARE_FOR_EACH = 0.5, 0.3
-_SHARE_FOR_REDUCTIONS, _SHARE_FOR_FACTORS, _FACTOR_PASSES = 0.25, 0.15, 100
-_SAMPLES_FOR_FACTORS = 0.3  # of those to prune on
-_WORTH_FACTORS = 0.05  # the least share of the time in linear layers
-_FEWEST_TO_PROBE, _MOST_TO_PROBE = 12, 256
+_FEWEST_SAMPLES, _TRAINING_SAMPLES = 32, 24_000
 _SHARE_FOR_UNLABELLED, _MOST_UNLABELLED = 0.015, 4000
 _LONG_TEXTS, _FOR_LONG_TEXTS = 64, 2  # how many, and how many times the error that they may have
 
@@ -121,6 +110,7 @@ class LayerProblem(Problem):
         clock.last["pruning"] = 3 * pace * builder.prune_samples + session.export_seconds / 2
         clock.reserve = _report_seconds(session)
         self._distiller = Distiller(builder, record, clock, pace, self.notes)
+        self._sensitivity = Sensitivity(builder, self.budget, clock, pace, self._expected, self._classes)
         self._cuts = record.get("cuts", Cuts)
         if self._cuts and not self._cuts.complete:  # what followed rested on too little
             self._cuts = None
@@ -129,14 +119,14 @@ class LayerProblem(Problem):
         if record.was_damaged:
             self._distiller.end()
         self._rounding = record.get("rounding", RoundingErrors) or record.put(
-            "rounding", self._measure_rounding()
+            "rounding", self._sensitivity.rounding(self._quantized())
         )
         with clock.phase("timing layers", math.inf if record.attempts else clock.left()):
             self._costs = Costs(builder.plain, session)
 
     def space(self, allowed: float, most: float, cuts: bool) -> SearchSpace:
         if cuts and self._cuts is None:
-            self._cuts = self._record.put("cuts", self._measure_cuts())
+            self._cuts = self._record.put("cuts", self._sensitivity.cuts(self._costs))
         offered = self._cuts if cuts and self._cuts else Cuts()
         with self.clock.phase("timing layers", math.inf):
             return SearchSpace(self._costs, self._rounding, offered, allowed, most, self.budget.minds_size)
@@ -169,7 +159,7 @@ class LayerProblem(Problem):
         if not (isinstance(evaluation, OutputEvaluation) and isinstance(runner, LibraryRunner)):
             return
         if budget.max_drop is not None and (outcome := attempt.candidate.outcome) and outcome.changes:
-            spare = self._last_batches(
+            spare = self._sensitivity.last_batches(
                 min(_MOST_UNLABELLED, self._samples_for(_SHARE_FOR_UNLABELLED)), unused=True
             )
             summary.expected_drop = expected_drop(outcome, runner, evaluation.original, spare)
@@ -177,11 +167,15 @@ class LayerProblem(Problem):
                 summary.misses.append(f"its changed answers point to a drop of {drop:.2f} points on new data")
         if (reduction := attempt.plan.reduction) and "merge" in reduction.step:
             # Only a user's metric may know how to read the evaluation data.
-            usual = self._last_batches(_MOST_UNLABELLED) if evaluation.metric else evaluation.data.batches()
+            usual = (
+                self._sensitivity.last_batches(_MOST_UNLABELLED)
+                if evaluation.metric
+                else evaluation.data.batches()
+            )
             texts = texts_like(self.session.timed, usual, _LONG_TEXTS)
             if texts:
                 summary.long_texts = agreement_on(self.session.task, runner, evaluation.original, texts)
-                error = self._probe(self._builder.plain, texts).error(model) ** 2
+                error = self._sensitivity.probe(self._builder.plain, texts).error(model) ** 2
                 most = _FOR_LONG_TEXTS * max(self._expected, attempt.plan.totals[ERROR])
                 if budget.limits_quality and error > most:
                     summary.misses.append(f"on texts of the timed length, its error is {error**0.5:.0%}")
@@ -223,101 +217,9 @@ class LayerProblem(Problem):
                 self._int8 = self._builder.int8()
         return self._int8
 
-    def _last_batches(self, samples: int, unused: bool = False) -> list[Batch]:
-        """Those that a step is the least likely to have seen. If `unused`, none that pruning has."""
-        batches = self._builder.batches
-        count = len(batches.head(samples))
-        count = min(count, len(batches) - len(batches.head(self._builder.prune_samples))) if unused else count
-        return [batches[len(batches) - 1 - index] for index in range(count)]
-
     def _samples_for(self, share: float) -> int:
         """That the original runs on in this share of the search's time."""
         return max(1, int(share * (self.budget.time_limit or _USUAL_SECONDS) / self._pace))
-
-    def _probe(self, model: nn.Module, batches: list[Batch]) -> Probe:
-        return Probe(model, batches, math.inf, centred=True, classes=self._classes)
-
-    def _measure_reductions(self, refused: dict[str, str]) -> tuple[list[Reduction], bool]:
-        """And whether there was time for all. Whoever names some layers wants the rest left alone."""
-        found: list[Reduction] = []
-        if self.budget.whole_input or "layers" in self._builder.selection:
-            return found, True
-        seconds = _SHARE_FOR_REDUCTIONS * self._room()
-
-        def probes(passes: int) -> list[Probe]:
-            batches = self._to_probe(seconds / 3 / passes)
-            texts = texts_like(self.session.timed, batches, _LONG_TEXTS // 4)
-            return [self._probe(self._builder.plain, each) for each in (batches, texts) if each]
-
-        try:
-            with self.clock.phase("measuring sensitivity", seconds), suppress(ModelError):
-                found.extend(
-                    measure_reductions(self._builder.start_pruning(), probes, self._expected, refused)
-                )
-        except OutOfTime:
-            return found, False
-        return found, True
-
-    def _to_probe(self, seconds: float) -> list[Batch]:
-        """As many batches as the original runs on in that time."""
-        return self._last_batches(int(np.clip(seconds / self._pace, _FEWEST_TO_PROBE, _MOST_TO_PROBE)))
-
-    def _room(self) -> float:
-        """The seconds that measuring may take a share of. Two candidates are to follow, or at least one."""
-        left = self.clock.left(*BUILDING)
-        return max(left - self.clock.forecast(*BUILDING), left / 2)
-
-    def _measure_factors(self, refused: dict[str, str]) -> dict[str, list[Ranks]]:
-        found: dict[str, list[Ranks]] = {}
-        seconds, layers = _SHARE_FOR_FACTORS * self._room(), self._costs.layers.values()
-        linear, whole = (
-            sum(x.profiled.ms for x in layers if x.role == "linear" or every) for every in (False, True)
-        )
-        if linear < _WORTH_FACTORS * whole and not self.budget.minds_size:
-            return found
-        try:
-            with self.clock.phase("measuring sensitivity", seconds), suppress(ModelError):
-                run, batches = (
-                    self._builder.start_pruning(_SAMPLES_FOR_FACTORS),
-                    self._to_probe(seconds / _FACTOR_PASSES),
-                )
-                found.update(measure_factors(run, batches, self._classes, self.budget.minds_size))
-        except OutOfTime:
-            refused["low-rank factors"] = "there was no time to measure them all"
-        return found
-
-    def _measure_rounding(self) -> RoundingErrors:
-        builder = self._builder
-        batches = self._last_batches(min(_ROUNDING_SAMPLES, builder.quantize_samples))
-        with self.clock.phase("measuring sensitivity", self.clock.left(*MEASURING)):
-            model = self._quantized()
-            torch.manual_seed(self.session.seed)
-            return measure_rounding(model, builder.plain, batches, self.session.target, self._classes)
-
-    def _measure_cuts(self) -> Cuts:
-        builder, clock, zeros = self._builder, self.clock, self.session.target.skips_zeros
-        share = _SHARE_FOR_EACH if zeros else _SHARE_FOR_CUTS
-        refused: dict[str, str] = {}
-        reductions, in_time = self._measure_reductions(refused)
-        class_shares: list[float] = []
-        with clock.phase("measuring sensitivity", share * self._room()):
-            try:
-                cuts = measure_cuts(builder.prunables, self._expected)
-                class_shares = stats.probe.class_shares if (stats := builder.prunables.stats) else []
-            except ModelError as error:
-                cuts = Cuts(frozen={"": str(error).rstrip(".")})
-            except OutOfTime:
-                cuts = Cuts(frozen={"": "there was no time to measure it"}, complete=False)
-        if zeros:
-            with clock.phase("measuring sensitivity", share * self._room()):
-                measure_zeros(cuts, builder.start_pruning())
-        # A cut is tried on too few samples for the few scores that count, so all trials give one factor.
-        if self._classes and class_shares:
-            cuts.scale(float(np.mean(np.nan_to_num(class_shares, posinf=1))))
-        cuts.reductions, cuts.factors = reductions, self._measure_factors(refused)
-        cuts.frozen |= refused
-        cuts.complete &= in_time
-        return cuts
 
 
 def _seconds_for_a_sample(builder: Builder) -> float:

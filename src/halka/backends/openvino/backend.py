@@ -115,10 +115,11 @@ class OpenVinoBackend(Backend):
         return timings(machine, threads)
 
     def storage(self, grid: Format, role: str, activations: str | None, columns: int) -> Storage:
-        each = grid.bits / 8 + (2.5 / grid.group_size if grid.group_size else 0)
-        # The file is mapped, and a kernel keeps a copy of what it reads, in a layout of its own.
+        """The file is mapped, and a kernel keeps a copy of what it reads, in a layout of its own."""
         if role == "embedding":  # of which only the scales are read whole
+            each = grid.bits / 8 + (3 / grid.group_size if grid.group_size else 0)
             return Storage(each, 5 / (grid.group_size or columns), 4, _FOR_A_LAYER)
+        each = grid.bits / 8 + (2.5 / grid.group_size if grid.group_size else 0)
         if activations and not grid.group_size:
             copy = 2.0 if grid.bits < 8 else 1.0
         else:
