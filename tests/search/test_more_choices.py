@@ -22,6 +22,7 @@ from halka.measure.quality import Outcome
 from halka.measure.results import CandidateSummary, Estimate
 from halka.pruning import start_run
 from halka.search import float_layers, reductions
+from halka.search.cuts import Cuts, measure_cuts
 from halka.search.factors import measure_factors
 from halka.search.rounding import measure_rounding
 from halka.search.space import Plan
@@ -109,7 +110,7 @@ def test_the_expected_drop_is_nearer_the_truth_than_the_labels_are():
         was, now = old.argmax(1) == labels, new.argmax(1) == labels
         lost, won = int((was & ~now).sum()), int((now & ~was).sum())
         drop = Estimate(name="accuracy", value=(lost - won) / 8, interval=drop_interval(lost, won, 800))
-        changes = answers.sharpness(), answers.drop(answers.sharpness())
+        changes = (belief := answers.fit()[0]), answers.drop(belief)
         outcome = Outcome(quality=Quality(800), notes=[], misses=[], drop=drop, changes=changes)
         more = [Batch(dict(zip(("new", "old"), simulated(3000, 0.45, generator), strict=False)))]
         sides = (lambda batch, name=name: {"logits": batch.inputs[name]} for name in ("new", "old"))
@@ -117,6 +118,33 @@ def test_the_expected_drop_is_nearer_the_truth_than_the_labels_are():
         expected.append(expected_drop(outcome, *sides, more))
     assert np.mean(expected) == pytest.approx(truth, rel=0.15)
     assert np.std(expected) < 0.4 * np.std(measured) and min(measured) < 0 < 0.5 * truth < min(expected)
+
+
+def test_changes_that_are_a_second_view_are_not_all_taken_for_losses():
+    generator = torch.Generator().manual_seed(0)
+    truth, *noises = (scale * torch.randn(20_000, 4, generator=generator) for scale in (3, 0.7, 1.1))
+    labels, (old, new) = (
+        torch.multinomial(truth.softmax(1), 1, generator=generator)[:, 0],
+        (truth + noise for noise in noises),
+    )
+    (answers := ChangedAnswers()).add(new, old, labels)
+    was, now = (100 * float(truth.softmax(1).gather(1, x.argmax(1, True)).mean()) for x in (old, new))
+    alone, belief = answers.fit()
+    assert answers.drop(belief).value == pytest.approx(was - now, rel=0.3)
+    assert answers.drop(alone).value > 1.8 * (was - now)
+
+
+def test_cuts_that_were_underrated_are_corrected_by_the_first_model_that_has_them(by_work, monkeypatch):
+    def too_hopeful(*given):
+        (cuts := measure_cuts(*given)).scale(0.2)
+        return cuts
+
+    factors, scale = [], Cuts.scale
+    monkeypatch.setattr("halka.search.sensitivity.measure_cuts", too_hopeful)
+    monkeypatch.setattr("halka.search.sensitivity.measure_factors", lambda *_: ())
+    monkeypatch.setattr(Cuts, "scale", lambda *x, **k: (factors.extend(x[1:] * bool(k)), scale(*x, **k)))
+    halka.compress(mlp(64, 512, 10), batches(64, 64, count=40), min_agreement=90)
+    assert 2.5 < np.prod(factors) < 15
 
 
 @pytest.fixture

@@ -23,7 +23,7 @@ from halka.measure.floor import Miss, floor_misses
 from halka.measure.results import Estimate
 from halka.progress import stage, track
 from halka.tasks import Dataset, Task
-from halka.tasks.expected_drop import Mean
+from halka.tasks.expected_drop import Belief, Mean
 from halka.tasks.intervals import Interval, jackknife
 from halka.tasks.metrics import USERS_METRIC, Metric, Quality
 from halka.tasks.preparing import EvalData
@@ -100,7 +100,8 @@ class Outcome(BaseModel):
     changed: list[ChangedSample] = []
     drop: Estimate | None = None
     agreement: Estimate | None = None
-    changes: tuple[float, Mean] | None = None  # the sharpness of `ChangedAnswers`, and their drop
+    changes: tuple[Belief, Mean] | None = None  # the fit of `ChangedAnswers`, and their drop
+    stacked: tuple[Belief, Mean] | None = None  # likewise, with a share for the new scores
 
 
 class Evaluation(ABC):
@@ -138,8 +139,8 @@ class Evaluation(ABC):
 
         score, agreements = tally.budget_metrics(quality)
         outcome.drop = estimate(score) if score and score.name in quality.reference_scores else None
-        if outcome.drop and score and score.of_classes and (sharpness := tally.changed_answers.sharpness()):
-            outcome.changes = sharpness, tally.changed_answers.drop(sharpness)
+        if outcome.drop and score and score.of_classes and (fits := tally.changed_answers.fit()):
+            outcome.changes, outcome.stacked = ((x, tally.changed_answers.drop(x)) for x in fits)
         measured = (estimate(metric) for metric in agreements if metric.name in tally.paired)
         outcome.agreement = min(measured, key=lambda each: each.value, default=None)
         return outcome

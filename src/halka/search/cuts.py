@@ -53,11 +53,15 @@ class Cuts(BaseModel):
     frozen: dict[str, str] = {}  # why a group or block is no choice
     complete: bool = True  # whether there was time for all but the factors, which get what there is
 
-    def scale(self, factor: float) -> None:
-        """The errors of widths, blocks and zeros."""
+    def error_of(self, widths: dict[str, int], drop: list[str]) -> float:
+        cut = (x.error[x.units.index(widths[x.name])] for x in self.groups if x.name in widths)
+        return sum(cut) + sum(block.error for block in self.blocks if block.name in drop)
+
+    def scale(self, factor: float, zeros: bool = True) -> None:
+        """The errors of widths and blocks, and perhaps of zeros."""
         for curve in (
             *(x.error for x in self.groups),
-            *(x for each in self.zeros.values() for x in each.values()),
+            *(x for each in self.zeros.values() for x in each.values() if zeros),
         ):
             curve[:] = (factor * error for error in curve)
         for block in self.blocks:

@@ -39,6 +39,8 @@ _USUAL_SECONDS = 1800  # what samples are counted for, where there is no limit
 _USUAL_ERROR = 0.015  # that costs about a point of accuracy
 _PASSES = 100  # of the original over the samples to prune on would fill the time
 _FEWEST_SAMPLES, _TRAINING_SAMPLES = 32, 24_000
+_TELLING = 0.05  # of the expected error: the least in cuts that says how good their estimates are
+_UNDERRATED, _MOST_CORRECTION = 1.3, 6
 _SHARE_FOR_UNLABELLED, _MOST_UNLABELLED = 0.015, 4000
 _LONG_TEXTS, _FOR_LONG_TEXTS = 64, 2  # how many, and how many times the error that they may have
 
@@ -143,6 +145,8 @@ class LayerProblem(Problem):
         phase = "distilling" if more else "pruning" if new and plan.prunes else "planning"
         with clock.phase(phase, clock.left(*BUILDING[1:])):
             model = builder.prune(plan, samples)
+            if new and not distill:
+                self._correct_cuts(plan)
         if distill and plan.prunes:
             trained = self._distiller.train(model, plan, clock.left(*BUILDING[1:]))
             if trained is None and not (new or more):
@@ -158,14 +162,16 @@ class LayerProblem(Problem):
         budget, summary, evaluation = self.budget, attempt.summary, self.session.evaluation
         if not (isinstance(evaluation, OutputEvaluation) and isinstance(runner, LibraryRunner)):
             return
+        reduction = attempt.plan.reduction
         if budget.max_drop is not None and (outcome := attempt.candidate.outcome) and outcome.changes:
             spare = self._sensitivity.last_batches(
                 min(_MOST_UNLABELLED, self._samples_for(_SHARE_FOR_UNLABELLED)), unused=True
             )
-            summary.expected_drop = expected_drop(outcome, runner, evaluation.original, spare)
+            resized = reduction is not None and "resize" in reduction.step
+            summary.expected_drop = expected_drop(outcome, runner, evaluation.original, spare, resized)
             if (drop := summary.expected_drop or 0) > max(budget.max_drop, 100 / outcome.quality.samples):
                 summary.misses.append(f"its changed answers point to a drop of {drop:.2f} points on new data")
-        if (reduction := attempt.plan.reduction) and "merge" in reduction.step:
+        if reduction and "merge" in reduction.step:
             # Only a user's metric may know how to read the evaluation data.
             usual = (
                 self._sensitivity.last_batches(_MOST_UNLABELLED)
@@ -210,6 +216,18 @@ class LayerProblem(Problem):
     @property
     def complete(self) -> bool:
         return self._cuts is None or self._cuts.complete
+
+    def _correct_cuts(self, plan: Plan) -> None:
+        """Cuts are tried on few samples, and the knapsack picks the lucky. Together they show their error."""
+        if not (cuts := self._cuts) or plan.factors or plan.zeros:
+            return
+        if (predicted := cuts.error_of(plan.widths, plan.drop)) < _TELLING * self._expected:
+            return
+        cut = self._builder.prune(plan.model_copy(update={"reduction": None}), self._builder.prune_samples)
+        if (found := self._sensitivity.error_of(cut) or 0) > _UNDERRATED * predicted:
+            cuts.scale(factor := min(found / predicted, _MOST_CORRECTION), zeros=False)
+            self._record.put("cuts", cuts)
+            plan.totals = (plan.totals[ERROR] + (factor - 1) * predicted, *plan.totals[1:])
 
     def _quantized(self) -> nn.Module:
         if self._int8 is None:

@@ -47,17 +47,22 @@ class Reduction(BaseModel):
 
 
 def measure_reductions(
-    run: Run, probes: Callable[[int], Sequence[Probe]], interest: float, refused: dict[str, str]
+    run: Run,
+    probes: Callable[[int], Sequence[Probe]],
+    interest: float,
+    refused: dict[str, str],
+    harm: float = 1,
 ) -> Iterator[Reduction]:
     """From the mildest on. `probes` gives those to use so many times, and the worst of them counts.
 
-    `refused` is told why a transformer's tokens cannot merge.
+    `refused` is told why a transformer's tokens cannot merge. Of a resize's error, `harm` is what counts.
     """
     probes = cache(probes)
 
     def error(edit: Edit, trials: int = _USUAL_TRIALS) -> float:
-        model = edited(run.model, edit)
-        return max(min(probe.error(model, "resized" in edit), 1e3) ** 2 for probe in probes(trials))
+        model, resized = edited(run.model, edit), "resized" in edit
+        worst = max(min(probe.error(model, resized), 1e3) for probe in probes(trials))
+        return worst**2 * (harm if resized else 1)
 
     for choices in (
         _sizes(run, crop=False),

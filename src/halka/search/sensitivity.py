@@ -2,6 +2,7 @@
 
 import math
 from contextlib import suppress
+from functools import cached_property
 
 import numpy as np
 import torch
@@ -26,7 +27,9 @@ _SHARE_FOR_REDUCTIONS, _SHARE_FOR_FACTORS, _FACTOR_PASSES = 0.25, 0.15, 100
 _SAMPLES_FOR_FACTORS = 0.3  # of those to prune on
 _WORTH_FACTORS = 0.05  # the least share of the time in linear layers
 _FEWEST_TO_PROBE, _MOST_TO_PROBE = 12, 256
+_TO_VERIFY, _FEWEST_TO_VERIFY = 0.5, 48  # a share of the samples to prune on, and a count
 _ROUNDING_SAMPLES, _LONG_TEXTS = 64, 16
+_HARM_OF_A_RESIZE = 0.5  # the share of its error that costs accuracy. The rest is as often right as wrong
 
 
 class Sensitivity:
@@ -47,12 +50,26 @@ class Sensitivity:
     def probe(self, model: nn.Module, batches: list[Batch]) -> Probe:
         return Probe(model, batches, math.inf, centred=True, classes=self._classes)
 
+    def error_of(self, model: nn.Module) -> float | None:
+        """On samples that pruning has not seen. None if there are too few."""
+        probe = self._unseen
+        return min(probe.error(model), 1e3) ** 2 if probe else None
+
+    @cached_property
+    def _unseen(self) -> Probe | None:
+        samples = int(np.clip(_TO_VERIFY * self._builder.prune_samples, _FEWEST_TO_VERIFY, _MOST_TO_PROBE))
+        batches = self.last_batches(samples, unused=True)
+        enough = sum(batch.size for batch in batches) >= _FEWEST_TO_VERIFY
+        return self.probe(self._builder.plain, batches) if enough else None
+
     def _reductions(self, refused: dict[str, str]) -> tuple[list[Reduction], bool]:
         """And whether there was time for all. Whoever names some layers wants the rest left alone."""
         found: list[Reduction] = []
         if self._budget.whole_input or "layers" in self._builder.selection:
             return found, True
         seconds = _SHARE_FOR_REDUCTIONS * self._room()
+        by_labels = self._classes and self._budget.max_drop is not None and not self._budget.min_agreement
+        harm = _HARM_OF_A_RESIZE if by_labels else 1
 
         def probes(passes: int) -> list[Probe]:
             batches = self._to_probe(seconds / 3 / passes)
@@ -61,9 +78,8 @@ class Sensitivity:
 
         try:
             with self._clock.phase("measuring sensitivity", seconds), suppress(ModelError):
-                found.extend(
-                    measure_reductions(self._builder.start_pruning(), probes, self._expected, refused)
-                )
+                run = self._builder.start_pruning()
+                found.extend(measure_reductions(run, probes, self._expected, refused, harm))
         except OutOfTime:
             return found, False
         return found, True

@@ -18,19 +18,23 @@ _UNLIKE = 2  # standard errors
 
 
 def expected_drop(
-    outcome: Outcome, file: LibraryRunner, original: Predictor, unlabelled: Sequence[Batch]
+    outcome: Outcome,
+    file: LibraryRunner,
+    original: Predictor,
+    unlabelled: Sequence[Batch],
+    resized: bool = False,
 ) -> float | None:
     """On new data: the measured drop, weighed with what the changed answers say. A gain earns nothing."""
-    drop, changes = outcome.drop, outcome.changes
+    drop, changes = outcome.drop, outcome.stacked if resized else outcome.changes
     if drop is None or drop.interval is None or changes is None:
         return None
-    sharpness, implied = changes
+    belief, implied = changes
     if unlabelled:
         answers = ChangedAnswers()
         for batch in track(unlabelled, "Comparing more answers"):
             scores, reference = (finite(scored_first(side(batch))[0]) for side in (file, original))
             answers.add(scores, reference, None)
-        more = answers.drop(sharpness)
+        more = answers.drop(belief)
         # Data that the model was trained on can be much easier than new data.
         if implied.value - more.value < _UNLIKE * (implied.variance + more.variance) ** 0.5:
             implied = pooled(implied, outcome.quality.samples, more, sum(batch.size for batch in unlabelled))
