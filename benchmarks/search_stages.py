@@ -114,8 +114,9 @@ def unseen(run: Run) -> None:
 
 
 def timed(run: Run) -> dict:
-    report, methods, outputs = Report.load(_folder(run)), {"halka": {}, "halka_onnx": {}}, {}
-    runners = {"halka": _ours(run, timed_feed(run.job.task)), "halka_onnx": _as_onnx(run)}
+    runners = {"halka": _ours(run, timed_feed(run.job.task))}
+    runners |= {} if run.target == "onnx" else {"halka_onnx": _as_onnx(run)}
+    report, methods, outputs = Report.load(_folder(run)), {name: {} for name in runners}, {}
     for name in run.peers:
         methods[name], outputs[name], runners[name] = run.peer(name)
         found = score(outputs[name], outputs["fp32"], run.evaluation[1])

@@ -51,7 +51,8 @@ def _against(text: str, met: bool, goal: str) -> str:
 def _goals(name: str, entry: dict) -> list[str]:
     case, methods, unseen = SEARCHES[name], entry["methods"], entry["unseen"]
     peer = _fastest_peer(methods)
-    speed, as_onnx = (methods[peer]["ms"] / methods[name]["ms"] for name in ("halka", "halka_onnx"))
+    speed = methods[peer]["ms"] / methods["halka"]["ms"]
+    as_onnx = speed if entry["target"] == "onnx" else methods[peer]["ms"] / methods["halka_onnx"]["ms"]
     drop = _chosen(entry)["drop"]["value"]
     fresh = f"{unseen['agreement']:.1f}% agree"
     if "quality" in unseen:

@@ -28,7 +28,7 @@ from halka.search.rounding import measure_rounding
 from halka.search.space import Plan
 from halka.search.strategy import Strategy
 from halka.search.unseen import expected_drop
-from halka.search.verdict import is_better, may_be_unlucky, share_used
+from halka.search.verdict import expects_a_margin, is_better, may_be_unlucky, share_used
 from halka.spec import Budget, PruneStep
 from halka.tasks.expected_drop import ChangedAnswers
 from halka.tasks.intervals import drop_interval
@@ -198,6 +198,27 @@ def test_the_next_candidate_is_aimed_by_what_the_last_one_lost():
     problem = SimpleNamespace(budget=Budget(max_drop=1), exact=False, space=lambda *_, **__: space)
     strategy, last = Strategy(problem, expected=0.01), solve(None, [0.2])
     assert [strategy.above(last, used).totals[0] for used in (0.3, 0.6)] == pytest.approx([0.6, 0.3])
+
+
+def test_half_way_back_is_never_the_candidate_that_failed_again():
+    plans = [Plan(formats={}, totals=(*x, 1, 1)) for x in ((0.1, 1), (0.14, 0.9), (0.2, 0.7))]
+
+    def solve(prices, limits):
+        allowed = [plan for plan in plans if (np.array(plan.totals) <= limits).all()]
+        return min(allowed, key=lambda plan: prices @ plan.totals, default=None)
+
+    space = SimpleNamespace(solve=solve, plain=lambda: plans[0])
+    problem = SimpleNamespace(budget=Budget(max_drop=1), exact=False, space=lambda *_, **__: space)
+    strategy = Strategy(problem, expected=0.1)
+    assert strategy.between(plans[0], plans[2]) is plans[1] and strategy.between(*plans[1:]) is None
+
+
+def test_the_expected_drop_can_give_the_margin_but_never_excuses_the_measured_one():
+    def expects(measured, expected):
+        drop = Estimate(name="accuracy", value=measured, interval=None)
+        return expects_a_margin(Budget(max_drop=1), SimpleNamespace(drop=drop, expected_drop=expected))
+
+    assert expects(0.9, 0.6) and not expects(0.9, 0.8) and not expects(1.1, 0.2) and not expects(0.9, None)
 
 
 def test_speed_is_judged_side_by_side_and_luck_only_without_a_bound():

@@ -14,6 +14,7 @@ _WORTH_OF_SPEED = 5e-4  # the error that int8's whole latency is worth, where ac
 # The most that a candidate may multiply the error, and divide the cost: far below the expected, and near it.
 _FAR, _NEAR = (5.0, 1.6), (2.0, 1.2)
 _LEAST_GAIN, _LEAST_GROWTH = 1.04, 1.3  # in cost, and in error
+_MILDER = 0.95  # of the error of a candidate that failed: with more, another would fail too
 _TELLING, _AIM = 0.25, 0.9  # shares of the budget: the least that says more than chance, and the one to use
 _SIZE_MARGIN, _SPEED_MARGIN, _MEMORY_MARGIN = 0.004, 0.05, 0.03
 
@@ -95,22 +96,26 @@ class Strategy:
         return self._space(reach, most, cuts=True).solve(self._accuracy, limits)
 
     def between(self, lower: Plan, higher: Plan) -> Plan | None:
-        """Half-way in cost, if there is room."""
+        """Half-way in cost, if there is room; or in error, where the choices are too coarse for that."""
         low, high = (plan.totals[self._main] for plan in (higher, lower))
         if high < _LEAST_GAIN**2 * low:
             return None
         limits, most = self._limits(math.inf), higher.totals[ERROR]
         limits[self._main] = min(limits[self._main], math.sqrt(low * high))
-        return self._space(most, most, cuts=True).solve(self._accuracy, limits)
+        middle = self._space(most, most, cuts=True).solve(self._accuracy, limits)
+        if middle and middle.totals[ERROR] < _MILDER * most:
+            return middle
+        middle = self._cheapest(min((lower.totals[ERROR] + most) / 2, _MILDER * most), 0, cuts=True)
+        return middle if middle and _LEAST_GAIN * middle.totals[self._main] <= high else None
 
-    def below(self, plan: Plan) -> Plan | None:
-        """Much more accurate, if anything within the limits on cost is."""
+    def below(self, plan: Plan, share: float = 0.7) -> Plan | None:
+        """With less than that share of the error, if anything within the limits on cost has."""
         error = min(plan.totals[ERROR], self._expected) / 4
         lower = self._cheapest(error, 0, cuts=False)
         lower = lower or self._space(error, MOST_ERROR, cuts=False).solve(
             self._accuracy, self._limits(math.inf)
         )
-        return lower if lower and lower.totals[ERROR] < 0.7 * plan.totals[ERROR] else None
+        return lower if lower and lower.totals[ERROR] < share * plan.totals[ERROR] else None
 
     @property
     def _aim(self) -> float:

@@ -22,6 +22,7 @@ from halka.search.strategy import Strategy
 from halka.search.verdict import (
     candidate_text,
     cost_misses,
+    expects_a_margin,
     is_better,
     may_be_unlucky,
     overshoot,
@@ -30,6 +31,7 @@ from halka.search.verdict import (
 )
 
 _MEMORY_SLACK, _LEAST_SLACK = 0.05, 2e6  # beyond int8's: a share, and bytes
+_WORTH_ANOTHER = 0.9  # of a failed candidate's error: the most that one to distill in its place may have
 _MOST_MISSES = 3  # of the limits on cost, before they are given up
 
 
@@ -109,7 +111,10 @@ class Trials:
                 x for x in (candidate, *others) if overshoot(self._budget, x.summary) <= self._problem.mends
             )
             boldest = max((x.plan for x in near), key=lambda plan: plan.totals[ERROR], default=None)
-            return boldest or half_way() or candidate.plan
+            if boldest or passed:
+                return boldest or half_way() or candidate.plan
+            # Its file may have shown that the limits on cost leave more room than the tables said.
+            return self._strategy.below(candidate.plan, _WORTH_ANOTHER) or candidate.plan
 
         if not self._problem.distills:
             return None if candidate.passed else self._try("between", half_way, confidence)
@@ -215,6 +220,8 @@ class Trials:
             with self._phase("checking"):
                 problem.check(attempt, model, self._session.open(folder))
             attempt.unlucky = 0 < misses == len(summary.misses) and summary.expected_drop is not None
+            if attempt.unlucky and expects_a_margin(self._budget, summary):
+                summary.misses, attempt.unlucky = [], False
         self._record.add(attempt)
         self._replayed += 1
         self._models = {at: x for at, x in (self._models | {position: model}).items() if at == self.best}

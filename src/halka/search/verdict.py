@@ -64,6 +64,14 @@ def may_be_unlucky(budget: Budget, candidate: CandidateSummary) -> bool:
     return budget.max_drop is not None and (drop.value + drop.interval[0]) / 2 < budget.max_drop
 
 
+def expects_a_margin(budget: Budget, candidate: CandidateSummary) -> bool:
+    """Whether its drop is within the limit, and its expected drop, in which there is less luck, well so."""
+    drop, expected, limit = candidate.drop, candidate.expected_drop, budget.max_drop
+    if drop is None or expected is None or limit is None:
+        return False
+    return drop.value <= limit + 1e-9 and expected <= (1 - _MARGIN) * limit
+
+
 def share_used(budget: Budget, candidate: CandidateSummary) -> float | None:
     """Of the nearest limit on quality. None under a confidence bound, whose candidates must not know it."""
     if budget.confidence or candidate.quality is None:
