@@ -25,12 +25,6 @@ class SearchCase:
 _MOBILENET = replace(CASES["resnet18"], title="MobileNetV3-Large", model="timm/mobilenetv3_large_100.ra_in1k")
 SEARCHES = {
     "distilbert": SearchCase(CASES["distilbert"], 2.8, size=22, memory=50, unseen_drop=1.2),
-    "distilbert-size": SearchCase(
-        replace(CASES["distilbert"], title="DistilBERT SST-2, with no limit on memory"),
-        2.8,
-        size=22,
-        unseen_drop=1.2,
-    ),
     "vit": SearchCase(CASES["vit"], 1.5, minutes=40, peer_samples=200),
     "minilm": SearchCase(CASES["minilm"], 1.4),
     "resnet50": SearchCase(CASES["resnet50"], 1.3),

@@ -52,7 +52,7 @@ def _goals(name: str, entry: dict) -> list[str]:
     case, methods, unseen = SEARCHES[name], entry["methods"], entry["unseen"]
     peer = _fastest_peer(methods)
     speed = methods[peer]["ms"] / methods["halka"]["ms"]
-    as_onnx = speed if entry["target"] == "onnx" else methods[peer]["ms"] / methods["halka_onnx"]["ms"]
+    as_onnx = methods.get("halka" if entry["target"] == "onnx" else "halka_onnx")
     drop = _chosen(entry)["drop"]["value"]
     fresh = f"{unseen['agreement']:.1f}% agree"
     if "quality" in unseen:
@@ -63,7 +63,7 @@ def _goals(name: str, entry: dict) -> list[str]:
     return [
         case.source.title,
         _against(f"{speed:.2f}", speed >= case.speed, f"≥ {case.speed}"),
-        f"{as_onnx:.2f}",
+        f"{methods[peer]['ms'] / as_onnx['ms']:.2f}" if as_onnx else "",
         _megabytes(methods["halka"]["bytes"], case.size),
         _megabytes(methods["halka"]["memory"], case.memory),
         _against(f"{drop:.2f}", drop <= MAX_DROP, f"≤ {MAX_DROP}"),
