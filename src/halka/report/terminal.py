@@ -32,6 +32,7 @@ SAME_SIZE = 1.01
 _SAME_MEMORY = 1e6  # bytes
 # Fewer zeros than this are there by chance, or an embedding's padding row.
 _LEAST_SPARSITY = 0.0005
+_MOST_NAMES = 12
 
 
 def number_text(number: int) -> str:
@@ -250,10 +251,13 @@ def pruning_rows(old: Totals | None, new: Totals) -> list[list[str | Text]]:
     return rows
 
 
-def render_reasons(heading: str, reasons: Mapping[str, str]) -> list[RenderableType]:
-    """Layers' names, gathered by the reason given for each."""
+def render_reasons(heading: str, reasons: Mapping[str, str], most: int | None = None) -> list[RenderableType]:
+    """Layers' names, gathered by the reason given for each: the first `most` of each reason."""
     found = by_reason((name or "(the model)", reason) for name, reason in reasons.items())
-    items = [Text.assemble((", ".join(names), "cyan"), f": {reason}") for reason, names in found.items()]
+    items = []
+    for reason, names in found.items():
+        more = f" and {len(names) - most} more, which the page lists" if most and len(names) > most else ""
+        items.append(Text.assemble((", ".join(names[:most]), "cyan"), f"{more}: {reason}"))
     return bullets(f"{heading} ({len(reasons)})", items)
 
 
@@ -309,7 +313,7 @@ def render_report(report: Results) -> Group:
         *([*problems, Text()] if problems else []),
         *(Text(fact) for fact in facts),
         *render_reasons("Not pruned", report.frozen),
-        *render_reasons("Left in float", report.left_in_float),
+        *render_reasons("Left in float", report.left_in_float, _MOST_NAMES),
         *bullets("Notes", report.notes),
     )
 
