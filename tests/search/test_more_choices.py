@@ -110,7 +110,7 @@ def test_the_expected_drop_is_nearer_the_truth_than_the_labels_are():
         was, now = old.argmax(1) == labels, new.argmax(1) == labels
         lost, won = int((was & ~now).sum()), int((now & ~was).sum())
         drop = Estimate(name="accuracy", value=(lost - won) / 8, interval=drop_interval(lost, won, 800))
-        changes = (belief := answers.fit()[0]), answers.drop(belief)
+        changes = (belief := answers.fit()), answers.drop(belief)
         outcome = Outcome(quality=Quality(800), notes=[], misses=[], drop=drop, changes=changes)
         more = [Batch(dict(zip(("new", "old"), simulated(3000, 0.45, generator), strict=False)))]
         sides = (lambda batch, name=name: {"logits": batch.inputs[name]} for name in ("new", "old"))
@@ -129,7 +129,7 @@ def test_changes_that_are_a_second_view_are_not_all_taken_for_losses():
     )
     (answers := ChangedAnswers()).add(new, old, labels)
     was, now = (100 * float(truth.softmax(1).gather(1, x.argmax(1, True)).mean()) for x in (old, new))
-    alone, belief = answers.fit()
+    alone, belief = answers.fit(), answers.fit(stacked=True)
     assert answers.drop(belief).value == pytest.approx(was - now, rel=0.3)
     assert answers.drop(alone).value > 1.8 * (was - now)
 
@@ -211,6 +211,30 @@ def test_half_way_back_is_never_the_candidate_that_failed_again():
     problem = SimpleNamespace(budget=Budget(max_drop=1), exact=False, space=lambda *_, **__: space)
     strategy = Strategy(problem, expected=0.1)
     assert strategy.between(plans[0], plans[2]) is plans[1] and strategy.between(*plans[1:]) is None
+
+
+def test_memory_that_a_file_left_unused_goes_to_a_milder_one_even_if_that_needs_cuts():
+    plain = Plan(formats={}, totals=(0.001, 1, 1e8, 1e8))
+    bold, mild = (
+        Plan(widths={"a": 1}, formats={}, totals=x) for x in ((0.2, 1, 2e7, 4.5e7), (0.1, 1, 2e7, 5.5e7))
+    )
+
+    def space(allowed, most, cuts):
+        def solve(prices, limits):
+            within = [x for x in (plain, *(bold, mild) * cuts) if (np.array(x.totals) <= limits).all()]
+            return min(within, key=lambda plan: prices @ plan.totals, default=None)
+
+        return SimpleNamespace(solve=solve, plain=lambda: plain)
+
+    def file(size, memory):
+        return SimpleNamespace(latency=None, bytes=size, working_memory_bytes=memory)
+
+    budget = Budget(max_drop=1, max_size="22MB", max_memory="50MB")
+    strategy = Strategy(SimpleNamespace(budget=budget, exact=False, space=space), expected=0.1)
+    strategy.learn(plain, file(1e8, 1e8))
+    assert strategy.first() is bold and strategy.below(bold) is None
+    strategy.learn(bold, file(2e7, 3.5e7))
+    assert strategy.below(bold) is mild
 
 
 def test_the_expected_drop_can_give_the_margin_but_never_excuses_the_measured_one():

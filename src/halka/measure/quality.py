@@ -18,6 +18,7 @@ from halka.calibration.shards import bytes_of, digest
 from halka.deadline import check_deadline
 from halka.errors import DataError
 from halka.graph import tensors_of
+from halka.layers import manifest_of
 from halka.measure.changes import ChangedSample, Changes
 from halka.measure.floor import Miss, floor_misses
 from halka.measure.results import Estimate
@@ -101,7 +102,6 @@ class Outcome(BaseModel):
     drop: Estimate | None = None
     agreement: Estimate | None = None
     changes: tuple[Belief, Mean] | None = None  # the fit of `ChangedAnswers`, and their drop
-    stacked: tuple[Belief, Mean] | None = None  # likewise, with a share for the new scores
 
 
 class Evaluation(ABC):
@@ -127,7 +127,9 @@ class Evaluation(ABC):
     def measure(self, runner: Runner, model: nn.Module, confidence: float | None = None) -> Outcome:
         """The file of `model`. With a `confidence`, also the estimates that a budget is about."""
 
-    def outcome(self, tally: Tally, quality: Quality, confidence: float | None) -> Outcome:
+    def outcome(
+        self, tally: Tally, quality: Quality, confidence: float | None, resized: bool = False
+    ) -> Outcome:
         misses = floor_misses(quality, tally.paired.interval, self.task.floor_metrics)
         outcome = Outcome(quality=quality, notes=sorted(tally.notes), misses=misses)
         if confidence is None:
@@ -139,8 +141,8 @@ class Evaluation(ABC):
 
         score, agreements = tally.budget_metrics(quality)
         outcome.drop = estimate(score) if score and score.name in quality.reference_scores else None
-        if outcome.drop and score and score.of_classes and (fits := tally.changed_answers.fit()):
-            outcome.changes, outcome.stacked = ((x, tally.changed_answers.drop(x)) for x in fits)
+        if outcome.drop and score and score.of_classes and (fit := tally.changed_answers.fit(resized)):
+            outcome.changes = fit, tally.changed_answers.drop(fit)
         measured = (estimate(metric) for metric in agreements if metric.name in tally.paired)
         outcome.agreement = min(measured, key=lambda each: each.value, default=None)
         return outcome
@@ -208,7 +210,7 @@ class OutputEvaluation(Evaluation):
     def measure(self, runner: Runner, model: nn.Module, confidence: float | None = None) -> Outcome:
         assert isinstance(runner, LibraryRunner)
         predictor: Predictor = runner
-        tally = self._tally()
+        tally, resized = self._tally(), any("resized" in edit for edit in manifest_of(model).edits)
         changes = Changes(self.task, self._include_samples, () if self.metric else self.data.places)
 
         def compare(batch: Batch) -> Outputs:
@@ -220,7 +222,7 @@ class OutputEvaluation(Evaluation):
         if self.metric is None:
             for batch in track(self.data.batches(), "Evaluating", self.data.length):
                 compare(batch)
-            outcome = self.outcome(tally, tally.result(), confidence)
+            outcome = self.outcome(tally, tally.result(), confidence, resized)
         else:
             # Only the metric knows how to read its data, so agreement is taken on what it predicts.
             with BatchCache() as cache:

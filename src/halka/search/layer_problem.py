@@ -164,11 +164,9 @@ class LayerProblem(Problem):
             return
         reduction = attempt.plan.reduction
         if budget.max_drop is not None and (outcome := attempt.candidate.outcome) and outcome.changes:
-            spare = self._sensitivity.last_batches(
-                min(_MOST_UNLABELLED, self._samples_for(_SHARE_FOR_UNLABELLED)), unused=True
-            )
-            resized = reduction is not None and "resize" in reduction.step
-            summary.expected_drop = expected_drop(outcome, runner, evaluation.original, spare, resized)
+            affordable = _SHARE_FOR_UNLABELLED * (budget.time_limit or _USUAL_SECONDS) / self._pace
+            spare = self._sensitivity.last_batches(min(_MOST_UNLABELLED, math.ceil(affordable)), unused=True)
+            summary.expected_drop = expected_drop(outcome, runner, evaluation.original, spare)
             if (drop := summary.expected_drop or 0) > max(budget.max_drop, 100 / outcome.quality.samples):
                 summary.misses.append(f"its changed answers point to a drop of {drop:.2f} points on new data")
         if reduction and "merge" in reduction.step:
@@ -234,10 +232,6 @@ class LayerProblem(Problem):
             with self.clock.phase("quantizing", self.clock.left(*MEASURING)):
                 self._int8 = self._builder.int8()
         return self._int8
-
-    def _samples_for(self, share: float) -> int:
-        """That the original runs on in this share of the search's time."""
-        return max(1, int(share * (self.budget.time_limit or _USUAL_SECONDS) / self._pace))
 
 
 def _seconds_for_a_sample(builder: Builder) -> float:

@@ -112,9 +112,9 @@ class Strategy:
         """With less than that share of the error, if anything within the limits on cost has."""
         error = min(plan.totals[ERROR], self._expected) / 4
         lower = self._cheapest(error, 0, cuts=False)
-        lower = lower or self._space(error, MOST_ERROR, cuts=False).solve(
-            self._accuracy, self._limits(math.inf)
-        )
+        if lower is None:
+            space = self._space(error, plan.totals[ERROR] if plan.prunes else MOST_ERROR, cuts=plan.prunes)
+            lower = space.solve(self._accuracy, self._limits(math.inf))
         return lower if lower and lower.totals[ERROR] < share * plan.totals[ERROR] else None
 
     @property

@@ -18,14 +18,10 @@ _UNLIKE = 2  # standard errors
 
 
 def expected_drop(
-    outcome: Outcome,
-    file: LibraryRunner,
-    original: Predictor,
-    unlabelled: Sequence[Batch],
-    resized: bool = False,
+    outcome: Outcome, file: LibraryRunner, original: Predictor, unlabelled: Sequence[Batch]
 ) -> float | None:
     """On new data: the measured drop, weighed with what the changed answers say. A gain earns nothing."""
-    drop, changes = outcome.drop, outcome.stacked if resized else outcome.changes
+    drop, changes = outcome.drop, outcome.changes
     if drop is None or drop.interval is None or changes is None:
         return None
     belief, implied = changes

@@ -44,8 +44,8 @@ class ChangedAnswers:
         self._answers.append(top.indices == scores.argmax(1, keepdim=True))
         self._labels.append(top.indices == (-1 if ids is None else ids[:, None]))
 
-    def fit(self) -> tuple[Belief, Belief] | None:
-        """The likeliest with the original's scores alone, and with a blend. None without labels."""
+    def fit(self, stacked: bool = False) -> Belief | None:
+        """The likeliest with the original's scores alone, or else with a blend. None without labels."""
         if not self._scores or not (labels := torch.cat(self._labels)).any():
             return None
         scores = torch.cat(self._scores, 1)
@@ -56,7 +56,7 @@ class ChangedAnswers:
         tried = _SHARPNESSES / scores[0, :, 1].abs().median().clamp(min=1e-12)
         alone = max(map(Belief, tried.tolist()), key=likelihood)
         blends = (Belief(alone.sharpness * x, share) for x in _NEAR for share in _SHARES)
-        return alone, max(blends, key=likelihood)
+        return max(blends, key=likelihood) if stacked else alone
 
     def drop(self, belief: Belief) -> Mean:
         """In points. A few samples that show no change do not settle that there is none."""
