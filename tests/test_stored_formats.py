@@ -17,8 +17,8 @@ from torch import nn
 from typer.testing import CliRunner
 
 import halka
+from halka.api.subjects import Subject
 from halka.cli import app
-from halka.cli.subjects import open_subject
 from halka.layers import manifest_of, stores_of
 from halka.measure.profile import Profile
 from halka.pipeline.output import Checksums
@@ -53,7 +53,7 @@ def leaves(value, path=()):
 @pytest.mark.parametrize("name", INPUTS)
 def test_a_folder_prepares_its_input_and_both_its_files_answer_as_they_did(name):
     folder, inputs = FOLDERS / name, load_file(FOLDERS / name / "case.safetensors")
-    output, task = inputs.pop("output"), open_subject(str(folder), trust=False)
+    output, task = inputs.pop("output"), Subject.of(folder).open(trust=False)
     torch.testing.assert_close(task.encode([str(INPUTS[name])]), inputs, rtol=0, atol=0.02)
     checkpoint = halka.load(folder, mlp(16, 192, 4) if name in ("search", "phone") else None)
     for model in (task.model, checkpoint):
@@ -64,7 +64,7 @@ def test_a_folder_prepares_its_input_and_both_its_files_answer_as_they_did(name)
 
 def test_a_folder_of_version_2_answers_as_it_did_and_knows_its_own_files():
     folder = FIXTURES / "folder-v2" / "table"
-    inputs, task = load_file(folder / "case.safetensors"), open_subject(str(folder), trust=False)
+    inputs, task = load_file(folder / "case.safetensors"), Subject.of(folder).open(trust=False)
     output, architecture = inputs.pop("output"), nn.Sequential(*mlp(32, 64, 64), nn.ReLU(), nn.Linear(64, 8))
     for model in (task.model, halka.load(folder, architecture)):
         assert relative_error(run(model, inputs), output) < 0.03
@@ -76,7 +76,7 @@ def test_a_folder_of_version_2_answers_as_it_did_and_knows_its_own_files():
 
 def test_an_openvino_folder_with_a_checkpoint_of_version_2_answers_as_it_did():
     folder = FIXTURES / "folder-v2" / "reshaped"
-    inputs, task = load_file(folder / "case.safetensors"), open_subject(str(folder), trust=False)
+    inputs, task = load_file(folder / "case.safetensors"), Subject.of(folder).open(trust=False)
     output = inputs.pop("output")
     for model in (task.model, halka.load(folder, PatchEncoder())):
         assert relative_error(run(model, inputs), output) < 0.01

@@ -8,7 +8,10 @@ from halka.errors import BudgetError, HalkaError, HalkaWarning
 
 if TYPE_CHECKING:
     from halka import numerics
+    from halka.api.bench import bench
     from halka.api.compress import compress
+    from halka.api.evaluate import evaluate
+    from halka.api.inspect import inspect
     from halka.api.models import export, load, save
     from halka.api.training import finetune, freeze, make_trainable
     from halka.api.transforms import prune, quantize
@@ -30,10 +33,13 @@ __all__ = [
     "Recipe",
     "Report",
     "Result",
+    "bench",
     "compress",
+    "evaluate",
     "export",
     "finetune",
     "freeze",
+    "inspect",
     "load",
     "make_trainable",
     "numerics",
@@ -48,10 +54,13 @@ _HOMES = {
     "Recipe": "spec",
     "Report": "report",
     "Result": "pipeline.destination",
+    "bench": "api.bench",
     "compress": "api.compress",
+    "evaluate": "api.evaluate",
     "export": "api.models",
     "finetune": "api.training",
     "freeze": "api.training",
+    "inspect": "api.inspect",
     "load": "api.models",
     "make_trainable": "api.training",
     "prune": "api.transforms",

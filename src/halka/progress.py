@@ -1,11 +1,13 @@
 """Progress bars with time left. They are silent unless the caller has entered `showing()`."""
 
 import os
+import sys
+import time
 from collections.abc import Callable, Iterable, Iterator, Sized
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
 from itertools import count
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from rich.console import Console, ConsoleOptions, RenderableType
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
@@ -16,6 +18,7 @@ from halka.deadline import check_deadline
 from halka.errors import printable, warn
 
 T = TypeVar("T")
+_REFRESHES = 4  # a second
 
 _display: ContextVar[Progress | None] = ContextVar("display", default=None)
 
@@ -24,7 +27,8 @@ class Screen(Console):
     """A console on which a user's text stays text: escape codes in it are spelled out, and not obeyed."""
 
     def __init__(self, stderr: bool = False) -> None:
-        super().__init__(stderr=stderr, highlight=False)
+        notebook = _in_notebook()  # which shows stderr as if it were an error
+        super().__init__(stderr=stderr and not notebook, highlight=False, force_jupyter=False)
 
     def render(self, renderable: RenderableType, options: ConsoleOptions | None = None) -> Iterable[Segment]:
         return super().render(_spelled_out(renderable), options)
@@ -36,18 +40,40 @@ def _spelled_out(renderable: RenderableType) -> RenderableType:
     return printable(renderable) if isinstance(renderable, str) else renderable
 
 
+class _NotebookProgress(Progress):
+    """Bars as one output of a cell, which is written over. Rich's own need ipywidgets."""
+
+    def start(self) -> None:
+        self._output, self._drawn = sys.modules["IPython.display"].display({}, raw=True, display_id=True), 0.0
+
+    def stop(self) -> None:
+        self._output.update({"text/plain": ""}, raw=True)
+
+    def update(self, *args: Any, **kwargs: Any) -> None:
+        super().update(*args, **kwargs)
+        if time.monotonic() - self._drawn > 1 / _REFRESHES:
+            self.refresh()
+
+    def refresh(self) -> None:
+        with self.console.capture() as bars:
+            self.console.print(self.get_renderable())
+        self._output.update({"text/plain": bars.get()}, raw=True)
+        self._drawn = time.monotonic()
+
+
 @contextmanager
 def showing(console: Console) -> Iterator[None]:
     """Draw the bars of `track` and `stage` on `console`; where it is no terminal, print a line for each."""
+    kind = _NotebookProgress if _in_notebook() else Progress
     console = Console(quiet=True) if os.environ.get("RANK", "0") != "0" else console  # one process speaks
     columns = TextColumn("{task.description}", markup=False), BarColumn(), MofNCompleteColumn()
-    with Progress(
+    with kind(
         *columns,
         TimeRemainingColumn(),
         console=console,
         transient=True,
-        refresh_per_second=4,
-        disable=not console.is_terminal,
+        refresh_per_second=_REFRESHES,
+        disable=not (console.is_terminal or _in_notebook()),
     ) as display:
         token = _display.set(display)
         try:
@@ -59,6 +85,17 @@ def showing(console: Console) -> Iterator[None]:
 def showing_on_stderr() -> AbstractContextManager[None]:
     """As `showing`, unless that has been entered."""
     return nullcontext() if _display.get() else showing(Screen(stderr=True))
+
+
+@contextmanager
+def showing_in_notebooks() -> Iterator[None]:
+    """Someone watches a cell run, where a script's output is its own."""
+    with showing_on_stderr() if _in_notebook() else nullcontext():
+        yield
+
+
+def _in_notebook() -> bool:
+    return "IPython" in sys.modules and hasattr(sys.modules["IPython"].get_ipython(), "kernel")
 
 
 def announce(message: str) -> None:

@@ -11,8 +11,9 @@ import torch
 from commands import refusal, run, run_json
 
 import halka
+from halka.api.subjects import Subject
 from halka.backends.table import get_target
-from halka.cli import demo, inspect, predict
+from halka.cli import demo
 from halka.cli.screen import Answer
 from halka.errors import warn
 from halka.report import Report
@@ -85,6 +86,26 @@ def test_inspect_shows_the_same_parameters_in_fewer_bytes(out, bert):
     screen = run("inspect", out).stdout
     assert "int8" in screen
     assert max(map(len, screen.splitlines())) <= 80
+
+
+def test_python_has_the_commands_for_modules_results_and_batches(tmp_path, unmeasured):
+    model = torch.nn.Sequential(torch.nn.Linear(16, 64), torch.nn.ReLU(), torch.nn.Linear(64, 4))
+    batches = [(torch.randn(50, 16), torch.randint(4, (50,))) for _ in range(3)]
+    result = halka.compress(model, batches, eval_data=batches, recipe="int4-weights")
+    quality, found = result.report.quality, halka.evaluate(result, batches, against=model)
+    assert (found.scores, found.agreement) == (quality.scores, quality.agreement)
+    assert found.drop_intervals == {"accuracy": quality.accuracy_drop_interval}
+    assert halka.evaluate(result, batches).scores == quality.scores
+    assert halka.evaluate(model, iter(batches), samples=60).samples == 100
+    with pytest.raises(halka.HalkaError, match="no labels"):
+        halka.evaluate(model, [x for x, _ in batches])
+
+    before, after = halka.bench(model, result, batch_size=7).models
+    assert (after.bytes, after.timing.inputs) == (result.report.compressed.bytes, {"input": [7, 16]})
+    assert before.pytorch_latency and not after.pytorch_latency
+    parameters = sum(x.numel() for x in model.parameters())
+    assert halka.inspect(model).parameters == halka.inspect(result).parameters == parameters
+    assert model.training and "int4" in repr(halka.inspect(result))
 
 
 def test_predict_gives_the_originals_probabilities_by_label(out, bert):
@@ -181,7 +202,7 @@ def test_only_halkas_own_warnings_reach_the_screen_and_once(monkeypatch, caplog)
             warn("Mind the [gap].")
         return Answer({"done": True}, "done")
 
-    monkeypatch.setattr(inspect, "run", noisy)
+    monkeypatch.setattr("halka.cli.measuring.inspect", noisy)
     result = run("inspect", "model", "--json")
     assert json.loads(result.stdout) == {"done": True}
     assert result.stderr == "a model's own print\nNote: Mind the [gap].\n"
@@ -265,7 +286,7 @@ class Branching(torch.nn.Linear):
     [(Branching(4, 3), True, "graph was not captured"), (torch.nn.Bilinear(4, 2, 3), False, "FLOPs and")],
 )
 def test_inspect_lists_the_layers_of_a_model_that_it_cannot_capture_or_run(layer, counted, note, monkeypatch):
-    monkeypatch.setattr(inspect, "open_subject", lambda *_: task_for(torch.nn.Sequential(layer)))
+    monkeypatch.setattr(Subject, "open", lambda *_: task_for(torch.nn.Sequential(layer)))
     found = run_json("inspect", "model")
     assert found["parameters"] == sum(parameter.numel() for parameter in layer.parameters())
     assert (found["flops"] is not None, found["groups"]) == (counted, None)
@@ -291,7 +312,7 @@ class Answering(torch.nn.Module):
 
 def test_predict_prints_valid_json_or_a_refusal_whatever_the_model_returns(tmp_path, monkeypatch):
     task = task_for(Answering(torch.tensor([[1.5, -torch.inf, torch.nan]])))
-    monkeypatch.setattr(predict, "open_subject", lambda *_: task)
+    monkeypatch.setattr(Subject, "open", lambda *_: task)
     np.save(file := tmp_path / "x.npy", np.ones((1, 2)))
     (found,) = run_json("predict", "model", file)["predictions"]
     assert found["outputs"]["output"] == [[1.5, "-Infinity", "NaN"]]

@@ -83,7 +83,7 @@ def profile(tmp_path, monkeypatch):
     monkeypatch.setattr("halka.search.profiling._MAPS", ())
     monkeypatch.setattr("halka.backends.timing._SECONDS", 0)
     monkeypatch.setattr(OnnxRunner, "memory", lambda *_: None)
-    assert "timings of ONNX Runtime" in bench("--save-profile", tmp_path / "here.json")
+    assert "timing tables to" in bench("--save-profile", tmp_path / "here.json")
     return tmp_path / "here.json"
 
 

@@ -21,7 +21,7 @@ from halka.tasks.decoders import load_decoder
 KINDS = {
     "bert": "text-classification",
     "masked-lm": "generic",
-    "tagger": "generic",
+    "tagger": "token-classification",
     "embedder": "embedding",
     "gpt2": "causal-lm",
     "llama": "causal-lm",

@@ -9,10 +9,12 @@ from torch import nn
 from halka.api.models import check_counts
 from halka.api.training import checkpoint_folder
 from halka.calibration import Forward
+from halka.data.in_memory import as_table
 from halka.data.options import ReadOptions
 from halka.pipeline.destination import Result
 from halka.pipeline.plan import Request
 from halka.pipeline.run import run
+from halka.progress import showing_in_notebooks
 from halka.scratch import long_work
 from halka.spec import Recipe
 from halka.steps.run import checked_device
@@ -20,6 +22,7 @@ from halka.tasks.user_metric import UserMetric
 
 
 @long_work()
+@showing_in_notebooks()
 def compress(
     model: nn.Module | str | os.PathLike[str],
     data: Any = None,
@@ -66,7 +69,8 @@ def compress(
 
     Args:
         model: A module, which is left as it was; or a Hugging Face or timm name, or a folder.
-        data: Calibration data: a path, or any iterable of batches. Labels are optional.
+        data: Calibration data: a path, a list of texts or records, a DataFrame, a `datasets.Dataset`, or any
+            iterable of batches. Labels are optional.
         eval_data: Data to measure quality on. Without it, part of `data` is held out.
         metric: `metric(predict, eval_data)` returns a score where higher is better. `predict` takes a
             batch, or the model's own arguments, and returns what the model returns.
@@ -126,8 +130,8 @@ def compress(
     )
     request = Request(
         model=model,
-        data=data,
-        eval_data=eval_data,
+        data=data if forward else as_table(data, "data"),
+        eval_data=eval_data if forward or metric else as_table(eval_data, "eval_data"),
         reading=reading,
         eval_samples=eval_samples,
         metric=metric,

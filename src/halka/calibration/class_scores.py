@@ -11,6 +11,11 @@ def are_scores(output: Tensor) -> bool:
     return output.ndim == 2 and output.shape[1] > 1
 
 
+def by_token(scores: Tensor) -> Tensor:
+    """A tagger's [batch, tokens, classes] as a row for each token."""
+    return scores.flatten(0, 1) if scores.ndim == 3 else scores
+
+
 def contenders(scores: Tensor) -> Tensor:
     """[samples, classes] -> probabilities, each row at a temperature that leaves some doubt.
 

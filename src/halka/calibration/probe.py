@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from halka.calibration.batches import Batch
-from halka.calibration.class_scores import are_scores, class_error
+from halka.calibration.class_scores import are_scores, by_token, class_error
 from halka.calibration.observe import run_checked, without_padding
 from halka.graph import StaticModel, named_outputs
 
@@ -50,7 +50,10 @@ class Probe:
     def error(self, model: nn.Module, refitted: bool = False) -> float:
         """That of the output which moved the most. If `refitted`, a lone row gets its old mean and spread."""
         found = [_answers_of(model, batch, n, self._centred) for n, batch in enumerate(self.batches, 1)]
-        by_output = list(zip(zip(*found, strict=False), zip(*self._answers, strict=False), strict=False))
+        sides = [
+            [list(map(by_token, x)) if self.classes else x for x in side] for side in (found, self._answers)
+        ]
+        by_output = list(zip(*(zip(*side, strict=False) for side in sides), strict=False))
         if (
             refitted
             and len(by_output) == 1

@@ -18,7 +18,7 @@ from torch import Tensor, nn
 
 from halka.calibration.batches import Batch
 from halka.calibration.cache import ActivationCache
-from halka.calibration.class_scores import are_scores, contenders, direction_under, variance_under
+from halka.calibration.class_scores import are_scores, by_token, contenders, direction_under, variance_under
 from halka.calibration.data import CalibrationData
 from halka.calibration.observe import without_padding
 from halka.calibration.probe import answers
@@ -45,10 +45,10 @@ class RelativeError:
         self._moments: dict[int, Tensor] = defaultdict(lambda: torch.zeros(3, dtype=torch.float64))
 
     def __call__(self, outputs: list[Tensor]) -> list[Tensor]:
-        if self._classes and len(outputs) == 1 and are_scores(scores := outputs[0]):
+        if self._classes and len(outputs) == 1 and are_scores(scores := by_token(outputs[0])):
             p = contenders(scores)
             self._moments[0] += torch.tensor([1, 0, variance_under(p, scores)])
-            return [direction_under(p)]
+            return [direction_under(p).view(outputs[0].shape)]
         directions = []
         for index, (y, signs) in enumerate(zip(outputs, squared_error(outputs), strict=True)):
             values = y.detach()[y.isfinite()].cpu().double()

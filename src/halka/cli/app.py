@@ -44,10 +44,9 @@ Encoding = Annotated[
 ]
 
 
-def _run(command: str, arguments: dict[str, Any]) -> None:
-    """Call `run` in the command's own module with its arguments."""
+def _run(module: str, arguments: dict[str, Any], function: str = "run") -> None:
     as_json = arguments.pop("as_json")
-    present(lambda: import_module(f"halka.cli.{command}").run(**arguments), as_json)
+    present(lambda: getattr(import_module(f"halka.cli.{module}"), function)(**arguments), as_json)
 
 
 def _version(asked: bool) -> None:
@@ -182,7 +181,7 @@ def evaluate(
     as_json: Json = False,
 ) -> None:
     """Measure a model's quality, alone or against another's."""
-    _run("evaluate", locals())
+    _run("measuring", locals(), "evaluate")
 
 
 @app.command()
@@ -208,13 +207,13 @@ def bench(
     as_json: Json = False,
 ) -> None:
     """Measure size, latency or tokens a second, and memory, side by side."""
-    _run("bench", locals())
+    _run("measuring", locals(), "bench")
 
 
 @app.command()
 def inspect(model: Subject, trust: Trust = False, as_json: Json = False) -> None:
     """List the layers and their costs, and the prunable groups."""
-    _run("inspect", locals())
+    _run("measuring", locals(), "inspect")
 
 
 @app.command()

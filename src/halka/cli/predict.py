@@ -8,10 +8,10 @@ from rich.console import Group, RenderableType
 from rich.padding import Padding
 from rich.text import Text
 
+from halka.api.programs import program_for
+from halka.api.subjects import Subject, served
 from halka.calibration.calling import torch_threads
-from halka.cli.programs import program_for
 from halka.cli.screen import Answer
-from halka.cli.subjects import open_subject, served
 from halka.tasks.causal_lm import NEW_TOKENS, CausalLM, continued
 from halka.tasks.display import Prediction
 
@@ -31,7 +31,7 @@ def run(model: str, inputs: list[str], threads: int | None, trust: bool) -> Answ
 def _predictor(
     model: str, threads: int | None, trust: bool
 ) -> tuple[str, Callable[[str], Iterable[Prediction]]]:
-    if runner := program_for(model, threads):
+    if runner := program_for(subject := Subject.of(model), threads):
         return CausalLM.kind, lambda given: [continued(runner.complete(given, NEW_TOKENS))]
-    task = open_subject(model, trust, threads)
+    task = subject.open(trust, threads)
     return task.kind, partial(task.predict, served(task))

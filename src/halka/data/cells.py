@@ -22,6 +22,9 @@ NAMES = {
         {"label", "labels", "goldlabel"},
         {"class", "target", "y", "category", "sentiment", "labelid", "classid", "labelname", "classname"},
     ),
+    "tokens": ({"tokens", "words"}, {"token", "word"}),
+    "tags": ({"nertags", "tags"}, {"labels", "label", "tag", "ner"}, {"upos", "postags"}),
+    "answers": ({"answers", "answer"}, {"answertext"}),
     "score": ({"score", "similarity", "similarityscore", "relatednessscore"}, {"label", "labels"}),
 }
 PAIRS = (
@@ -37,6 +40,7 @@ PAIRS = (
     ("question", "passage"),
     ("query", "passage"),
     ("query", "document"),
+    ("query", "positive"),
 )
 BLANKS = {"", "-", "?", "na", "n/a", "#n/a", "nan", "null", "none", "\\n"}  # ways to write "no value"
 ROW_NUMBERS = {"", "id", "idx", "index", "unnamed0", "indexlevel0"}

@@ -9,6 +9,13 @@ from halka.data.options import ReadOptions
 from halka.data.tables import Table
 from halka.errors import DataError
 
+_FLAGS = {
+    "score": "label",
+    "tags": "label",
+    "answers": "label",
+    "tokens": "text",
+}  # for roles without their own
+
 Fits = Callable[[list[Any]], bool]  # given the filled cells at the top of a column
 
 
@@ -85,7 +92,7 @@ def top_cells(table: Table) -> list[list[Any]]:
 
 
 def _flag(role: str) -> str:
-    return "--label-column" if role == "score" else f"--{role}-column"
+    return f"--{_FLAGS.get(role, role)}-column"
 
 
 def _given(table: Table, role: str, name: str) -> int | None:
@@ -100,7 +107,7 @@ def _given(table: Table, role: str, name: str) -> int | None:
             )
     if name.isdecimal() and 1 <= int(name) <= len(table.columns):
         return int(name) - 1
-    if key(name) == "none" and role in ("pair", "label", "score"):
+    if key(name) == "none" and _FLAGS.get(role, role) in ("pair", "label"):
         return None
     raise DataError(f"{table.path} has no column {name!r} ({_flag(role)}). It has {listing(table.columns)}.")
 

@@ -22,7 +22,7 @@ from halka.data.labels import Classes
 from halka.data.options import MAX_IMAGE_PIXELS, ReadOptions
 from halka.data.samples import Samples, sample
 from halka.data.splits import tables_in
-from halka.data.tables import Table, read_table
+from halka.data.tables import Source, Table, is_file_of, is_folder, read_table
 from halka.errors import DataError, brief, require
 from halka.scratch import temporary_folder, writing_in
 
@@ -55,11 +55,11 @@ class Embedded:
         return self.place
 
 
-def read_images(path: Path, options: ReadOptions, classes: Classes | None) -> Samples:
+def read_images(path: Source, options: ReadOptions, classes: Classes | None) -> Samples:
     """Each input is something that `open_image` takes."""
-    if path.is_dir() and not tables_in(path, SUFFIXES, options):
+    if is_folder(path) and not tables_in(path, SUFFIXES, options):
         samples = sample_folder(path, SUFFIXES, "images", options, bool(classes) and options.wants_labels)
-    elif path.suffix.lower() in SUFFIXES:
+    elif is_file_of(path, SUFFIXES):
         samples = Samples([path], 1, places=[path.name])
     else:
         samples = _listed(read_table(path, options), options, classes)

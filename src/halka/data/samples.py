@@ -1,7 +1,7 @@
 """Raw samples, and choosing some of them evenly."""
 
 import random
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
@@ -31,6 +31,13 @@ def spread(total: int, count: int, seed: int) -> list[int]:
         return list(range(total))
     rng = random.Random(seed)
     return [rng.randrange(part * total // count, (part + 1) * total // count) for part in range(count)]
+
+
+def whole_groups(sizes: Mapping[T, int], samples: int, seed: int) -> set[T]:
+    """An even choice of groups that have about so many samples between them."""
+    groups = list(sizes)
+    count = max(1, samples * len(groups) // max(sum(sizes.values()), 1))
+    return {groups[index] for index in spread(len(groups), count, seed)}
 
 
 def sample(stream: Callable[[], Iterable[T]], count: int, seed: int) -> tuple[Iterator[T], int]:

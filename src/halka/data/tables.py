@@ -1,12 +1,12 @@
 """Every tabular format as one thing: column names and a stream of rows."""
 
 import json
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeGuard
 
 from halka.data.cells import KNOWN, key, listing
 from halka.data.delimited import find_delimiter, read_delimited
@@ -27,6 +27,13 @@ class Table:
     unit: str = "line"
     class_names: dict[str, list[str]] = field(default_factory=dict)  # of the numbers in a column
 
+    def __str__(self) -> str:
+        return str(self.path)
+
+    @property
+    def name(self) -> str:
+        return self.path.name
+
     @property
     def named(self) -> bool:
         """Whether the file names its columns."""
@@ -43,8 +50,21 @@ class Table:
         return f"{self.path.name}, {self.unit} {number}"
 
 
-def read_table(path: Path, options: ReadOptions) -> Table:
+Source = Path | Table  # of raw samples: a file or a folder, or a table that a program holds
+
+
+def is_folder(source: Source) -> TypeGuard[Path]:
+    return isinstance(source, Path) and source.is_dir()
+
+
+def is_file_of(source: Source, suffixes: Collection[str]) -> TypeGuard[Path]:
+    return isinstance(source, Path) and source.suffix.lower() in suffixes
+
+
+def read_table(path: Source, options: ReadOptions) -> Table:
     """A file; or the split of a data set's folder, with its shards joined."""
+    if isinstance(path, Table):
+        return replace(path, notes=[])
     given = options.text_column, options.pair_column, options.image_column, options.label_column
     known = KNOWN | {key(name) for name in given if name and not name.isdigit() and key(name) != "none"}
     files = tables_in(path, (), options) if path.is_dir() else [path]
@@ -109,10 +129,10 @@ def _json(path: Path, known: set[str], encoding: str | None) -> Table:
                 if line.strip():
                     yield number, _loads(line, path, number)
 
-        return _records(file, records, "line")
+        return table_of_records(path, records, "line")
     source = "".join(open_text(path, encoding, MAX_JSON_BYTES).lines(MAX_JSON_BYTES))
     document = _unwrap(list(_documents(source, path)))
-    return _records(file, lambda: enumerate(document, 1), "record")
+    return table_of_records(path, lambda: enumerate(document, 1), "record")
 
 
 def _is_json(line: str) -> bool:
@@ -167,7 +187,7 @@ def _unwrap(values: list[Any]) -> list[Any]:
     return values
 
 
-def _records(file: TextFile, records: Callable[[], Iterator[tuple[int, Any]]], unit: str) -> Table:
+def table_of_records(path: Path, records: Callable[[], Iterator[tuple[int, Any]]], unit: str) -> Table:
     def fields(record: Any) -> dict[str, Any]:
         if isinstance(record, dict):
             return record
@@ -183,7 +203,7 @@ def _records(file: TextFile, records: Callable[[], Iterator[tuple[int, Any]]], u
             cells = {key(name): cell for name, cell in fields(record).items()}
             yield number, [cells.get(name) for name in keys]
 
-    return Table(file.path, list(map(printable, names)), rows, unit=unit)
+    return Table(path, list(map(printable, names)), rows, unit=unit)
 
 
 def _parquet(path: Path, known: set[str], encoding: str | None) -> Table:
@@ -205,15 +225,18 @@ def _parquet(path: Path, known: set[str], encoding: str | None) -> Table:
     first = next(batches(), None)
     if first is None:
         return Table(path, [], rows, unit="row")
-    return Table(path, first.schema.names, rows, unit="row", class_names=_class_names(first.schema.metadata))
-
-
-def _class_names(metadata: Any) -> dict[str, list[str]]:
-    """The Hugging Face datasets library stores classes as numbers, and their names here."""
+    table = Table(path, first.schema.names, rows, unit="row")
     with suppress(LookupError, TypeError, ValueError, AttributeError):
-        features = json.loads(metadata[b"huggingface"])["info"]["features"]
-        return {name: list(map(str, x["names"])) for name, x in features.items() if "names" in x}
-    return {}
+        table.class_names = class_names_of(
+            json.loads(first.schema.metadata[b"huggingface"])["info"]["features"]
+        )
+    return table
+
+
+def class_names_of(features: dict[str, Any]) -> dict[str, list[str]]:
+    """The datasets library stores classes as numbers, alone or in lists, and their names here."""
+    inner = {name: x.get("feature", x) for name, x in features.items() if isinstance(x, dict)}
+    return {name: list(map(str, x["names"])) for name, x in inner.items() if isinstance(x.get("names"), list)}
 
 
 READERS: dict[str, Callable[[Path, set[str], str | None], Table]] = {

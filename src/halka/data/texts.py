@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeGuard
 
 from halka.data.cells import checked, number, text
 from halka.data.columns import find_column, label_column, text_columns
@@ -11,7 +11,7 @@ from halka.data.labels import Classes
 from halka.data.options import ReadOptions
 from halka.data.samples import Samples, sample
 from halka.data.splits import check_loose_texts, tables_in
-from halka.data.tables import READERS, Table, read_table
+from halka.data.tables import READERS, Source, Table, is_folder, read_table
 from halka.data.textfile import open_text, suffix
 from halka.errors import DataError
 
@@ -20,7 +20,7 @@ _DOCUMENT = 200_000  # characters of a file that are kept: more than an encoder 
 _TEXT_SUFFIXES = {".txt", ".text", ".md", ".rst", ".raw", ".tokens"}
 
 
-def read_texts(path: Path, options: ReadOptions, classes: Classes | None, scored: bool = False) -> Samples:
+def read_texts(path: Source, options: ReadOptions, classes: Classes | None, scored: bool = False) -> Samples:
     """Each input is a tuple of one text or two. With `scored`, the labels are the scores of pairs."""
     if is_folder_of_texts(path, options):
         return _documents(path, options, classes is not None and options.wants_labels)
@@ -58,11 +58,11 @@ def read_texts(path: Path, options: ReadOptions, classes: Classes | None, scored
     )
 
 
-def read_corpus(path: Path, options: ReadOptions, characters: int) -> Samples:
+def read_corpus(path: Source, options: ReadOptions, characters: int) -> Samples:
     """Blocks of running text, about `characters` in all. A table's texts are joined by blank lines."""
     notes: list[str] = []
     pieces: Callable[[], Iterator[str]]
-    if _has_tables(path, options) if path.is_dir() else suffix(path) in READERS:
+    if isinstance(path, Table) or (_has_tables(path, options) if path.is_dir() else suffix(path) in READERS):
         table = read_table(path, options)
         [column] = text_columns(table, options, pairs=False)
         notes = table.notes
@@ -100,8 +100,8 @@ def _documents(folder: Path, options: ReadOptions, labelled: bool) -> Samples:
     return samples
 
 
-def is_folder_of_texts(path: Path, options: ReadOptions) -> bool:
-    return path.is_dir() and not _has_tables(path, options)
+def is_folder_of_texts(path: Source, options: ReadOptions) -> TypeGuard[Path]:
+    return is_folder(path) and not _has_tables(path, options)
 
 
 def _has_tables(folder: Path, options: ReadOptions) -> bool:

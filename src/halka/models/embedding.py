@@ -71,6 +71,7 @@ _STEPS: dict[str, Callable[[dict[str, Any]], nn.Module]] = {
     "Normalize": lambda _: Normalize(),
     "Truncate": lambda step: Truncate(step["width"]),
 }
+_ROLES = {"query": ("query",), "passage": ("document", "passage", "corpus")}  # and their prompts' names
 _ANY = None
 _WHOLE = {"module_input_name": ["sentence_embedding"], "module_output_name": ["sentence_embedding"]}
 # For each module, the settings that are honoured or change no output, with the values for which that is so.
@@ -118,6 +119,20 @@ class SentenceEmbedder(nn.Module):
         states = self.encoder(input_ids=input_ids, attention_mask=mask, **types)[0]
         pooled = [_POOLINGS[mode](states, mask.unsqueeze(-1).to(states.dtype)) for mode in self.pooling]
         return self.head(pooled[0] if len(pooled) == 1 else torch.cat(pooled, dim=-1))
+
+
+def is_sentence_transformer(model: object) -> bool:
+    """Any model of that library, cross-encoders included."""
+    packages = (cls.__module__.partition(".")[0] for cls in type(model).__mro__)
+    return isinstance(model, nn.Module) and "sentence_transformers" in packages
+
+
+def save_sentence_transformer(model: Any, folder: Path) -> str:
+    """Its files say all that it does to a text, so halka reads those. Returns its name."""
+    name = getattr(model.model_card_data, "base_model", None) or type(model).__name__
+    with loading(name):
+        model.save_pretrained(str(folder), create_model_card=False)
+    return name
 
 
 def modules_of(folder: Path) -> list[tuple[str, Path]]:
@@ -210,9 +225,14 @@ def activation_of(folder: Path, config: dict[str, Any], name: str) -> Literal["s
 def text_settings(folder: Path) -> dict[str, Any]:
     """How sentence-transformers treats a text before its tokenizer sees it."""
     encoder, overall = _settings_of(*modules_of(folder)[0]), _overall(folder)
-    prompt = (overall.get("prompts") or {}).get(overall.get("default_prompt_name")) or ""
-    lower_case = bool(encoder.get("do_lower_case"))
-    return {"prompt": prompt, "lower_case": lower_case, "max_length": encoder.get("max_seq_length")}
+    prompts = overall.get("prompts") or {}
+    by_role = {role: next(filter(None, map(prompts.get, names)), "") for role, names in _ROLES.items()}
+    return {
+        "prompt": prompts.get(overall.get("default_prompt_name")) or "",
+        "prompts": by_role if any(by_role.values()) else {},
+        "lower_case": bool(encoder.get("do_lower_case")),
+        "max_length": encoder.get("max_seq_length"),
+    }
 
 
 def describe(model: SentenceEmbedder) -> dict[str, Any]:

@@ -39,6 +39,9 @@ class Result:
     def __repr__(self) -> str:
         return str(self.report)
 
+    def _repr_html_(self) -> str:
+        return self.report._repr_html_()
+
 
 @dataclass
 class Destination:

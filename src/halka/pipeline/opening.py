@@ -2,6 +2,7 @@
 
 import time
 from contextlib import ExitStack
+from dataclasses import replace
 
 import torch
 from torch import nn
@@ -10,6 +11,7 @@ from halka.backends.backend import Extent
 from halka.deadline import start_time
 from halka.kernels import unannounced
 from halka.measure.profile import Forecast, Profile
+from halka.models.embedding import is_sentence_transformer, save_sentence_transformer
 from halka.pipeline.destination import Destination
 from halka.pipeline.plan import Plan, Request
 from halka.progress import announce, stage
@@ -18,7 +20,7 @@ from halka.search import draw_for
 from halka.session import Session
 from halka.tasks import Task, load_task, task_for
 from halka.tasks.decoders import load_decoder
-from halka.tasks.preparing import Data, is_path, prepare_data, usual_length
+from halka.tasks.preparing import Data, is_raw, prepare_data, usual_length
 from halka.training import frozen
 
 
@@ -29,13 +31,13 @@ def open_session(request: Request, plan: Plan, destination: Destination, stack: 
     forecast = None if request.profile is None else Forecast(Profile.load(request.profile), backend, threads)
     if not backend.eager:
         stack.enter_context(unannounced())
-    task = _open_task(request, plan)
+    task = _open_task(request, plan, stack)
     backend.accept(task)
     destination.check(task)
     if backend.missing:
         announce(f"The file will not be verified or timed. {backend.missing}")
     data = _read_data(request, plan, task, stack)
-    standard = is_path(request.data) or request.data is None
+    standard = is_raw(request.data) or request.data is None
     # A free batch costs a transformer's file speed and memory, and a phone reads one text at a time.
     single = (standard and task.modality == "text") or bool(plan.budget and plan.budget.max_memory)
     return Session(
@@ -62,7 +64,10 @@ def open_session(request: Request, plan: Plan, destination: Destination, stack: 
     )
 
 
-def _open_task(request: Request, plan: Plan) -> Task:
+def _open_task(request: Request, plan: Plan, stack: ExitStack) -> Task:
+    if is_sentence_transformer(request.model) and (is_raw(request.data) or is_raw(request.eval_data)):
+        name = save_sentence_transformer(request.model, folder := stack.enter_context(scratch_folder()))
+        return replace(load_task(folder, trust=request.trust), name=name)
     if isinstance(request.model, nn.Module):
         return task_for(frozen(request.model))
     with stage("Loading the model"):

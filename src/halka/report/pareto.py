@@ -7,7 +7,6 @@ from functools import partial
 from typing import Literal
 
 from halka.measure.results import Estimate, Results
-from halka.tasks.classification import ACCURACY
 from halka.tasks.metrics import COSINE, MATCH, RELATIVE_ERROR, USERS_METRIC, Metric, Quality
 from halka.tasks.table import METRICS
 
@@ -117,7 +116,7 @@ def _drop_of(report: Results) -> Estimate | None:
     return Estimate(
         name=metric.name,
         value=metric.drop(quality.reference_scores[metric.name], quality.scores[metric.name]),
-        interval=quality.accuracy_drop_interval if metric is ACCURACY else None,
+        interval=quality.interval_of(metric.name),
     )
 
 

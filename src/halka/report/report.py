@@ -1,10 +1,12 @@
 """`Report`: a run's results as text, and as report.json."""
 
+import html
 import os
 from pathlib import Path
 
 from halka.files import staged_file
 from halka.measure.results import FORMAT, VERSION, Results
+from halka.report.html import render_html
 from halka.report.terminal import plain_text, render_report
 from halka.stored import read_stored
 
@@ -29,3 +31,10 @@ class Report(Results):
 
     def __str__(self) -> str:
         return plain_text(render_report(self))
+
+    __repr__ = __str__
+
+    def _repr_html_(self) -> str:
+        """For a notebook. In a frame, the page's style leaves the notebook's alone."""
+        frame = 'title="Report" width="100%" height="640" style="border: 0; background: white"'
+        return f'<iframe sandbox {frame} srcdoc="{html.escape(render_html(self))}"></iframe>'

@@ -152,10 +152,13 @@ def quality_text(quality: Quality | None, held_out: bool = False) -> str:
     if quality is None:
         return "Quality was not measured: there was no data to measure it on."
     text = f"Quality on {count_text(quality.samples, 'held-out sample' if held_out else 'sample')}"
-    if quality.accuracy_drop_interval is None:
-        return f"{text}."
-    low, high = quality.accuracy_drop_interval
-    return f"{text}.\nThe change in accuracy is {-high:+.2f} to {-low:+.2f} points (95% paired interval)."
+    for metric in map(METRICS.__getitem__, quality.reference_scores):
+        if ends := quality.interval_of(metric.name):
+            low, high = map(metric.change_text, sorted(ends, reverse=not metric.rises))
+            return (
+                f"{text}.\nThe change in {metric.noun} is {low} to {high}{metric.unit} (95% paired interval)."
+            )
+    return f"{text}."
 
 
 def file_rows(old: Measurement, new: Measurement, pytorch: Latency | None) -> list[list[str | Text]]:

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Iterator, Sequence
 from itertools import islice, takewhile
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,6 +13,7 @@ from torch import Tensor
 from halka.calibration import Batch
 from halka.data.options import ReadOptions
 from halka.data.samples import spread
+from halka.data.tables import Source
 from halka.data.texts import read_corpus
 from halka.errors import DataError
 from halka.tasks import reading
@@ -123,12 +123,7 @@ class CausalLM(Task):
     def rows_at_once(self) -> int:
         return 1
 
-    @property
-    def tokenizer(self) -> Tokenizer:
-        assert isinstance(self.processor, Tokenizer)
-        return self.processor
-
-    def read_raw(self, path: Path, options: ReadOptions) -> Dataset:
+    def read_raw(self, path: Source, options: ReadOptions) -> Dataset:
         size = self.tokenizer.length(options.seq_len or WINDOW)
         least, most = _CORPUS_CHARACTERS
         corpus = read_corpus(path, options, min(max(least, 8 * size * options.limit), most))

@@ -1,14 +1,15 @@
 """Batches of model inputs, made from raw samples when they are asked for."""
 
 import random
-from collections.abc import Callable, Iterator
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from halka.data.samples import spread
+from halka.data.samples import spread, whole_groups
 from halka.errors import DataError, printable
 
 Batch = dict[str, Tensor]
@@ -28,6 +29,9 @@ class Dataset:
     self_labelled: bool = False  # `collate` makes the labels
     length: Callable[[Any], int] | None = field(default=None, repr=False)  # batches hold like lengths
     places: list[str] = field(default_factory=list, repr=False)  # for each item, in the user's files
+    aside: Callable[[Any], Any] | None = field(default=None, repr=False)  # what a tally needs of an item
+    labelled_aside: bool = False  # whether that holds labels
+    group: Callable[[Any], Hashable] | None = field(default=None, repr=False)  # of items that stay together
 
     @property
     def samples(self) -> int:
@@ -39,11 +43,19 @@ class Dataset:
         return self.self_labelled or (self.targets is not None and not self.paired)
 
     @property
-    def side_data(self) -> Tensor | None:
-        """What a tally needs beside the batches, in the order in which they come: each pair's score."""
-        if not self.paired or self.targets is None:
-            return None
-        return torch.tensor([self.targets[index] for batch in self._batches() for index in batch])
+    def scored(self) -> bool:
+        """Whether it has labels in any form."""
+        return self.self_labelled or self.labelled_aside or self.targets is not None
+
+    @property
+    def side_data(self) -> Any:
+        """What a tally needs beside the batches, in their order: each `aside`, or each pair's score."""
+        order = (index for batch in self._batches() for index in batch)
+        if self.aside:
+            return [self.aside(self.items[index]) for index in order]
+        return (
+            torch.tensor([self.targets[index] for index in order]) if self.paired and self.targets else None
+        )
 
     @property
     def places_in_order(self) -> list[str]:
@@ -62,11 +74,12 @@ class Dataset:
             yield batch
 
     def split(self, n: int, seed: int = 0) -> tuple["Dataset", "Dataset"]:
-        """The rest, and `n` samples held out evenly. Pairs stay together."""
+        """The rest, and `n` samples held out evenly. Pairs and groups stay together."""
         count = max(1, n // self._width)
         if n < 1 or count >= len(self.items):
             raise DataError(f"Cannot hold out {n} of {self.samples} samples. Give more data, or --eval.")
-        held = spread(len(self.items), count, seed)
+        held = self._of_whole_groups(count, seed)
+        held = held if 0 < len(held) < len(self.items) else spread(len(self.items), count, seed)
         return self._subset(sorted(set(range(len(self.items))) - set(held))), self._subset(held)
 
     def drawn(self, n: int, seed: int) -> "Dataset":
@@ -78,6 +91,11 @@ class Dataset:
     @property
     def _width(self) -> int:
         return 2 if self.paired else 1
+
+    def _of_whole_groups(self, count: int, seed: int) -> list[int]:
+        groups = list(map(self.group, self.items)) if self.group else []
+        chosen = whole_groups(Counter(groups), count, seed)
+        return [index for index, group in enumerate(groups) if group in chosen]
 
     def _subset(self, indices: list[int]) -> "Dataset":
         targets = None if self.targets is None else [self.targets[index] for index in indices]

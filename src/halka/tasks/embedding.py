@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from pathlib import Path
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -11,6 +11,7 @@ from torch import Tensor
 from halka.calibration import Batch
 from halka.data.labels import numeric_labels
 from halka.data.options import ReadOptions
+from halka.data.tables import Source
 from halka.data.texts import read_texts
 from halka.models.embedding import SentenceEmbedder
 from halka.tasks import reading
@@ -27,6 +28,7 @@ from halka.tasks.metrics import (
     spearman,
     square_error,
 )
+from halka.tasks.retrieval import NDCG, add_retrieval, read_retrieval
 from halka.tasks.tally import Sides, Tally
 from halka.tasks.task import Served, Task
 
@@ -57,9 +59,9 @@ NEIGHBOURS = Metric(
 
 
 class EmbeddingTally(Tally):
-    """`side_data` scores the embeddings that arrive as a0, b0, a1, b1, ..."""
+    """`side_data` scores the pairs, which arrive as a0, b0, a1, b1, ...; or it has retrieval's `Text`s."""
 
-    def __init__(self, metrics: Sequence[Metric], side_data: Tensor | None = None) -> None:
+    def __init__(self, metrics: Sequence[Metric], side_data: Any = None) -> None:
         super().__init__(metrics, side_data)
         self._vectors: list[Tensor] = []  # [models, batch, width]
 
@@ -75,8 +77,12 @@ class EmbeddingTally(Tally):
         if len(vectors) == 2 and vectors.shape[1] > 2:
             self.paired.add(NEIGHBOURS, neighbours_kept(*vectors))
             quality.agreement[NEIGHBOURS.name] = self.paired.value(NEIGHBOURS.name)
-        if self.side_data is None or vectors.shape[1] != 2 * len(self.side_data):
-            return
+        if isinstance(self.side_data, list) and vectors.shape[1] == len(self.side_data):
+            add_retrieval(self, quality, vectors, self.side_data)
+        elif isinstance(self.side_data, Tensor) and vectors.shape[1] == 2 * len(self.side_data):
+            self._add_spearman(quality, vectors)
+
+    def _add_spearman(self, quality: Quality, vectors: Tensor) -> None:
         similarities = F.cosine_similarity(vectors[:, 0::2], vectors[:, 1::2], dim=-1)
         for scores, own in zip((quality.scores, quality.reference_scores), similarities, strict=False):
             scores[SPEARMAN.name] = 100 * spearman(own, self.side_data)
@@ -84,20 +90,23 @@ class EmbeddingTally(Tally):
             self.paired.add(SPEARMAN, *similarities, self.side_data)
 
     def budget_metrics(self, quality: Quality) -> tuple[Metric | None, list[Metric]]:
-        return None if self.side_data is None else SPEARMAN, [NEIGHBOURS]
+        score = NDCG if isinstance(self.side_data, list) else SPEARMAN
+        return None if self.side_data is None else score, [NEIGHBOURS]
 
 
 class Embedding(Task):
     kind = "embedding"
-    metrics = (SPEARMAN, COSINE, NEIGHBOURS)
+    metrics = (SPEARMAN, NDCG, COSINE, NEIGHBOURS)
     tally_class = EmbeddingTally
 
     @classmethod
     def recognises(cls, found: ModelInputs, classes: Sequence[str]) -> bool:
         return isinstance(found.model, SentenceEmbedder)
 
-    def read_texts(self, path: Path, options: ReadOptions) -> Dataset:
+    def read_texts(self, path: Source, options: ReadOptions) -> Dataset:
         """Each sentence of a pair is a sample of its own."""
+        if (searched := read_retrieval(self, path, options)) is not None:
+            return searched
         samples = read_texts(path, options, None, scored=True)
         if not samples.inputs or len(samples.inputs[0]) == 1:
             return reading.text_dataset(self, path, samples, options)

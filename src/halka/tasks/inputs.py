@@ -50,6 +50,12 @@ class ModelInputs:
         return None
 
     @property
+    def tokenizer(self) -> Tokenizer:
+        """Of a task that is recognised only with one."""
+        assert isinstance(self.processor, Tokenizer)
+        return self.processor
+
+    @property
     def rows_at_once(self) -> int:
         """In a batch of arrays."""
         return {"text": 16, "image": 8, "array": 32}[self.modality]

@@ -18,7 +18,12 @@ class Quality:
     scores: dict[str, float] = field(default_factory=dict)
     reference_scores: dict[str, float] = field(default_factory=dict)
     agreement: dict[str, float] = field(default_factory=dict)
-    accuracy_drop_interval: tuple[float, float] | None = None
+    accuracy_drop_interval: Interval | None = None
+    drop_intervals: dict[str, Interval] = field(default_factory=dict)  # of each score, paired, at 95%
+
+    def interval_of(self, name: str) -> Interval | None:
+        """Older reports have only the accuracy's."""
+        return self.accuracy_drop_interval if name == "accuracy" else self.drop_intervals.get(name)
 
 
 class Limit(NamedTuple):
@@ -74,6 +79,11 @@ class Metric:
     @property
     def is_score(self) -> bool:
         return self.unit is not None
+
+    @property
+    def noun(self) -> str:
+        """The label, within a sentence."""
+        return self.label.lower() if self.label.lower() == self.name else self.label
 
     def drop(self, old: float, new: float) -> float:
         return 100 * (new / old - 1) if self.rises else old - new

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from halka.calibration import Batch, CalibrationData, Forward, iter_batches, raw_batches, to_batch
 from halka.data.options import ReadOptions
+from halka.data.tables import Table
 from halka.spec import Draw, FinetuneStep
 from halka.tasks.dataset import Dataset
 from halka.tasks.task import Task
@@ -50,6 +51,11 @@ def is_path(data: Any) -> bool:
     return isinstance(data, str | os.PathLike)
 
 
+def is_raw(data: Any) -> bool:
+    """Whether the model's own preprocessing is to make its batches."""
+    return is_path(data) or isinstance(data, Table)
+
+
 def prepare_data(
     task: Task,
     data: Any,
@@ -65,17 +71,17 @@ def prepare_data(
 ) -> Data:
     """Read `data`, holding part of it out if there is no `eval_data`. `stack` owns what is cached."""
     prepared, whole = Data(), bool(training or draw)
-    prepared.cut_to = options.seq_len if is_path(data) or is_path(eval_data) else None
+    prepared.cut_to = options.seq_len if is_raw(data) or is_raw(eval_data) else None
     hold = 0 if eval_data is not None else eval_samples or task.default_samples.held_out
     if draw and not options.samples:
         options = replace(options, samples=draw.calibration)
     wanted = options.samples or task.default_samples.calibration
-    if is_path(data):  # first, since its columns and classes say what the evaluation data's mean
+    if is_raw(data):  # first, since its columns and classes say what the evaluation data's mean
         labelled = bool(hold) or any(step.loss for step in training)
         dataset = task.read(
             data, replace(options, samples=None if whole else wanted + hold, labelled=labelled)
         )
-    if is_path(eval_data):
+    if is_raw(eval_data):
         tests = read_evaluation(task, eval_data, replace(options, samples=eval_samples))
         prepared.evaluation = _from_dataset(task, tests)
         prepared.notes += [f"Evaluation data: {note}" for note in tests.notes]
@@ -84,7 +90,7 @@ def prepare_data(
     if data is None:
         return prepared
 
-    if is_path(data):
+    if is_raw(data):
         prepared.notes += [f"Data: {note}" for note in dataset.notes]
         if hold and len(dataset.items) > 1:
             spare = max(0 if whole else dataset.samples - wanted, dataset.samples // _HOLD_ONE_IN, 1)

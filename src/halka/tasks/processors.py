@@ -36,6 +36,7 @@ class Tokenizer:
     load: Callable[[bool], Any]  # takes `literal`
     max_length: int
     prompt: str = ""
+    prompts: dict[str, str] = field(default_factory=dict)  # in its place, for a "query" and a "passage"
     lower_case: bool = False
     own_length: bool = False  # whether `max_length` overrules the tokenizer's limit
     literal: bool = False  # as in `load_tokenizer`
@@ -47,15 +48,27 @@ class Tokenizer:
 
     def __call__(self, samples: Sequence[tuple[str, ...]], seq_len: int | None = None) -> Batch:
         most = self.length(seq_len)
-        return self.pad([self._encode(texts, truncation=True, max_length=most) for texts in samples])
+        return self.pad([self.encode(texts, truncation=True, max_length=most) for texts in samples])
 
     def count(self, *texts: str) -> int:
         """The tokens of a text or a pair, before any are cut."""
-        return len(self._encode(texts, verbose=False)[TOKENS])
+        return len(self.encode(texts, verbose=False)[TOKENS])
 
-    def _encode(self, sample: tuple[str, ...], **options: Any) -> dict[str, Any]:
-        texts = [text.lower() if self.lower_case else text for text in (self.prompt + sample[0], *sample[1:])]
-        return dict(self.tokenizer(*texts, **options))
+    def encode(self, sample: tuple[str, ...], role: str = "", **options: Any) -> Any:
+        first = self.prompts.get(role, self.prompt) + sample[0]
+        return self.tokenizer(*(x.lower() if self.lower_case else x for x in (first, *sample[1:])), **options)
+
+    def located(self, *texts: str, **options: Any) -> list[Any]:
+        """Encodings, which know each token's characters: the first, and those that a cut left over."""
+        if not (found := self.tokenizer(*texts, **options).encodings):
+            raise ModelError("This task needs each token's place in its text, and so a tokenizer.json.")
+        return [found[0], *found[0].overflowing]
+
+    def batch_of(self, encodings: Sequence[Any]) -> Batch:
+        types = "token_type_ids" in self.tokenizer.model_input_names
+        return self.pad(
+            [{TOKENS: x.ids} | ({"token_type_ids": x.type_ids} if types else {}) for x in encodings]
+        )
 
     def length(self, seq_len: int | None) -> int:
         longest = (
@@ -94,7 +107,8 @@ class Tokenizer:
         if not (file := folder / "tokenizer.json").exists() and hasattr(self.tokenizer, "backend_tokenizer"):
             self.load(self.literal).backend_tokenizer.save(str(file))  # which applications read alone
         settings = {"max_length": self.max_length, "prompt": self.prompt, "lower_case": self.lower_case}
-        return {"type": "tokenizer", **settings} | ({"own_length": True} if self.own_length else {})
+        rare = {"own_length": self.own_length, "prompts": self.prompts}
+        return {"type": "tokenizer", **settings} | {name: value for name, value in rare.items() if value}
 
 
 @dataclass

@@ -12,7 +12,7 @@ from halka.data.labels import Classes, with_indices
 from halka.data.options import ReadOptions
 from halka.data.samples import Samples
 from halka.data.splits import tables_in
-from halka.data.tables import read_table
+from halka.data.tables import Source, is_file_of, is_folder, read_table
 from halka.errors import DataError
 from halka.tasks.dataset import Batch, Dataset
 from halka.tasks.inputs import ModelInputs
@@ -35,14 +35,16 @@ def check_readable(path: Path) -> None:
             raise DataError(f"halka does not read {path.suffix} files as data ({path}). {advice}")
 
 
-def content_of(task: ModelInputs, path: Path, options: ReadOptions) -> Literal["texts", "images", "numbers"]:
-    if task.modality == "text" and path.suffix.lower() in images.SUFFIXES:
+def content_of(
+    task: ModelInputs, path: Source, options: ReadOptions
+) -> Literal["texts", "images", "numbers"]:
+    if task.modality == "text" and is_file_of(path, images.SUFFIXES):
         raise DataError(f"{path} is an image, and {task.name} takes text.")
     if not isinstance(task.processor, Plain):
         return "texts" if task.modality == "text" else "images"
     # A model of the user's own says nothing about its input, so the data decides.
-    loose = path.is_dir() and not tables_in(path, images.SUFFIXES, options)
-    if loose or path.suffix.lower() in images.SUFFIXES or options.image_column:
+    loose = is_folder(path) and not tables_in(path, images.SUFFIXES, options)
+    if loose or is_file_of(path, images.SUFFIXES) or options.image_column:
         return "images"
     table = read_table(path, options)
     tops = top_cells(table)
@@ -87,7 +89,7 @@ def array_dataset(task: ModelInputs, path: Path, options: ReadOptions) -> Datase
     return _dataset(task, samples, options, task.collate, _fitting(size, task.rows_at_once))
 
 
-def number_dataset(task: ModelInputs, path: Path, options: ReadOptions) -> Dataset:
+def number_dataset(task: ModelInputs, path: Source, options: ReadOptions) -> Dataset:
     samples, columns = arrays.read_numbers(
         read_table(path, options), options, task.arguments[0], task.columns
     )
@@ -95,7 +97,7 @@ def number_dataset(task: ModelInputs, path: Path, options: ReadOptions) -> Datas
     return _dataset(task, samples, options, task.prepare, 32)
 
 
-def image_dataset(task: ModelInputs, path: Path, options: ReadOptions) -> Dataset:
+def image_dataset(task: ModelInputs, path: Source, options: ReadOptions) -> Dataset:
     def collate(sources: list[Any]) -> Batch:
         # One at a time: a decoded photograph is far larger than what the model gets of it.
         rows = [task.prepare([images.open_image(source)]) for source in sources]
@@ -116,7 +118,7 @@ def _fitting(values: int, most: int) -> int:
     return max(1, min(most, 1_250_000 // max(values, 1)))
 
 
-def text_dataset(task: ModelInputs, path: Path, samples: Samples, options: ReadOptions) -> Dataset:
+def text_dataset(task: ModelInputs, path: Source, samples: Samples, options: ReadOptions) -> Dataset:
     """`samples` are tuples of one text or two."""
 
     def collate(items: list[tuple[str, ...]]) -> Batch:
@@ -124,10 +126,29 @@ def text_dataset(task: ModelInputs, path: Path, samples: Samples, options: ReadO
 
     if not samples.inputs:
         raise DataError(" ".join([f"{path} holds no text.", *samples.notes]))
-    tokens = max(value.numel() for value in collate([max(samples.inputs, key=_length)]).values())
-    size = max(1, min(16, task.tokens_at_once // max(tokens, 1)))
+    size = _texts_at_once(task, collate([max(samples.inputs, key=_length)]))
     task.raw = "pairs" if len(samples.inputs[0]) == 2 else "texts"
     return replace(_dataset(task, samples, options, collate, size), length=_length)
+
+
+def dataset_of_texts(
+    path: Source,
+    items: list[Any],
+    collate: Callable[[list[Any]], Batch],
+    length: Callable[[Any], int],
+    task: ModelInputs,
+    options: ReadOptions,
+) -> Dataset:
+    """For a task that tokenizes its own kind of item. `length` is about an item's characters."""
+    if not items:
+        raise DataError(f"{path} holds no text.")
+    size = options.batch_size or _texts_at_once(task, collate([max(items, key=length)]))
+    return Dataset(items, collate, size, len(items), [], length=length)
+
+
+def _texts_at_once(task: ModelInputs, longest: Batch) -> int:
+    tokens = max(value.numel() for value in longest.values())
+    return max(1, min(16, task.tokens_at_once // max(tokens, 1)))
 
 
 def _length(texts: tuple[str, ...]) -> int:

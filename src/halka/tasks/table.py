@@ -9,8 +9,10 @@ from halka.tasks.generic import Generic
 from halka.tasks.inputs import ModelInputs
 from halka.tasks.metrics import USERS_METRIC
 from halka.tasks.multi_label import MultiLabel
+from halka.tasks.question_answering import QuestionAnswering
 from halka.tasks.reranking import Reranking
 from halka.tasks.task import Task
+from halka.tasks.token_classification import TokenClassification
 
 # A model's task is the first that recognises it.
 TASKS: dict[str, type[Task]] = {
@@ -21,6 +23,8 @@ TASKS: dict[str, type[Task]] = {
         ImageClassification,
         TextClassification,
         Reranking,
+        TokenClassification,
+        QuestionAnswering,
         CausalLM,
         Generic,
     )

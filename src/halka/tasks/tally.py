@@ -3,6 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -51,7 +52,7 @@ class Tally:
     A subclass overrides `count`, and `conclude` for what needs all the samples.
     """
 
-    def __init__(self, metrics: Sequence[Metric], side_data: Tensor | None = None) -> None:
+    def __init__(self, metrics: Sequence[Metric], side_data: Any = None) -> None:
         """`side_data` is the data set's, if it has any."""
         self.metrics, self.side_data = metrics, side_data
         self.samples, self.notes, self.paired = 0, set[str](), Paired()
@@ -70,6 +71,10 @@ class Tally:
     def count(self, batch: Batch, sides: Sides) -> None:
         self.add_differences(batch, sides)
 
+    def aside(self, batch: Batch) -> list[Any] | None:
+        """The side data of the batch that is being counted, where there is some for each sample."""
+        return None if self.side_data is None else self.side_data[self.samples - batch.size : self.samples]
+
     def result(self) -> Quality:
         """To be called once."""
         quality = Quality(self.samples)
@@ -82,6 +87,9 @@ class Tally:
             worst = max(rows, key=_relative_error)
             quality.agreement[RELATIVE_ERROR.name] = _relative_error(worst)
             self.paired.add(MATCH, *worst)
+        for name in quality.reference_scores:
+            if ends := self.paired.interval(name):
+                quality.drop_intervals[name] = ends
         order = [metric.name for metric in self.metrics]
         quality.agreement = {name: quality.agreement[name] for name in order if name in quality.agreement}
         return quality

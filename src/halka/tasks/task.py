@@ -7,7 +7,7 @@ import zlib
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from pathlib import Path
-from typing import ClassVar, NamedTuple, Protocol, Self
+from typing import Any, ClassVar, NamedTuple, Protocol, Self
 
 from torch import Tensor, nn
 
@@ -17,6 +17,7 @@ from halka.data import arrays
 from halka.data.cells import checked
 from halka.data.options import ReadOptions
 from halka.data.splits import walking_once
+from halka.data.tables import Source, Table, is_file_of
 from halka.data.texts import read_texts
 from halka.errors import DataError, ModelError, brief, warn
 from halka.tasks import reading
@@ -87,14 +88,17 @@ class Task(ModelInputs):
     def default_samples(self) -> SampleCounts:
         return _SAMPLES[self.modality]
 
-    def read(self, path: str | os.PathLike[str], options: ReadOptions = ReadOptions()) -> Dataset:  # noqa: B008
-        """The samples of a file or folder. docs/data.md has the formats and the rules for columns."""
-        place = Path(os.path.expanduser(path))
+    def read(self, path: str | os.PathLike[str] | Table, options: ReadOptions = ReadOptions()) -> Dataset:  # noqa: B008
+        """The samples of a file, a folder or a table. docs/data.md has the formats and their rules."""
+        place = path if isinstance(path, Table) else Path(os.path.expanduser(path))
         try:
-            reading.check_readable(place)
-            read = reading.array_dataset if place.suffix.lower() in arrays.SUFFIXES else type(self).read_raw
+            if isinstance(place, Path):
+                reading.check_readable(place)
             with walking_once():
-                dataset = read(self, place, options)
+                if is_file_of(place, arrays.SUFFIXES):
+                    dataset = reading.array_dataset(self, place, options)
+                else:
+                    dataset = self.read_raw(place, options)
         except (OSError, EOFError, zlib.error) as error:
             raise DataError(f"Cannot read {path}: {brief(error)}") from error
         if not dataset.items:
@@ -106,14 +110,14 @@ class Task(ModelInputs):
         }
         return dataset
 
-    def read_raw(self, path: Path, options: ReadOptions) -> Dataset:
+    def read_raw(self, path: Source, options: ReadOptions) -> Dataset:
         """Anything but a file of arrays."""
         content = reading.content_of(self, path, options)
         if content == "texts":
             return self.read_texts(path, options)
         return (reading.image_dataset if content == "images" else reading.number_dataset)(self, path, options)
 
-    def read_texts(self, path: Path, options: ReadOptions) -> Dataset:
+    def read_texts(self, path: Source, options: ReadOptions) -> Dataset:
         return reading.text_dataset(self, path, read_texts(path, options, self.classes), options)
 
     @property
@@ -136,7 +140,7 @@ class Task(ModelInputs):
     def predictor(self, model: nn.Module) -> Predictor:
         return partial(self.drive, {name: module_predictor(x) for name, x in self.graphs(model).items()})
 
-    def tally(self, side_data: Tensor | None = None) -> Tally:
+    def tally(self, side_data: Any = None) -> Tally:
         return self.tally_class(self.metrics, side_data)
 
     @property
@@ -166,9 +170,8 @@ class Task(ModelInputs):
 
     def fitted_texts(self, texts: tuple[str, ...], longest: int | None) -> dict[str, Tensor]:
         """A text, or a pair, is cut only where the original model would have it cut."""
-        assert isinstance(self.processor, Tokenizer)
         inputs = self.prepare([texts])
-        count, kept = self.processor.count(*texts), inputs[TOKENS].shape[1]
+        count, kept = self.tokenizer.count(*texts), inputs[TOKENS].shape[1]
         if longest and kept > longest:
             raise DataError(
                 f"The text has {count:,} tokens, and the file takes at most {longest:,}. Shorten it, or "
@@ -206,3 +209,9 @@ class Task(ModelInputs):
 
 def has_head(classes: Sequence[str], head: str) -> bool:
     return any(head in name for name in classes)
+
+
+def is_text_model_with(head: str, found: ModelInputs, classes: Sequence[str]) -> bool:
+    """For a task that is newer than some output folders, whose configuration then tells the class."""
+    named = classes or (found.config or {}).get("architectures") or ()
+    return has_head(named, head) and isinstance(found.processor, Tokenizer)

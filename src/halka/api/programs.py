@@ -1,42 +1,40 @@
-"""evaluate, bench and predict, where a subject's runtime is a program."""
+"""Evaluating, timing and predicting, where a subject's runtime is a program."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from typing import Any
 
-from rich.console import Group
-from rich.text import Text
 from torch import Tensor
 
+from halka.api.subjects import Subject, served
 from halka.backends.backend import Backend, ExportOptions
 from halka.backends.runner import Logits, ProgramRunner
 from halka.calibration import Batch
 from halka.calibration.windows import predictions
-from halka.cli.screen import Answer
-from halka.cli.subjects import open_subject, output_folder, program_file, served
 from halka.data.options import ReadOptions
 from halka.decoders import Decoder, Streamed
 from halka.errors import HalkaError, ModelError, warn
 from halka.measure.machine import this_machine
 from halka.measure.programs import PROMPT_TOKENS, of_one_length, tally_of, time_programs
 from halka.measure.results import Timing
-from halka.report.terminal import machine_text, render_throughput
+from halka.report.findings import Benched, Benchmark
 from halka.scratch import scratch_folder
 from halka.tasks import Task
-from halka.tasks.causal_lm import NEW_TOKENS, WINDOW, CausalLM
+from halka.tasks.causal_lm import WINDOW, CausalLM
 from halka.tasks.decoders import load_decoder, with_literal_tokenizer
 from halka.tasks.metrics import Quality
 from halka.tasks.preparing import read_evaluation
 from halka.tasks.processors import TOKENS
 
 
-def program_for(subject: str, threads: int | None) -> ProgramRunner | None:
+def program_for(subject: Subject, threads: int | None) -> ProgramRunner | None:
     """Without the program, a folder's checkpoint stands in for its file."""
-    if (found := program_file(subject)) is None:
+    if subject.program is None:
         return None
-    backend, file = found
-    if backend.missing and output_folder(subject) is None:
+    backend, file = subject.program
+    if backend.missing and subject.folder is None:
         raise HalkaError(f"{subject} cannot be run. {backend.missing}")
     if backend.missing:
         warn(f"The same weights ran in PyTorch. {backend.missing}")
@@ -47,9 +45,14 @@ def program_for(subject: str, threads: int | None) -> ProgramRunner | None:
 
 
 def evaluate(
-    runner: ProgramRunner, model: str, against: str | None, data: Path, options: ReadOptions, trust: bool
+    runner: ProgramRunner,
+    model: Subject,
+    against: Subject | None,
+    data: Any,
+    options: ReadOptions,
+    trust: bool,
 ) -> tuple[Quality, list[str]]:
-    tasks, reference = [open_subject(model, trust)] if output_folder(model) else [], None
+    tasks, reference = [model.open(trust)] if model.folder else [], None
     if against is not None:
         task, reference = _reference(against, trust, runner.threads)
         tasks.append(task)
@@ -70,11 +73,15 @@ def evaluate(
     return tally.result(), [*dataset.notes, *tally.notes, *hint]
 
 
-def _reference(subject: str, trust: bool, threads: int | None) -> tuple[Task, Logits]:
-    if output_folder(subject) is None and program_file(subject) is None:
-        task = with_literal_tokenizer(load_decoder(subject, trust))
+def _decoder(subject: Subject, trust: bool) -> Task:
+    return load_decoder(subject.source, trust) if isinstance(subject.source, str) else subject.open(trust)
+
+
+def _reference(subject: Subject, trust: bool, threads: int | None) -> tuple[Task, Logits]:
+    if subject.folder is None and subject.program is None:
+        task = with_literal_tokenizer(_decoder(subject, trust))
         return task, partial(predictions, Streamed(Decoder(task.model)))
-    task = open_subject(subject, trust, threads)
+    task = subject.open(trust, threads)
 
     def logits(windows: Sequence[Tensor], start: int) -> Iterator[Tensor]:
         for window in windows:
@@ -84,11 +91,13 @@ def _reference(subject: str, trust: bool, threads: int | None) -> tuple[Task, Lo
     return task, logits
 
 
-def bench(backend: Backend, models: list[str], seq_len: int | None, threads: int, trust: bool) -> Answer:
+def bench(
+    backend: Backend, models: list[Subject], seq_len: int | None, threads: int, trust: bool
+) -> Benchmark:
     """A float model is timed as a float file."""
     if backend.missing:
         raise HalkaError(f"These files are timed in their runtime. {backend.missing}")
-    if others := [subject for subject in models if output_folder(subject) and not program_file(subject)]:
+    if others := [subject for subject in models if subject.folder and not subject.program]:
         raise ModelError(
             f"{others[0]} is for another runtime than {backend.target.kernels}. Bench it on its own."
         )
@@ -100,22 +109,16 @@ def bench(backend: Backend, models: list[str], seq_len: int | None, threads: int
         ]
         prompt = min(filter(None, [seq_len or PROMPT_TOKENS, *(runner.longest for runner in runners)]))
         measurements = time_programs(runners, prompt)
-    machine, timing = (
-        this_machine(backend),
-        Timing(inputs={TOKENS: [1, prompt]}, threads=threads, runtime=backend.label),
-    )
+    timing = Timing(inputs={TOKENS: [1, prompt]}, threads=threads, runtime=backend.label)
     rows = [
-        {"model": name, **each.model_dump(), "pytorch_latency": None, "timing": timing.model_dump()}
-        for name, each in zip(models, measurements, strict=True)
+        Benched(model=x.name, timing=timing, **dict(each))
+        for x, each in zip(models, measurements, strict=True)
     ]
-    where = machine_text(machine, threads, timing.runtime)
-    method = Text(f"Timed on {prompt} given tokens and {NEW_TOKENS} new ones, in {where}.")
-    view = Group(render_throughput(models, measurements), "", method)
-    return Answer({"models": rows, "machine": machine.model_dump()}, view)
+    return Benchmark(models=rows, machine=this_machine(backend))
 
 
-def _in_float(backend: Backend, subject: str, folder: Path, threads: int, trust: bool) -> ProgramRunner:
-    backend.accept(task := load_decoder(subject, trust))
+def _in_float(backend: Backend, subject: Subject, folder: Path, threads: int, trust: bool) -> ProgramRunner:
+    backend.accept(task := _decoder(subject, trust))
     runner = backend.export_reference(task, task.model, folder, Batch({}), ExportOptions.of(task, threads))()
     assert isinstance(runner, ProgramRunner)
     return runner

@@ -1,8 +1,10 @@
-"""MODEL_OR_DIR: a float model, run by PyTorch; or an output folder, whose exported file is run."""
+"""What is measured: a model, which PyTorch runs; or a result or output folder, whose exported file is run."""
 
+import os
 from collections.abc import Collection
 from contextlib import suppress
-from functools import cache, partial
+from dataclasses import dataclass
+from functools import cache, cached_property, partial
 from pathlib import Path
 
 from torch import Tensor, nn
@@ -14,15 +16,22 @@ from halka.backends.table import BACKENDS, DEFAULT_BACKEND, get_backend
 from halka.calibration import Batch
 from halka.checkpoint import checkpoint_in, read_plan
 from halka.errors import HalkaError, ModelError, warn
+from halka.models.embedding import is_sentence_transformer, save_sentence_transformer
 from halka.models.hub import needs_trust
 from halka.models.own import FUNCTION, with_place
+from halka.pipeline.destination import Result
 from halka.pipeline.output import NEAREST
 from halka.progress import stage
 from halka.report import Report
-from halka.tasks import Task, is_output_folder, load_assets, load_task, rebuild
+from halka.scratch import Scratch
+from halka.tasks import Task, is_output_folder, load_assets, load_task, rebuild, task_for
 from halka.tasks.decoders import with_literal_tokenizer
+from halka.tasks.preparing import is_path
 from halka.tasks.processors import Tokenizer
 from halka.tasks.task import Served
+from halka.training import frozen
+
+Model = nn.Module | Result | str | os.PathLike[str]
 
 
 class ExportedModel(nn.Module):
@@ -66,48 +75,73 @@ def served(task: Task) -> Served:
     return task.model.runner if isinstance(task.model, ExportedModel) else _InPyTorch(task)
 
 
-def output_folder(subject: str) -> Path | None:
-    """The output folder that `subject` is, or whose exported file it is."""
-    path = Path(subject).expanduser()
-    named = path.is_file() and path.name == _backend_of(path.parent).path_in(path.parent).name
-    folder = path.parent if named else path
-    return folder if subject and is_output_folder(folder) else None
+@dataclass(frozen=True, eq=False)
+class Subject:
+    """`source` is a module, or a name or path. `owner` keeps a temporary folder from being removed."""
 
+    name: str
+    source: nn.Module | str
+    owner: object = None
 
-def _backend_of(folder: Path) -> Backend:
-    """Every output has a checkpoint, so the report tells best which file is the one to run."""
-    with suppress(HalkaError):
-        return get_backend(Report.load(folder).target)
-    present = (each for each in BACKENDS.values() if not each.eager and each.path_in(folder).is_file())
-    return next(present, DEFAULT_BACKEND)
+    @classmethod
+    def of(cls, model: Model) -> "Subject":
+        if isinstance(model, Result):
+            name, eager = f"{model.report.model}, compressed", get_backend(model.report.target).eager
+            return cls(name, model.model if eager else str(model._files.path), model)
+        if is_sentence_transformer(model):
+            scratch = Scratch()
+            return cls(save_sentence_transformer(model, scratch.path), str(scratch.path), scratch)
+        if isinstance(model, nn.Module):
+            return cls(task_for(model).name, model)
+        if not is_path(model):
+            raise ModelError(
+                f"Expected a torch.nn.Module, a Result, a name or a folder, got {type(model).__name__}."
+            )
+        return cls(os.fspath(model), os.fspath(model))
 
+    def __str__(self) -> str:
+        return self.name
 
-def program_file(subject: str) -> tuple[Backend, Path] | None:
-    """The file that `subject` is, or that its output folder holds, if a program runs it."""
-    file, folder = Path(subject).expanduser(), output_folder(subject)
-    if folder and file.is_dir():
-        file = _backend_of(folder).path_in(folder)
-    for backend in BACKENDS.values():
-        if (
-            backend.program
-            and file.suffix.lower() == Path(backend.target.file_name).suffix
-            and file.is_file()
-        ):
-            return backend, file
-    return None
+    @cached_property
+    def folder(self) -> Path | None:
+        """The output folder that it is, or whose exported file it is."""
+        if not (isinstance(self.source, str) and self.source):
+            return None
+        path = Path(self.source).expanduser()
+        named = path.is_file() and path.name == _backend_of(path.parent).path_in(path.parent).name
+        folder = path.parent if named else path
+        return folder if is_output_folder(folder) else None
 
+    @cached_property
+    def program(self) -> tuple[Backend, Path] | None:
+        """The file that it is, or that its output folder holds, if a program runs it."""
+        if not isinstance(self.source, str):
+            return None
+        file = Path(self.source).expanduser()
+        if self.folder and file.is_dir():
+            file = _backend_of(self.folder).path_in(self.folder)
+        for backend in (each for each in BACKENDS.values() if each.program):
+            if file.suffix.lower() == Path(backend.target.file_name).suffix and file.is_file():
+                return backend, file
+        return None
 
-def open_subject(subject: str, trust: bool, threads: int | None = None) -> Task:
-    with stage(f"Loading {subject}"):
-        folder, program = output_folder(subject), program_file(subject)
-        if folder is None and program:
-            kernels = program[0].target.kernels
-            raise ModelError(f"{subject} is a file without its halka folder, so only {kernels} can run it.")
-        if folder is None and is_output_folder(nearest := Path(subject, NEAREST).expanduser()):
-            raise ModelError(f"The search in {subject} missed its budget. What came nearest is in {nearest}.")
-        if folder is None:
-            return load_task(subject, trust=trust)
-        if program:
+    def open(self, trust: bool, threads: int | None = None) -> Task:
+        if isinstance(self.source, nn.Module):
+            return task_for(frozen(self.source))
+        with stage(f"Loading {self}"):
+            if self.folder:
+                return self._open_output(self.folder, trust, threads)
+            if self.program:
+                kernels = self.program[0].target.kernels
+                raise ModelError(f"{self} is a file without its halka folder, so only {kernels} can run it.")
+            if is_output_folder(nearest := Path(self.source, NEAREST).expanduser()):
+                raise ModelError(
+                    f"The search in {self} missed its budget. What came nearest is in {nearest}."
+                )
+            return load_task(self.source, trust=trust)
+
+    def _open_output(self, folder: Path, trust: bool, threads: int | None) -> Task:
+        if self.program:
             return with_literal_tokenizer(load_assets(folder, Checkpointed(folder), trust=trust))
         backend = _backend_of(folder)
         if not (file := backend.path_in(folder)).is_file():
@@ -118,6 +152,14 @@ def open_subject(subject: str, trust: bool, threads: int | None = None) -> Task:
         assert isinstance(runner, LibraryRunner)
         model.runner = runner
         return task
+
+
+def _backend_of(folder: Path) -> Backend:
+    """Every output has a checkpoint, so the report tells best which file is the one to run."""
+    with suppress(HalkaError):
+        return get_backend(Report.load(folder).target)
+    present = (each for each in BACKENDS.values() if not each.eager and each.path_in(folder).is_file())
+    return next(present, DEFAULT_BACKEND)
 
 
 def share_length(tasks: list[Task], seq_len: int | None) -> None:

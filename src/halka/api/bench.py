@@ -1,46 +1,59 @@
-"""halka bench"""
+"""`bench`: size, latency and memory, side by side."""
 
+import os
 from collections.abc import Iterator
 from pathlib import Path
 
 import torch
-from rich.console import Group
-from rich.text import Text
 from torch import Tensor
 
+from halka.api import programs
+from halka.api.models import check_counts
+from halka.api.subjects import ExportedModel, Model, Subject, share_length
 from halka.backends.backend import Backend, ExportOptions, Extent
 from halka.backends.runner import LibraryRunner
 from halka.backends.table import DEFAULT_BACKEND, get_backend
 from halka.calibration import Batch, to_batch
-from halka.cli import programs
-from halka.cli.screen import Answer
-from halka.cli.subjects import ExportedModel, open_subject, program_file, share_length
 from halka.errors import DataError, HalkaError, warn
 from halka.files import staged_file
 from halka.measure.costs import measure, resize_inputs, timing_of
 from halka.measure.machine import this_machine
 from halka.measure.profile import Profile
-from halka.progress import stage
+from halka.pipeline.destination import Result
+from halka.progress import showing_in_notebooks, stage
 from halka.report import Report
-from halka.report.terminal import machine_text, render_bench, render_throughput
-from halka.scratch import scratch_folder
+from halka.report.findings import Benched, Benchmark
+from halka.scratch import long_work, scratch_folder
 from halka.search.profiling import make_profile
 from halka.tasks import Task
 
 
-def run(
-    models: list[str] | None,
-    batch_size: int,
-    seq_len: int | None,
-    threads: int | None,
-    target: str | None,
-    save_profile: Path | None,
-    trust: bool,
-) -> Answer:
-    models, threads = models or [], threads or torch.get_num_threads()
+@long_work()
+@showing_in_notebooks()
+def bench(
+    *models: Model,
+    batch_size: int = 1,
+    seq_len: int | None = None,
+    threads: int | None = None,
+    target: str | None = None,
+    save_profile: str | os.PathLike[str] | None = None,
+    trust: bool = False,
+) -> Benchmark:
+    """Measure the exported files of results and output folders. Any other model is exported first.
+
+    Args:
+        batch_size, seq_len: The batch, and the tokens, to time.
+        threads: The runtime's. By default, as many as PyTorch uses.
+        target: The runtime for those other models. By default the first result's or folder's, or "onnx".
+        save_profile: A file for this machine's timing tables, which `compress` takes as `profile`.
+        trust: Allow remote code, and files that can unpickle.
+    """
+    check_counts(batch_size=batch_size, seq_len=seq_len, threads=threads)
     if not models and save_profile is None:
         raise HalkaError("Name a model or a folder to measure, or give --save-profile FILE.")
-    program = next((found[0] for found in map(program_file, models) if found), None)
+    subjects, threads = list(map(Subject.of, models)), threads or torch.get_num_threads()
+    target = target or next((each.report.target for each in models if isinstance(each, Result)), None)
+    program = next((each.program[0] for each in subjects if each.program), None)
     if (asked := program or (get_backend(target) if target else DEFAULT_BACKEND)).program:
         kernels = asked.target.kernels
         if save_profile or program is None:
@@ -49,29 +62,24 @@ def run(
             )
         if batch_size != 1:
             raise DataError(f"{kernels} is timed on one text at a time. Leave out --batch-size.")
-        return programs.bench(asked, models, seq_len, threads, trust)
+        return programs.bench(asked, subjects, seq_len, threads, trust)
     if save_profile is not None:
-        _check_profile_path(save_profile)
-    tasks = [open_subject(subject, trust, threads) for subject in models]
+        _check_profile_path(save_profile := Path(save_profile))
+    tasks = [subject.open(trust, threads) for subject in subjects]
     files = (task.model.backend for task in tasks if isinstance(task.model, ExportedModel))
     backend = asked if target else next(files, asked)
     threads = backend.start(threads)
     share_length(tasks, seq_len)
-    subjects = list(zip(tasks, _batches(models, tasks, batch_size, seq_len), strict=True))
-    answer = _side_by_side(models, subjects, backend, threads) if models else None
-    if save_profile is None:
-        assert answer is not None
-        return answer
-    floats = [(task.model, batch) for task, batch in subjects if not isinstance(task.model, ExportedModel)]
-    profile = make_profile(backend, threads, floats)
-    profile.save(save_profile)
-    device = profile.device
-    where = machine_text(device.machine, threads, device.runtime)
-    told = Text.assemble(
-        "Wrote ", (str(save_profile), "bold"), f": {len(profile.entries)} timings of {where}."
+    names = [subject.name for subject in subjects]
+    calls = list(zip(tasks, _batches(names, tasks, batch_size, seq_len), strict=True))
+    found = Benchmark(
+        models=_side_by_side(names, calls, backend, threads) if calls else [], machine=this_machine()
     )
-    data = answer.data if answer else {"models": [], "machine": device.machine.model_dump()}
-    return Answer(data | {"profile": str(save_profile)}, Group(answer.view, "", told) if answer else told)
+    if save_profile is not None:
+        floats = [(task.model, batch) for task, batch in calls if not isinstance(task.model, ExportedModel)]
+        make_profile(backend, threads, floats).save(save_profile)
+        found.profile = str(save_profile)
+    return found
 
 
 def _check_profile_path(path: Path) -> None:
@@ -100,7 +108,7 @@ def _batches(models: list[str], tasks: list[Task], batch_size: int, seq_len: int
 
 def _side_by_side(
     models: list[str], subjects: list[tuple[Task, Batch]], usual: Backend, threads: int
-) -> Answer:
+) -> list[Benched]:
     """`usual` runs the float models."""
     backends = [
         task.model.backend if isinstance(task.model, ExportedModel) else usual for task, _ in subjects
@@ -127,20 +135,10 @@ def _side_by_side(
 
     pytorch = dict(zip(modules, latencies, strict=True))
     timings = [timing_of(batch, threads, each) for (_, batch), each in zip(files, backends, strict=True)]
-    machine = this_machine()
-    rows = [
-        {
-            "model": subject,
-            **measurements[index].model_dump(),
-            "pytorch_latency": pytorch[index].model_dump() if index in pytorch else None,
-            "timing": timings[index].model_dump(),
-        }
-        for index, subject in enumerate(models)
+    return [
+        Benched(model=name, pytorch_latency=pytorch.get(at), timing=timings[at], **dict(measurements[at]))
+        for at, name in enumerate(models)
     ]
-    view = render_bench(models, measurements, pytorch, timings, machine)
-    if any(each.tokens_per_second for each in measurements):
-        view = Group(view, "", render_throughput(models, measurements))
-    return Answer({"models": rows, "machine": machine.model_dump()}, view)
 
 
 def _example(task: Task, batch_size: int, seq_len: int | None) -> dict[str, Tensor] | None:
