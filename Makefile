@@ -24,7 +24,7 @@ test-floors: $(FLOORS)/.installed
 $(FLOORS)/.installed: $(STAMP)
 	$(BIN)/uv venv -q --clear -p $(BIN)/python $(FLOORS)
 	$(BIN)/uv pip install -q -p $(FLOORS) --resolution lowest-direct "pytest>=8.3" "pytest-xdist>=3.6" \
-		-e ".[text,vision,gguf,kernels,parquet,demo,distributed]"
+		-e ".[text,vision,audio,gguf,kernels,parquet,demo,distributed]"
 	$(BIN)/uv venv -q -p $(BIN)/python $(FLOORS)/app
 	$(BIN)/uv pip install -q -p $(FLOORS)/app onnxruntime==1.20.0
 	touch $@

@@ -131,3 +131,34 @@ def timm_resnet(folder: Path) -> Path:
     (folder / "config.json").write_text(json.dumps(config | {"pretrained_cfg": preprocessing}))
     save_file(model.state_dict(), folder / "model.safetensors")
     return folder
+
+
+def wav2vec2(folder: Path) -> Path:
+    """It spells with the letters A, B and C, at 8 kHz."""
+    import transformers
+
+    folder.mkdir(parents=True, exist_ok=True)
+    letters = ["<pad>", "|", *"ABC", "<s>", "</s>", "<unk>"]
+    (folder / "vocab.json").write_text(json.dumps({letter: at for at, letter in enumerate(letters)}))
+    transformers.Wav2Vec2CTCTokenizer(str(folder / "vocab.json")).save_pretrained(folder)
+    convolutions = {"conv_dim": [16, 16], "conv_stride": [10, 8], "conv_kernel": [20, 8]}
+    sizes = SMALL | {"num_hidden_layers": 1, "num_conv_pos_embeddings": 8, "num_conv_pos_embedding_groups": 2}
+    extractor = transformers.Wav2Vec2FeatureExtractor(sampling_rate=8000)
+    return _save(folder, "Wav2Vec2ForCTC", extractor, vocab_size=5, **convolutions, **sizes)
+
+
+def yolos(folder: Path) -> Path:
+    """A detector with ten boxes for an image."""
+    from transformers import YolosImageProcessor
+
+    processor = YolosImageProcessor(size={"height": 32, "width": 32})
+    sizes = SMALL | {
+        "num_hidden_layers": 1,
+        "image_size": [32, 32],
+        "patch_size": 8,
+        "num_detection_tokens": 10,
+    }
+    labels = dict(enumerate(CLASSES))
+    return _save(
+        folder, "YolosForObjectDetection", processor, id2label=labels, initializer_range=0.3, **sizes
+    )

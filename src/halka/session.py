@@ -210,6 +210,8 @@ class Session:
         sizes = self.evaluation.sizes if isinstance(self.evaluation, OutputEvaluation) else Sizes(set)
         for batch in self.data.calibration or [self.example]:
             add_sizes(sizes, batch)
+        if self.task.modality == "audio" and self.standard and (timed := self.task.example()):
+            add_sizes(sizes, Batch(timed))
         return sizes
 
     def _example(self) -> Batch:

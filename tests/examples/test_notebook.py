@@ -1,35 +1,39 @@
-"""examples/notebook.ipynb, in a real kernel."""
+"""examples/notebook.ipynb, in IPython. A kernel of its own would spend most of a minute on imports."""
 
 import html
+import json
 from pathlib import Path
 
-import nbclient
-import nbformat
+import pytest
 import tiny_hub
+from IPython.core.interactiveshell import InteractiveShell
+from IPython.utils.capture import capture_output
 
 NOTEBOOK = Path(__file__).parents[2] / "examples" / "notebook.ipynb"
 
 
-def test_the_notebook_shows_progress_and_results(tmp_path):
+@pytest.fixture
+def shell(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("IPYTHONDIR", str(tmp_path / "ipython"))
+    shell = InteractiveShell.instance()
+    shell.kernel = None  # which tells a notebook from a terminal
+    yield shell
+    shell.cleanup()
+    InteractiveShell.clear_instance()
+
+
+def test_the_notebook_shows_progress_and_results(shell, tmp_path, unmeasured):
     folder = tiny_hub.bert(tmp_path / "<bert>", num_hidden_layers=1)
-    notebook = nbformat.read(NOTEBOOK, 4)
-    given, *cells = (cell for cell in notebook.cells if cell.cell_type == "code")
-    given.source += f"\nname = {str(folder)!r}"
-    drawn = []
-
-    class Client(nbclient.NotebookClient):
-        def process_message(self, message, *place):
-            if message["msg_type"] == "update_display_data":
-                drawn.append(message["content"]["data"]["text/plain"])
-            return super().process_message(message, *place)
-
-    Client(notebook, resources={"metadata": {"path": tmp_path}}).execute()
-    page, scores, layers = (
-        cell.outputs[-1].data for cell in cells if cell.outputs and "execution_count" in cell.outputs[-1]
-    )
-    assert any("Exporting" in bars for bars in drawn) and drawn[-1] == ""
-    assert "&lt;bert&gt;" in html.unescape(page["text/html"]) and "<bert>" not in html.unescape(
-        page["text/html"]
-    )
+    cells = json.loads(NOTEBOOK.read_text(encoding="utf-8"))["cells"]
+    given, *code = ("".join(cell["source"]) for cell in cells if cell["cell_type"] == "code")
+    with capture_output() as shown:
+        for cell in (f"{given}\nname = {str(folder)!r}", *code):
+            shell.run_cell(cell).raise_error()
+    outputs = [each.data for each in shown.outputs if not each.update]
+    page, scores, layers = filter(None, outputs)
+    bars = [each.data["text/plain"] for each in shown.outputs if each.update]
+    assert any("Exporting" in each for each in bars) and bars[-1] == ""
+    assert "&lt;bert&gt;" in (framed := html.unescape(page["text/html"])) and "<bert>" not in framed
     assert "Same top answer" in scores["text/plain"] and "int8" in layers["text/plain"]
     assert (tmp_path / "out" / "sentiment" / "model.onnx").is_file()

@@ -144,8 +144,10 @@ def _side_by_side(
 def _example(task: Task, batch_size: int, seq_len: int | None) -> dict[str, Tensor] | None:
     """The task's standard input; for a file of plain arrays, the shapes it was first timed on."""
     file = task.model.runner if isinstance(task.model, ExportedModel) else None
-    if task.modality != "array" or file is None or not file.dtypes:
+    if file is None or not file.dtypes:
         return task.example(batch_size, seq_len)
+    if task.modality != "array" and (standard := task.example(batch_size, seq_len)):
+        return standard
     shapes, generator = Report.load(file.path.parent).timing.inputs, torch.Generator().manual_seed(0)
     inputs = {
         name: torch.rand(shapes[name], generator=generator)

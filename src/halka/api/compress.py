@@ -56,6 +56,7 @@ def compress(
     text_column: str | None = None,
     pair_column: str | None = None,
     image_column: str | None = None,
+    audio_column: str | None = None,
     label_column: str | None = None,
     encoding: str | None = None,
     out: str | os.PathLike[str] | None = None,
@@ -98,7 +99,7 @@ def compress(
         profile: A file from `halka bench --save-profile`. Latencies are then predicted for its device.
         checkpoint: A folder in which a search, training or a GGUF run is saved, and from which it resumes.
         trust: Allow remote code, and files that can unpickle.
-        text_column, pair_column, image_column, label_column: The columns to read from a table.
+        text_column, pair_column, image_column, audio_column, label_column: The columns to read from a table.
         encoding: That of text files without a byte-order mark, such as "cp1250". By default UTF-8.
         out: A folder to write the result to. It is checked before the work starts, and a run resumes there.
         include_samples: Let the report show the texts and images whose answers changed.
@@ -125,6 +126,7 @@ def compress(
         text_column=text_column,
         pair_column=pair_column,
         image_column=image_column,
+        audio_column=audio_column,
         label_column=label_column,
         encoding=encoding,
     )

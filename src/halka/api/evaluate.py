@@ -49,6 +49,7 @@ def evaluate(
     text_column: str | None = None,
     pair_column: str | None = None,
     image_column: str | None = None,
+    audio_column: str | None = None,
     label_column: str | None = None,
     encoding: str | None = None,
 ) -> Scores:
@@ -71,6 +72,7 @@ def evaluate(
         text_column=text_column,
         pair_column=pair_column,
         image_column=image_column,
+        audio_column=audio_column,
         label_column=label_column,
         encoding=encoding,
     )

@@ -35,7 +35,8 @@ Threads = Annotated[int | None, _count("The runtime's threads.  [default: one fo
 TextColumn = Annotated[str | None, _column("the text")]
 PairColumn = Annotated[str | None, _column("a pair's second text")]
 ImageColumn = Annotated[str | None, _column("the image")]
-LabelColumn = Annotated[str | None, _column("the label or score")]
+AudioColumn = Annotated[str | None, _column("the audio")]
+LabelColumn = Annotated[str | None, _column("the label, score or transcript")]
 Encoding = Annotated[
     str | None,
     Option(
@@ -132,7 +133,7 @@ def compress(
         Path | None, Option(metavar="FILE", help="Predict latencies for the device that bench saved this on.")
     ] = None,
     samples: Annotated[
-        int | None, _count("Samples to calibrate on.  [default: 256 images, 512 texts, 64 windows]")
+        int | None, _count("Samples to calibrate on.  [default: 256 images, 512 texts, 64 windows or clips]")
     ] = None,
     eval_samples: Annotated[int | None, _count("The most samples to measure quality on.")] = None,
     batch_size: Annotated[int | None, _count("The batch to time, and to read data in.  [timed: 1]")] = None,
@@ -149,6 +150,7 @@ def compress(
     text_column: TextColumn = None,
     pair_column: PairColumn = None,
     image_column: ImageColumn = None,
+    audio_column: AudioColumn = None,
     label_column: LabelColumn = None,
     encoding: Encoding = None,
     include_samples: Annotated[
@@ -176,6 +178,7 @@ def evaluate(
     text_column: TextColumn = None,
     pair_column: PairColumn = None,
     image_column: ImageColumn = None,
+    audio_column: AudioColumn = None,
     label_column: LabelColumn = None,
     encoding: Encoding = None,
     as_json: Json = False,
@@ -220,7 +223,7 @@ def inspect(model: Subject, trust: Trust = False, as_json: Json = False) -> None
 def predict(
     model: Subject,
     inputs: Annotated[
-        list[str], Argument(metavar="INPUT...", help="Texts, image files or array files, as the model takes.")
+        list[str], Argument(metavar="INPUT...", help="Texts, or files of images, audio or arrays.")
     ],
     threads: Threads = None,
     trust: Trust = False,

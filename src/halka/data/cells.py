@@ -22,6 +22,14 @@ NAMES = {
         {"label", "labels", "goldlabel"},
         {"class", "target", "y", "category", "sentiment", "labelid", "classid", "labelname", "classname"},
     ),
+    "audio": (
+        {"audio", "audiopath", "audiofilepath", "wav", "wavfilename"},
+        {"path", "file", "filename", "filepath"},
+    ),
+    "transcript": (
+        {"text", "transcript", "transcription", "sentence"},
+        {"normalizedtext", "label", "target"},
+    ),
     "tokens": ({"tokens", "words"}, {"token", "word"}),
     "tags": ({"nertags", "tags"}, {"labels", "label", "tag", "ner"}, {"upos", "postags"}),
     "answers": ({"answers", "answer"}, {"answertext"}),

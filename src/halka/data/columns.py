@@ -14,6 +14,7 @@ _FLAGS = {
     "tags": "label",
     "answers": "label",
     "tokens": "text",
+    "transcript": "label",
 }  # for roles without their own
 
 Fits = Callable[[list[Any]], bool]  # given the filled cells at the top of a column

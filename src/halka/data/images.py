@@ -1,16 +1,10 @@
 """Images from folders and tables. They are checked when listed, and decoded only when used."""
 
-import io
 import os
-import tempfile
-import unicodedata
 import warnings
-import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -19,12 +13,12 @@ from halka.data.cells import text
 from halka.data.columns import find_column, label_column, missing
 from halka.data.folders import sample_folder
 from halka.data.labels import Classes
+from halka.data.media import Media, are_files_of, media_in, readable
 from halka.data.options import MAX_IMAGE_PIXELS, ReadOptions
 from halka.data.samples import Samples, sample
 from halka.data.splits import tables_in
 from halka.data.tables import Source, Table, is_file_of, is_folder, read_table
 from halka.errors import DataError, brief, require
-from halka.scratch import temporary_folder, writing_in
 
 SUFFIXES = {
     ".jpg",
@@ -43,16 +37,7 @@ SUFFIXES = {
 _FORMATS = "JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "AVIF", "PPM"
 _END_MARKERS = {"JPEG": b"\xff\xd9", "PNG": b"IEND"}
 
-
-@dataclass(frozen=True)
-class Embedded:
-    """An image stored inside a table."""
-
-    place: str
-    read: Callable[[], bytes]
-
-    def __str__(self) -> str:
-        return self.place
+are_images = partial(are_files_of, SUFFIXES)
 
 
 def read_images(path: Source, options: ReadOptions, classes: Classes | None) -> Samples:
@@ -63,14 +48,18 @@ def read_images(path: Source, options: ReadOptions, classes: Classes | None) -> 
         samples = Samples([path], 1, places=[path.name])
     else:
         samples = _listed(read_table(path, options), options, classes)
-    for source in samples.inputs:
-        with _opened(source) as image:
-            if _looks_cut_short(image):
-                image.load()
+    check_images(samples.inputs)
     return samples
 
 
-def open_image(source: Path | Embedded) -> Any:
+def check_images(sources: list[Media]) -> None:
+    for source in sources:
+        with _opened(source) as image:
+            if _looks_cut_short(image):
+                image.load()
+
+
+def open_image(source: Media) -> Any:
     """The picture as a viewer shows it: upright, in 8-bit RGB, on white where it is transparent."""
     pillow = require("PIL.Image", "vision")
     with _opened(source) as file:
@@ -82,15 +71,6 @@ def open_image(source: Path | Embedded) -> Any:
         return image.convert("RGB")
 
 
-def are_images(cells: list[Any]) -> bool:
-    def is_image(cell: Any) -> bool:
-        if isinstance(cell, dict):
-            return "bytes" in cell or "path" in cell
-        return isinstance(cell, bytes) or os.path.splitext(text(cell))[1].lower() in SUFFIXES
-
-    return sum(map(is_image, cells)) > len(cells) / 2
-
-
 def _looks_cut_short(image: Any) -> bool:
     """Whether the file lacks its end marker. Only decoding can tell that it is damaged."""
     image.fp.seek(max(0, image.fp.seek(0, os.SEEK_END) - 16))
@@ -98,13 +78,15 @@ def _looks_cut_short(image: Any) -> bool:
 
 
 @contextmanager
-def _opened(source: Path | Embedded) -> Iterator[Any]:
+def _opened(source: Media) -> Iterator[Any]:
     pillow = require("PIL.Image", "vision")
     pillow.init()
     formats = [name for name in _FORMATS if name in pillow.OPEN]
     try:
-        file = io.BytesIO(source.read()) if isinstance(source, Embedded) else source
-        with warnings.catch_warnings(action="ignore"), pillow.open(file, formats=formats) as image:
+        with (
+            warnings.catch_warnings(action="ignore"),
+            pillow.open(readable(source), formats=formats) as image,
+        ):
             if image.width * image.height > MAX_IMAGE_PIXELS:
                 raise pillow.DecompressionBombError
             yield image
@@ -122,18 +104,10 @@ def _listed(table: Table, options: ReadOptions, classes: Classes | None) -> Samp
         raise missing(table, "image")
     label = None if classes is None else label_column(table, options, [column], classes.knows)
     rows, total = sample(lambda: (row for row in table.rows() if row[1][column]), options.limit, options.seed)
-    embedded_files = _EmbeddedFiles()
-    inputs: list[Path | Embedded] = []
-    labels, places = [], []
-    for line, cells in rows:
-        cell, place = cells[column], table.place(line)
-        if isinstance(cell, dict):  # as Hugging Face's data sets store images
-            cell = cell.get("bytes") or cell.get("path")
-        embedded = isinstance(cell, bytes)
-        inputs.append(
-            Embedded(place, embedded_files.add(cell)) if embedded else _locate(text(cell), table.path, place)
-        )
-        labels.append(("" if label is None else text(cells[label]), place))
+    inputs, labels, places = [], [], []
+    for source, (line, cells) in media_in(table, rows, column, "image"):
+        inputs.append(source)
+        labels.append(("" if label is None else text(cells[label]), table.place(line)))
         places.append(table.position(line))
     return Samples(
         inputs,
@@ -143,33 +117,3 @@ def _listed(table: Table, options: ReadOptions, classes: Classes | None) -> Samp
         class_names=table.names_in(label),
         places=places,
     )
-
-
-def _locate(name: str, table: Path, place: str) -> Path:
-    """Look beside the table, in the folder named like it or "images", then in the current folder."""
-    spellings = [name, *(unicodedata.normalize(form, name.replace("\\", "/")) for form in ("NFC", "NFD"))]
-    for root in (table.parent, table.with_suffix(""), table.parent / "images", Path()):
-        for spelling in spellings:
-            if os.path.isfile(path := root / os.path.expanduser(spelling)):
-                return path
-    raise DataError(f"{place}: there is no image {name[:200]!r}. Paths start from the table's folder.")
-
-
-class _EmbeddedFiles:
-    """Bytes kept on disk for as long as something can ask for them."""
-
-    def __init__(self) -> None:
-        self._file: Any = None
-
-    def add(self, data: bytes) -> Callable[[], bytes]:
-        if self._file is None:
-            self._file = tempfile.TemporaryFile()  # noqa: SIM115
-            weakref.finalize(self, self._file.close)
-        start = self._file.seek(0, os.SEEK_END)
-        with writing_in(temporary_folder()):
-            self._file.write(data)
-        return partial(self._read, start, len(data))
-
-    def _read(self, start: int, size: int) -> bytes:
-        self._file.seek(start)
-        return self._file.read(size)

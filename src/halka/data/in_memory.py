@@ -56,7 +56,9 @@ def _of_frame(frame: Any, path: Path) -> Table:
     def plain(cell: Any) -> Any:
         if isinstance(cell, dict):
             return {name: plain(value) for name, value in cell.items()}
-        return None if cell is pandas.NA else cell.tolist() if isinstance(cell, np.ndarray) else cell
+        if isinstance(cell, np.ndarray):
+            return cell.tolist()
+        return None if pandas.isna(cell) is True else cell
 
     def rows() -> Iterator[Row]:
         return enumerate(list(map(plain, cells)) for cells in frame.itertuples(index=False, name=None))

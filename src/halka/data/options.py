@@ -11,6 +11,7 @@ MAX_BINARY_BYTES = 20 * 10**9
 MAX_ROW_CHARACTERS = 10**7
 MAX_FOLDER_FILES = 2_000_000
 MAX_IMAGE_PIXELS = 80_000_000
+MAX_CLIP_SECONDS = 60  # attention takes memory by the square of that
 
 
 @dataclass(frozen=True)
@@ -24,6 +25,7 @@ class ReadOptions:
     text_column: str | None = None
     pair_column: str | None = None
     image_column: str | None = None
+    audio_column: str | None = None
     label_column: str | None = None
     labelled: bool = True  # False: labels are neither needed nor checked
     evaluating: bool = False  # which split of a data set's folder is meant

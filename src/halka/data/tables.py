@@ -65,7 +65,13 @@ def read_table(path: Source, options: ReadOptions) -> Table:
     """A file; or the split of a data set's folder, with its shards joined."""
     if isinstance(path, Table):
         return replace(path, notes=[])
-    given = options.text_column, options.pair_column, options.image_column, options.label_column
+    given = (
+        options.text_column,
+        options.pair_column,
+        options.image_column,
+        options.audio_column,
+        options.label_column,
+    )
     known = KNOWN | {key(name) for name in given if name and not name.isdigit() and key(name) != "none"}
     files = tables_in(path, (), options) if path.is_dir() else [path]
     shards = [READERS.get(suffix(file), _lines)(file, known, options.encoding) for file in files]

@@ -26,6 +26,10 @@ class Sentence(NamedTuple):
     words: tuple[str, ...]
     tags: tuple[int, ...] | None  # a word without one has `UNLABELLED`
 
+    @property
+    def text(self) -> str:
+        return " ".join(self.words)
+
 
 def read_tagged(source: Source, options: ReadOptions, classes: Classes) -> Samples | None:
     """Each input is a `Sentence`. None for texts that are not split into words, and so have no tags."""

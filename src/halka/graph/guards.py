@@ -7,6 +7,7 @@ even, say. No runtime checks those guards, so the graph has to be tried where th
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
+from functools import cached_property, partial
 from types import SimpleNamespace
 from typing import Any
 
@@ -18,12 +19,13 @@ from torch.export import ExportedProgram
 from torch.fx.experimental.symbolic_shapes import SYMPY_INTERP
 from torch.utils._sympy.printers import PythonPrinter
 
-from halka.graph.axes import Shapes, accepts, resize, size_of
+from halka.graph.axes import Axis, Shapes, accepts, resize, size_of
 from halka.graph.calls import Inputs, tensors_of
 
 LARGEST_TRIED = 8193
 _EVERY_SIZE_TO, _LARGEST_SIDE = 1025, 4096
 _MOST_SIZES = 16  # for an axis
+_SMALL = range(64, 128)
 # Python computes sizes in float64, and an exported file in float32.
 _IN_FLOAT32 = {
     "float": np.float32,
@@ -32,6 +34,31 @@ _IN_FLOAT32 = {
 }
 
 Test = Callable[[dict[str, int]], bool]  # whether the graph holds, given each symbol's size
+
+
+class _Guard:
+    def __init__(self, expression: Any, kind: Callable[[Any], Test]) -> None:
+        self._expression, self._kind = expression, kind
+        self.symbols = set(map(str, expression.free_symbols))
+
+    @cached_property
+    def _test(self) -> Test:
+        return self._kind(_compiled(self._expression))
+
+    def fails(self, hints: dict[str, int], symbols: set[str], size: int) -> bool:
+        """Where `symbols` have that size, and the others their `hints`."""
+        try:
+            return not self._test(hints | dict.fromkeys(symbols, size))
+        except (ArithmeticError, ValueError):  # no tensor has such a size
+            return False
+
+    def failing(self, hints: dict[str, int], symbols: set[str], near: int) -> list[int]:
+        """The nearest size on each side at which it fails."""
+        named = (int(x) + step for x in self._expression.atoms(sympy.Integer) for step in (-1, 0, 1))
+        sizes = sorted({*range(2, _EVERY_SIZE_TO + 1), *(x for x in named if 1 < x <= LARGEST_TRIED)})
+        sides = [x for x in reversed(sizes) if x < near], [x for x in sizes if x > near]
+        fails = partial(self.fails, hints, symbols)
+        return [found for side in sides if (found := next(filter(fails, side), None))]
 
 
 class Guards:
@@ -51,43 +78,38 @@ class Guards:
         values = (node.meta.get("val") for node in program.graph.nodes)
         sizes = (size for value in values for size in getattr(value, "shape", [value]))
         computed = [size.node.expr for size in sizes if isinstance(size, torch.SymInt)]
-        self._tests = [(x, _holds) for x in dict.fromkeys(conditions)]
-        self._tests += [(x, _same_in_float32) for x in dict.fromkeys(computed) if "Float" in sympy.srepr(x)]
+        guards = [_Guard(x, _holds) for x in dict.fromkeys(conditions)]
+        guards += [_Guard(x, _same_in_float32) for x in dict.fromkeys(computed) if "Float" in sympy.srepr(x)]
+        self._guards = [guard for guard in guards if guard.symbols <= self._hints.keys()]
 
     def trials(
         self, model: nn.Module, shapes: Shapes, allowed: Callable[[Inputs], bool] = bool
     ) -> Iterator[Inputs]:
         """`allowed` calls that `model` takes, where a guard fails or a size is 1, which no guard sees."""
         dims = dict(zip(tensors_of(shapes.example), self._shapes, strict=True))
-        for number, axis in enumerate(shapes.axes):
+
+        def symbols_of(axis: Axis) -> set[str]:
             sizes = (dims[name][dim] for name, dim in axis.members)
-            symbols = {str(size.node._expr) for size in sizes if isinstance(size, torch.SymInt)}
+            return {str(size.node._expr) for size in sizes if isinstance(size, torch.SymInt)}
+
+        def takes(inputs: Inputs) -> bool:
+            return allowed(inputs) and accepts(model, inputs)
+
+        for number, axis in enumerate(shapes.axes):
+            base, hints, symbols = shapes.example, self._hints, symbols_of(axis)
+            for other in shapes.axes:  # are small meanwhile, or a large image would take minutes
+                if size_of(base, other) > _SMALL.stop and (own := symbols_of(other)) and not own & symbols:
+                    small = next((x for x in _SMALL if self._hold(hints, own, x)), None)
+                    if small and takes(smaller := resize(base, other.members, small)):
+                        base, hints = smaller, hints | dict.fromkeys(own, small)
             doubtful = dict.fromkeys([1] * bool(number and symbols))
-            for expression, kind in self._tests:
-                used = set(map(str, expression.free_symbols))
-                if used & symbols and used <= self._hints.keys():
-                    doubtful |= dict.fromkeys(
-                        self._failing(expression, kind, symbols, size_of(shapes.example, axis))
-                    )
-            calls = (resize(shapes.example, axis.members, size) for size in list(doubtful)[:_MOST_SIZES])
-            yield from (inputs for inputs in calls if allowed(inputs) and accepts(model, inputs))
+            for guard in (guard for guard in self._guards if guard.symbols & symbols):
+                doubtful |= dict.fromkeys(guard.failing(hints, symbols, size_of(base, axis)))
+            calls = (resize(base, axis.members, size) for size in list(doubtful)[:_MOST_SIZES])
+            yield from filter(takes, calls)
 
-    def _failing(
-        self, expression: Any, kind: Callable[[Any], Test], symbols: set[str], near: int
-    ) -> list[int]:
-        """The nearest size on each side at which it fails."""
-        test = kind(_compiled(expression))
-        named = (int(x) + step for x in expression.atoms(sympy.Integer) for step in (-1, 0, 1))
-        sizes = sorted({*range(2, _EVERY_SIZE_TO + 1), *(x for x in named if 1 < x <= LARGEST_TRIED)})
-
-        def fails(size: int) -> bool:
-            try:
-                return not test(self._hints | dict.fromkeys(symbols, size))
-            except (ArithmeticError, ValueError):  # no tensor has such a size
-                return False
-
-        sides = [x for x in reversed(sizes) if x < near], [x for x in sizes if x > near]
-        return [found for side in sides if (found := next(filter(fails, side), None))]
+    def _hold(self, hints: dict[str, int], symbols: set[str], size: int) -> bool:
+        return not any(guard.fails(hints, symbols, size) for guard in self._guards if guard.symbols & symbols)
 
 
 def sizes_together(sizes: Sequence[Any]) -> set[tuple[int, ...]]:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from halka.tasks.classification import ACCURACY, TOP1
 from halka.tasks.intervals import Interval
-from halka.tasks.metrics import COSINE, RELATIVE_ERROR, Metric, Quality
+from halka.tasks.metrics import COSINE, DIFFERENCES, RELATIVE_ERROR, Metric, Quality
 from halka.tasks.table import METRICS
 
 _ONE_STANDARD_ERROR = 0.68  # the confidence of the interval that allows for the size of the sample
@@ -48,6 +48,8 @@ def _waived(quality: Quality) -> list[Metric]:
     ends, limit = quality.accuracy_drop_interval, ACCURACY.floor
     if ends and limit and ends[1] <= limit.most:
         waived.append(TOP1)
+    if any(METRICS[name].stands_alone for name in quality.agreement):
+        waived += DIFFERENCES
     if quality.agreement.get(RELATIVE_ERROR.name) == 0:  # rows of zeros have no cosine
         waived.append(COSINE)
     return waived

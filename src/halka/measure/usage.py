@@ -8,7 +8,15 @@ from halka.backends.usage import Preparation
 from halka.calibration import Batch
 from halka.errors import HalkaError
 from halka.tasks import Task
-from halka.tasks.processors import SQUARE, TOKENS, ImageProcessor, Plain, TimmTransform, Tokenizer
+from halka.tasks.processors import (
+    SQUARE,
+    TOKENS,
+    AudioProcessor,
+    ImageProcessor,
+    Plain,
+    TimmTransform,
+    Tokenizer,
+)
 
 _TEXT = "Your text here."
 # The steps of `open_image`.
@@ -30,7 +38,7 @@ def usage_lines(task: Task, runner: LibraryRunner, batch: Batch, seq_len: int | 
     """
     prepared = None
     with suppress(HalkaError):  # a model made in Python may have no preprocessing that halka can find
-        prepared = _text(task, runner, seq_len) or _image(task, runner) or _plain_image(task)
+        prepared = _text(task, runner, seq_len) or _image(task, runner) or _audio(task) or _plain_image(task)
     ending = list(task.usage)
     if task.activation:
         ending.append("score = 1 / (1 + np.exp(-np.asarray(output)))")
@@ -86,6 +94,23 @@ def _image(task: Task, runner: LibraryRunner) -> Preparation | None:
     if task.decoder_start is not None:
         inputs["decoder_input_ids"] = f"np.array([[{task.decoder_start}]])"
     return Preparation([_PILLOW, "from transformers import AutoImageProcessor"], lines, inputs)
+
+
+def _audio(task: Task) -> Preparation | None:
+    if not isinstance(processor := task.processor, AudioProcessor):
+        return None
+    lines = [
+        "extractor = AutoFeatureExtractor.from_pretrained('.')",
+        "wave, rate = soundfile.read('clip.wav', dtype='float32', always_2d=True)",
+        f"wave = resample_poly(wave.mean(1), {processor.rate}, rate)",
+        f"features = extractor(wave, sampling_rate={processor.rate}, return_tensors='np')",
+    ]
+    imports = [
+        "import soundfile",
+        "from scipy.signal import resample_poly",
+        "from transformers import AutoFeatureExtractor",
+    ]
+    return Preparation(imports, lines, {task.arguments[0]: f"features[{task.arguments[0]!r}]"})
 
 
 def _plain_image(task: Task) -> Preparation | None:

@@ -59,6 +59,9 @@ def load(folder: Path, name: str, trust: bool, encoder_only: bool = False) -> An
     pooler = {key for key in absent if key.startswith("pooler.")}
     if _has_optional_pooler(model) and (encoder_only or pooler):
         model.pooler, absent = None, absent - pooler
+    for key in [key for key in absent if key.endswith("masked_spec_embed")]:  # which only training reads
+        model.get_parameter(key).data.zero_()
+        absent.remove(key)
     check_trained(name, absent)
     heads = sorted(filter(_PROJECTION.fullmatch, report["unexpected_keys"]))
     if heads and not encoder_only and model.base_model is model:  # as ColBERT's

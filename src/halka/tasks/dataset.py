@@ -32,6 +32,7 @@ class Dataset:
     aside: Callable[[Any], Any] | None = field(default=None, repr=False)  # what a tally needs of an item
     labelled_aside: bool = False  # whether that holds labels
     group: Callable[[Any], Hashable] | None = field(default=None, repr=False)  # of items that stay together
+    excerpt: Callable[[Any], Any] | None = field(default=None, repr=False)  # of an item, to calibrate on
 
     @property
     def samples(self) -> int:
@@ -81,6 +82,9 @@ class Dataset:
         held = self._of_whole_groups(count, seed)
         held = held if 0 < len(held) < len(self.items) else spread(len(self.items), count, seed)
         return self._subset(sorted(set(range(len(self.items))) - set(held))), self._subset(held)
+
+    def excerpts(self) -> "Dataset":
+        return replace(self, items=list(map(self.excerpt, self.items))) if self.excerpt else self
 
     def drawn(self, n: int, seed: int) -> "Dataset":
         """`n` samples at random. A text's chance goes with the square of its length: long ones teach more."""

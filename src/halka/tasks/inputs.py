@@ -19,7 +19,7 @@ from halka.errors import DataError, HalkaError, ModelError, require
 from halka.tasks.dataset import Batch
 from halka.tasks.processors import TOKENS, Plain, Processor, Tokenizer, stack
 
-Modality = Literal["image", "text", "array"]
+Modality = Literal["image", "text", "audio", "array"]
 
 
 @dataclass(eq=False)
@@ -58,7 +58,7 @@ class ModelInputs:
     @property
     def rows_at_once(self) -> int:
         """In a batch of arrays."""
-        return {"text": 16, "image": 8, "array": 32}[self.modality]
+        return {"text": 16, "image": 8, "audio": 1, "array": 32}[self.modality]
 
     def encode(self, inputs: list[str], seq_len: int | None = None) -> Batch:
         """One batch from texts, or from the paths of images or NumPy files."""

@@ -17,6 +17,7 @@ from halka.tasks.classification import ImageClassification
 from halka.tasks.generic import Generic
 from halka.tasks.inputs import Modality, ModelInputs
 from halka.tasks.processors import (
+    AudioProcessor,
     ImageProcessor,
     Plain,
     Processor,
@@ -25,8 +26,9 @@ from halka.tasks.processors import (
     load_image_processor,
     load_tokenizer,
 )
+from halka.tasks.speech_recognition import SpeechRecognition
 from halka.tasks.table import TASKS, recognised
-from halka.tasks.task import OPTIONAL_FIELDS, SAVED_FIELDS, TASK_FILE, VERSION, Task
+from halka.tasks.task import OPTIONAL_FIELDS, SAVED_FIELDS, TASK_FILE, VERSION, Task, has_head
 
 _MODALITIES: dict[str, Modality] = {"input_ids": "text", "pixel_values": "image"}
 _FILE_SUFFIXES = {".pt", ".pth", ".pt2", ".bin", ".ckpt", ".onnx", ".safetensors", ".gguf", ".py", ".pkl"}
@@ -108,10 +110,11 @@ def _restore(saved: dict[str, Any] | None, modality: str, folder: Path, trust: b
     builders: dict[str, Callable[..., Processor]] = {
         "tokenizer": partial(Tokenizer, partial(load_tokenizer, source, trust)),
         "image-processor": partial(ImageProcessor, partial(load_image_processor, source, trust)),
+        "audio-processor": partial(AudioProcessor, source, trust),
         "timm": TimmTransform,
         "plain": Plain,
     }
-    return builders[settings.pop("type", "image-processor")](**settings)
+    return builders[settings.pop("type", f"{modality}-processor")](**settings)
 
 
 def _saved_function(source: str, trust: bool) -> Callable[[Any], Any]:
@@ -215,6 +218,8 @@ def hf_task(model: nn.Module, core: Any, source: str | Path, trust: bool) -> Tas
         processor = Tokenizer(partial(load_tokenizer, source, trust), hf.max_length(core), source=source)
     elif modality == "image":
         processor = ImageProcessor(partial(load_image_processor, source, trust), source)
+    elif has_head(hf.lineage(core), SpeechRecognition.head):
+        processor, modality = AudioProcessor(source, trust), "audio"
     name = str(source) if hub.NAME.fullmatch(str(source)) and not os.path.isdir(source) else Path(source).name
     found = ModelInputs(model, name or type(model).__name__, modality, processor, arguments)
     found.config = hf.plain_config(core.config)

@@ -51,13 +51,14 @@ class Metric:
         name: its key in a report.
         form: formats a value.
         unit: of a score's drop. An agreement has none.
-        rises: whether less is better, so that a score's drop is its rise in percent.
+        rises: whether less is better, so that a score's drop is its rise; in percent, if that is the unit.
         perfect: an agreement's value for the original itself.
         figure: the drop or the agreement, from a row for each sample. Without it there is no interval.
         answers: how many answers those rows count, if the figure is a share of them.
         exact_interval: from the rows and a confidence, in place of the jackknife's.
         error_for: about the squared error of the outputs, as a share of their variance, that goes with a
             loss. It tells a search where to try. A budget can be only about a metric that has one.
+        stands_alone: whether an agreement covers what the outputs are for, and waives their floor.
     """
 
     name: str
@@ -72,6 +73,7 @@ class Metric:
     floor: Limit | None = None
     error_for: Callable[[float], float] | None = None
     drop_form: str = ".2f"
+    stands_alone: bool = False
     of_classes: bool = (
         False  # whether only the top class counts, so that errors are judged among the contenders
     )
@@ -86,10 +88,14 @@ class Metric:
         return self.label.lower() if self.label.lower() == self.name else self.label
 
     def drop(self, old: float, new: float) -> float:
-        return 100 * (new / old - 1) if self.rises else old - new
+        if not self.rises:
+            return old - new
+        return 100 * (new / old - 1) if self.unit == "%" else new - old
 
     def after(self, old: float, drop: float) -> float:
-        return old * (1 + drop / 100) if self.rises else old - drop
+        if not self.rises:
+            return old - drop
+        return old * (1 + drop / 100) if self.unit == "%" else old + drop
 
     def change_text(self, drop: float) -> str:
         """As a change of the score, without the unit."""

@@ -103,7 +103,7 @@ def prepare_data(
         elif training and dataset.samples > wanted + 1:
             dataset = dataset.split(wanted, options.seed)[1]
         prepared.calibration = stack.enter_context(
-            CalibrationData(task.model, dataset, task.forward, math.inf)
+            CalibrationData(task.model, dataset.excerpts(), task.forward, math.inf)
         )
     elif not hold:
         prepared.training = data

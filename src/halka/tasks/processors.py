@@ -19,6 +19,7 @@ from halka.tasks.dataset import Batch
 
 TOKENS = "input_ids"
 SQUARE = 800, 800  # for a model that takes images of any shape
+_PROCESSOR_FILES = "preprocessor_config.json", "processor_config.json"
 _TOKENIZER_FILES = (
     "tokenizer.json",
     "tokenizer_config.json",
@@ -140,9 +141,42 @@ class ImageProcessor:
         return {name: value for name, value in encoded.items() if isinstance(value, Tensor)}
 
     def save(self, folder: Path) -> dict[str, Any]:
-        names = "preprocessor_config.json", "processor_config.json"
-        _ship(self.processor, self.load, self.source, names, folder)
+        _ship(self.processor, self.load, self.source, _PROCESSOR_FILES, folder)
         return {"type": "image-processor"}
+
+
+@dataclass
+class AudioProcessor:
+    """A transformers feature extractor, and the tokenizer that spells what the model hears."""
+
+    source: str | Path
+    trust: bool = False
+
+    @cached_property
+    def extractor(self) -> Any:
+        folder = _folder(self.source, "feature extractor", self.trust)
+        with loading(f"the feature extractor of {self.source}"):
+            auto = require("transformers", "audio").AutoFeatureExtractor
+            return auto.from_pretrained(folder, trust_remote_code=self.trust)
+
+    @cached_property
+    def tokenizer(self) -> Any:
+        return load_tokenizer(self.source, self.trust)
+
+    @property
+    def rate(self) -> int:
+        return self.extractor.sampling_rate
+
+    def __call__(self, samples: Sequence[np.ndarray], seq_len: int | None = None) -> Batch:
+        """Waves of one length, at `rate`."""
+        features = self.extractor(list(samples), sampling_rate=self.rate, return_tensors="pt")
+        return {(name := self.extractor.model_input_names[0]): features[name]}
+
+    def save(self, folder: Path) -> dict[str, Any]:
+        names = {*_TOKENIZER_FILES, *self.tokenizer.vocab_files_names.values()}
+        _ship(self.extractor, lambda: self.extractor, self.source, _PROCESSOR_FILES, folder)
+        _ship(self.tokenizer, lambda: self.tokenizer, self.source, names, folder)
+        return {"type": "audio-processor"}
 
 
 @dataclass
@@ -211,7 +245,7 @@ class Plain:
         return {"type": "plain", **settings, "source": self.source}
 
 
-Processor = Tokenizer | ImageProcessor | TimmTransform | Plain
+Processor = Tokenizer | ImageProcessor | AudioProcessor | TimmTransform | Plain
 
 
 def _ship(

@@ -23,7 +23,7 @@ from halka.tasks.intervals import share_interval
 from halka.tasks.metrics import DIFFERENCES, Limit, Metric, Quality, linear_error, mean_percent, square_error
 from halka.tasks.processors import Tokenizer
 from halka.tasks.tally import Sides, Tally
-from halka.tasks.task import Served, Task, is_text_model_with
+from halka.tasks.task import Served, Task, is_model_with
 
 # In tokens: BERT's settings for SQuAD (Devlin et al., 2019), which most such models were trained with.
 _WINDOW, _OVERLAP, _LONGEST_QUESTION, _LONGEST_ANSWER = 384, 128, 64, 30
@@ -47,6 +47,7 @@ SAME_ANSWER = Metric(
     exact_interval=lambda rows, confidence: share_interval(int(rows.sum()), len(rows), confidence),
     floor=Limit(5, "{:.1f}% of the answers change, where the floor allows {:g}%", 2),
     error_for=square_error(0.02),
+    stands_alone=True,
 )
 
 
@@ -155,10 +156,8 @@ class QuestionAnswering(Task):
 
     @classmethod
     def recognises(cls, found: ModelInputs, classes: Sequence[str]) -> bool:
-        return (
-            is_text_model_with("ForQuestionAnswering", found, classes)
-            and "decoder_input_ids" not in found.arguments
-        )
+        reads = is_model_with("ForQuestionAnswering", Tokenizer, found, classes)
+        return reads and "decoder_input_ids" not in found.arguments
 
     def read_texts(self, path: Source, options: ReadOptions) -> Dataset:
         """A sample is a window."""
@@ -179,7 +178,7 @@ class QuestionAnswering(Task):
         windows = [Window(each, at) for each in samples.inputs for at in range(len(encodings(each)))]
         self.raw = "pairs"
         return replace(
-            reading.dataset_of_texts(path, windows, collate, characters, self, options),
+            reading.dataset_of_texts(self, path, windows, collate, characters, options),
             notes=samples.notes + reading.sampling_note(len(samples.inputs), samples.total, options),
             places=[samples.places[question.number] for question, _ in windows],
             aside=lambda window: (window.question, context_of(encodings(window.question)[window.number])),

@@ -97,13 +97,17 @@ def number_dataset(task: ModelInputs, path: Source, options: ReadOptions) -> Dat
     return _dataset(task, samples, options, task.prepare, 32)
 
 
-def image_dataset(task: ModelInputs, path: Source, options: ReadOptions) -> Dataset:
+def image_dataset(
+    task: ModelInputs, path: Source, options: ReadOptions, samples: Samples | None = None
+) -> Dataset:
+    """`samples` are for a task that has read them itself."""
+
     def collate(sources: list[Any]) -> Batch:
         # One at a time: a decoded photograph is far larger than what the model gets of it.
         rows = [task.prepare([images.open_image(source)]) for source in sources]
         return stack([{name: value[0] for name, value in row.items()} for row in rows], integers=True)
 
-    samples = images.read_images(path, options, task.classes)
+    samples = samples or images.read_images(path, options, task.classes)
     if not samples.inputs:
         raise DataError(f"{path} lists no images.")
     task.raw = "images"
@@ -132,11 +136,11 @@ def text_dataset(task: ModelInputs, path: Source, samples: Samples, options: Rea
 
 
 def dataset_of_texts(
+    task: ModelInputs,
     path: Source,
     items: list[Any],
     collate: Callable[[list[Any]], Batch],
     length: Callable[[Any], int],
-    task: ModelInputs,
     options: ReadOptions,
 ) -> Dataset:
     """For a task that tokenizes its own kind of item. `length` is about an item's characters."""

@@ -35,10 +35,10 @@ from halka.tasks.metrics import (
     mean_percent,
     square_error,
 )
-from halka.tasks.processors import TOKENS
+from halka.tasks.processors import TOKENS, Tokenizer
 from halka.tasks.retrieval import NDCG, add_ndcg, ndcg
 from halka.tasks.tally import Sides, Tally, label_of
-from halka.tasks.task import Task, is_text_model_with
+from halka.tasks.task import Task, is_model_with
 
 _CANDIDATES = 10  # for a query that comes with its answer alone
 
@@ -140,7 +140,7 @@ class Reranking(Generic):
     @classmethod
     def recognises(cls, found: ModelInputs, classes: Sequence[str]) -> bool:
         one = len(class_names(found)) == 1 and (found.config or {}).get("problem_type") != "regression"
-        return one and is_text_model_with(TextClassification.head, found, classes)
+        return one and is_model_with(TextClassification.head, Tokenizer, found, classes)
 
     def read_texts(self, path: Source, options: ReadOptions) -> Dataset:
         table = None if is_folder_of_texts(path, options) else read_table(path, options)

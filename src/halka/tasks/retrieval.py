@@ -120,7 +120,7 @@ def read_retrieval(task: ModelInputs, source: Source, options: ReadOptions) -> D
         notes.append(
             "Each row's passage is taken to answer its query, and is ranked among all that were read."
         )
-    dataset = reading.dataset_of_texts(source, items, collate, lambda each: len(each.text), task, options)
+    dataset = reading.dataset_of_texts(task, source, items, collate, lambda each: len(each.text), options)
     task.raw = "texts"
     return replace(
         dataset,

@@ -9,8 +9,10 @@ from halka.tasks.generic import Generic
 from halka.tasks.inputs import ModelInputs
 from halka.tasks.metrics import USERS_METRIC
 from halka.tasks.multi_label import MultiLabel
+from halka.tasks.object_detection import ObjectDetection
 from halka.tasks.question_answering import QuestionAnswering
 from halka.tasks.reranking import Reranking
+from halka.tasks.speech_recognition import SpeechRecognition
 from halka.tasks.task import Task
 from halka.tasks.token_classification import TokenClassification
 
@@ -25,6 +27,8 @@ TASKS: dict[str, type[Task]] = {
         Reranking,
         TokenClassification,
         QuestionAnswering,
+        SpeechRecognition,
+        ObjectDetection,
         CausalLM,
         Generic,
     )

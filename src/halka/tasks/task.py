@@ -44,6 +44,7 @@ class SampleCounts(NamedTuple):
 _SAMPLES = {
     "image": SampleCounts(256, 256, 2000),
     "text": SampleCounts(512, 512, 5000),
+    "audio": SampleCounts(64, 64, 500),
     "array": SampleCounts(512, 256, 5000),
 }
 
@@ -211,7 +212,7 @@ def has_head(classes: Sequence[str], head: str) -> bool:
     return any(head in name for name in classes)
 
 
-def is_text_model_with(head: str, found: ModelInputs, classes: Sequence[str]) -> bool:
+def is_model_with(head: str, processor: type, found: ModelInputs, classes: Sequence[str]) -> bool:
     """For a task that is newer than some output folders, whose configuration then tells the class."""
     named = classes or (found.config or {}).get("architectures") or ()
-    return has_head(named, head) and isinstance(found.processor, Tokenizer)
+    return has_head(named, head) and isinstance(found.processor, processor)

@@ -2,13 +2,11 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from functools import partial
 from itertools import accumulate
 from typing import Any, Self
 
 import torch
 from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
 
 from halka.calibration import Batch
 from halka.data.labels import Classes
@@ -32,8 +30,9 @@ from halka.tasks.metrics import (
     mean_percent,
     square_error,
 )
+from halka.tasks.processors import TOKENS, Tokenizer
 from halka.tasks.tally import Sides, Tally, label_of
-from halka.tasks.task import Served, Task, is_text_model_with
+from halka.tasks.task import Served, Task, is_model_with
 
 _IGNORED = -100  # the label of a token that begins no word, as transformers has it
 
@@ -63,6 +62,7 @@ SAME_ENTITIES = Metric(
     answers=lambda rows: float(rows[:, 1].sum()) / 2,
     floor=Limit(2, "{:.1f}% of the entities change, where the floor allows {:g}%", 2),
     error_for=square_error(0.03),
+    stands_alone=True,
     of_classes=True,
 )
 SAME_TAGS = Metric(
@@ -175,7 +175,7 @@ class TokenClassification(Task):
     def recognises(cls, found: ModelInputs, classes: Sequence[str]) -> bool:
         several = (found.config or {}).get("problem_type") == "multi_label_classification"
         tags = len(class_names(found)) > 1 and not several
-        return tags and is_text_model_with("ForTokenClassification", found, classes)
+        return tags and is_model_with("ForTokenClassification", Tokenizer, found, classes)
 
     @classmethod
     def of(cls, found: ModelInputs) -> Self:
@@ -186,35 +186,35 @@ class TokenClassification(Task):
     def read_texts(self, path: Source, options: ReadOptions) -> Dataset:
         """Words are joined by spaces, so that the model gets them as it gets a text."""
         most = self.tokenizer.length(options.seq_len)
-        located = partial(self.tokenizer.located, truncation=True, max_length=most)
+
+        def encoded(text: str, words: Sequence[str] | None = None) -> tuple[Any, dict[int, int]]:
+            encoding = self.tokenizer.located(text, truncation=True, max_length=most)[0]
+            return encoding, _first_tokens(encoding, words)
+
         if (samples := read_tagged(path, options, Classes(self.labels))) is None:
             texts = super().read_texts(path, options)
-            starts = lambda each: [*_first_tokens(located(*each)[0], None).values()]  # noqa: E731
-            return replace(texts, aside=starts if self.raw == "texts" else None)
-
-        def encoded(sentence: Sentence) -> tuple[Any, dict[int, int]]:
-            encoding = located(" ".join(sentence.words))[0]
-            return encoding, _first_tokens(encoding, sentence.words)
+            return (
+                replace(texts, aside=lambda x: [*encoded(*x)[1].values()]) if self.raw == "texts" else texts
+            )
+        labelled, self.raw = any(sentence.tags for sentence in samples.inputs), "texts"
 
         def collate(sentences: list[Sentence]) -> dict[str, Tensor]:
-            found, labels = list(map(encoded, sentences)), []
-            for sentence, (encoding, first) in zip(sentences, found, strict=True):
-                labels.append(torch.full((len(encoding),), _IGNORED))
-                for word, token in first.items() if sentence.tags else ():
-                    if (tag := (sentence.tags or ())[word]) >= 0:
-                        labels[-1][token] = tag
+            found = [encoded(sentence.text, sentence.words) for sentence in sentences]
             batch = self.complete(self.tokenizer.batch_of([encoding for encoding, _ in found]))
-            return batch | ({"labels": pad_sequence(labels, True, _IGNORED)} if labelled else {})
+            labels = torch.full_like(batch[TOKENS], _IGNORED)
+            for row, (sentence, (_, first)) in enumerate(zip(sentences, found, strict=True)):
+                for word, tag in enumerate(sentence.tags or ()):
+                    if tag >= 0 and word in first:
+                        labels[row, first[word]] = tag
+            return batch | {"labels": labels} if labelled else batch
 
-        labelled, self.raw = any(sentence.tags for sentence in samples.inputs), "texts"
-        length = lambda sentence: len(" ".join(sentence.words))  # noqa: E731
         return replace(
-            reading.dataset_of_texts(path, samples.inputs, collate, length, self, options),
+            reading.dataset_of_texts(self, path, samples.inputs, collate, lambda x: len(x.text), options),
             total=samples.total,
             notes=samples.notes + reading.sampling_note(len(samples.inputs), samples.total, options),
             places=samples.places,
             self_labelled=labelled,
-            aside=lambda sentence: [*encoded(sentence)[1].values()],
+            aside=lambda sentence: [*encoded(sentence.text, sentence.words)[1].values()],
         )
 
     def tally(self, side_data: Any = None) -> Tally:

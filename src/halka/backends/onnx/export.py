@@ -122,23 +122,31 @@ def _attempt(
     The error is None if the tracer fixed an axis at a size that was only chosen for tracing.
     """
     onnx_model, limits, guards = _build(dialect, model, shapes)
-    free = []
+    free, small = [], list[Inputs]()
     for axis in shapes.axes:
         name, dim = axis.members[0]
         low, high = limits[name][dim]
         if all(len(set(limits[other][own])) > 1 for other, own in axis.members):
             free.append(axis)
-            beyond = [size for size in (low - 1, (high or LARGEST_TRIED) + 1) if 0 < size <= LARGEST_TRIED]
-            if any(accepts(model, resize(shapes.example, axis.members, size)) for size in beyond):
+            if (
+                high
+                and high < LARGEST_TRIED
+                and accepts(model, resize(shapes.example, axis.members, high + 1))
+            ):
                 raise ExportError(
-                    f"The model takes another path when dimension {dim} of '{name}' "
-                    f"is outside {low}..{high or ''}."
+                    f"The model takes another path when dimension {dim} of '{name}' is over {high}."
                 )
+            # A least size may be only the tracer's rule that no size is 1, as after a strided convolution.
+            small += [
+                resize(shapes.example, axis.members, size)
+                for size in {low - 1, low // 2, 2}
+                if 0 < size < low
+            ]
         elif size_of(shapes.example, axis) != size_of(shapes.given or shapes.example, axis):
             return None, [each for each in shapes.axes if each is not axis]
     dialect.write(onnx_model, model, path)
     held = Shapes(shapes.example, tuple(free), shapes.given)
-    calls = chain(filter(partial(accepts, model), held.trials()), guards.trials(model, held))
+    calls = chain(filter(partial(accepts, model), chain(held.trials(), small)), guards.trials(model, held))
     return verify(dialect.target.kernels, dialect.open(path), model, calls), free
 
 
