@@ -1,5 +1,6 @@
 import gc
 import os
+from contextlib import contextmanager
 from functools import cache
 
 import pytest
@@ -25,13 +26,26 @@ def own_cache(tmp_path_factory):
     os.environ["HALKA_CACHE"] = str(tmp_path_factory.mktemp("cache"))
 
 
+@pytest.fixture(scope="session")
+def without_measuring():
+    """Where no test looks at time, memory or charts: those take most of a tiny model's `compress`."""
+
+    @contextmanager
+    def patched():
+        with pytest.MonkeyPatch.context() as monkeypatch:
+            monkeypatch.setattr("halka.measure.latency.wait_until_idle", lambda: None)
+            monkeypatch.setattr("halka.measure.latency._TURN_CALLS", 1)
+            monkeypatch.setattr("halka.report.html.pareto_plots", lambda report: [])
+            monkeypatch.setattr("halka.quantization.run.diagnose", lambda *_: {})
+            runners = {"onnx": "Onnx", "executorch": "Pte", "pytorch": "Torch", "openvino": "OpenVino"}
+            for package, name in runners.items():
+                monkeypatch.setattr(f"halka.backends.{package}.backend.{name}Runner.memory", lambda *_: None)
+            yield
+
+    return patched
+
+
 @pytest.fixture
-def unmeasured(monkeypatch):
-    """For tests that look at no time, memory or chart: those take most of a tiny model's `compress`."""
-    monkeypatch.setattr("halka.measure.latency.wait_until_idle", lambda: None)
-    monkeypatch.setattr("halka.measure.latency._TURN_CALLS", 1)
-    monkeypatch.setattr("halka.report.html.pareto_plots", lambda report: [])
-    monkeypatch.setattr("halka.quantization.run.diagnose", lambda *_: {})
-    runners = {"onnx": "Onnx", "executorch": "Pte", "pytorch": "Torch", "openvino": "OpenVino"}
-    for package, name in runners.items():
-        monkeypatch.setattr(f"halka.backends.{package}.backend.{name}Runner.memory", lambda *_: None)
+def unmeasured(without_measuring):
+    with without_measuring():
+        yield

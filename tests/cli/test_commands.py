@@ -220,7 +220,7 @@ def test_ctrl_c_is_one_word_and_keeps_the_earlier_output(out, bert, texts, monke
 
 
 @pytest.fixture(scope="module")
-def pruned(place, bert, texts):
+def pruned(place, bert, texts, without_measuring):
     """An output folder whose recipe cut neurons and made zeros, and what `compress` printed."""
     (place / "prune.yaml").write_text(
         "steps:\n"
@@ -228,7 +228,8 @@ def pruned(place, bert, texts):
         "- prune: {structure: weights, amount: 0.6, spread: even, layers: [bert.encoder]}\n"
     )
     flags = "--recipe", place / "prune.yaml", "--out", place / "pruned", "--seq-len", 16
-    return place / "pruned", run("compress", bert, "--data", texts, "--eval", texts, *flags)
+    with without_measuring():
+        return place / "pruned", run("compress", bert, "--data", texts, "--eval", texts, *flags)
 
 
 def test_compress_shows_what_pruning_changed_and_mentions_the_speed_of_zeros_once(pruned):

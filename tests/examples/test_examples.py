@@ -14,7 +14,7 @@ EXAMPLES = Path(__file__).parents[2] / "examples"
 
 
 @pytest.fixture
-def run(tmp_path, monkeypatch):
+def run(tmp_path, monkeypatch, unmeasured):
     """Runs a script as `python` would, but without importing PyTorch again. Returns its variables."""
     monkeypatch.chdir(tmp_path)
 

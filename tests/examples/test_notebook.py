@@ -28,10 +28,10 @@ def test_the_notebook_shows_progress_and_results(shell, tmp_path, unmeasured):
     cells = json.loads(NOTEBOOK.read_text(encoding="utf-8"))["cells"]
     given, *code = ("".join(cell["source"]) for cell in cells if cell["cell_type"] == "code")
     with capture_output() as shown:
-        for cell in (f"{given}\nname = {str(folder)!r}", *code):
-            shell.run_cell(cell).raise_error()
-    outputs = [each.data for each in shown.outputs if not each.update]
-    page, scores, layers = filter(None, outputs)
+        runs = [shell.run_cell(cell) for cell in (f"{given}\nname = {str(folder)!r}", *code)]
+    for run in runs:
+        run.raise_error()
+    page, scores, layers = (shell.display_formatter.format(run.result)[0] for run in runs[1:])
     bars = [each.data["text/plain"] for each in shown.outputs if each.update]
     assert any("Exporting" in each for each in bars) and bars[-1] == ""
     assert "&lt;bert&gt;" in (framed := html.unescape(page["text/html"])) and "<bert>" not in framed

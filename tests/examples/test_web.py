@@ -166,7 +166,7 @@ def write_assets(task, folder, settings):
 
 
 @pytest.fixture(scope="module")
-def site(tmp_path_factory):
+def site(tmp_path_factory, without_measuring):
     find_chromium()
     if not (EXAMPLE / "node_modules" / "onnxruntime-web").is_dir():
         pytest.skip("onnxruntime-web is not installed: run npm install in examples/web")
@@ -178,7 +178,8 @@ def site(tmp_path_factory):
     data = tiny_hub.image_folder(sources / "data")
     for name in IMAGES:
         shutil.copy(site / name, data / tiny_hub.CLASSES[0])
-    halka.compress(one_stage_resnet(), data, eval_data=data, recipe="int8", threads=1).save(site / "resnet")
+    with without_measuring():
+        halka.compress(one_stage_resnet(), data, eval_data=data, recipe="int8", out=site / "resnet")
 
     # The same file and assets as `compress` writes, without its seconds of measuring.
     task = load_task(tiny_hub.vit(sources / "vit"))

@@ -141,7 +141,7 @@ def test_a_long_list_is_cut_but_keeps_its_relevant_passages(folder, rows, tmp_pa
 
 
 def test_plain_pairs_with_one_text_repeated_are_not_ranked(folder):
-    tally, scores = load_task(folder).tally(torch.tensor([0, *range(19)])), torch.randn(20, 1)
+    tally, scores = load_task(folder).tally([0, *range(19)]), torch.randn(20, 1)
     tally.add(Batch({"input_ids": torch.ones(20, 4)}, torch.rand(20)), {"y": 3 * scores}, {"y": scores})
     quality = tally.result()
     assert (quality.scores, list(quality.agreement)) == ({}, ["relative_error"])

@@ -182,8 +182,7 @@ def test_other_schemes_of_tags(labels, entities):
 
 
 def test_a_search_keeps_to_a_drop_in_f1(folder, rows, unmeasured, monkeypatch):
-    monkeypatch.setattr("halka.search.fixed_sequence.MOST_CANDIDATES", 2)
-    monkeypatch.setattr("halka.search.fixed_sequence.MOST_HALVINGS", 0)
+    monkeypatch.setattr("halka.search.fixed_sequence.MOST_CANDIDATES", 1)
     search = halka.compress(folder, rows, eval_data=rows, max_drop=5, min_agreement=70).report.search
     chosen = search.rungs[search.chosen]
     assert (chosen.drop.name, chosen.agreement.name) == ("entity_f1", "same_entities")

@@ -54,7 +54,7 @@ SAME_WORDS = Metric(
     "Same words",
     figure=lambda rows: 100 - 100 * float(rows[:, 0].sum()) / max(counted(rows), 1),
     answers=counted,
-    floor=Limit(3, "{:.1f}% of the words change, where the floor allows {:g}%", 2),
+    floor=Limit(5, "{:.1f}% of the words change, where the floor allows {:g}%", 2),
     error_for=square_error(0.03),
     stands_alone=True,
     of_classes=True,

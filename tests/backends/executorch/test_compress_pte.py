@@ -20,7 +20,7 @@ def quick(monkeypatch, unmeasured):
     monkeypatch.setattr("halka.search.fixed_sequence.MOST_CANDIDATES", 2)
 
 
-def test_a_text_classifier_from_the_command_line(tmp_path, monkeypatch):
+def test_a_text_classifier_from_the_command_line(tmp_path, monkeypatch, unmeasured):
     model, out, texts = (
         tiny_hub.bert(tmp_path / "bert", num_hidden_layers=1),
         tmp_path / "out",
