@@ -154,6 +154,7 @@ def test_every_way_to_store_tags_gives_the_same_sentences(task, rows, write, tmp
         ),
         ("a.conll", "a O\nb O\n\nc O\nd B-ORG\n", "from line 4: the tag 'B-ORG' is not one of"),
         ("a.conll", "a O\nb O\n\nc\nd O\n", "line 4: 1 columns, where the others have 2"),
+        ("a.csv", "tokens,tags\na film,O O\n,O O\n", "line 3: there are 0 tokens and 2 tags"),
         ("a.csv", "sentence,word,tag\n1,a,O\n1,film,O\n", "one word in each row"),
     ],
 )

@@ -32,9 +32,15 @@ def read_questions(source: Source, options: ReadOptions) -> Samples | None:
     label = label if options.wants_labels else None
 
     def rows() -> Iterator[Row]:
-        return (row for row in table.rows() if all(text(row[1][column]) for column in columns))
+        for line, cells in table.rows():
+            if all(text(cells[column]) for column in columns):
+                yield line, cells
+            else:
+                skipped[0] += 1
 
+    skipped = [0]
     stream, total = sample(rows, options.limit, options.seed)
+    table.notes += [f"Skipped {skipped[0]:,} rows without a question or a context."] * bool(skipped[0])
     questions, places = list[Question](), []
     for line, cells in stream:
         asked, context = (text_in(table, line, cells[column]) for column in columns)

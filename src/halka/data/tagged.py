@@ -2,6 +2,7 @@
 
 import ast
 import re
+from collections.abc import Iterator
 from functools import cache
 from itertools import islice
 from pathlib import Path
@@ -13,7 +14,7 @@ from halka.data.conll import read_conll
 from halka.data.labels import UNLABELLED, Classes
 from halka.data.options import ReadOptions
 from halka.data.samples import Samples, sample
-from halka.data.tables import Source, Table, read_table
+from halka.data.tables import Row, Source, Table, read_table
 from halka.data.texts import is_folder_of_texts
 from halka.errors import DataError
 
@@ -41,11 +42,12 @@ def read_tagged(source: Source, options: ReadOptions, classes: Classes) -> Sampl
         words, tags = columns
     else:
         return None
-    stream, total = sample(
-        lambda: (row for row in table.rows() if text(row[1][words]) not in ("", "[]")),
-        options.limit,
-        options.seed,
-    )
+    read = [words] if tags is None else [words, tags]
+
+    def filled() -> Iterator[Row]:
+        return (row for row in table.rows() if any(text(row[1][at]) not in ("", "[]") for at in read))
+
+    stream, total = sample(filled, options.limit, options.seed)
     rows, names = list(stream), [] if classes.anonymous else table.names_in(tags)
     index_of = cache(lambda tag: _index(tag, names, classes))
     sentences = []
@@ -75,7 +77,7 @@ def _columns(table: Table, options: ReadOptions) -> tuple[int, int | None] | Non
     if words is None:
         return None
     top = [cells for _, cells in islice(table.rows(), 100)]
-    if len(top) > 1 and all(isinstance(x[words], str) and len(_items(x[words])) < 2 for x in top):
+    if len(top) > 1 and all(isinstance(x[words], str) and len(_items(x[words])) == 1 for x in top):
         raise DataError(
             f"{table.path} has one word in each row. Give a sentence in each, or CoNLL text: a word and its "
             "tag on each line, and an empty line after each sentence."
@@ -91,7 +93,7 @@ def _are_none(cells: list[Any]) -> bool:
     return False
 
 
-def _are_numbered(rows: list[tuple[int, list[Any]]], column: int) -> bool:
+def _are_numbered(rows: list[Row], column: int) -> bool:
     return any(number(tag) is not None for _, cells in rows for tag in _items(cells[column])[:1])
 
 
