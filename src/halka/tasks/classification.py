@@ -10,13 +10,14 @@ from halka.calibration.class_scores import are_scores
 from halka.data.labels import Classes
 from halka.tasks.display import Change, Prediction, changed_answer
 from halka.tasks.inputs import ModelInputs
-from halka.tasks.intervals import drop_interval, share_interval
+from halka.tasks.intervals import drop_interval
 from halka.tasks.metrics import (
     DIFFERENCES,
     KL,
     Limit,
     Metric,
     Quality,
+    exact_share,
     linear_error,
     mean_percent,
     square_error,
@@ -44,7 +45,7 @@ TOP1 = Metric(
     "top1",
     "Same top answer",
     figure=mean_percent,
-    exact_interval=lambda rows, confidence: share_interval(int(rows.sum()), len(rows), confidence),
+    exact_interval=exact_share,
     floor=Limit(2, "{:.1f}% of the answers change, where the floor allows {:g}%", 2),
     error_for=square_error(0.03),
     of_classes=True,
@@ -93,7 +94,17 @@ class ClassTally(Tally):
             quality.accuracy_drop_interval = self.paired.interval(ACCURACY.name)
 
 
-class Classification(Task):
+class NamedClasses(Task):
+    """One whose `labels` are those of its configuration, unless it was given some."""
+
+    @classmethod
+    def of(cls, found: ModelInputs) -> Self:
+        task = super().of(found)
+        task.labels = task.labels or class_names(found)
+        return task
+
+
+class Classification(NamedClasses):
     head: ClassVar[str]  # in the name of its transformers class
     metrics: ClassVar[tuple[Metric, ...]] = (ACCURACY, TOP1, KL, *DIFFERENCES)
     tally_class = ClassTally
@@ -103,12 +114,6 @@ class Classification(Task):
     def recognises(cls, found: ModelInputs, classes: Sequence[str]) -> bool:
         regression = (found.config or {}).get("problem_type") == "regression"
         return has_head(classes, cls.head) and not regression and len(class_names(found)) > 1
-
-    @classmethod
-    def of(cls, found: ModelInputs) -> Self:
-        task = super().of(found)
-        task.labels = task.labels or class_names(found)
-        return task
 
     @property
     def classes(self) -> Classes | None:

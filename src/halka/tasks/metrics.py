@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch.nn.functional as F
 from torch import Tensor
 
-from halka.tasks.intervals import Interval, jackknife
+from halka.tasks.intervals import Interval, jackknife, share_interval
 
 
 @dataclass
@@ -116,6 +116,11 @@ def linear_error(for_a_unit: float) -> Callable[[float], float]:
 
 def square_error(for_a_percent: float) -> Callable[[float], float]:
     return lambda loss: (for_a_percent * loss) ** 2
+
+
+def exact_share(rows: Tensor, confidence: float) -> Interval:
+    """The interval of `mean_percent` where each row is 0 or 1."""
+    return share_interval(int(rows.sum()), len(rows), confidence)
 
 
 def counted(rows: Tensor) -> float:

@@ -8,7 +8,7 @@ from dataclasses import replace
 from functools import cache
 from pathlib import Path
 from types import SimpleNamespace
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 import torch
@@ -22,7 +22,7 @@ from halka.data.options import ReadOptions
 from halka.data.tables import Source
 from halka.errors import ModelError, require
 from halka.tasks import reading
-from halka.tasks.classification import class_names
+from halka.tasks.classification import NamedClasses
 from halka.tasks.dataset import Dataset
 from halka.tasks.display import Prediction
 from halka.tasks.inputs import ModelInputs
@@ -30,7 +30,7 @@ from halka.tasks.intervals import jackknife
 from halka.tasks.metrics import DIFFERENCES, Limit, Metric, Quality, linear_error, square_error
 from halka.tasks.processors import TOKENS, ImageProcessor
 from halka.tasks.tally import Sides, Tally, scored_first
-from halka.tasks.task import Served, Task, is_model_with
+from halka.tasks.task import Served, is_model_with
 
 CONFIDENT = 0.5  # transformers' own threshold on a box's score
 _MOST_BOXES = 100  # in an image, as COCO has it
@@ -143,7 +143,7 @@ class BoxTally(Tally):
         self.paired.add(replace(metric, figure=figure, exact_interval=interval), torch.arange(self.samples))
 
 
-class ObjectDetection(Task):
+class ObjectDetection(NamedClasses):
     kind = "object-detection"
     metrics = (MAP, SAME_BOXES, *DIFFERENCES)
     usage = (
@@ -155,12 +155,6 @@ class ObjectDetection(Task):
     def recognises(cls, found: ModelInputs, classes: Sequence[str]) -> bool:
         detects = is_model_with("ForObjectDetection", ImageProcessor, found, classes)
         return detects and TOKENS not in found.arguments
-
-    @classmethod
-    def of(cls, found: ModelInputs) -> Self:
-        task = super().of(found)
-        task.labels = task.labels or class_names(found)
-        return task
 
     @property
     def decode_boxes(self) -> Callable[..., Any]:

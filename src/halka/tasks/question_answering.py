@@ -19,8 +19,16 @@ from halka.tasks import reading
 from halka.tasks.dataset import Dataset
 from halka.tasks.display import Prediction
 from halka.tasks.inputs import ModelInputs
-from halka.tasks.intervals import share_interval
-from halka.tasks.metrics import DIFFERENCES, Limit, Metric, Quality, linear_error, mean_percent, square_error
+from halka.tasks.metrics import (
+    DIFFERENCES,
+    Limit,
+    Metric,
+    Quality,
+    exact_share,
+    linear_error,
+    mean_percent,
+    square_error,
+)
 from halka.tasks.processors import Tokenizer
 from halka.tasks.tally import Sides, Tally
 from halka.tasks.task import Served, Task, is_model_with
@@ -44,7 +52,7 @@ SAME_ANSWER = Metric(
     "same_answer",
     "Same answer",
     figure=mean_percent,
-    exact_interval=lambda rows, confidence: share_interval(int(rows.sum()), len(rows), confidence),
+    exact_interval=exact_share,
     floor=Limit(5, "{:.1f}% of the answers change, where the floor allows {:g}%", 2),
     error_for=square_error(0.02),
     stands_alone=True,
@@ -135,10 +143,8 @@ class AnswerTally(Tally):
             quality.agreement[SAME_ANSWER.name] = self.paired.value(SAME_ANSWER.name)
         judged = [[_squad(x, q.answers) for x in own] for q, own in answers.items() if q.answers is not None]
         by_metric = torch.tensor(judged, dtype=torch.float64).permute(2, 1, 0) if judged else ()
-        for metric, found in zip((F1, EXACT_MATCH), by_metric, strict=False):  # found: [models, questions]
-            for scores, own in zip((quality.scores, quality.reference_scores), found, strict=False):
-                scores[metric.name] = 100 * float(own.mean())
-            self.paired.add(metric, found[-1] - found[0])
+        for metric, found in zip((F1, EXACT_MATCH), by_metric, strict=False):
+            self.conclude_score(quality, metric, found)
 
     def budget_metrics(self, quality: Quality) -> tuple[Metric | None, list[Metric]]:
         labelled = any(question.answers is not None for question, _ in self.side_data or ())

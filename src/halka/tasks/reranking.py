@@ -36,7 +36,7 @@ from halka.tasks.metrics import (
     square_error,
 )
 from halka.tasks.processors import TOKENS, Tokenizer
-from halka.tasks.retrieval import NDCG, add_ndcg, ndcg
+from halka.tasks.retrieval import NDCG, ndcg
 from halka.tasks.tally import Sides, Tally, label_of
 from halka.tasks.task import Task, is_model_with
 
@@ -109,7 +109,8 @@ class RankingTally(GenericTally):
         if not (judged := [each for each in labelled if len(each) > 1 and relevance[each].any()]):
             self.notes.add("No query has a relevant passage, so nDCG was not measured.")
             return
-        add_ndcg(self, quality, [[ndcg(side[each], relevance[each]) for each in judged] for side in scores])
+        found = torch.tensor([[ndcg(side[each], relevance[each]) for each in judged] for side in scores])
+        self.conclude_score(quality, NDCG, found)
 
     def _first_texts(self, batch: Batch) -> list[Hashable]:
         """Empty if the samples are no pairs."""

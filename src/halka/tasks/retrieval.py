@@ -55,14 +55,6 @@ def ndcg(scores: Tensor, relevance: Tensor) -> float:
     return float(found[:_DEPTH] @ discounts / (ideal[:_DEPTH] @ discounts))
 
 
-def add_ndcg(tally: Tally, quality: Quality, by_model: Sequence[Sequence[float]]) -> None:
-    """Each model has a figure for each query."""
-    found = torch.tensor(by_model)
-    for figures, own in zip((quality.scores, quality.reference_scores), found, strict=False):
-        figures[NDCG.name] = 100 * float(own.mean())
-    tally.paired.add(NDCG, found[-1] - found[0])
-
-
 def add_retrieval(tally: Tally, quality: Quality, vectors: Tensor, texts: Sequence[Text]) -> None:
     """vectors: [models, texts, width]"""
     rows = [row for row, each in enumerate(texts) if each.role == "passage"]
@@ -83,7 +75,7 @@ def add_retrieval(tally: Tally, quality: Quality, vectors: Tensor, texts: Sequen
         scores = (each for part in own[judged].split(_QUERIES_AT_ONCE) for each in part @ passages)
         return [ndcg(each, gains(texts[row])) for row, each in zip(judged, scores, strict=True)]
 
-    add_ndcg(tally, quality, list(map(of_model, F.normalize(vectors, dim=-1))))
+    tally.conclude_score(quality, NDCG, torch.tensor(list(map(of_model, F.normalize(vectors, dim=-1)))))
 
 
 def read_retrieval(task: ModelInputs, source: Source, options: ReadOptions) -> Dataset | None:

@@ -116,6 +116,12 @@ class Tally:
         total, count = self._sums[name, side]
         return total / count if count else None
 
+    def conclude_score(self, quality: Quality, metric: Metric, found: Tensor) -> None:
+        """Of a score that is a mean. found: [models, units], from 0 to 1."""
+        for scores, own in zip((quality.scores, quality.reference_scores), found, strict=False):
+            scores[metric.name] = 100 * float(own.mean())
+        self.paired.add(metric, found[-1] - found[0])
+
     def add_divergence(self, logits: Tensor, reference: Tensor) -> None:
         log_q, log_p = logits.log_softmax(-1), reference.log_softmax(-1)
         self.add_mean(KL.name, (log_p.exp() * (log_p - log_q)).sum(-1).clamp_min(0))

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import accumulate
-from typing import Any, Self
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -15,24 +15,24 @@ from halka.data.tables import Source
 from halka.data.tagged import Sentence, read_tagged
 from halka.errors import require
 from halka.tasks import reading
-from halka.tasks.classification import UNFIT_LABELS, class_names
+from halka.tasks.classification import UNFIT_LABELS, NamedClasses, class_names
 from halka.tasks.dataset import Dataset
 from halka.tasks.display import Change, Prediction, changed_answer
 from halka.tasks.inputs import ModelInputs
-from halka.tasks.intervals import share_interval
 from halka.tasks.metrics import (
     DIFFERENCES,
     KL,
     Limit,
     Metric,
     Quality,
+    exact_share,
     linear_error,
     mean_percent,
     square_error,
 )
 from halka.tasks.processors import TOKENS, Tokenizer
 from halka.tasks.tally import Sides, Tally, label_of
-from halka.tasks.task import Served, Task, is_model_with
+from halka.tasks.task import Served, is_model_with
 
 _IGNORED = -100  # the label of a token that begins no word, as transformers has it
 
@@ -69,7 +69,7 @@ SAME_TAGS = Metric(
     "same_tags",
     "Sentences with all tags kept",
     figure=mean_percent,
-    exact_interval=lambda rows, confidence: share_interval(int(rows.sum()), len(rows), confidence),
+    exact_interval=exact_share,
 )
 
 
@@ -166,7 +166,7 @@ def _first_tokens(encoding: Any, words: Sequence[str] | None) -> dict[int, int]:
     return found
 
 
-class TokenClassification(Task):
+class TokenClassification(NamedClasses):
     kind = "token-classification"
     metrics = (F1, SAME_ENTITIES, SAME_TAGS, KL, *DIFFERENCES)
     usage = ("tags = output.argmax(-1)  # for each token, its number in the id2label of config.json",)
@@ -176,12 +176,6 @@ class TokenClassification(Task):
         several = (found.config or {}).get("problem_type") == "multi_label_classification"
         tags = len(class_names(found)) > 1 and not several
         return tags and is_model_with("ForTokenClassification", Tokenizer, found, classes)
-
-    @classmethod
-    def of(cls, found: ModelInputs) -> Self:
-        task = super().of(found)
-        task.labels = task.labels or class_names(found)
-        return task
 
     def read_texts(self, path: Source, options: ReadOptions) -> Dataset:
         """Words are joined by spaces, so that the model gets them as it gets a text."""
