@@ -3,11 +3,12 @@ PYTHON ?= python3
 BIN := .venv/bin
 STAMP := .venv/.installed
 FLOORS := .venv-floors
+LIBRARIES := .venv-libraries
 ON_FLOORS := floors backends/onnx/test_opset.py search/test_floor.py tasks/test_images.py tasks/test_text_files.py \
 	training/test_meaning.py backends/gguf/test_write.py \
 	pruning/test_structured.py::test_pruned_twice_then_quantized_it_reloads_and_exports
 
-.PHONY: demo test test-floors lint benchmark-pages setup
+.PHONY: demo test test-floors test-libraries lint benchmark-pages setup
 
 demo: setup
 	$(BIN)/halka demo --out out/demo
@@ -27,6 +28,18 @@ $(FLOORS)/.installed: $(STAMP)
 		-e ".[text,vision,audio,gguf,kernels,parquet,demo,distributed]"
 	$(BIN)/uv venv -q -p $(BIN)/python $(FLOORS)/app
 	$(BIN)/uv pip install -q -p $(FLOORS)/app onnxruntime==1.20.0
+	touch $@
+
+# Output folders in Optimum, sentence-transformers and transformers.js. It needs npm.
+test-libraries: $(LIBRARIES)/.installed
+	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2 tests/libraries
+
+# Optimum needs transformers 4. The packages that it shares with .venv are borrowed, and halka is not among them.
+$(LIBRARIES)/.installed: $(STAMP) tests/libraries/requirements.txt tests/libraries/package.json
+	$(BIN)/uv venv -q --clear -p $(BIN)/python $(LIBRARIES)
+	$(BIN)/uv pip install -q -p $(LIBRARIES) --no-deps -r tests/libraries/requirements.txt
+	echo $(abspath .venv)/lib/*/site-packages > "$$(echo $(LIBRARIES)/lib/*/site-packages)/borrowed.pth"
+	cd tests/libraries && npm install --ignore-scripts --no-audit --no-fund --no-package-lock --silent
 	touch $@
 
 lint: setup

@@ -1,7 +1,7 @@
 import gc
 import os
 from contextlib import contextmanager
-from functools import cache
+from functools import cache, partial
 
 import pytest
 import torch
@@ -10,6 +10,8 @@ import halka  # noqa: F401  (before any test imports onnxruntime, whose telemetr
 
 # isort: split
 from torch.onnx._internal.exporter._registration import ONNXRegistry
+
+from halka.session import Session
 
 # A third of a tiny model's export goes to listing the operators again, and a sixth to the garbage collector.
 ONNXRegistry.from_torchlib = staticmethod(cache(ONNXRegistry.from_torchlib))
@@ -49,3 +51,16 @@ def without_measuring():
 def unmeasured(without_measuring):
     with without_measuring():
         yield
+
+
+@pytest.fixture
+def exported_once(unmeasured, monkeypatch):
+    """Where no test looks at the original's size either, a recipe's file stands in for the original's."""
+    evaluate = Session.evaluate
+
+    def remembering(session, model, folder, *more, **options):
+        session.open_original = partial(session.open, folder)
+        return evaluate(session, model, folder, *more, **options)
+
+    monkeypatch.setattr(Session, "export_original", lambda session: None)
+    monkeypatch.setattr(Session, "evaluate", remembering)

@@ -106,9 +106,11 @@ def llama(folder: Path) -> Path:
     return _save(folder, "LlamaForCausalLM", tokenizer(causal=True), tie_word_embeddings=True, **sizes)
 
 
-def t5(folder: Path) -> Path:
+def t5(folder: Path, **config) -> Path:
     sizes = {"vocab_size": VOCABULARY, "d_model": 32, "d_kv": 16, "d_ff": 64, "num_layers": 1, "num_heads": 2}
-    return _save(folder, "T5ForConditionalGeneration", tokenizer(), decoder_start_token_id=0, **sizes)
+    return _save(
+        folder, "T5ForConditionalGeneration", tokenizer(), decoder_start_token_id=0, **sizes | config
+    )
 
 
 def vit(folder: Path, architecture: str = "ViTForImageClassification") -> Path:
@@ -145,6 +147,47 @@ def wav2vec2(folder: Path) -> Path:
     sizes = SMALL | {"num_hidden_layers": 1, "num_conv_pos_embeddings": 8, "num_conv_pos_embedding_groups": 2}
     extractor = transformers.Wav2Vec2FeatureExtractor(sampling_rate=8000)
     return _save(folder, "Wav2Vec2ForCTC", extractor, vocab_size=5, **convolutions, **sizes)
+
+
+def whisper(folder: Path) -> Path:
+    """It hears one second, at 8 kHz, in one of two languages, and writes up to 12 tokens."""
+    import transformers
+
+    marks = [
+        f"<|{x}|>"
+        for x in ["endoftext", "startoftranscript", "en", "de", "translate", "transcribe", "notimestamps"]
+    ]
+    ids = {token: at for at, token in enumerate([*(f"Ġ{word}" for word in WORDS), *marks])}
+    end, start, english, german, translate, transcribe, untimed = map(ids.get, marks)
+    transformers.WhisperTokenizer(ids, [], extra_special_tokens=marks[1:]).save_pretrained(folder)
+    extractor = transformers.WhisperFeatureExtractor(8, 8000, hop_length=200, chunk_length=1)
+    sizes = {"d_model": 32, "num_mel_bins": 8, "max_source_positions": 20, "max_target_positions": 12}
+    for half in ("encoder", "decoder"):
+        sizes |= {f"{half}_layers": 1, f"{half}_attention_heads": 2, f"{half}_ffn_dim": 64}
+    special = dict.fromkeys(("pad_token_id", "bos_token_id", "eos_token_id"), end)
+    special |= {"decoder_start_token_id": start, "begin_suppress_tokens": [end]}
+    name = "WhisperForConditionalGeneration"
+    _save(folder, name, extractor, vocab_size=len(ids), init_std=0.5, **sizes, **special)
+    settings = {"max_length": 12, "is_multilingual": True, "no_timestamps_token_id": untimed}
+    settings |= {
+        "lang_to_id": {"<|en|>": english, "<|de|>": german},
+        "suppress_tokens": list(range(start, len(ids))),
+    }
+    settings |= {"task_to_id": {"translate": translate, "transcribe": transcribe}}
+    (folder / "generation_config.json").write_text(json.dumps(settings | special))
+    return folder
+
+
+def noise_folder(folder: Path, count: int = 4, seconds: float = 0.8) -> Path:
+    """Clips at 8 kHz, each with a tone of its own."""
+    import soundfile
+
+    folder.mkdir(parents=True)
+    rng, times = np.random.default_rng(0), np.arange(int(8000 * seconds)) / 8000
+    for at in range(count):
+        wave = 0.3 * np.sin(2000 * (1 + 2 * at) * times) + rng.normal(0, 0.01, len(times))
+        soundfile.write(folder / f"{at}.wav", wave, 8000, "FLOAT")
+    return folder
 
 
 def yolos(folder: Path) -> Path:

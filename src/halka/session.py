@@ -158,7 +158,7 @@ class Session:
         )
 
     def open(self, folder: Path) -> Runner:
-        return self.backend.open(self.task, folder, self.threads, self.task.model)
+        return self.backend.open(folder, self.threads, self.task.model)
 
     def export_original(self) -> None:
         """A model that cannot be exported is thus refused at once."""

@@ -35,7 +35,7 @@ def everything_in(folder):
 
 
 @pytest.mark.parametrize("target", ["onnx", "torch"])
-def test_a_text_models_folder(target, tmp_path):
+def test_a_text_models_folder(target, tmp_path, exported_once):
     model = tiny_hub.bert(tmp_path / "bert", train_files=[f"{tmp_path}/a b/c.csv"], logs=tmp_path.as_uri())
     data, out = tmp_path / "texts.txt", tmp_path / "out"
     texts = [f"{text} {text}" for text in tiny_hub.sentences(40)]
@@ -43,8 +43,9 @@ def test_a_text_models_folder(target, tmp_path):
     options = {"eval_data": data, "target": target, "recipe": halka.Recipe.load(ROUGH), "seq_len": 20}
     changed = halka.compress(model, data, out=out, **options).report.details.changed
     assert_refused(out)
-    for name in ("tokenizer.json", "tokenizer_config.json"):
-        assert (out / name).read_bytes() == (model / name).read_bytes()
+    assert (out / "tokenizer.json").read_bytes() == (model / "tokenizer.json").read_bytes()
+    shipped, own = (json.loads((each / "tokenizer_config.json").read_text()) for each in (out, model))
+    assert shipped == own | {"tokenizer_class": "PreTrainedTokenizerFast"}
     stored = everything_in(out)
     assert str(tmp_path).encode() not in stored and sys.prefix.encode() not in stored
     assert changed and not any(text[:20].encode() in stored for text in texts)

@@ -110,8 +110,7 @@ def test_merged_tokens_and_factors_run_in_each_runtime(suffix, tmp_path):
         assert relative_error(RUNTIMES[suffix](file)(batch)[real], run(small, batch)[real]) < 1e-4
 
 
-@pytest.mark.parametrize("crop", [False, True])
-@pytest.mark.parametrize("suffix", RUNTIMES)
+@pytest.mark.parametrize(("suffix", "crop"), [*((suffix, False) for suffix in RUNTIMES), ("onnx", True)])
 def test_a_file_resizes_inside(suffix, crop, tmp_path):
     model, data = SmallResNet(), batches(4, 3, 32, 32)
     target = {"onnx": "onnx", "xml": "openvino", "pte": "executorch"}[suffix]

@@ -165,7 +165,9 @@ def smooth_images():
 
 
 @pytest.mark.parametrize(("kind", "others"), [("resize", "_schedules"), ("merge", "_sizes")])
-def test_a_search_takes_fewer_pixels_or_tokens_and_its_recipe_repeats_it(kind, others, by_work, monkeypatch):
+def test_a_search_takes_fewer_pixels_or_tokens_and_its_recipe_repeats_it(
+    kind, others, by_work, monkeypatch, unmeasured
+):
     monkeypatch.setattr(reductions, others, lambda *_, **__: iter(()))
     model, data = PatchEncoder(32), smooth_images()
     result = halka.compress(model, data[1:], eval_data=data[:1], min_agreement=75)

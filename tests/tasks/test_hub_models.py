@@ -25,7 +25,7 @@ KINDS = {
     "embedder": "embedding",
     "gpt2": "causal-lm",
     "llama": "causal-lm",
-    "t5": "generic",
+    "t5": "text-to-text",
     "vit": "image-classification",
     "backbone": "generic",
     "timm": "image-classification",
@@ -63,7 +63,7 @@ def test_a_model_is_loaded_quietly_and_comes_back_from_its_description(
 
     description = json.dumps(describe(task.model))
     task.save_assets(tmp_path / "out")
-    assert str(folder) not in description + "".join(p.read_text() for p in (tmp_path / "out").iterdir())
+    assert str(folder) not in description + "".join(p.read_text() for p in (tmp_path / "out").rglob("*.json"))
     model = rebuild(json.loads(description))
     model.load_state_dict(task.model.state_dict())
     assert len(list(model.parameters())) == len(list(task.model.parameters()))  # ties

@@ -63,7 +63,7 @@ def mean_ap(path, found):
     return 100 * judge.stats[0]
 
 
-def test_the_report_has_cocos_map_of_the_file_in_its_runtime(folder, tmp_path, unmeasured):
+def test_the_report_has_cocos_map_of_the_file_in_its_runtime(folder, tmp_path, exported_once):
     files = sorted(tiny_hub.image_folder(tmp_path, 12, ["val2017"]).glob("*/*.png"))
     model, out = load_task(folder).model, tmp_path / "out"
     old = detections(model, folder, files)

@@ -64,7 +64,7 @@ def f1(answer, right):
     return 200 * (ours & theirs).total() / (ours.total() + theirs.total())
 
 
-def test_the_report_has_the_f1_of_the_file_in_its_runtime(folder, task, rows, write, tmp_path, unmeasured):
+def test_the_report_has_the_f1_of_the_file_in_its_runtime(folder, task, rows, write, tmp_path, exported_once):
     data, out = write("questions.jsonl", lines(rows)), tmp_path / "out"
     quality = halka.compress(folder, data, eval_data=data, recipe="int4-weights", out=out).report.quality
     session = onnxruntime.InferenceSession(out / "model.onnx")

@@ -64,7 +64,7 @@ def test_the_metrics_are_scikit_learns_and_scipys(count):
     assert kept / pairs == pytest.approx((1 + kendalltau(scores, reference).statistic) / 2)
 
 
-def test_the_report_has_the_ndcg_of_the_file_in_its_runtime(folder, rows, tmp_path, unmeasured):
+def test_the_report_has_the_ndcg_of_the_file_in_its_runtime(folder, rows, tmp_path, exported_once):
     data, out = table(tmp_path / "pairs.csv", rows), tmp_path / "out"
     report = halka.compress(folder, data, eval_data=data, recipe="int4-weights", out=out).report
     inputs = encoded(folder, rows)

@@ -32,7 +32,7 @@ def ndcg_by(model, relevance):
     )
 
 
-def test_a_loaded_model_is_judged_by_its_own_librarys_ranking(folder, unmeasured):
+def test_a_loaded_model_is_judged_by_its_own_librarys_ranking(folder, exported_once):
     model = SentenceTransformer(str(folder))
     result = halka.compress(model, QUERIES, eval_data=ROWS, recipe="int4-weights")
     quality, answers = result.report.quality, [[row["passage"] == x for x in PASSAGES] for row in ROWS]

@@ -41,7 +41,7 @@ def tone(rate, seconds=0.5):
 
 
 def test_the_report_has_jiwers_wer_of_the_file_in_its_runtime(
-    folder, task, tmp_path, unmeasured, monkeypatch
+    folder, task, tmp_path, exported_once, monkeypatch
 ):
     processor, rng = transformers.Wav2Vec2Processor.from_pretrained(folder), np.random.default_rng(0)
     waves = [rng.normal(0, 0.1, 4000 + 333 * at).astype(np.float32) for at in range(8)]
@@ -105,7 +105,7 @@ def test_transcripts_come_from_a_folders_metadata_or_lie_beside_the_bytes(task, 
         tmp_path / "a.parquet"
     )
     listed, embedded = (task.read(tmp_path / name) for name in ("folder", "a.parquet"))
-    assert listed.side_data == embedded.side_data == ["a cab"]
+    assert [clip.transcript for clip in listed.side_data + embedded.side_data] == ["a cab"] * 2
     assert next(iter(listed))["input_values"].equal(next(iter(embedded))["input_values"])
 
 

@@ -54,7 +54,7 @@ def tagged_by(run, folder, rows):
 
 
 def test_the_report_has_seqevals_f1_of_the_file_in_its_runtime(
-    folder, task, rows, write, tmp_path, unmeasured
+    folder, task, rows, write, tmp_path, exported_once
 ):
     data, out = write("tagged.jsonl", lines(rows)), tmp_path / "out"
     report = halka.compress(folder, data, eval_data=data, recipe="int4-weights", out=out).report

@@ -126,7 +126,7 @@ def _side_by_side(
             with stage(f"Exporting {models[index]}"):
                 for note in usual.export(task, task.model, folder, batch, options).notes:
                     warn(note)
-            runner = usual.open(task, folder, threads, task.model)
+            runner = usual.open(folder, threads, task.model)
             assert isinstance(runner, LibraryRunner)
             files.append((runner, batch))
             if not usual.eager:

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterable, Sequence
 from dataclasses import asdict, replace
+from functools import partial
 from inspect import Parameter, Signature
 from typing import Any
 
@@ -152,7 +153,7 @@ def _on_batches(tasks: list[Task], data: Any, options: ReadOptions) -> tuple[Qua
 
 def _run(tasks: list[Task], tally: Tally, batches: Iterable[Sequence[Batch]]) -> Tally:
     """`batches` has one for each task at a time."""
-    predictors = list(map(served, tasks))
+    predictors = [partial(task.drive, served(task)) for task in tasks]
     for each in batches:
         tally.add(each[0], *(predict(batch) for predict, batch in zip(predictors, each, strict=True)))
     return tally

@@ -106,7 +106,7 @@ def export(
 
     Args:
         example: a GGUF file, or one with a cache, needs none.
-        cache: give a language model's ONNX file a KV cache. By default it has one if the model's
+        cache: give a decoder's ONNX or OpenVINO file a KV cache. By default an ONNX file has one if the
             weights are in GGUF's types.
         tokenizer: for a GGUF file: one, or its name or folder. By default, where the model was loaded from.
         max_batch, max_length: for a .pte file, which sets memory aside for its largest input: the most rows

@@ -1,7 +1,6 @@
 """What is measured: a model, which PyTorch runs; or a result or output folder, whose exported file is run."""
 
 import os
-from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache, cached_property, partial
@@ -28,7 +27,7 @@ from halka.tasks import Task, is_output_folder, load_assets, load_task, rebuild,
 from halka.tasks.decoders import with_literal_tokenizer
 from halka.tasks.preparing import is_path
 from halka.tasks.processors import Tokenizer
-from halka.tasks.task import Served
+from halka.tasks.task import InPyTorch, Served
 from halka.training import frozen
 
 Model = nn.Module | Result | str | os.PathLike[str]
@@ -58,21 +57,8 @@ class Checkpointed(nn.Module):
         return {"logits": self.loaded()(**inputs, use_cache=False).logits}
 
 
-class _InPyTorch:
-    longest = None
-
-    def __init__(self, task: Task) -> None:
-        self._predictor = task.predictor(task.model)
-
-    def __call__(self, batch: Batch) -> dict[str, Tensor]:
-        return self._predictor(batch)
-
-    def generate(self, prompt: list[int], tokens: int, stop: Collection[int]) -> None:
-        return None
-
-
 def served(task: Task) -> Served:
-    return task.model.runner if isinstance(task.model, ExportedModel) else _InPyTorch(task)
+    return task.model.runner if isinstance(task.model, ExportedModel) else InPyTorch(task.model)
 
 
 @dataclass(frozen=True, eq=False)
@@ -108,7 +94,7 @@ class Subject:
         if not (isinstance(self.source, str) and self.source):
             return None
         path = Path(self.source).expanduser()
-        named = path.is_file() and path.name == _backend_of(path.parent).path_in(path.parent).name
+        named = path.is_file() and path in _backend_of(path.parent).paths_in(path.parent)
         folder = path.parent if named else path
         return folder if is_output_folder(folder) else None
 
@@ -144,11 +130,14 @@ class Subject:
         if self.program:
             return with_literal_tokenizer(load_assets(folder, Checkpointed(folder), trust=trust))
         backend = _backend_of(folder)
-        if not (file := backend.path_in(folder)).is_file():
-            raise ModelError(f"{folder} has no {file.name}. Run halka compress again.")
+        if not backend.paths_in(folder):
+            halves = any((folder / name).exists() for name in backend.halves)
+            names = backend.halves if halves else [backend.path_in(folder).name]
+            absent = next(name for name in names if not (folder / name).is_file())
+            raise ModelError(f"{folder} has no {absent}. Run halka compress again.")
         original, model = _architecture(folder, trust) if backend.eager else None, ExportedModel(backend)
         task = load_assets(folder, model, trust=trust)
-        runner = backend.open(task, folder, threads, original)
+        runner = backend.open(folder, threads, original)
         assert isinstance(runner, LibraryRunner)
         model.runner = runner
         return task
@@ -158,7 +147,7 @@ def _backend_of(folder: Path) -> Backend:
     """Every output has a checkpoint, so the report tells best which file is the one to run."""
     with suppress(HalkaError):
         return get_backend(Report.load(folder).target)
-    present = (each for each in BACKENDS.values() if not each.eager and each.path_in(folder).is_file())
+    present = (each for each in BACKENDS.values() if not each.eager and each.paths_in(folder))
     return next(present, DEFAULT_BACKEND)
 
 

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
@@ -10,18 +10,20 @@ from typing import Any, NamedTuple, Self
 
 from torch import nn
 
-from halka.backends.runner import Graphs, LibraryRunner, Runner
+from halka.backends.encoder_decoder import EncoderDecoderRunner
+from halka.backends.runner import LibraryRunner, Runner
 from halka.backends.timing import Timings
 from halka.backends.verify import verify
 from halka.calibration import Batch, Forward
 from halka.decoders import Decoder
+from halka.errors import ExportError
 from halka.files import staged_file
+from halka.graph.kv_cache import generates, is_encoder_decoder
 from halka.layers.source import source_of
 from halka.numerics import Format
 from halka.spec import Target
 from halka.tasks import Task
 from halka.tasks.processors import Tokenizer
-from halka.tasks.task import MAIN
 
 
 @dataclass(frozen=True)
@@ -32,6 +34,15 @@ class ExportInfo:
     operators: dict[str, int]  # what the runtime runs, after its own fusions
 
 
+def _together(parts: Sequence[ExportInfo]) -> ExportInfo:
+    return ExportInfo(
+        [file for each in parts for file in each.files],
+        max(each.error for each in parts),
+        list(dict.fromkeys(note for each in parts for note in each.notes)),
+        dict(sum((Counter(each.operators) for each in parts), Counter[str]())),
+    )
+
+
 class Storage(NamedTuple):
     """A layer's bytes in a file."""
 
@@ -39,6 +50,14 @@ class Storage(NamedTuple):
     resident: float  # for a weight, in memory at the peak
     for_an_output: float
     fixed: float = 0
+
+
+class Optimum(NamedTuple):
+    """Its classes for one runtime."""
+
+    module: str
+    prefix: str  # of their names
+    arguments: Mapping[str, Any] = {}  # with which they compute as halka measured
 
 
 class Extent(NamedTuple):
@@ -75,6 +94,7 @@ class Backend(ABC):
     program: whether its runners are `ProgramRunner`s.
     bounded: whether its files have an `Extent`.
     kv_cache: whether a language model's file can have one.
+    halves: the names of an encoder's file and its decoder's, if it traces models with their KV cache.
     predicts_time: whether it has `timings` and `storage`, the cost model that a search for speed needs.
     process_seconds: that measuring a file's memory takes, whatever its size.
     """
@@ -82,6 +102,8 @@ class Backend(ABC):
     target: Target
     usage: str
     eager = program = bounded = kv_cache = False
+    halves: tuple[str, ...] = ()
+    optimum: Optimum | None = None
     predicts_time = True
     process_seconds = 0.0
 
@@ -119,46 +141,55 @@ class Backend(ABC):
     @abstractmethod
     def load(self, path: Path, threads: int | None, original: nn.Module | None = None) -> Runner: ...
 
-    def path_in(self, folder: Path, graph: str = MAIN) -> Path:
-        path = folder / self.target.file_name
-        return path if graph == MAIN else path.with_stem(graph)
+    def write_generating(self, model: nn.Module, folder: Path, example: Batch) -> list[ExportInfo]:
+        """If it has `halves`: a decoder with its KV cache, and its encoder if it has one."""
+        raise NotImplementedError
 
-    def names_in(self, graph: str) -> list[str]:
-        """Of the files that it always writes for a graph."""
-        return [self.path_in(Path(), graph).name]
+    def settings_for(self, folder: Path, model: nn.Module) -> dict[str, Any]:
+        """The entries of config.json to replace, for a library to call the folder's files rightly."""
+        return {}
+
+    def path_in(self, folder: Path) -> Path:
+        """Of a model that is one file."""
+        return folder / self.target.file_name
+
+    def paths_in(self, folder: Path) -> list[Path]:
+        """Of the one file or the two halves that a folder holds, if it holds any."""
+        choices = [self.path_in(folder)], [folder / name for name in self.halves]
+        return next((paths for paths in choices if paths and all(path.is_file() for path in paths)), [])
+
+    def names_for(self, task: Task | None) -> list[str]:
+        """Of the files that it may write for a task, or for any."""
+        in_halves = task is not None and is_encoder_decoder(task.model)
+        return [self.path_in(Path()).name, *(self.halves if in_halves else ())]
 
     def export(
         self, task: Task, model: nn.Module, folder: Path, example: Batch, options: ExportOptions
     ) -> ExportInfo:
-        """A file for each of the task's graphs."""
-        examples, found = task.examples(model, example), []
-        originals = task.graphs(options.original) if options.original is not None else {}
-        for name, graph in task.graphs(model).items():
-            path = self.path_in(folder, name)
-            write = self._write_back if path.suffix in source_of(graph).writes else self.write
-            found.append(write(graph, path, examples[name], replace(options, original=originals.get(name))))
-        return ExportInfo(
-            [file for each in found for file in each.files],
-            max(each.error for each in found),
-            [note for each in found for note in each.notes],
-            dict(sum((Counter(each.operators) for each in found), Counter[str]())),
-        )
+        """A model that generates gets a KV cache, if the runtime has one and its code can be traced so."""
+        path, notes = self.path_in(folder), []
+        if path.suffix in source_of(model).writes:
+            return self._write_back(model, path, example, options)
+        if self.halves and task.generates_from(example) and generates(model):
+            try:
+                return _together(self.write_generating(model, folder, example))
+            except ExportError as error:
+                notes.append(f"The file has no KV cache, so each new token runs the whole model. {error}")
+                options = replace(options, cache=False)
+        info = self.write(model, path, example, options)
+        return replace(info, notes=[*notes, *info.notes])
 
     def export_reference(
         self, task: Task, model: nn.Module, folder: Path, example: Batch, options: ExportOptions
     ) -> Callable[[], Runner]:
         """A model that is only measured beside the result. Returns a function that opens it."""
         self.export(task, model, folder, example, options)
-        return partial(self.open, task, folder, options.threads, options.original)
+        return partial(self.open, folder, options.threads, options.original)
 
-    def open(self, task: Task, folder: Path, threads: int | None, original: nn.Module | None) -> Runner:
-        originals = task.graphs(original) if original is not None else {}
-        runners = {
-            name: self.load(self.path_in(folder, name), threads, originals.get(name))
-            for name in task.graph_names
-        }
-        libraries = {name: each for name, each in runners.items() if isinstance(each, LibraryRunner)}
-        return Graphs(task, libraries) if libraries else runners[MAIN]
+    def open(self, folder: Path, threads: int | None, original: nn.Module | None) -> Runner:
+        paths = self.paths_in(folder) or [self.path_in(folder)]
+        runners: list[Any] = [self.load(path, threads, original) for path in paths]
+        return EncoderDecoderRunner(*runners) if len(runners) > 1 else runners[0]
 
     def timings(self, machine: str, threads: int) -> Timings:
         """`machine` is whatever tells this computer from another that shares the cache."""

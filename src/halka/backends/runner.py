@@ -1,9 +1,8 @@
 """An exported file in its runtime, which is a library in this process or a program of its own."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -14,15 +13,15 @@ from halka.backends.memory import Memory
 from halka.backends.usage import Preparation
 from halka.calibration import Batch
 from halka.calibration.calling import Outputs
+from halka.graph.kv_cache import MASK, TOKENS, Step
 from halka.memory import release_memory
-from halka.tasks import Task
 from halka.tasks.causal_lm import WindowScores
-from halka.tasks.task import MAIN
 
 OTHER = "(other)"  # in a profile, the key of the time that belongs to no layer
 SHORTEST_WINDOW = 3  # in which a program scores one token
 
 InputShapes = dict[str, list[int | str]]
+LIKE_UNCACHED: InputShapes = {name: ["batch", "sequence"] for name in (TOKENS, MASK)}  # of a decoder
 Logits = Callable[[Sequence[Tensor], int], Iterable[Tensor]]  # as `predictions`
 
 
@@ -87,6 +86,16 @@ class LibraryRunner(Runner):
         """Of the inputs, if the file says."""
         return {}
 
+    @property
+    def caches(self) -> bool:
+        """Whether it has a KV cache."""
+        return False
+
+    @property
+    def longest_answer(self) -> int | None:
+        """The most tokens that an encoder-decoder's decoder takes, if that is fewer than the model's may."""
+        return None
+
     @abstractmethod
     def shapes(self, example: Batch) -> InputShapes:
         """Of the inputs. An axis that may change has a name, and that of the samples is "batch"."""
@@ -102,14 +111,14 @@ class LibraryRunner(Runner):
         """For a file with a KV cache: the batch's last token alone, after those before it."""
         return None
 
-    def generate(self, prompt: list[int], tokens: int, stop: Collection[int]) -> Iterable[int] | None:
-        """For a file with a KV cache: up to so many greedy tokens. One in `stop` ends them unseen."""
+    def steps(self, batch: Batch) -> Step | None:
+        """For a file with a KV cache: a generation, of whose batch the decoder's tokens are not read."""
         return None
 
     @abstractmethod
-    def usage(self, batch: Batch, prepared: Preparation | None, ending: list[str]) -> str:
+    def usage(self, batch: Batch, prepared: Preparation | None, ending: list[str]) -> str | None:
         """Python that runs the file from its folder, on `prepared` inputs if it takes them or else on some
-        like `batch`. The lines of `ending` find the first output as `output`.
+        like `batch`. The lines of `ending` find the first output as `output`. None if it takes a library.
         """
 
 
@@ -130,75 +139,6 @@ class ProgramRunner(Runner):
     @abstractmethod
     def complete(self, text: str, tokens: int) -> str:
         """The greedy continuation."""
-
-
-class Graphs(LibraryRunner):
-    """An export's files, as their task drives them. What is asked of one file is asked of the main one."""
-
-    def __init__(self, task: Task, runners: Mapping[str, LibraryRunner]) -> None:
-        self._task, self._runners, self._main = task, runners, runners[MAIN]
-        super().__init__(self._main.path, self._main.threads)
-
-    @property
-    def files(self) -> list[Path]:
-        return [file for runner in self._runners.values() for file in runner.files]
-
-    @property
-    def longest(self) -> int | None:
-        return self._main.longest
-
-    @property
-    def notes(self) -> list[str]:
-        return [note for runner in self._runners.values() for note in runner.notes]
-
-    @property
-    def dtypes(self) -> dict[str, torch.dtype]:
-        return self._main.dtypes
-
-    def close(self) -> None:
-        for runner in self._runners.values():
-            runner.close()
-
-    def shapes(self, example: Batch) -> InputShapes:
-        return self._main.shapes(example)
-
-    def __call__(self, batch: Batch) -> Outputs:
-        return self._task.drive(self._runners, batch)
-
-    def timed(self, batch: Batch) -> Callable[[], object]:
-        calls = [runner.timed(each) for runner, each in self._calls(batch)]
-        return lambda: [call() for call in calls]
-
-    def timed_step(self, batch: Batch) -> Callable[[], object] | None:
-        return self._main.timed_step(batch)
-
-    def generate(self, prompt: list[int], tokens: int, stop: Collection[int]) -> Iterable[int] | None:
-        return self._main.generate(prompt, tokens, stop)
-
-    def memory(self, batch: Batch) -> Memory | None:
-        """The files are open together, in one process."""
-        found = [runner.memory(each) for runner, each in dict(self._calls(batch)).items()]
-        if len(parts := [each for each in found if each]) < len(found):
-            return None
-        working = sum(each.working for each in parts)
-        return Memory(parts[0].process - parts[0].working + working, working)
-
-    def profile(self, batch: Batch, layers: Collection[str]) -> dict[str, LayerRun]:
-        return self._main.profile(batch, layers)
-
-    def usage(self, batch: Batch, prepared: Preparation | None, ending: list[str]) -> str:
-        return self._main.usage(batch, prepared, ending)
-
-    def _calls(self, batch: Batch) -> list[tuple[LibraryRunner, Batch]]:
-        """That the task makes for this batch."""
-        calls = []
-
-        def record(runner: LibraryRunner, given: Batch) -> Outputs:
-            calls.append((runner, given))
-            return runner(given)
-
-        self._task.drive({name: partial(record, runner) for name, runner in self._runners.items()}, batch)
-        return calls
 
 
 def owner_of(path: str, layers: Collection[str]) -> str:

@@ -10,9 +10,11 @@ import torch
 from torch import Tensor, nn
 
 from halka.calibration import Batch
+from halka.calibration.batches import first_tensor
 from halka.errors import DataError, HalkaError, brief
 from halka.graph import call, named_outputs, without_cache
 from halka.graph.calls import Inputs
+from halka.graph.kv_cache import DECODER_TOKENS, Step, is_encoder_decoder, module_steps, one_by_one
 
 Outputs = dict[str, Tensor]
 Predictor = Callable[[Batch], Outputs]
@@ -72,12 +74,32 @@ def inputs_on_cpu(model: nn.Module, batch: Batch) -> Inputs:
 
 
 def timed_call(model: nn.Module, batch: Batch) -> Callable[[], object]:
-    """`model` is on the CPU and in eval mode. It runs on PyTorch's threads as they then are."""
+    """`model` is on the CPU and in eval mode. It runs on PyTorch's threads as they then are.
+
+    An encoder-decoder takes its decoder's tokens one by one, as when it generates them.
+    """
     inputs = inputs_on_cpu(model, batch)
 
     def run() -> object:
         with torch.no_grad():
+            if DECODER_TOKENS in inputs and is_encoder_decoder(model):
+                return one_by_one(module_steps(model, inputs), inputs[DECODER_TOKENS])
             return call(model, inputs)
+
+    return run
+
+
+def cached_steps(model: nn.Module, batch: Batch, threads: int | None = None) -> Step | None:
+    """A generation by an encoder-decoder, whose tokens and logits are on the CPU. None for another model."""
+    if not is_encoder_decoder(model):
+        return None
+    device = first_tensor(model).device
+    with torch_threads(threads), inferring(model):
+        step = module_steps(model, batch.map(lambda x: x.to(device)).inputs)
+
+    def run(tokens: Tensor) -> Tensor:
+        with torch_threads(threads), inferring(model) if model.training else torch.no_grad():
+            return step(tokens.to(device)).cpu()
 
     return run
 

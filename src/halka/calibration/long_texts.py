@@ -16,7 +16,7 @@ def texts_like(timed: Batch, batches: Iterable[Batch], count: int) -> list[Batch
 
     Each has one text's first and last token at its ends, where a tokenizer puts its special ones.
     """
-    if (mask := timed.mask) is None or (length := mask.shape[1]) < 3:
+    if (mask := timed.mask) is None or (length := mask.shape[1]) < 3 or "decoder_input_ids" in timed.inputs:
         return []
     texts: list[dict[str, Tensor]] = []
     for batch in batches:

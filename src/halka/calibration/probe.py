@@ -1,6 +1,7 @@
 """Measuring how far a change moves a model's output, on a few batches."""
 
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import replace
 
 import torch
@@ -8,7 +9,9 @@ from torch import Tensor, nn
 
 from halka.calibration.batches import Batch
 from halka.calibration.class_scores import are_scores, by_token, class_error
+from halka.calibration.data import work_in
 from halka.calibration.observe import run_checked, without_padding
+from halka.errors import HalkaError
 from halka.graph import StaticModel, named_outputs
 
 _MOST_OUTPUT_VALUES = 2**24
@@ -75,6 +78,29 @@ class Probe:
         return error if self.classes else plain
 
 
+def few_samples(
+    model: nn.Module, batches: Iterable[Batch], count: int = 16, most: int = 2**21
+) -> list[Batch]:
+    """The first samples, to the `most` work. A batch stays whole if the model cannot take a part."""
+    found: list[Batch] = []
+    for batch in batches:
+        work = max(map(work_in, batch.tensors.values()), default=0) / max(batch.size, 1)
+        room = min(count, max(2, int(most / max(work, 1)))) - sum(each.size for each in found)
+        if batch.size >= room:
+            return [*found, _head(model, batch, room)] if room > 0 else found
+        found.append(batch)
+    return found
+
+
+def _head(model: nn.Module, batch: Batch, rows: int) -> Batch:
+    if batch.size > rows:
+        part = batch.map(lambda x: x[:rows] if x.ndim and len(x) == batch.size else x)
+        with suppress(HalkaError):
+            run_checked(model, part, 1)
+            return part
+    return batch
+
+
 def matching_gain(found: Tensor, exact: Tensor) -> float:
     """[samples, values] -> the factor that makes `found` vary between samples as much as `exact` does."""
     if len(found) < _FEWEST_ROWS:
@@ -89,14 +115,14 @@ def _answers_of(model: nn.Module, batch: Batch, number: int, centred: bool) -> l
 
 
 def answers(output: object, batch: Batch, centred: bool = False) -> list[Tensor]:
-    """The float tensors of a model's output, without padding.
+    """The float tensors of a model's output, without padding, or hidden states that come beside logits.
 
     If `centred`, wide rows lose most of their mean. A shift common to all class scores changes no answer, yet
     can be most of their error. In any other wide row it is one direction of many.
     """
-    found = []
-    for name, x in named_outputs(output).items():
-        if x.is_floating_point() and x.numel():
+    found, outputs = [], named_outputs(output)
+    for name, x in outputs.items():
+        if x.is_floating_point() and x.numel() and not ("logits" in outputs and "hidden_state" in name):
             x = without_padding(x, batch.mask).float()
             wide = centred and x.ndim > 1 and (name == "logits" or (x.ndim == 2 and x.shape[1] >= _WIDE))
             shift = (

@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -32,6 +33,17 @@ class Clip(NamedTuple):
     start: int
     stop: int
     transcript: str | None = None
+    goes_on: bool = False  # in the next clip, whose transcript covers both
+
+    def pieces(self, seconds: float) -> list["Clip"]:
+        """Of equal lengths, and no longer than that."""
+        frames = self.stop - self.start
+        count = math.ceil(frames / (seconds * self.rate))
+        ends = [self.start + frames * n // count for n in range(count + 1)]
+        return [
+            self._replace(start=start, stop=stop, goes_on=stop < self.stop and self.transcript is not None)
+            for start, stop in pairwise(ends)
+        ]
 
     def excerpt(self) -> "Clip":
         """Its middle, to calibrate on: a few seconds of many voices say more than minutes of a few."""
@@ -76,11 +88,8 @@ def clips_of(source: Media, name: str, transcript: str | None = None) -> list[Cl
             f"{name} lasts {seconds:,.0f} s; with a transcript, the limit is {MAX_CLIP_SECONDS}. "
             "Cut it, or measure agreement alone with --label-column none."
         )
-    count = math.ceil(seconds / _PIECE_SECONDS) if seconds > MAX_CLIP_SECONDS else 1
-    return [
-        Clip(source, name, rate, frames * n // count, frames * (n + 1) // count, transcript)
-        for n in range(count)
-    ]
+    clip = Clip(source, name, rate, 0, frames, transcript)
+    return clip.pieces(_PIECE_SECONDS) if seconds > MAX_CLIP_SECONDS else [clip]
 
 
 def decode(clip: Clip, rate: int) -> np.ndarray:

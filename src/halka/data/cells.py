@@ -30,6 +30,11 @@ NAMES = {
         {"text", "transcript", "transcription", "sentence"},
         {"normalizedtext", "label", "target"},
     ),
+    "source": ({"source", "src", "sourcetext", "inputtext"}, {"input", "inputs", "article", "dialogue"}),
+    "target": (
+        {"target", "tgt", "targettext", "targets"},
+        {"summary", "highlights", "reference", "translation", "output", "response"},
+    ),
     "tokens": ({"tokens", "words"}, {"token", "word"}),
     "tags": ({"nertags", "tags"}, {"labels", "label", "tag", "ner"}, {"upos", "postags"}),
     "answers": ({"answers", "answer"}, {"answertext"}),

@@ -15,6 +15,8 @@ _FLAGS = {
     "answers": "label",
     "tokens": "text",
     "transcript": "label",
+    "source": "text",
+    "target": "label",
 }  # for roles without their own
 
 Fits = Callable[[list[Any]], bool]  # given the filled cells at the top of a column
@@ -47,7 +49,7 @@ def find_column(
     return candidates[0] if candidates else None
 
 
-def text_columns(table: Table, options: ReadOptions, pairs: bool) -> list[int]:
+def text_columns(table: Table, options: ReadOptions, pairs: bool, taken: int | None = None) -> list[int]:
     """The text's column, followed by its pair's if there is one."""
     keys = [key(name) for name in table.columns]
     if pairs and options.text_column is None and options.pair_column is None:
@@ -55,9 +57,9 @@ def text_columns(table: Table, options: ReadOptions, pairs: bool) -> list[int]:
             if all(keys.count(name) == 1 for name in names):
                 return [keys.index(name) for name in names]
     second = _given(table, "pair", options.pair_column) if pairs and options.pair_column else None
-    first = find_column(table, "text", options.text_column, _are_prose, [second])
+    first = find_column(table, "text", options.text_column, _are_prose, [second, taken])
     if first is None:
-        first = find_column(table, "text", None, are_words, [second])
+        first = find_column(table, "text", None, are_words, [second, taken])
     if first is None:
         raise missing(table, "text")
     return [first] if second is None else [first, second]

@@ -140,7 +140,8 @@ def _find_start(rows: list[list[str]], known: set[str]) -> tuple[int, bool]:
         # Further down, a single known name may be a label, such as "question".
         likely = index == full[0] or names[index] > 1 or _is_name_over_numbers(cells, body)
         if likely and _is_header(cells, known) and not _recurs(cells, body):
-            return index, True
+            heads_more = names.get(index + 1, 0) >= names[index] > 1 and not _recurs(body[0], body[1:])
+            return index + heads_more, True
     width = _usual_width(rows)
     start = next((index for index in full if len(rows[index]) >= width), 0)
     # Of two rows of headings, the lower one names the columns.

@@ -1,6 +1,7 @@
 """Texts, pairs of texts, and running text for language models."""
 
 from collections.abc import Callable, Iterator
+from itertools import islice
 from pathlib import Path
 from typing import Any, TypeGuard
 
@@ -33,7 +34,26 @@ def read_texts(path: Source, options: ReadOptions, classes: Classes | None, scor
             label = find_column(table, "score", options.label_column, _are_numbers, columns)
     elif classes is not None:
         label = label_column(table, options, columns, classes.knows)
+    return _sampled(table, columns, label, limit, options.seed)
 
+
+def read_sources(path: Source, options: ReadOptions) -> Samples:
+    """As `read_texts`. The labels are the texts that a model should answer with."""
+    if is_folder_of_texts(path, options):
+        return _documents(path, options, labelled=False)
+    table = read_table(path, options)
+    source = find_column(table, "source", options.text_column, lambda _: False)
+    target = find_column(table, "target", options.label_column, lambda _: False, [source])
+    named = source is not None and options.pair_column is None
+    columns = [source] if source is not None and named else text_columns(table, options, True, target)
+    label = target if options.wants_labels else None
+    if label is not None:
+        for line, cells in islice(table.rows(), 1):
+            text_in(table, line, cells[label], "--label-column")
+    return _sampled(table, columns, label, options.limit, options.seed)
+
+
+def _sampled(table: Table, columns: list[int], label: int | None, limit: int, seed: int) -> Samples:
     def rows() -> Iterator[tuple[int, tuple[str, ...], str]]:
         for line, cells in table.rows():
             texts = tuple(text_in(table, line, cells[column]) for column in columns)
@@ -43,7 +63,7 @@ def read_texts(path: Source, options: ReadOptions, classes: Classes | None, scor
                 skipped[0] += 1
 
     skipped = [0]
-    stream, total = sample(rows, limit, options.seed)
+    stream, total = sample(rows, limit, seed)
     notes = table.notes + ([f"Skipped {skipped[0]:,} rows without text."] if skipped[0] else [])
     chosen = list(stream)
     labels = None if label is None else [(value, table.place(line)) for line, _, value in chosen]
@@ -122,11 +142,11 @@ def _blocks(pieces: Iterator[str], size: int = _BLOCK) -> Iterator[str]:
         yield block
 
 
-def text_in(table: Table, line: int, cell: Any) -> str:
+def text_in(table: Table, line: int, cell: Any, flag: str = "--text-column") -> str:
     value = text(cell)
     if isinstance(cell, dict | list | bytes) and value == str(cell):
         raise DataError(
-            f"{table.place(line)}: expected text, not {value[:60]}. Choose the column with --text-column."
+            f"{table.place(line)}: expected text, not {value[:60]}. Choose the column with {flag}."
         )
     return value if value.isascii() else checked(value, table.place(line))
 

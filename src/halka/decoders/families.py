@@ -101,8 +101,8 @@ def check_family(name: str, settings: Mapping[str, Any]) -> Family:
     """The family of the transformers class `name`, whose configuration has these `settings`."""
     if name not in FAMILIES:
         raise ModelError(
-            f"This is a {name}. GGUF's types, and ONNX's KV cache, are for Llama (with SmolLM and "
-            f"Mistral), Qwen2, Qwen3 and GPT-2 language models. {_ELSEWHERE}"
+            f"This is a {name}. GGUF's types are for Llama (with SmolLM and Mistral), "
+            f"Qwen2, Qwen3 and GPT-2 language models. {_ELSEWHERE}"
         )
     family = FAMILIES[name]
     rope = settings.get("rope_parameters") or settings.get("rope_scaling") or {}  # as older files name it

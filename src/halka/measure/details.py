@@ -11,6 +11,7 @@ from torch import nn
 from halka.backends.runner import OTHER, LibraryRunner
 from halka.calibration import Batch
 from halka.calibration.calling import as_exported
+from halka.calibration.probe import few_samples
 from halka.errors import reason
 from halka.layers import make_plain, manifest_of, stores_of, working_copy
 from halka.layers.store import drop_packed
@@ -19,7 +20,7 @@ from halka.measure.drift import Origin, follow, measure_drift
 from halka.measure.usage import usage_lines
 from halka.memory import release_memory
 from halka.progress import stage
-from halka.quantization.diagnosis import WORST, few_samples
+from halka.quantization.diagnosis import WORST
 from halka.tasks import Task
 
 _WIDTHS = (
@@ -62,7 +63,8 @@ class Details(BaseModel):
     other_ms: float | None = None  # spent outside the layers
     drift_samples: int = 0
     changed: list[ChangedSample] = []
-    usage: str | None = None
+    usage: str | None = None  # with the runtime alone
+    library_usage: str | None = None
     notes: list[str] = []  # on what could not be measured
 
 

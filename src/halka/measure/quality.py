@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections import defaultdict
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -13,7 +14,7 @@ from torch.utils.data import DataLoader
 from halka.backends.runner import LibraryRunner, Runner
 from halka.calibration import Batch, Forward
 from halka.calibration.cache import BatchCache
-from halka.calibration.calling import Outputs, Predictor, run_module
+from halka.calibration.calling import Outputs, Predictor, module_predictor, run_module
 from halka.calibration.shards import bytes_of, digest
 from halka.deadline import check_deadline
 from halka.errors import DataError
@@ -162,7 +163,9 @@ class OutputEvaluation(Evaluation):
     ) -> None:
         self._include_samples = include_samples
         self.task, self.data, self.metric, self.forward = task, data, metric, forward
-        self.original, self.samples = task.predictor(task.model), None
+        # A user's metric calls the model itself, even if its task would generate.
+        self.original = module_predictor(task.model) if metric else task.predictor(task.model)
+        self.samples = None
         self.sizes = Sizes(set)
         if metric is None:
             self.samples, self._total = check_evaluation(task, data, self.sizes)
@@ -209,7 +212,7 @@ class OutputEvaluation(Evaluation):
 
     def measure(self, runner: Runner, model: nn.Module, confidence: float | None = None) -> Outcome:
         assert isinstance(runner, LibraryRunner)
-        predictor: Predictor = runner
+        predictor: Predictor = runner if self.metric else partial(self.task.drive, runner)
         tally, resized = self._tally(), any("resized" in edit for edit in manifest_of(model).edits)
         changes = Changes(self.task, self._include_samples, () if self.metric else self.data.places)
 

@@ -31,7 +31,7 @@ _OPEN_IMAGE = [
 _PILLOW = "from PIL import Image, ImageOps"
 
 
-def usage_lines(task: Task, runner: LibraryRunner, batch: Batch, seq_len: int | None = None) -> str:
+def usage_lines(task: Task, runner: LibraryRunner, batch: Batch, seq_len: int | None = None) -> str | None:
     """With the task's own preprocessing if the file takes what that gives; else on inputs like `batch`.
 
     `seq_len` is what the texts were cut to when the file was measured.

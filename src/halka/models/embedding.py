@@ -32,7 +32,7 @@ _POOLINGS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
     "lasttoken": lambda states, mask: _at(states, mask.cumsum(1).argmax(1, keepdim=True)),
 }
 # Older configurations have a flag for each mode. The results are joined in this order.
-_FLAGS = {
+FLAGS = {
     "cls_token": "cls",
     "max_tokens": "max",
     "mean_tokens": "mean",
@@ -90,7 +90,7 @@ _SETTINGS: dict[str, dict[str, list[Any] | None]] = {
     "Pooling": dict.fromkeys(
         [
             *("embedding_dimension", "word_embedding_dimension", "include_prompt", "pooling_mode"),
-            *(f"pooling_mode_{flag}" for flag in _FLAGS),
+            *(f"pooling_mode_{flag}" for flag in FLAGS),
         ],
         _ANY,
     ),
@@ -101,7 +101,12 @@ _OWN_MODULE = "Wrap the model in a module of your own and give package.module:fu
 
 
 class SentenceEmbedder(nn.Module):
-    """Token ids (batch, tokens) in, embeddings (batch, width) out."""
+    """Token ids (batch, tokens) in, embeddings (batch, width) out.
+
+    `with_tokens`, it also gives each token's vector, for a library that does its own pooling.
+    """
+
+    with_tokens = False
 
     def __init__(self, encoder: Any, pooling: list[str], steps: list[dict[str, Any]]) -> None:
         super().__init__()
@@ -113,12 +118,13 @@ class SentenceEmbedder(nn.Module):
 
     def forward(
         self, input_ids: Tensor, attention_mask: Tensor | None = None, token_type_ids: Tensor | None = None
-    ) -> Tensor:
+    ) -> Tensor | dict[str, Tensor]:
         mask = torch.ones_like(input_ids) if attention_mask is None else attention_mask
         types = {} if token_type_ids is None else {"token_type_ids": token_type_ids}
         states = self.encoder(input_ids=input_ids, attention_mask=mask, **types)[0]
         pooled = [_POOLINGS[mode](states, mask.unsqueeze(-1).to(states.dtype)) for mode in self.pooling]
-        return self.head(pooled[0] if len(pooled) == 1 else torch.cat(pooled, dim=-1))
+        vectors = self.head(pooled[0] if len(pooled) == 1 else torch.cat(pooled, dim=-1))
+        return {"output": vectors, "last_hidden_state": states} if self.with_tokens else vectors
 
 
 def is_sentence_transformer(model: object) -> bool:
@@ -184,7 +190,7 @@ def load(folder: Path, name: str, trust: bool) -> SentenceEmbedder:
         pooling = _settings_of(*modules[1])
         if not pooling.get("include_prompt", True) and text_settings(folder)["prompt"]:
             raise ModelError(f"{name} leaves its prompt out of the pooling, which halka cannot do.")
-        flagged = [mode for flag, mode in _FLAGS.items() if pooling.get(f"pooling_mode_{flag}")]
+        flagged = [mode for flag, mode in FLAGS.items() if pooling.get(f"pooling_mode_{flag}")]
         modes = pooling.get("pooling_mode") or flagged or "mean"
         encoder = hf.load(modules[0][1], name, trust, encoder_only=True)
         steps = [_step(kind, path, name) for kind, path in modules[2:]]
@@ -210,6 +216,14 @@ def _step(kind: str, folder: Path, name: str) -> dict[str, Any]:
 
 def _overall(folder: Path) -> dict[str, Any]:
     return read_json(folder / "config_sentence_transformers.json", {})
+
+
+def library_files(folder: Path, pools: bool) -> dict[str, Any]:
+    """The settings of sentence-transformers that hold for an exported file as they are, by file name."""
+    names = ["config_sentence_transformers.json"] + ["modules.json", "sentence_bert_config.json"] * (
+        not pools
+    )
+    return {name: read_json(folder / name) for name in names if (folder / name).is_file()}
 
 
 def activation_of(folder: Path, config: dict[str, Any], name: str) -> Literal["sigmoid"] | None:

@@ -164,10 +164,16 @@ def describe(model: Any) -> dict[str, Any]:
     untied = model.get_expanded_tied_weights_keys(all_submodels=True).keys() - model.all_tied_weights_keys
     if untied:
         description["untied"] = sorted(untied)
-    if getattr(model, "generation_config", None) is not None:
-        settings = json.loads(model.generation_config.to_json_string())
-        description["generation"] = {n: value for n, value in settings.items() if n not in _LOCAL_KEYS}
+    if (settings := generation_settings(model)) is not None:
+        description["generation"] = settings
     return description
+
+
+def generation_settings(model: Any) -> dict[str, Any] | None:
+    if getattr(model, "generation_config", None) is None:
+        return None
+    settings = json.loads(model.generation_config.to_json_string())
+    return {name: value for name, value in settings.items() if name not in _LOCAL_KEYS}
 
 
 def rebuild(description: dict[str, Any], trust: bool) -> Any:

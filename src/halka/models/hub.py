@@ -58,6 +58,11 @@ def read_json(path: Path, default: Any = None) -> Any:
         raise ModelError(f"Cannot read {path}: {brief(error)}") from error
 
 
+def write_json(path: Path, content: Any) -> None:
+    path.parent.mkdir(exist_ok=True)
+    path.write_text(json.dumps(content, indent=1) + "\n", encoding="utf-8")
+
+
 def fetch(name: str, weights: bool = True, trust: bool = False) -> Path:
     """The cache's folder for a hub model, filled with the files that halka uses and no others."""
     extra = "vision" if name.startswith("timm/") else "text"

@@ -54,7 +54,7 @@ class Destination:
         if self.output:
             with scratch_folder() as assets:
                 task.save_assets(assets)
-                self.output.check([entry.name for entry in assets.iterdir()], task.graph_names)
+                self.output.check([entry.name for entry in assets.iterdir()], task)
 
     def deliver(self, model: nn.Module, report: Report) -> Result:
         """Raises `BudgetError` if a search missed its budget."""

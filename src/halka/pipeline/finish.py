@@ -14,8 +14,10 @@ from halka.layers import TrainingSummary, manifest_of
 from halka.measure.costs import measure, timing_of
 from halka.measure.details import gather_details
 from halka.measure.layers import list_layers, summarize_groups
+from halka.measure.library_usage import library_lines
 from halka.measure.machine import this_machine
 from halka.measure.results import Floor, Totals
+from halka.models.hub import write_json
 from halka.pipeline.block_mix import measure_block_mix
 from halka.pipeline.output import CHECKSUMS, PAGE, RECIPE, write_checksums
 from halka.pipeline.plan import Plan
@@ -24,7 +26,7 @@ from halka.report.html import write_html
 from halka.report.report import REPORT
 from halka.session import HELD_OUT, Session, Solution
 from halka.spec import Recipe
-from halka.tasks import Task, describe
+from halka.tasks import describe
 
 
 def finish(session: Session, plan: Plan, solution: Solution, folder: Path) -> Report:
@@ -37,7 +39,7 @@ def finish(session: Session, plan: Plan, solution: Solution, folder: Path) -> Re
         measured = _measure(session, solution, folder, notes)
     if (search := solution.search) and search.budget.max_memory:  # as the verdict has it
         measured["compressed"].working_memory_bytes = search.rungs[search.chosen].working_memory_bytes
-    _write_sources(task, solution.model, folder)
+    _write_sources(session, solution.model, folder)
     report = Report(
         model=task.name,
         task=task.kind,
@@ -81,6 +83,8 @@ def _measure(session: Session, solution: Solution, folder: Path, notes: list[str
     notes += filter(None, [backend.handicap, *after.notes])
     changed = outcome.changed if outcome else []
     data = session.data
+    details = gather_details(task, small, after, data.calibration, timed, changed, before, data.cut_to)
+    details.library_usage = library_lines(task, small, backend, after)
     return {
         "original": original,
         "compressed": compressed,
@@ -89,7 +93,7 @@ def _measure(session: Session, solution: Solution, folder: Path, notes: list[str
         "export_error": solution.candidate.export_error,
         "operators": solution.candidate.operators,
         "layers": list_layers(small, timed),
-        "details": gather_details(task, small, after, data.calibration, timed, changed, before, data.cut_to),
+        "details": details,
         **_before_pruning(session, small, timed, traced, notes),
     }
 
@@ -116,9 +120,11 @@ def _floor(solution: Solution) -> Floor | None:
     return Floor(misses=misses, default_misses=earlier, given_up=solution.given_up)
 
 
-def _write_sources(task: Task, model: nn.Module, folder: Path) -> None:
+def _write_sources(session: Session, model: nn.Module, folder: Path) -> None:
     """The preprocessing, the checkpoint and the recipe."""
-    task.save_assets(folder)
+    (task := session.task).save_assets(folder, model)
+    if task.config and (settings := session.backend.settings_for(folder, model)):
+        write_json(folder / "config.json", task.config | settings)
     if not (folder / CHECKPOINT).exists():  # a search has written it, or it is the exported file
         save_checkpoint(model, folder / CHECKPOINT, describe(model))
     (folder / RECIPE).write_text(Recipe.load(manifest_of(model).recipe or {}).to_yaml(), encoding="utf-8")

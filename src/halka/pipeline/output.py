@@ -20,7 +20,7 @@ from halka.files import checksum, claimed, remove, staged
 from halka.layers import name_some
 from halka.report.report import REPORT
 from halka.scratch import writing_in
-from halka.tasks.task import MAIN, TASK_FILE
+from halka.tasks.task import TASK_FILE, Task
 
 CHECKSUMS = "halka_files.json"
 RECIPE, PAGE = "recipe.yaml", "report.html"
@@ -61,9 +61,9 @@ class Output:
     def __init__(self, folder: Path, target: str, may_miss: bool) -> None:
         self.folder, self._target, self._may_miss = folder, target, may_miss
 
-    def check(self, assets: Iterable[str] = (), graphs: Iterable[str] = (MAIN,)) -> None:
+    def check(self, assets: Iterable[str] = (), task: Task | None = None) -> None:
         """Refuse now what `deliver` would refuse. `assets` are the names of the model's own files."""
-        files = [name for graph in graphs for name in get_backend(self._target).names_in(graph)]
+        files = get_backend(self._target).names_for(task)
         names = [*files, CHECKPOINT, RECIPE, REPORT, PAGE, TASK_FILE, *assets]
         _replaceable(self.folder, self._target, names, self._own)
         if self._may_miss:

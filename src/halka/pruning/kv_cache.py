@@ -2,8 +2,9 @@
 
 from torch import Tensor, nn
 
-from halka.graph import call, map_tensors, same_outputs, signature_of
+from halka.graph import call, map_tensors, same_outputs
 from halka.graph.calls import Inputs
+from halka.graph.kv_cache import cache_argument
 
 _TOKENS = 4
 
@@ -11,7 +12,7 @@ _TOKENS = 4
 def short_prompt(model: nn.Module, example: Inputs) -> Inputs | None:
     """One row of `example` with a few tokens to decode; None if the model has no cache to check on it."""
     name = _decoded(example)
-    if "past_key_values" not in signature_of(model).parameters or not isinstance(example.get(name), Tensor):
+    if cache_argument(model) is None or not isinstance(example.get(name), Tensor):
         return None
     prompt = map_tensors(example, lambda _, x: x[:1])
     if name == "input_ids":
@@ -26,8 +27,9 @@ def cache_agrees(model: nn.Module, prompt: Inputs) -> bool:
     name = _decoded(prompt)
     try:
         whole = call(model, prompt | {"use_cache": False})
-        cache = call(model, prompt | {name: prompt[name][:, :-1], "use_cache": True}).past_key_values
-        last = call(model, prompt | {name: prompt[name][:, -1:], "use_cache": True, "past_key_values": cache})
+        kept = str(cache_argument(model))
+        cache = getattr(call(model, prompt | {name: prompt[name][:, :-1], "use_cache": True}), kept)
+        last = call(model, prompt | {name: prompt[name][:, -1:], "use_cache": True, kept: cache})
         return same_outputs(last[0][:, -1], whole[0][:, -1])
     except Exception:
         return False

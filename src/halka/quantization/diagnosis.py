@@ -3,48 +3,24 @@
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable
-from contextlib import suppress
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from halka.calibration import Batch, observe, run_checked
-from halka.calibration.data import work_in
-from halka.errors import HalkaError
+from halka.calibration import Batch, observe
+from halka.calibration.probe import few_samples
 from halka.layers import weight_matrix
 from halka.numerics import Grid
 from halka.quantization.float_fallback import compressed_layer
 from halka.quantization.jobs import Job
 
 WORST = 4
-_SAMPLES, _MOST_WORK = 16, 2**21
 _MOST_WEIGHTS = 2**22
 _BINS = 64
 
 Real = Callable[[Tensor], Tensor]
-
-
-def few_samples(model: nn.Module, batches: Iterable[Batch]) -> list[Batch]:
-    """The first 16 samples, or fewer large ones. A batch stays whole if the model cannot take a part."""
-    found: list[Batch] = []
-    for batch in batches:
-        work = max(map(work_in, batch.tensors.values()), default=0) / max(batch.size, 1)
-        room = min(_SAMPLES, max(2, int(_MOST_WORK / max(work, 1)))) - sum(each.size for each in found)
-        if batch.size >= room:
-            return [*found, _head(model, batch, room)] if room > 0 else found
-        found.append(batch)
-    return found
-
-
-def _head(model: nn.Module, batch: Batch, rows: int) -> Batch:
-    if batch.size > rows:
-        part = batch.map(lambda x: x[:rows] if x.ndim and len(x) == batch.size else x)
-        with suppress(HalkaError):
-            run_checked(model, part, 1)
-            return part
-    return batch
 
 
 def diagnose(model: nn.Module, batches: Iterable[Batch] | None, jobs: list[Job]) -> dict[str, dict[str, Any]]:

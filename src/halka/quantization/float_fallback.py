@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from torch import nn
 
 from halka.calibration import Batch, Probe
+from halka.calibration.probe import few_samples
 from halka.layers import ActivationQuantizer, Manifest, compress_layer, replace_modules
 from halka.progress import stage
 from halka.quantization.activations import Edges
@@ -12,7 +13,7 @@ from halka.quantization.jobs import Job, float_compute
 from halka.spec import Target
 
 AUTOMATIC_LIMIT = 0.05
-_PROBE_SAMPLES = 24
+_PROBE_SAMPLES, _PROBE_WORK = 24, 2**22
 
 
 def compressed_layer(job: Job) -> nn.Module:
@@ -46,7 +47,8 @@ def limit_of(job: Job) -> float | None:
 class _Probe:
     def __init__(self, model: nn.Module, edges: Edges, batches: Iterable[Batch]) -> None:
         edges.install(model, [])
-        self.model, self.edges, self.probe = model, edges, Probe(model, batches, _PROBE_SAMPLES)
+        samples = few_samples(model, batches, _PROBE_SAMPLES, _PROBE_WORK)
+        self.model, self.edges, self.probe = model, edges, Probe(model, samples, _PROBE_SAMPLES)
 
     def error(self, jobs: list[Job]) -> float:
         """How far the output moves when these jobs alone are compressed."""

@@ -72,9 +72,13 @@ def render_html(report: Results) -> str:
             "Not pruned": by_reason(report.frozen.items()),
             "Left in float": by_reason(report.left_in_float.items()),
         },
-        usage=details.usage or (BACKENDS[report.target].usage if report.target in BACKENDS else ""),
+        usage=details.usage or ("" if details.library_usage else _any_file(report.target)),
         recipe=yaml.safe_dump(report.recipe, sort_keys=False, default_flow_style=None, allow_unicode=True),
     )
+
+
+def _any_file(target: str) -> str:
+    return BACKENDS[target].usage if target in BACKENDS else ""
 
 
 def _is_norm(layer: LayerSummary) -> bool:

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from itertools import islice, takewhile
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,14 +15,16 @@ from halka.data.samples import spread
 from halka.data.tables import Source
 from halka.data.texts import read_corpus
 from halka.errors import DataError
+from halka.graph.kv_cache import MASK, POSITIONS, Step
 from halka.tasks import reading
 from halka.tasks.dataset import Dataset
 from halka.tasks.display import Change, Prediction, changed_answer
+from halka.tasks.greedy import ENDED, greedy_search
 from halka.tasks.inputs import ModelInputs
 from halka.tasks.metrics import KL, Limit, Metric, Quality, counted, linear_error, mean_percent, square_error
 from halka.tasks.processors import TOKENS, Tokenizer
 from halka.tasks.tally import Sides, Tally, label_of
-from halka.tasks.task import SampleCounts, Served, Task
+from halka.tasks.task import Library, SampleCounts, Served, Task
 
 WINDOW = 512
 NEW_TOKENS = 32
@@ -109,6 +110,10 @@ class CausalLM(Task):
     tally_class = TokenTally
     usage = ("next_token = output[:, -1].argmax(-1)",)
 
+    @property
+    def library(self) -> Library | None:
+        return Library("CausalLM", "text-generation", "'Your text here.', max_new_tokens=32")
+
     @classmethod
     def recognises(cls, found: ModelInputs, classes: Sequence[str]) -> bool:
         causal = any(name.endswith(("ForCausalLM", "LMHeadModel")) for name in classes)
@@ -122,6 +127,9 @@ class CausalLM(Task):
     @property
     def rows_at_once(self) -> int:
         return 1
+
+    def generates_from(self, batch: Batch) -> bool:
+        return {TOKENS} <= batch.tensors.keys() <= {TOKENS, MASK, POSITIONS}
 
     def read_raw(self, path: Source, options: ReadOptions) -> Dataset:
         size = self.tokenizer.length(options.seq_len or WINDOW)
@@ -168,22 +176,26 @@ class CausalLM(Task):
         """Greedy decoding."""
         prompt = self.fitted(given, model.longest)[TOKENS][0].tolist()
         count = min(NEW_TOKENS, self.tokenizer.length(model.longest) + 1 - len(prompt))
-        end = self.tokenizer.tokenizer.eos_token_id
-        new = model.generate(prompt, count, [end])
-        if new is None:
-            new = takewhile(lambda token: token != end, islice(self._uncached(model, prompt), count))
+        step = model.steps(Batch({})) or self._uncached(model)
+        settings = {"eos_token_id": self.tokenizer.tokenizer.eos_token_id}
+        tokens, _ = greedy_search(step, torch.tensor([prompt]), settings, len(prompt) + count)
+        new = [token for token in tokens[0, len(prompt) :].tolist() if token != ENDED]
         yield continued(self.decode([*prompt, *new])[len(self.decode(prompt)) :])
 
     def on_long_text(self, count: int, kept: int) -> None:
         """It would go on from the middle of the text."""
         raise DataError(f"The text has {count:,} tokens, and the model takes at most {kept:,}.")
 
-    def _uncached(self, model: Served, tokens: list[int]) -> Iterator[int]:
-        """Each token runs the whole text again."""
-        while True:
-            outputs = self.answer(model, self.complete(self.tokenizer.pad([{TOKENS: tokens}])))
-            tokens = [*tokens, int(next(iter(outputs.values()))[0, -1].argmax())]
-            yield tokens[-1]
+    def _uncached(self, model: Served) -> Step:
+        """Each step runs the whole text again."""
+        seen: list[int] = []
+
+        def step(tokens: Tensor) -> Tensor:
+            seen.extend(tokens[0].tolist())
+            outputs = self.answer(model, self.complete(self.tokenizer.pad([{TOKENS: seen}])))
+            return next(iter(outputs.values())).cpu()
+
+        return step
 
     def _token(self, token: int) -> str:
         text = self.decoded([token])

@@ -23,7 +23,7 @@ from halka.tasks.metrics import (
     square_error,
 )
 from halka.tasks.tally import Sides, Tally, class_ids, label_of
-from halka.tasks.task import Served, Task, has_head
+from halka.tasks.task import Library, Served, Task, has_head
 
 UNFIT_LABELS = "Accuracy was not measured: the labels are not one of the model's classes for each sample."
 _TOP_CLASSES = 5
@@ -109,6 +109,12 @@ class Classification(NamedClasses):
     metrics: ClassVar[tuple[Metric, ...]] = (ACCURACY, TOP1, KL, *DIFFERENCES)
     tally_class = ClassTally
     usage = ("answer = output.argmax(-1)  # the number of the class",)
+
+    @property
+    def library(self) -> Library | None:
+        if self.modality == "image":
+            return Library("ImageClassification", "image-classification", "'photo.jpg'")
+        return Library("SequenceClassification", "text-classification")
 
     @classmethod
     def recognises(cls, found: ModelInputs, classes: Sequence[str]) -> bool:

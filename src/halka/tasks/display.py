@@ -16,10 +16,10 @@ Change = tuple[float, int, Callable[[], dict[str, Any]]]
 
 
 class Answer(BaseModel):
-    """A class or a token."""
+    """A class, a token or a generated text."""
 
     name: str
-    probability: float
+    probability: float | None = None
     correct: bool | None = None
 
 

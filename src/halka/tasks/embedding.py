@@ -1,19 +1,24 @@
 """Models that give a vector for each text."""
 
+import os
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 from halka.calibration import Batch
 from halka.data.labels import numeric_labels
 from halka.data.options import ReadOptions
 from halka.data.tables import Source
 from halka.data.texts import read_texts
+from halka.errors import ModelError
 from halka.models.embedding import SentenceEmbedder
+from halka.models.embedding_files import write_modules
 from halka.tasks import reading
 from halka.tasks.dataset import Dataset
 from halka.tasks.display import Prediction, preview
@@ -28,9 +33,10 @@ from halka.tasks.metrics import (
     spearman,
     square_error,
 )
+from halka.tasks.processors import Tokenizer
 from halka.tasks.retrieval import NDCG, add_retrieval, read_retrieval
 from halka.tasks.tally import Sides, Tally
-from halka.tasks.task import Served, Task
+from halka.tasks.task import Library, Served, Task
 
 _NEIGHBOURS, _ROWS_AT_ONCE = 10, 512
 
@@ -99,6 +105,10 @@ class Embedding(Task):
     metrics = (SPEARMAN, NDCG, COSINE, NEIGHBOURS)
     tally_class = EmbeddingTally
 
+    @property
+    def library(self) -> Library | None:
+        return Library("SentenceTransformer")
+
     @classmethod
     def recognises(cls, found: ModelInputs, classes: Sequence[str]) -> bool:
         return isinstance(found.model, SentenceEmbedder)
@@ -120,6 +130,13 @@ class Embedding(Task):
             targets=numeric_labels(samples, "score"),
             paired=True,
         )
+
+    def save_assets(self, folder: str | os.PathLike[str], small: nn.Module | None = None) -> None:
+        super().save_assets(folder)
+        model, tokenizer = small or self.model, self.processor
+        if isinstance(model, SentenceEmbedder) and isinstance(tokenizer, Tokenizer):
+            with suppress(ModelError):  # a model made in Python may have no tokenizer that halka can find
+                write_modules(model, Path(folder), tokenizer.length(None), tokenizer.lower_case)
 
     def predict(self, model: Served, given: str) -> Iterator[Prediction]:
         for vector in self.first_output(model, given):

@@ -38,6 +38,8 @@ class ModelInputs:
     decoder_start: int | None = None  # the token that begins a decoder's input, if the model needs one
     shapes: dict[str, Any] | None = None  # the dtype and shape of one sample's inputs, once data was read
     config: dict[str, Any] | None = field(default=None, repr=False)  # saved as config.json
+    generation: dict[str, Any] | None = field(default=None, repr=False)  # as generation_config.json
+    library_files: dict[str, Any] = field(default_factory=dict, repr=False)  # more JSON to save, by name
     columns: list[str] | None = None  # of a numeric table, in the order of the model's input
     folders: list[str] | None = field(default=None, repr=False)  # of the first data that had some
     origin: str | None = None  # for a function in a file elsewhere: the key to that file's place

@@ -11,9 +11,11 @@ from typing import Any
 
 from torch import nn
 
+from halka.checkpoint import checkpoint_in, read_plan
 from halka.errors import ModelError
 from halka.models import embedding, hf, hub, own, timm_models
 from halka.tasks.classification import ImageClassification
+from halka.tasks.generating import Generating
 from halka.tasks.generic import Generic
 from halka.tasks.inputs import Modality, ModelInputs
 from halka.tasks.processors import (
@@ -28,7 +30,7 @@ from halka.tasks.processors import (
 )
 from halka.tasks.speech_recognition import SpeechRecognition
 from halka.tasks.table import TASKS, recognised
-from halka.tasks.task import OPTIONAL_FIELDS, SAVED_FIELDS, TASK_FILE, VERSION, Task, has_head
+from halka.tasks.task import GENERATION_FILE, OPTIONAL_FIELDS, SAVED_FIELDS, TASK_FILE, VERSION, Task
 
 _MODALITIES: dict[str, Modality] = {"input_ids": "text", "pixel_values": "image"}
 _FILE_SUFFIXES = {".pt", ".pth", ".pt2", ".bin", ".ckpt", ".onnx", ".safetensors", ".gguf", ".py", ".pkl"}
@@ -97,11 +99,19 @@ def load_assets(folder: str | os.PathLike[str], model: nn.Module, *, trust: bool
         if (kind := TASKS.get(fields.pop("kind"))) is None:
             raise ModelError(f"{folder} is for a task that this halka does not know. Upgrade halka.")
         task = kind(model, processor=processor, config=hub.read_json(Path(folder, "config.json")), **fields)
+        task.generation = _generation_in(Path(folder)) if task.decoder_start is not None else None
     if isinstance(processor, Plain) and processor.source:
         processor.load = partial(_saved_function, own.with_place(processor.source, task.origin), trust)
     if kind is Generic:  # its own task may be newer than the folder
         task = recognised(task, ())
     return task
+
+
+def _generation_in(folder: Path) -> dict[str, Any] | None:
+    """An older folder has the settings only in its checkpoint."""
+    if (folder / GENERATION_FILE).is_file() or not checkpoint_in(folder).is_file():
+        return hub.read_json(folder / GENERATION_FILE)
+    return (read_plan(checkpoint_in(folder)).get("ledger", {}).get("origin") or {}).get("generation")
 
 
 def _restore(saved: dict[str, Any] | None, modality: str, folder: Path, trust: bool) -> Processor:
@@ -172,7 +182,9 @@ def _with_text_settings(task: Task, folder: Path) -> Task:
         own = settings.pop("max_length")
         longest = own or task.processor.max_length
         task.processor = replace(task.processor, max_length=longest, own_length=bool(own), **settings)
-    if not isinstance(task.model, embedding.SentenceEmbedder):
+    pools = isinstance(task.model, embedding.SentenceEmbedder)
+    task.library_files = embedding.library_files(folder, pools)
+    if not pools:
         task.activation = embedding.activation_of(folder, task.config or {}, task.name)
     return task
 
@@ -218,13 +230,13 @@ def hf_task(model: nn.Module, core: Any, source: str | Path, trust: bool) -> Tas
         processor = Tokenizer(partial(load_tokenizer, source, trust), hf.max_length(core), source=source)
     elif modality == "image":
         processor = ImageProcessor(partial(load_image_processor, source, trust), source)
-    elif has_head(hf.lineage(core), SpeechRecognition.head):
+    elif SpeechRecognition.hears(hf.lineage(core), main, core.can_generate()):
         processor, modality = AudioProcessor(source, trust), "audio"
     name = str(source) if hub.NAME.fullmatch(str(source)) and not os.path.isdir(source) else Path(source).name
     found = ModelInputs(model, name or type(model).__name__, modality, processor, arguments)
-    found.config = hf.plain_config(core.config)
+    found.config, found.generation = hf.plain_config(core.config), hf.generation_settings(core)
     task = recognised(found, hf.lineage(core))
-    if isinstance(task, Generic) and "decoder_input_ids" in arguments:
+    if isinstance(task, Generic | Generating) and "decoder_input_ids" in arguments:
         task.decoder_start = hf.decoder_start(core)
     return task
 

@@ -30,7 +30,7 @@ from halka.tasks.intervals import jackknife
 from halka.tasks.metrics import DIFFERENCES, Limit, Metric, Quality, linear_error, square_error
 from halka.tasks.processors import TOKENS, ImageProcessor
 from halka.tasks.tally import Sides, Tally, scored_first
-from halka.tasks.task import Served, is_model_with
+from halka.tasks.task import SampleCounts, Served, is_model_with
 
 CONFIDENT = 0.5  # transformers' own threshold on a box's score
 _MOST_BOXES = 100  # in an image, as COCO has it
@@ -155,6 +155,15 @@ class ObjectDetection(NamedClasses):
     def recognises(cls, found: ModelInputs, classes: Sequence[str]) -> bool:
         detects = is_model_with("ForObjectDetection", ImageProcessor, found, classes)
         return detects and TOKENS not in found.arguments
+
+    @property
+    def default_samples(self) -> SampleCounts:
+        """An image has a dozen times the pixels of a classifier's."""
+        return SampleCounts(32, 64, 500)
+
+    @property
+    def rows_at_once(self) -> int:
+        return 2
 
     @property
     def decode_boxes(self) -> Callable[..., Any]:

@@ -102,8 +102,9 @@ def prepare_data(
             prepared.training, dataset = (dataset.drawn(n, options.seed) for n in (draw.training, wanted))
         elif training and dataset.samples > wanted + 1:
             dataset = dataset.split(wanted, options.seed)[1]
+        prepared.training = task.taught(prepared.training)
         prepared.calibration = stack.enter_context(
-            CalibrationData(task.model, dataset.excerpts(), task.forward, math.inf)
+            CalibrationData(task.model, task.taught(dataset.excerpts()), task.forward, math.inf)
         )
     elif not hold:
         prepared.training = data

@@ -1,6 +1,5 @@
 """A model's own preprocessing: raw samples in, a batch out. Each kind can be saved and restored."""
 
-import json
 import shutil
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -13,9 +12,10 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from halka.errors import DataError, HalkaError, ModelError, brief, is_absolute_path, require
-from halka.models.hub import fetch, loading, quiet, read_json
+from halka.errors import DataError, HalkaError, ModelError, brief, require
+from halka.models.hub import fetch, loading, quiet
 from halka.tasks.dataset import Batch
+from halka.tasks.portable import make_portable, write_ctc_tokenizer
 
 TOKENS = "input_ids"
 SQUARE = 800, 800  # for a model that takes images of any shape
@@ -176,6 +176,11 @@ class AudioProcessor:
         names = {*_TOKENIZER_FILES, *self.tokenizer.vocab_files_names.values()}
         _ship(self.extractor, lambda: self.extractor, self.source, _PROCESSOR_FILES, folder)
         _ship(self.tokenizer, lambda: self.tokenizer, self.source, names, folder)
+        if not (file := folder / "tokenizer.json").exists():
+            if hasattr(self.tokenizer, "backend_tokenizer"):
+                self.tokenizer.backend_tokenizer.save(str(file))
+            elif getattr(self.tokenizer, "word_delimiter_token", None):
+                write_ctc_tokenizer(self.tokenizer, file)
         return {"type": "audio-processor"}
 
 
@@ -251,7 +256,7 @@ Processor = Tokenizer | ImageProcessor | AudioProcessor | TimmTransform | Plain
 def _ship(
     loaded: Any, unused: Callable[[], Any], source: str | Path | None, names: Iterable[str], folder: Path
 ) -> None:
-    """Copy a preprocessor's files as they came, less any path on the machine that saved them.
+    """Copy a preprocessor's files as they came, but for `make_portable`.
 
     One that has no files, or brings code of its own, is saved by its library.
     """
@@ -267,9 +272,7 @@ def _ship(
         with quiet():
             unused().save_pretrained(folder)
     for file in (path for path in set(folder.iterdir()) - before if path.name.endswith("_config.json")):
-        settings = read_json(file)
-        if (kept := {k: v for k, v in settings.items() if not is_absolute_path(v)}) != settings:
-            file.write_text(json.dumps(kept, indent=2, ensure_ascii=False) + "\n", encoding="utf-8")
+        make_portable(file)
 
 
 def stack(rows: Sequence[Mapping[str, Any]], integers: bool) -> Batch:

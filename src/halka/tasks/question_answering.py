@@ -31,7 +31,7 @@ from halka.tasks.metrics import (
 )
 from halka.tasks.processors import Tokenizer
 from halka.tasks.tally import Sides, Tally
-from halka.tasks.task import Served, Task, is_model_with
+from halka.tasks.task import Library, Served, Task, is_model_with
 
 # In tokens: BERT's settings for SQuAD (Devlin et al., 2019), which most such models were trained with.
 _WINDOW, _OVERLAP, _LONGEST_QUESTION, _LONGEST_ANSWER = 384, 128, 64, 30
@@ -159,6 +159,11 @@ class QuestionAnswering(Task):
         "# With the question as the text and the context as its pair, that scores each token as the answer's",
         "# first. The second output scores each as its last.",
     )
+
+    @property
+    def library(self) -> Library | None:
+        example = "question='Your question?', context='A text that answers it.'"
+        return Library("QuestionAnswering", "question-answering", example)
 
     @classmethod
     def recognises(cls, found: ModelInputs, classes: Sequence[str]) -> bool:

@@ -114,7 +114,9 @@ def image_dataset(
     size = max(value.numel() for value in collate(samples.inputs[:1]).values())
     if isinstance(task.processor, ImageProcessor) and task.processor.keeps_shape:
         samples.notes.append("The model takes images of any shape; all were stretched to one square size.")
-    return _dataset(task, samples, options, collate, _fitting(size, 8))
+    return _dataset(
+        task, samples, options, collate, _fitting(size, task.rows_at_once if task.modality == "image" else 8)
+    )
 
 
 def _fitting(values: int, most: int) -> int:

@@ -38,7 +38,7 @@ from halka.tasks.metrics import (
 from halka.tasks.processors import TOKENS, Tokenizer
 from halka.tasks.retrieval import NDCG, ndcg
 from halka.tasks.tally import Sides, Tally, label_of
-from halka.tasks.task import Task, is_model_with
+from halka.tasks.task import Library, Task, is_model_with
 
 _CANDIDATES = 10  # for a query that comes with its answer alone
 
@@ -137,6 +137,10 @@ class Reranking(Generic):
     metrics = (NDCG, RANK_AGREEMENT, *DIFFERENCES)
     usage = ("# Score each passage with its query, and sort by the output: the highest is the best.",)
     tokens_at_once = Task.tokens_at_once
+
+    @property
+    def library(self) -> Library | None:
+        return Library("CrossEncoder", example="'Your query.', 'A passage.'")
 
     @classmethod
     def recognises(cls, found: ModelInputs, classes: Sequence[str]) -> bool:

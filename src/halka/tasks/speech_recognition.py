@@ -1,8 +1,7 @@
-"""Speech recognition by CTC, as in wav2vec 2.0: the model gives a letter, or none, for each frame."""
+"""Speech recognition: by CTC, which gives a letter or none for each frame; or by an encoder-decoder."""
 
-import re
 import unicodedata
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from operator import attrgetter
 from pathlib import Path
@@ -12,14 +11,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from halka.calibration import Batch
+from halka.calibration import Batch, to_batch
 from halka.data import arrays, audio
+from halka.data.audio import Clip
 from halka.data.options import ReadOptions
 from halka.data.tables import Source
 from halka.errors import DataError, ModelError, require
 from halka.tasks import reading
 from halka.tasks.dataset import Dataset
 from halka.tasks.display import Prediction
+from halka.tasks.generating import Generating, are_sequences, spaced
 from halka.tasks.inputs import ModelInputs
 from halka.tasks.metrics import (
     DIFFERENCES,
@@ -33,10 +34,9 @@ from halka.tasks.metrics import (
 )
 from halka.tasks.processors import AudioProcessor, Plain
 from halka.tasks.tally import Sides, Tally
-from halka.tasks.task import Served, Task, is_model_with
+from halka.tasks.task import Library, Served, has_head
 
 _TIMED_SECONDS = 5
-_UNSPACED = re.compile("[\u0e00-\u0eff\u3040-\u30ff\u3400-\u9fff]")  # Thai, Lao, kana and Han
 
 WER = Metric(
     "wer",
@@ -62,9 +62,8 @@ SAME_WORDS = Metric(
 
 
 def normalized(text: str) -> str:
-    """Without case or punctuation. In a script that has no spaces, each character is a word."""
-    text = _UNSPACED.sub(r" \g<0> ", unicodedata.normalize("NFKC", text).casefold())
-    kept = ("" if x in "'’" else " " if unicodedata.category(x)[0] == "P" else x for x in text)
+    """`spaced`, and without punctuation."""
+    kept = ("" if x in "'’" else " " if unicodedata.category(x)[0] == "P" else x for x in spaced(text))
     return " ".join("".join(kept).split())
 
 
@@ -76,20 +75,28 @@ def word_errors(heard: str, said: str) -> tuple[int, int]:
 
 
 class WordTally(Tally):
-    """`side_data` has each clip's transcript, or None. Without a `tokenizer`, outputs alone are compared."""
+    """`side_data` has the `Clip`s. `hear` gives the text of a row of the first output, if it can."""
 
-    def __init__(self, metrics: Sequence[Metric], side_data: Any, tokenizer: Any) -> None:
+    def __init__(
+        self, metrics: Sequence[Metric], side_data: Any, hear: Callable[[Tensor], str | None]
+    ) -> None:
         super().__init__(metrics, side_data)
-        self._tokenizer, self._errors = tokenizer, list[list[tuple[int, int]]]()  # by clip, and then by model
+        self._hear, self._errors = hear, list[list[tuple[int, int]]]()  # by clip, and then by model
+        self._pieces: list[list[str]] = []  # what was heard of a clip that goes on
 
     def count(self, batch: Batch, sides: Sides) -> None:
-        self.add_differences(batch, sides)
-        for row, said in enumerate(self.aside(batch) or [None] * batch.size) if self._tokenizer else ():
-            heard = [self._tokenizer.decode(side[0][row].argmax(-1)) for side in sides]
+        if not are_sequences(sides[0][0]):
+            self.add_differences(batch, sides)
+        for row, clip in enumerate(self.aside(batch) or [None] * batch.size):
+            if not (heard := [x for side in sides if (x := self._hear(side[0][row])) is not None]):
+                return
             if len(heard) == 2:
                 self.paired.add(SAME_WORDS, *torch.tensor([word_errors(*heard)]).T)
-            if said is not None:
-                self._errors.append([word_errors(own, said) for own in heard])
+            if clip and clip.transcript is not None:
+                self._pieces.append(heard)
+                if not clip.goes_on:
+                    whole, self._pieces = map(" ".join, zip(*self._pieces, strict=True)), []
+                    self._errors.append([word_errors(own, clip.transcript) for own in whole])
 
     def conclude(self, quality: Quality) -> None:
         if SAME_WORDS.name in self.paired:
@@ -101,21 +108,33 @@ class WordTally(Tally):
             self.paired.add(WER, counts[0, :, 0] - counts[-1, :, 0], counts[0, :, 1])
 
     def budget_metrics(self, quality: Quality) -> tuple[Metric | None, list[Metric]]:
-        return WER if any(self.side_data or ()) else None, super().budget_metrics(quality)[1]
+        return WER if any(clip.transcript for clip in self.side_data or ()) else None, super().budget_metrics(
+            quality
+        )[1]
 
 
-class SpeechRecognition(Task):
-    kind, head = "speech-recognition", "ForCTC"
+class SpeechRecognition(Generating):
+    kind = "speech-recognition"
     metrics = (WER, SAME_WORDS, *DIFFERENCES)
     usage = ("letters = output[0].argmax(-1)  # for each frame. The tokenizer's decode() makes the text",)
+
+    @property
+    def library(self) -> Library | None:
+        model = "CTC" if self.decoder_start is None else "SpeechSeq2Seq"
+        return Library(model, "automatic-speech-recognition", "'clip.wav'")
+
+    @staticmethod
+    def hears(classes: Sequence[str], main_input: str, generates: bool) -> bool:
+        return has_head(classes, "ForCTC") or (generates and main_input in ("input_features", "input_values"))
 
     @classmethod
     def recognises(cls, found: ModelInputs, classes: Sequence[str]) -> bool:
         """An older output folder has only the configuration to tell by."""
-        older = not classes and is_model_with(cls.head, Plain, found, classes)
-        return isinstance(found.processor, AudioProcessor) or (
-            older and not getattr(found.processor, "source", None)
-        )
+        named = (found.config or {}).get("architectures") or ()
+        generates = found.decoder_start is not None and has_head(named, "ForConditionalGeneration")
+        plain = isinstance(found.processor, Plain) and not found.processor.source
+        older = not classes and plain and cls.hears(named, found.arguments[0], generates)
+        return older or isinstance(found.processor, AudioProcessor)
 
     @classmethod
     def of(cls, found: ModelInputs) -> Self:
@@ -129,31 +148,36 @@ class SpeechRecognition(Task):
         assert isinstance(self.processor, AudioProcessor)
         return self.processor
 
+    @property
+    def speller(self) -> Any:
+        return self.audio.tokenizer
+
     def read_raw(self, path: Source, options: ReadOptions) -> Dataset:
         """A batch is one clip: most of these models take no mask, and padding would change what they hear."""
         samples = audio.read_audio(path, options)
+        pieces = list(map(self._pieces, samples.inputs))
+        clips = [clip for each in pieces for clip in each]
         return Dataset(
-            samples.inputs,
+            clips,
             lambda clips: self.prepare([audio.decode(clip, self.audio.rate) for clip in clips]),
             1,
             samples.total,
             samples.notes + reading.sampling_note(len(samples.inputs), samples.total, options),
-            places=samples.places,
-            aside=attrgetter("transcript"),
-            excerpt=audio.Clip.excerpt,
-            labelled_aside=any(clip.transcript for clip in samples.inputs),
+            places=[place for place, each in zip(samples.places, pieces, strict=True) for _ in each],
+            aside=lambda clip: clip,
+            group=attrgetter("name") if any(clip.goes_on for clip in clips) else None,
+            excerpt=Clip.excerpt if self.decoder_start is None else None,
+            labelled_aside=any(clip.transcript for clip in clips),
         )
 
     def example(self, batch_size: int = 1, seq_len: int | None = None) -> dict[str, Tensor] | None:
         with suppress(ModelError):  # a model made in Python may have no feature extractor
             noise = np.random.default_rng(0).normal(0, 0.1, (batch_size, _TIMED_SECONDS * self.audio.rate))
-            return self.prepare(list(noise.astype(np.float32)))
+            return self.with_timed_tokens(self.prepare(list(noise.astype(np.float32))))
         return super().example(batch_size) if self.shapes else None
 
     def tally(self, side_data: Any = None) -> Tally:
-        with suppress(ModelError):
-            return WordTally(self.metrics, side_data, self.audio.tokenizer)
-        return WordTally(self.metrics, None, None)
+        return WordTally(self.metrics, side_data, self._heard)
 
     def predict(self, model: Served, given: str) -> Iterator[Prediction]:
         if (path := Path(given).expanduser()).suffix.lower() in arrays.SUFFIXES:
@@ -161,7 +185,19 @@ class SpeechRecognition(Task):
             return
         if not path.is_file():
             raise DataError(f"There is no file {path}. This model takes paths of audio files.")
-        inputs = (self.prepare([audio.decode(clip, self.audio.rate)]) for clip in audio.clips_of(path, given))
-        logits = (next(iter(self.answer(model, each).values()))[0] for each in inputs)
-        heard = " ".join(self.audio.tokenizer.decode(each.argmax(-1)) for each in logits)
+        clips = (piece for clip in audio.clips_of(path, given) for piece in self._pieces(clip))
+        batches = (to_batch(self.model, self.prepare([audio.decode(x, self.audio.rate)])) for x in clips)
+        outputs = (next(iter(self.drive(model, batch).values())) for batch in batches)
+        heard = " ".join(self._heard(output[0]) or "" for output in outputs)
         yield {"text": heard}, [heard]
+
+    def _pieces(self, clip: Clip) -> list[Clip]:
+        """Whisper's feature extractor would drop what is past its window."""
+        window = getattr(self.audio.extractor, "chunk_length", None)
+        return clip.pieces(window) if window else [clip]
+
+    def _heard(self, row: Tensor) -> str | None:
+        """Of generated tokens, or of a CTC model's logits."""
+        if row.ndim == 1:
+            return self.spelled(row)
+        return self.speller.decode(row.argmax(-1)) if self.decoder_start is None and self.spells else None

@@ -14,6 +14,7 @@ from halka.tasks.question_answering import QuestionAnswering
 from halka.tasks.reranking import Reranking
 from halka.tasks.speech_recognition import SpeechRecognition
 from halka.tasks.task import Task
+from halka.tasks.text_to_text import TextToText
 from halka.tasks.token_classification import TokenClassification
 
 # A model's task is the first that recognises it.
@@ -29,6 +30,7 @@ TASKS: dict[str, type[Task]] = {
         QuestionAnswering,
         SpeechRecognition,
         ObjectDetection,
+        TextToText,
         CausalLM,
         Generic,
     )

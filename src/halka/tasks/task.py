@@ -1,10 +1,9 @@
 """`Task`: one kind of model. A subclass says how it is recognised, fed, driven, scored and shown."""
 
 import dataclasses
-import json
 import os
 import zlib
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple, Protocol, Self
@@ -12,7 +11,7 @@ from typing import Any, ClassVar, NamedTuple, Protocol, Self
 from torch import Tensor, nn
 
 from halka.calibration import Batch, Forward, to_batch
-from halka.calibration.calling import Outputs, Predictor, module_predictor
+from halka.calibration.calling import Outputs, Predictor, cached_steps, run_module
 from halka.data import arrays
 from halka.data.cells import checked
 from halka.data.options import ReadOptions
@@ -20,6 +19,9 @@ from halka.data.splits import walking_once
 from halka.data.tables import Source, Table, is_file_of
 from halka.data.texts import read_texts
 from halka.errors import DataError, ModelError, brief, warn
+from halka.graph import named_outputs
+from halka.graph.kv_cache import DECODER_TOKENS, Step
+from halka.models.hub import write_json
 from halka.tasks import reading
 from halka.tasks.dataset import Dataset
 from halka.tasks.display import Change, Prediction, moves, preview
@@ -32,7 +34,7 @@ TASK_FILE = "halka_task.json"
 VERSION = 1
 SAVED_FIELDS = "name", "kind", "modality", "arguments", "required", "labels", "decoder_start", "shapes"
 OPTIONAL_FIELDS = "columns", "folders", "origin", "activation"
-MAIN = "model"  # the graph of a task that has one
+GENERATION_FILE = "generation_config.json"
 
 
 class SampleCounts(NamedTuple):
@@ -49,6 +51,14 @@ _SAMPLES = {
 }
 
 
+class Library(NamedTuple):
+    """How the library that a model came from runs its exported files."""
+
+    model: str  # a class of sentence-transformers, or what follows `ORTModelFor` in one of Optimum
+    pipeline: str = ""  # of transformers
+    example: str = "'Your text here.'"  # the arguments of a call
+
+
 class Served(Protocol):
     """A model, or its exported files, as `halka predict` runs it."""
 
@@ -56,24 +66,40 @@ class Served(Protocol):
     def longest(self) -> int | None:
         """The most tokens that it takes, if that is fewer than the model may."""
 
+    @property
+    def longest_answer(self) -> int | None:
+        """The same for an encoder-decoder's decoder."""
+
     def __call__(self, batch: Batch) -> Outputs: ...
 
-    def generate(self, prompt: list[int], tokens: int, stop: Collection[int]) -> Iterable[int] | None:
-        """Greedily, with a KV cache. None if it has none."""
+    def steps(self, batch: Batch) -> Step | None:
+        """A generation with its KV cache, if it has one. The batch's tokens for the decoder are not read."""
+
+
+@dataclasses.dataclass
+class InPyTorch:
+    """A module as it is `Served`."""
+
+    model: nn.Module
+    longest = longest_answer = None
+
+    def __call__(self, batch: Batch) -> Outputs:
+        return named_outputs(run_module(self.model, batch))
+
+    def steps(self, batch: Batch) -> Step | None:
+        return cached_steps(self.model, batch)
 
 
 class Task(ModelInputs):
     """Attributes:
     kind: its name in reports and in the task file.
     metrics: in the order in which they are shown. A budget is about the first that the data gives.
-    graph_names: the parts that are exported. `MAIN` is one of them, and has the target's usual name.
     usage: the last lines of the Python that runs an exported file, which find its first `output`.
     """
 
     kind: ClassVar[str]
     metrics: ClassVar[tuple[Metric, ...]] = DIFFERENCES
     tally_class: ClassVar[type[Tally]] = Tally
-    graph_names: ClassVar[tuple[str, ...]] = (MAIN,)
     usage: ClassVar[tuple[str, ...]] = ()
 
     @classmethod
@@ -84,6 +110,10 @@ class Task(ModelInputs):
     @classmethod
     def of(cls, found: ModelInputs) -> Self:
         return cls(**{each.name: getattr(found, each.name) for each in dataclasses.fields(found)})
+
+    @property
+    def library(self) -> Library | None:
+        return None
 
     @property
     def default_samples(self) -> SampleCounts:
@@ -126,20 +156,20 @@ class Task(ModelInputs):
         """How calibration runs a batch from a file on the whole model, if not by one call."""
         return None
 
-    def graphs(self, model: nn.Module) -> dict[str, nn.Module]:
-        """The parts of the task's model, or of a compressed copy of it, by `graph_names`."""
-        return {MAIN: model}
+    def taught(self, dataset: Dataset) -> Dataset:
+        """The data as it is calibrated and trained on."""
+        return dataset
 
-    def examples(self, model: nn.Module, batch: Batch) -> dict[str, Batch]:
-        """A call of each graph, to trace it on."""
-        return {MAIN: batch}
+    def generates_from(self, batch: Batch) -> bool:
+        """Whether files with a KV cache could take such a batch."""
+        return DECODER_TOKENS in batch.inputs and batch.tensors.keys() <= batch.inputs.keys()
 
-    def drive(self, graphs: Mapping[str, Predictor], batch: Batch) -> Outputs:
-        """The answer to a batch, from modules or from files. Quality and latency are those of this call."""
-        return graphs[MAIN](batch)
+    def drive(self, model: Served, batch: Batch) -> Outputs:
+        """What is judged of a module or of files: the answer of one call, or a generation."""
+        return model(batch)
 
     def predictor(self, model: nn.Module) -> Predictor:
-        return partial(self.drive, {name: module_predictor(x) for name, x in self.graphs(model).items()})
+        return partial(self.drive, InPyTorch(model))
 
     def tally(self, side_data: Any = None) -> Tally:
         return self.tally_class(self.metrics, side_data)
@@ -193,8 +223,8 @@ class Task(ModelInputs):
     def first_output(self, model: Served, given: str) -> Tensor:
         return next(iter(self.answer(model, self.fitted(given, model.longest)).values())).float()
 
-    def save_assets(self, folder: str | os.PathLike[str]) -> None:
-        """Write all that `load_assets` needs, and no weights."""
+    def save_assets(self, folder: str | os.PathLike[str], small: nn.Module | None = None) -> None:
+        """Write all that `load_assets` needs, and that the library needs beside the files of `small`."""
         folder = Path(folder)
         folder.mkdir(parents=True, exist_ok=True)
         try:
@@ -203,9 +233,10 @@ class Task(ModelInputs):
             processor = None
         saved = {"version": VERSION, "processor": processor} | {n: getattr(self, n) for n in SAVED_FIELDS}
         saved |= {name: value for name in OPTIONAL_FIELDS if (value := getattr(self, name))}
-        for name, content in ((TASK_FILE, saved), ("config.json", self.config)):
+        files = {TASK_FILE: saved, "config.json": self.config, GENERATION_FILE: self.generation}
+        for name, content in (files | self.library_files).items():
             if content is not None:
-                (folder / name).write_text(json.dumps(content, indent=1) + "\n", encoding="utf-8")
+                write_json(folder / name, content)
 
 
 def has_head(classes: Sequence[str], head: str) -> bool:

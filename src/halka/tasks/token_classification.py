@@ -32,7 +32,7 @@ from halka.tasks.metrics import (
 )
 from halka.tasks.processors import TOKENS, Tokenizer
 from halka.tasks.tally import Sides, Tally, label_of
-from halka.tasks.task import Served, is_model_with
+from halka.tasks.task import Library, Served, is_model_with
 
 _IGNORED = -100  # the label of a token that begins no word, as transformers has it
 
@@ -170,6 +170,10 @@ class TokenClassification(NamedClasses):
     kind = "token-classification"
     metrics = (F1, SAME_ENTITIES, SAME_TAGS, KL, *DIFFERENCES)
     usage = ("tags = output.argmax(-1)  # for each token, its number in the id2label of config.json",)
+
+    @property
+    def library(self) -> Library | None:
+        return Library("TokenClassification", "token-classification")
 
     @classmethod
     def recognises(cls, found: ModelInputs, classes: Sequence[str]) -> bool:

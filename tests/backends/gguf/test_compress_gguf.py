@@ -12,11 +12,13 @@ from tiny_decoders import decoder_model, save_decoder, text
 
 import halka
 from halka.backends.gguf.llama_cpp import LlamaCpp
-from halka.backends.onnx.file import OnnxFile, greedy
+from halka.backends.onnx.backend import OnnxRunner
 from halka.backends.table import BACKENDS
+from halka.calibration import Batch
 from halka.errors import BudgetError, HalkaError
 from halka.measure.floor import Miss
 from halka.tasks.decoders import load_decoder
+from halka.tasks.greedy import greedy_search
 
 needs_llama = pytest.mark.skipif(LlamaCpp.find() is None, reason="llama.cpp is not installed")
 LIMIT = 125_000
@@ -173,7 +175,8 @@ def test_the_same_solution_generates_in_onnx_runtime(home, report, tmp_path):
     )
     assert found["details"]["notes"] == []
     model, prompt = halka.load(tmp_path / "out"), [5, 60, 7]
-    tokens = prompt + list(greedy(OnnxFile(tmp_path / "out/model.onnx", 1), prompt, 6))
+    step = OnnxRunner(tmp_path / "out/model.onnx", 1).steps(Batch({}))
+    tokens = greedy_search(step, torch.tensor([prompt]), {}, 9)[0][0].tolist()
     logits = model(torch.tensor([tokens])).logits[0, 2:-1]
     assert (logits.amax(1) - logits[range(6), tokens[3:]]).max() < 0.1
     assert run_json("predict", tmp_path / "out", text(6))["predictions"][0]["continuation"]

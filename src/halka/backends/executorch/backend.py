@@ -44,6 +44,11 @@ class PteRunner(LibraryRunner):
         return tokens.most[-1] if tokens else None
 
     @property
+    def longest_answer(self) -> int | None:
+        tokens = self.opened.interface.inputs.get("decoder_input_ids")
+        return tokens.most[-1] if tokens else None
+
+    @property
     def notes(self) -> list[str]:
         return [f"The file takes {self.opened.limits}. --batch-size and --seq-len set those bounds."]
 

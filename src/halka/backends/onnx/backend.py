@@ -1,6 +1,6 @@
 """The backend for ONNX Runtime."""
 
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
@@ -12,19 +12,21 @@ import torch
 from onnx.external_data_helper import ExternalDataInfo, uses_external_data
 from torch import Tensor, nn
 
-from halka.backends.backend import Backend, ExportInfo, ExportOptions, Storage
+from halka.backends.backend import Backend, ExportInfo, ExportOptions, Optimum, Storage
 from halka.backends.memory import Memory, memory_of
-from halka.backends.onnx.export import export_onnx
-from halka.backends.onnx.file import PAST, OnnxFile, greedy
-from halka.backends.onnx.kv_cache import export_with_cache
+from halka.backends.onnx.export import DIALECT, export_onnx
+from halka.backends.onnx.file import OnnxFile
+from halka.backends.onnx.kv_cache import export_decoder, export_generating
+from halka.backends.onnx.optimum import settings_for
 from halka.backends.onnx.profile import profile_layers
 from halka.backends.onnx.target import TARGET, fits_blocked_kernel, gathers_packed
 from halka.backends.onnx.timing import timings
 from halka.backends.onnx.usage import ANY_FILE, usage_lines
-from halka.backends.runner import InputShapes, LayerRun, LibraryRunner
+from halka.backends.runner import LIKE_UNCACHED, InputShapes, LayerRun, LibraryRunner
 from halka.backends.timing import Timings
 from halka.backends.usage import Preparation
 from halka.calibration import Batch
+from halka.graph.kv_cache import Step, before_last, generates, stepping
 from halka.layers import BlockStore
 from halka.numerics import Format
 from halka.scratch import scratch_folder
@@ -52,11 +54,16 @@ class OnnxRunner(LibraryRunner):
 
     @property
     def dtypes(self) -> dict[str, torch.dtype]:
-        kinds = {arg.name: arg.type for arg in self.opened.session.get_inputs()}
+        shapes = self.shapes(Batch({}))
+        kinds = {arg.name: arg.type for arg in self.opened.session.get_inputs() if arg.name in shapes}
         return {name: torch.float32 if "float" in kind else torch.int64 for name, kind in kinds.items()}
 
+    @property
+    def caches(self) -> bool:
+        return self.opened.caches
+
     def shapes(self, example: Batch) -> InputShapes:
-        return self.opened.shapes
+        return LIKE_UNCACHED if self.opened.caches else self.opened.shapes
 
     def __call__(self, batch: Batch) -> dict[str, Tensor]:
         return self.opened(batch.tensors)
@@ -67,15 +74,13 @@ class OnnxRunner(LibraryRunner):
     def timed_step(self, batch: Batch) -> Callable[[], object] | None:
         if not self.opened.caches:
             return None
-        session, feed = self.opened.session, self.opened.feed(batch.tensors)
-        _, *present = session.run(None, feed)
-        pasts = [name for name in feed if name.startswith(PAST)]
-        step = {name: feed[name][:, -1:] for name in ("input_ids", "position_ids")}
-        step |= {name: cache[:, :, :-1].copy() for name, cache in zip(pasts, present, strict=True)}
-        return partial(session.run, None, feed | step)
+        before, last = before_last(batch.tensors)
+        past: dict[str, np.ndarray] = {}
+        self.opened.decoder(past)(before)
+        return partial(self.opened.session.run, None, self.opened.feed(last, past))
 
-    def generate(self, prompt: list[int], tokens: int, stop: Collection[int]) -> Iterable[int] | None:
-        return greedy(self.opened, prompt, tokens, stop) if self.opened.caches else None
+    def steps(self, batch: Batch) -> Step | None:
+        return stepping(self.opened.decoder(), batch.tensors) if self.opened.caches else None
 
     def memory(self, batch: Batch) -> Memory | None:
         with scratch_folder() as scratch:
@@ -94,6 +99,8 @@ class OnnxRunner(LibraryRunner):
 
 class OnnxBackend(Backend):
     target, usage, kv_cache = TARGET, ANY_FILE, True
+    halves = "encoder_model.onnx", "decoder_model_merged.onnx"
+    optimum = Optimum("optimum.onnxruntime", "ORT")
 
     @property
     def label(self) -> str:
@@ -107,7 +114,19 @@ class OnnxBackend(Backend):
         cache = options.cache
         if cache is None:
             cache = any(isinstance(module, BlockStore) for module in model.modules())
-        return export_with_cache(model, path) if cache else export_onnx(model, path, example, options.forward)
+        return (
+            export_decoder(DIALECT, model, path)
+            if cache
+            else export_onnx(model, path, example, options.forward)
+        )
+
+    def write_generating(self, model: nn.Module, folder: Path, example: Batch) -> list[ExportInfo]:
+        return export_generating(DIALECT, model, folder, self.halves, example)
+
+    def settings_for(self, folder: Path, model: nn.Module) -> dict[str, Any]:
+        if not (generates(model) and (path := self.path_in(folder)).is_file()):
+            return {}
+        return settings_for(model.config, onnx.load(path, load_external_data=False).graph.input)
 
     def load(self, path: Path, threads: int | None, original: nn.Module | None = None) -> OnnxRunner:
         return OnnxRunner(path, threads)

@@ -1,23 +1,25 @@
 """Exporting a model by way of ONNX: trace, lower, write, and run the file before letting it stand."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import onnx_ir as ir
 from onnx_ir.passes import common as passes
 from torch import Tensor, nn
 
 from halka.backends.backend import ExportInfo
+from halka.backends.onnx.cross_attention import branch_on_first_step
 from halka.backends.onnx.file import OnnxFile
 from halka.backends.onnx.lower import Lowering, lower
 from halka.backends.onnx.naming import name_nodes
 from halka.backends.onnx.opset import downgrade
+from halka.backends.onnx.optimum import take_any_empty_cache
 from halka.backends.onnx.skeleton import Limits, Parts, trace
-from halka.backends.onnx.support import check_model, slow_paths
+from halka.backends.onnx.support import check_model, round_inputs, slow_paths
 from halka.backends.onnx.target import TARGET
 from halka.backends.onnx.tune import shield_float_layers, tune
 from halka.backends.onnx.verify import operators_after_optimization
@@ -32,15 +34,25 @@ from halka.graph import (
     accepts,
     resize,
     size_of,
+    tensors_of,
 )
 from halka.graph.calls import Inputs
 from halka.graph.guards import LARGEST_TRIED, Guards
+from halka.graph.kv_cache import Decode
 from halka.layers import BlockStore, WeightStore, make_plain, name_some, replace_modules, working_copy
 from halka.memory import release_memory
+from halka.models.embedding import SentenceEmbedder
 from halka.numerics import Grid
 from halka.spec import Target
 
 INLINE_LIMIT = 2**31 - 2**26  # protobuf holds 2 GiB, and the graph needs some of it
+
+
+class File(Protocol):
+    def __call__(self, inputs: Inputs) -> dict[str, Tensor]: ...
+
+    def decoder(self) -> Decode:
+        """Of a file with a KV cache, which starts empty."""
 
 
 @dataclass(frozen=True)
@@ -52,34 +64,31 @@ class Dialect:
         lower: turns the skeleton of a model into the nodes that the runtime runs best.
         operators: counts what it runs of a file, after its own fusions.
         notes: on the layers that will not be as small or fast as hoped.
+        for_generation: readies a copy of a model to run one token at a time, and returns notes.
+        keep_cache: gives a lowered decoder the inputs that its libraries pass, by its configuration.
     """
 
     target: Target
     format: str
     lower: Callable[[ir.Model, nn.Module], None]
     write: Callable[[ir.Model, nn.Module, Path], None]
-    open: Callable[[Path], Callable[[Inputs], dict[str, Tensor]]]
+    open: Callable[[Path], File]
     operators: Callable[[Path], dict[str, int]]
     notes: Callable[[nn.Module], list[str]]
+    for_generation: Callable[[nn.Module], list[str]] = lambda model: []
+    keep_cache: Callable[[ir.Model, Any], None] = lambda onnx_model, config: None
 
 
 def export_onnx(model: nn.Module, path: Path, example: Any, forward: Forward | None = None) -> ExportInfo:
-    dialect = Dialect(
-        TARGET,
-        "ONNX",
-        _lower,
-        lambda onnx_model, _, file: write(onnx_model, file),
-        partial(OnnxFile, spin=False),
-        operators_after_optimization,
-        slow_paths,
-    )
-    return export_traced(dialect, model, path, example, forward)
+    return export_traced(DIALECT, model, path, example, forward)
 
 
 def export_traced(
     dialect: Dialect, model: nn.Module, path: Path, example: Any, forward: Forward | None
 ) -> ExportInfo:
     model = exportable_copy(model, dialect.target)
+    if isinstance(model, SentenceEmbedder):
+        model.with_tokens = True
     probed, remarks = probe_example(model, example, forward)
 
     failures: list[Exception] = []
@@ -121,7 +130,7 @@ def _attempt(
 
     The error is None if the tracer fixed an axis at a size that was only chosen for tracing.
     """
-    onnx_model, limits, guards = _build(dialect, model, shapes)
+    onnx_model, limits, guards = build(dialect, model, shapes, _labelled(shapes))
     free, small = [], list[Inputs]()
     for axis in shapes.axes:
         name, dim = axis.members[0]
@@ -159,32 +168,37 @@ def _lower(onnx_model: ir.Model, model: nn.Module) -> None:
     shield_float_layers(onnx_model.graph)
 
 
-def _build(dialect: Dialect, model: nn.Module, shapes: Shapes) -> tuple[ir.Model, Limits, Guards]:
+def build(
+    dialect: Dialect, model: nn.Module, shapes: Shapes, axes: Mapping[str, Axis]
+) -> tuple[ir.Model, Limits, Guards]:
+    """The lowered graph, whose free `axes` have those names."""
     onnx_model, limits, guards = trace(model, shapes)
     dialect.lower(onnx_model, model)
     passes.RemoveUnusedNodesPass()(onnx_model)
     passes.NameFixPass()(onnx_model)
     name_nodes(onnx_model.graph, model)
     passes.ClearMetadataAndDocStringPass()(onnx_model)
-    _name_axes(onnx_model.graph, shapes)
+    _name_axes(onnx_model.graph, axes)
     onnx_model.producer_name, onnx_model.producer_version = "halka", None
     return onnx_model, limits, guards
 
 
-def _name_axes(graph: ir.Graph, shapes: Shapes) -> None:
-    """Give the tracer's symbols names that say what they are."""
-    inputs = {value.name: value for value in graph.inputs}
-    names: dict[str | None, str] = {}
+def _labelled(shapes: Shapes) -> dict[str, Axis]:
+    """The free axes, by names that say what they are."""
+    tensors, axes = tensors_of(shapes.example), dict[str, Axis]()
     for number, axis in enumerate(shapes.axes):
         name, dim = axis.members[0]
-        rank = len(inputs[name].shape or ())
-        label = (
-            "batch"
-            if number == dim == 0
-            else ("height", "width")[dim - 2]
-            if rank == 4 and dim > 1
-            else "sequence"
-        )
+        in_image = tensors[name].ndim == 4 and dim > 1
+        label = "batch" if number == dim == 0 else ("height", "width")[dim - 2] if in_image else "sequence"
+        axes[f"{name}_{label}_{dim}" if label in axes else label] = axis
+    return axes
+
+
+def _name_axes(graph: ir.Graph, axes: Mapping[str, Axis]) -> None:
+    """In place of the tracer's symbols."""
+    inputs = {value.name: value for value in graph.inputs}
+    names: dict[str | None, str] = {}
+    for label, axis in axes.items():
         for name, dim in axis.members:
             size = inputs[name].shape[dim]  # type: ignore[index]
             if not isinstance(size, int) and size.value not in names:
@@ -231,3 +245,21 @@ def _plain_store(store: BlockStore) -> WeightStore:
         # stand for the same values with no zero points.
         matrix = replace(matrix, grid=Grid(replace(matrix.grid.format, symmetric=True), matrix.grid.scale))
     return WeightStore(matrix, nn.Linear(columns, rows, bias=False, device="meta"))
+
+
+def _keep_cache(onnx_model: ir.Model, config: Any) -> None:
+    branch_on_first_step(onnx_model)
+    take_any_empty_cache(onnx_model.graph, config)
+
+
+DIALECT = Dialect(
+    TARGET,
+    "ONNX",
+    _lower,
+    lambda onnx_model, _, file: write(onnx_model, file),
+    partial(OnnxFile, spin=False),
+    operators_after_optimization,
+    slow_paths,
+    round_inputs,
+    _keep_cache,
+)

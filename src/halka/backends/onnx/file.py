@@ -2,8 +2,7 @@
 
 import json
 import os
-from collections.abc import Collection, Iterator, Mapping
-from itertools import islice, takewhile
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -11,11 +10,12 @@ import onnxruntime
 import torch
 from torch import Tensor
 
-from halka.errors import DataError, ExportError, ModelError, brief
+from halka.errors import ExportError, brief
 from halka.graph import tensors_of
+from halka.graph.kv_cache import PAST, PRESENT, TOKENS, Decode, first_call
 
 IO_KEY = "halka.io"  # metadata: the scale and zero point of each 8-bit input and output
-PAST, PRESENT = "past_key_values", "present"  # a cache's inputs and outputs, as "present.0.key"
+LATER_STEP = "use_cache_branch"  # an input of an encoder-decoder's decoder
 _DTYPES = {"float": "float32", "double": "float64"}
 
 
@@ -23,9 +23,8 @@ class OnnxFile:
     """A session with the runtime's default optimizations.
 
     Attributes:
-        caches: whether the file is a language model with a KV cache. It is called like one
-            without: it needs only `input_ids`, and gives only `logits`.
-        shapes: of the inputs, less a cached file's positions and past.
+        caches: whether the file is a decoder with a KV cache. It is called like one without, and gives only
+            `logits`.
     """
 
     def __init__(
@@ -49,21 +48,23 @@ class OnnxFile:
         kinds = {item.name: item.type.removeprefix("tensor(").removesuffix(")") for item in inputs}
         self._dtypes = {name: np.dtype(_DTYPES.get(kind, kind)) for name, kind in kinds.items()}
         self._outputs = [item.name for item in self.session.get_outputs()]
-        self.caches = f"{PAST}.0.key" in self.shapes and "logits" in self._outputs
-        self._past: dict[str, Any] = {
-            item.name: item.shape for item in inputs if item.name.startswith(f"{PAST}.")
-        }
+        self._past = {name: self.shapes.pop(name) for name in kinds if name.startswith(f"{PAST}.")}
+        self.caches = bool(self._past)
         if self.caches:
             self._outputs = ["logits"]
-            self.shapes = {name: ["batch", "sequence"] for name in ("input_ids", "attention_mask")}
         self.io_grids = json.loads(self.session.get_modelmeta().custom_metadata_map.get(IO_KEY, "{}"))
 
-    def feed(self, inputs: Mapping[str, Any]) -> dict[str, np.ndarray]:
-        """The arrays that the session takes."""
+    def feed(
+        self, inputs: Mapping[str, Any], past: dict[str, np.ndarray] | None = None
+    ) -> dict[str, np.ndarray]:
+        """The arrays that the session takes. A decoder's `past` is empty by default."""
         tensors, feed = tensors_of(inputs), {}
-        if self.caches and "input_ids" in tensors:
-            tensors = self._first_call(tensors["input_ids"], tensors.get("attention_mask")) | tensors
+        if self.caches and TOKENS in tensors and not past:
+            tensors, past = first_call(tensors), self._no_past(len(tensors[TOKENS]))
         for name, dtype in self._dtypes.items():
+            if past and name in past:
+                feed[name] = past[name]
+                continue
             if name not in tensors:
                 raise ExportError(f"The file takes {', '.join(self.shapes)}, and the batch has no '{name}'.")
             x = tensors[name].detach().cpu()
@@ -75,13 +76,25 @@ class OnnxFile:
             )
         return feed
 
-    def _first_call(self, ids: Tensor, mask: Tensor | None) -> dict[str, Tensor]:
-        """What a cached file takes beside the tokens, when nothing came before them."""
-        mask = torch.ones_like(ids) if mask is None else mask.long()
-        # Tokens are counted without padding, as `generate()` counts them. Padding keeps its place.
-        positions = torch.where(mask != 0, mask.cumsum(-1), torch.ones_like(mask).cumsum(-1)) - 1
-        past = {name: torch.empty(len(ids), shape[1], 0, shape[3]) for name, shape in self._past.items()}
-        return {"attention_mask": mask, "position_ids": positions, **past}
+    def _no_past(self, rows: int) -> dict[str, np.ndarray]:
+        sizes = {
+            name: [x if isinstance(x, int) else 0 for x in shape[1:]] for name, shape in self._past.items()
+        }
+        past = {name: np.zeros((rows, *rest), np.float32) for name, rest in sizes.items()}
+        return past | {LATER_STEP: np.array([False])}
+
+    def decoder(self, past: dict[str, np.ndarray] | None = None) -> Decode:
+        """It keeps its cache in `past`."""
+        kept = {} if past is None else past
+
+        def decode(inputs: dict[str, Tensor]) -> Tensor:
+            new = [name for name in self._past if not (kept and ".encoder." in name)]
+            outputs = ["logits", *(PRESENT + name.removeprefix(PAST) for name in new)]
+            logits, *present = self.run(outputs, self.feed(inputs, kept))
+            kept.update(zip(new, present, strict=True), **{LATER_STEP: np.array([True])})
+            return torch.from_numpy(logits)
+
+        return decode
 
     def run(self, outputs: list[str], feed: dict[str, np.ndarray]) -> list[np.ndarray]:
         """The session's `run`, with a failure explained."""
@@ -98,29 +111,3 @@ class OnnxFile:
             grid = self.io_grids[name]
             outputs[name] = (outputs[name].float() - grid["zero_point"]) * grid["scale"]
         return outputs
-
-
-def greedy(runner: OnnxFile, prompt: list[int], tokens: int, stop: Collection[int] = ()) -> Iterator[int]:
-    """Up to `tokens` new tokens, each computed on demand. One in `stop` ends them, and is left out."""
-    if not runner.caches:
-        raise ModelError("This file has no KV cache, so it cannot generate text.")
-    if not prompt:
-        raise DataError("The prompt has no tokens.")
-    chosen = (int(logits[-1].argmax()) for logits in greedy_logits(runner, prompt))
-    return takewhile(lambda token: token not in stop, islice(chosen, max(tokens, 0)))
-
-
-def greedy_logits(runner: OnnxFile, prompt: list[int]) -> Iterator[np.ndarray]:
-    """The logits [tokens, vocabulary] of the prompt, and then of each likeliest next token, without end."""
-    feed, length = runner.feed({"input_ids": torch.tensor([prompt])}), len(prompt)
-    past = [name for name in feed if name.startswith(PAST)]
-    outputs = ["logits", *(PRESENT + name.removeprefix(PAST) for name in past)]
-    while True:
-        logits, *present = runner.run(outputs, feed)
-        yield logits[0]
-        feed = dict(zip(past, present, strict=True)) | {
-            "input_ids": logits[:, -1:].argmax(-1).astype(np.int64),
-            "attention_mask": np.ones((1, length + 1), np.int64),
-            "position_ids": np.full((1, 1), length, np.int64),
-        }
-        length += 1

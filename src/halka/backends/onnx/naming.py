@@ -1,9 +1,6 @@
 """Naming nodes after the layers that they compute, as `encoder.0.query#17`, for profilers and viewers."""
 
 import ast
-from collections.abc import Iterator
-from contextlib import contextmanager
-from itertools import islice
 
 import onnx_ir as ir
 from torch import nn
@@ -24,15 +21,6 @@ def name_nodes(graph: ir.Graph, model: nn.Module) -> None:
             constants.update(node.outputs)
         elif (path := _layer_of(node, layers)) is not None:
             node.name = f"{path}{MARK}{number}"
-
-
-@contextmanager
-def in_layer(graph: ir.Graph, path: str) -> Iterator[None]:
-    """Mark the nodes that are appended meanwhile as the tracer would, for `name_nodes`."""
-    before = len(graph)
-    yield
-    for node in islice(reversed(graph), len(graph) - before):
-        node.metadata_props[_SCOPES] = repr([PREFIX + path, node.op_type])
 
 
 def _is_layer(module: nn.Module) -> bool:

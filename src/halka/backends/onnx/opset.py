@@ -43,13 +43,18 @@ def _rms_norm(
     return b.op("Mul", b.op("Div", x, b.op("Sqrt", b.op("Add", mean, epsilon))), gain)
 
 
+def _head_width(x: Any, options: dict[str, Any]) -> int:
+    return x.shape[-1] // (options["num_heads"] if len(x.shape) == 3 else 1)
+
+
 def _rotary(
     b: Builder, x: ir.Value, cos: ir.Value, sin: ir.Value, positions: ir.Value | None = None, **options: Any
 ) -> ir.Value:
     if positions is None:  # each token has its angles, and the runtime's operator looks them up in a table
+        half = (options.get("rotary_embedding_dim") or _head_width(x, options)) // 2
         tokens = b.op("Concat", b.op("Shape", x, end=1), b.op("Shape", cos, start=1, end=2), axis=0)
         rows = b.op("Shape", cos, end=2)
         positions = b.op("Reshape", b.op("Range", 0, b.op("ReduceProd", rows, keepdims=0), 1), rows)
         positions = b.op("Expand", positions, tokens)
-        cos, sin = (b.op("Flatten", table, axis=2) for table in (cos, sin))
+        cos, sin = (b.op("Reshape", table, [-1, half]) for table in (cos, sin))
     return b.op("RotaryEmbedding", x, positions, cos, sin, domain=MICROSOFT, **options)

@@ -16,10 +16,12 @@ from torch import Tensor
 from halka.backends.onnx.file import OnnxFile
 from halka.backends.onnx.naming import MARK
 from halka.backends.runner import OTHER, LayerRun, owner_of
+from halka.graph.kv_cache import TOKENS, calls_for, one_by_one, stepping
 from halka.scratch import scratch_folder
 
 _WARM_UP, _RUNS = 1, 5
 _PRODUCT = re.compile("Conv|MatMul|Gemm|LSTM|GRU")
+_HOLD_OTHERS = {"If", "Loop", "Scan"}  # whose time is that of the nodes inside
 _NUMBER = re.compile(rf".*{MARK}(\d+)", re.DOTALL)
 # A convolution in blocked layout is named after the value that it gives.
 _BLOCKED = re.compile(r"(.+?)(_bn|_mul)?_nchwc(_token_\d+)?")
@@ -59,21 +61,24 @@ def _kernel_events(path: Path, inputs: Mapping[str, Tensor], threads: int | None
         options = onnxruntime.SessionOptions()
         options.enable_profiling, options.profile_file_prefix = True, str(folder / "profile")
         runner = OnnxFile(path, threads, options=options)
-        session = runner.session
+        session, calls = runner.session, calls_for(inputs) if runner.caches else 1
         try:
             feed = runner.feed(inputs)
             for _ in range(_WARM_UP + _RUNS):
-                session.run(None, feed)
+                if calls > 1:
+                    one_by_one(stepping(runner.decoder(), inputs), inputs[TOKENS])
+                else:
+                    session.run(None, feed)
         finally:
             written = session.end_profiling()
         events = json.loads(Path(written).read_bytes(), strict=False)
-    runs: list[list[_Event]] = [[]]
+    runs: list[list[_Event]] = [[] for _ in range(_WARM_UP + _RUNS)]
+    ended = 0
     for event in events:  # in the order in which they ended
-        if event["name"] == "model_run":
-            runs.append([])
-        elif event["name"].endswith("_kernel_time"):
-            runs[-1].append(event)
-    return runs[_WARM_UP:-1]
+        ended += event["name"] == "model_run"
+        if event["name"].endswith("_kernel_time") and event["args"]["op_name"] not in _HOLD_OTHERS:
+            runs[ended // calls].append(event)
+    return runs[_WARM_UP:]
 
 
 class _Nodes:
@@ -82,7 +87,8 @@ class _Nodes:
     def __init__(self, path: Path) -> None:
         graph = onnx.load(path, load_external_data=False).graph
         nodes = [onnx.NodeProto.FromString(node.SerializeToString()) for node in graph.node]  # frees the file
-        self.numbered = {match[1]: node for node in nodes if (match := _NUMBER.fullmatch(node.name))}
+        nodes += [inner for node in nodes for attribute in node.attribute for inner in attribute.g.node]
+        self.numbered = {match[1]: node for node in nodes if (match := _NUMBER.match(node.name))}
         self.producers = {value: node for node in nodes for value in node.output}
         shapes = {
             value.name: value.type.tensor_type.shape.dim for value in (*graph.value_info, *graph.output)

@@ -82,6 +82,25 @@ def slow_paths(model: nn.Module) -> list[str]:
     return [f"{name_some(names)}: {why}." for why, names in found.items()]
 
 
+def round_inputs(model: nn.Module) -> list[str]:
+    """Let MatMulNBits round its inputs to int8 in the weights' groups, as llama.cpp does.
+
+    Without that it generates more slowly than float. Returns a note on the layers that have no such kernel.
+    """
+    expanded = []
+    for name, layer in list(model.named_modules()):
+        if isinstance(layer, CompressedLinear) and layer.input_quantizer is None:
+            if widens_to_blocked(grid := layer.store.format):
+                layer.input_quantizer = ActivationQuantizer(Format("int8", group_size=grid.group_size))
+            else:
+                expanded.append(name)
+    why = (
+        "packed in the file, but ONNX Runtime expands these weights to fp32 on opening, so they are no "
+        "faster than float. Integers in groups, such as int4 or q4_0, stay packed."
+    )
+    return [f"{name_some(expanded)}: {why}"] if expanded else []
+
+
 def _slow_path(layer: nn.Module) -> str | None:
     grid = next(iter(stores_of(layer).values())).format
     if grid.kind == "float" and grid.bits > 8 and grid.name not in ("fp16", "bf16", "fp32"):

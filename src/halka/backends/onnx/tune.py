@@ -77,6 +77,8 @@ def _merge_heads(attention: ir.Node) -> None:
         swap = value.producer()  # type: ignore[union-attr]
         if swap is None or not _is_head_swap(swap) or swap.inputs[0] is None:
             return
+        if swap.outputs[0].is_graph_output():  # for a KV cache
+            return
         split, shape = swap.inputs[0].producer(), swap.inputs[0].shape
         if split is None or split.op_type != "Reshape" or shape is None or not isinstance(shape[2], int):
             return

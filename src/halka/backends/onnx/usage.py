@@ -17,7 +17,8 @@ import onnxruntime
 from transformers import AutoTokenizer
 
 session, tokenizer = onnxruntime.InferenceSession({name!r}), AutoTokenizer.from_pretrained('.')
-past = {{x.name: np.zeros((1, x.shape[1], 0, x.shape[3]), np.float32) for x in session.get_inputs()[3:]}}
+sizes = {{x.name: [n if isinstance(n, int) else 0 for n in x.shape[1:]] for x in session.get_inputs()[3:]}}
+past = {{name: np.zeros((1, *rest), np.float32) for name, rest in sizes.items()}}
 tokens, seen = tokenizer('Your text here.')['input_ids'], 0
 for _ in range(32):
     feed = {{

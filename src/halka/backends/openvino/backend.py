@@ -9,23 +9,27 @@ from typing import Any
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
-from halka.backends.backend import Backend, ExportInfo, ExportOptions, Storage
+from halka.backends.backend import Backend, ExportInfo, ExportOptions, Optimum, Storage
 from halka.backends.memory import Memory, memory_of
 from halka.backends.onnx.export import export_traced
+from halka.backends.onnx.kv_cache import export_decoder, export_generating
 from halka.backends.openvino.export import AXES_KEY, DIALECT
 from halka.backends.openvino.file import IN_FLOAT32, OpenVinoFile, library
 from halka.backends.openvino.profile import profile_layers
 from halka.backends.openvino.target import TARGET, packs
 from halka.backends.openvino.timing import timings
-from halka.backends.runner import InputShapes, LayerRun, LibraryRunner
+from halka.backends.runner import LIKE_UNCACHED, InputShapes, LayerRun, LibraryRunner
 from halka.backends.timing import Timings
 from halka.backends.usage import Preparation, numpy_inputs, script
 from halka.calibration import Batch
 from halka.errors import ExportError
+from halka.graph.kv_cache import MASK, Step, before_last, stepping
 from halka.numerics import Format
 from halka.scratch import scratch_folder
+from halka.tasks import Task
 
 _LOAD = [
     f"settings = {IN_FLOAT32!r}  # or a CPU that has bf16 would compute in that",
@@ -45,17 +49,41 @@ class OpenVinoRunner(LibraryRunner):
 
     @property
     def dtypes(self) -> dict[str, torch.dtype]:
-        ports = self.opened.inputs.items()
+        shapes = self.shapes(Batch({}))
+        ports = ((name, port) for name, port in self.opened.inputs.items() if name in shapes)
         return {name: torch.float32 if port.element_type.is_real() else torch.int64 for name, port in ports}
 
+    @property
+    def caches(self) -> bool:
+        return self.opened.caches
+
     def shapes(self, example: Batch) -> InputShapes:
-        return json.loads(library().Core().read_model(str(self.path)).get_rt_info(AXES_KEY).astype(str))
+        graph = library().Core().read_model(str(self.path))
+        return LIKE_UNCACHED if graph.get_sinks() else json.loads(graph.get_rt_info(AXES_KEY).astype(str))
 
     def __call__(self, batch: Batch) -> dict[str, Tensor]:
         return self.opened(batch.tensors)
 
     def timed(self, batch: Batch) -> Callable[[], object]:
-        return partial(self.opened.request.infer, self.opened.feed(batch.tensors), share_inputs=True)
+        request = self.opened.request
+        infer = partial(request.infer, self.opened.feed(batch.tensors), share_inputs=True)
+        return (lambda: (request.reset_state(), infer())) if self.opened.caches else infer
+
+    def timed_step(self, batch: Batch) -> Callable[[], object] | None:
+        """A state cannot be wound back, so each call has one more token before it."""
+        if not self.opened.caches:
+            return None
+        before, last = before_last(batch.tensors)
+        (decode := self.opened.decoder(self.opened.compiled.create_infer_request()))(before)
+
+        def step() -> None:
+            decode(last)
+            last[MASK] = F.pad(last[MASK], (0, 1), value=1)
+
+        return step
+
+    def steps(self, batch: Batch) -> Step | None:
+        return stepping(self.opened.decoder(), batch.tensors) if self.opened.caches else None
 
     def memory(self, batch: Batch) -> Memory | None:
         with scratch_folder() as scratch:
@@ -67,7 +95,9 @@ class OpenVinoRunner(LibraryRunner):
         self.close()  # it is opened anew, with the counters on
         return profile_layers(self.path, batch.tensors, self.threads, layers)
 
-    def usage(self, batch: Batch, prepared: Preparation | None, ending: list[str]) -> str:
+    def usage(self, batch: Batch, prepared: Preparation | None, ending: list[str]) -> str | None:
+        if self.opened.caches:
+            return None
         feed = self.opened.feed(batch.tensors)
         imports, lines, inputs, _ = numpy_inputs(feed, prepared)
         entries = [f"    {name!r}: {inputs[name]}," for name in feed]
@@ -76,7 +106,9 @@ class OpenVinoRunner(LibraryRunner):
 
 
 class OpenVinoBackend(Backend):
-    target, process_seconds = TARGET, 2.0
+    target, kv_cache, process_seconds = TARGET, True, 2.0
+    halves = "openvino_encoder_model.xml", "openvino_decoder_model.xml"
+    optimum = Optimum("optimum.intel", "OV", {"ov_config": IN_FLOAT32})
     usage = script(
         ["import openvino"], [*_LOAD, "print(model.inputs)", "# outputs = model({name: array, ...})"]
     )
@@ -96,9 +128,8 @@ class OpenVinoBackend(Backend):
         library()
         return threads
 
-    def names_in(self, graph: str) -> list[str]:
-        path = self.path_in(Path(), graph)
-        return [path.name, path.with_suffix(".bin").name]
+    def names_for(self, task: Task | None) -> list[str]:
+        return [Path(name).stem + suffix for name in super().names_for(task) for suffix in (".xml", ".bin")]
 
     def write(self, model: nn.Module, path: Path, example: Any, options: ExportOptions) -> ExportInfo:
         library()
@@ -106,7 +137,12 @@ class OpenVinoBackend(Backend):
             raise ExportError(
                 f"{path.name} keeps its weights in {weights}, which is taken. Use another name."
             )
+        if options.cache:
+            return export_decoder(DIALECT, model, path)
         return export_traced(DIALECT, model, path, example, options.forward)
+
+    def write_generating(self, model: nn.Module, folder: Path, example: Batch) -> list[ExportInfo]:
+        return export_generating(DIALECT, model, folder, self.halves, example)
 
     def load(self, path: Path, threads: int | None, original: nn.Module | None = None) -> OpenVinoRunner:
         return OpenVinoRunner(path, threads)

@@ -19,6 +19,7 @@ from halka.backends.onnx.tune import narrow_last_steps
 from halka.backends.openvino.file import OpenVinoFile, cause, library
 from halka.backends.openvino.lower import OpenVinoLowering, add_biases_apart
 from halka.backends.openvino.profile import kernels_of
+from halka.backends.openvino.states import keep_in_states
 from halka.backends.openvino.target import TARGET, looks_up_packed, rounds_in_kernel
 from halka.backends.openvino.weights import stored_bits
 from halka.errors import ExportError
@@ -47,13 +48,13 @@ def _attention(
 ) -> ir.Value:
     """With the batch first, which is the form that the runtime fuses into one kernel."""
     if not q_num_heads:
-        return attention(b, *operands, **options)
+        return attention(b, *operands, by_groups=False, **options)
     apart = []
     for x, heads in zip(operands, (q_num_heads, kv_num_heads, kv_num_heads), strict=False):
         batch, tokens, width = x.shape
         apart.append(b.op("Transpose", b.op("Reshape", x, [0, 0, heads, width // heads]), perm=[0, 2, 1, 3]))
         apart[-1].type, apart[-1].shape = x.type, ir.Shape([batch, heads, tokens, width // heads])
-    y = b.op("Transpose", attention(b, *apart, *operands[3:], **options), perm=[0, 2, 1, 3])
+    y = b.op("Transpose", _attention(b, *apart, *operands[3:], **options), perm=[0, 2, 1, 3])
     return b.op("Reshape", y, [0, 0, q_num_heads * apart[2].shape[3]])  # type: ignore[index, operator]
 
 
@@ -78,6 +79,7 @@ def _write(onnx_model: ir.Model, model: nn.Module, path: Path) -> None:
         # The reader gives a tensor the names of all the nodes that it found to change nothing.
         for port, value in zip((*graph.inputs, *graph.outputs), (*inputs, *outputs), strict=True):
             port.get_tensor().set_names({value.name})
+        graph = keep_in_states(graph)
         graph.set_rt_info(json.dumps(axes), AXES_KEY)
         try:
             library().save_model(graph, str(path), compress_to_fp16=False)

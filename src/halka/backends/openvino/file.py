@@ -11,9 +11,11 @@ from torch import Tensor
 
 from halka.errors import ExportError, require
 from halka.graph import tensors_of
+from halka.graph.kv_cache import TOKENS, Decode, first_call
 
 # On a CPU that has bf16 or fp16, OpenVINO would compute the float parts in that. No file can forbid it.
 IN_FLOAT32 = {"INFERENCE_PRECISION_HINT": "f32"}
+BEAMS = "beam_idx"  # an input of a decoder: for each row, the row of the cache that it continues
 
 
 def library() -> Any:
@@ -36,10 +38,14 @@ class OpenVinoFile:
     def __init__(
         self, path: Path, threads: int | None = None, profiled: Mapping[str, Tensor] | None = None
     ) -> None:
-        """To be `profiled` on some inputs, it is compiled for their shapes, and counts each node's time."""
+        """To be `profiled` on some inputs, it counts each node's time, and is compiled for their shapes.
+
+        One that `caches` is a decoder with a KV cache, whose shapes change. It is called like one without.
+        """
         try:
             model = library().Core().read_model(os.fspath(path))
-            if profiled:
+            self.caches = bool(model.get_sinks())
+            if profiled and not self.caches:
                 model.reshape({port.any_name: list(profiled[port.any_name].shape) for port in model.inputs})
             self.compiled = compile_model(model, threads, bool(profiled))
         except RuntimeError as error:
@@ -50,6 +56,8 @@ class OpenVinoFile:
     def feed(self, inputs: Mapping[str, Any]) -> dict[str, np.ndarray]:
         """The arrays that the request takes."""
         tensors, feed = tensors_of(inputs), {}
+        if self.caches and TOKENS in tensors:
+            tensors = first_call(tensors) | {BEAMS: torch.arange(len(tensors[TOKENS]))}
         for name, port in self.inputs.items():
             if name not in tensors:
                 raise ExportError(f"The file takes {', '.join(self.inputs)}, and the batch has no '{name}'.")
@@ -59,9 +67,18 @@ class OpenVinoFile:
         return feed
 
     def __call__(self, inputs: Mapping[str, Any]) -> dict[str, Tensor]:
+        self.request.reset_state()
+        return self._infer(self.request, inputs)
+
+    def decoder(self, request: Any = None) -> Decode:
+        """Its cache is in `request`, which by default it shares with every other call of the file."""
+        (request := request or self.request).reset_state()
+        return lambda inputs: next(iter(self._infer(request, inputs).values()))
+
+    def _infer(self, request: Any, inputs: Mapping[str, Any]) -> dict[str, Tensor]:
         feed = self.feed(inputs)
         try:
-            results = self.request.infer(feed)
+            results = request.infer(feed, share_inputs=self.caches)
         except RuntimeError as error:
             shapes = ", ".join(f"{name} {list(x.shape)}" for name, x in feed.items())
             raise ExportError(f"OpenVINO fails on {shapes}: {cause(error)}") from error

@@ -17,7 +17,9 @@ def prepare(model: str, feed: str, threads: str) -> Callable[[], None]:
 
     def run() -> None:
         compiled = core.compile_model(model, "CPU", settings)
+        request = compiled.create_infer_request()
         for _ in range(2):
-            compiled(arrays, share_inputs=True)
+            request.reset_state()
+            request.infer(arrays, share_inputs=True)
 
     return run

@@ -11,6 +11,7 @@ from torch import Tensor
 from halka.backends.onnx.naming import MARK
 from halka.backends.openvino.file import OpenVinoFile
 from halka.backends.runner import OTHER, LayerRun, owner_of
+from halka.graph.kv_cache import TOKENS, calls_for, one_by_one, stepping
 
 PRODUCTS = ("Convolution", "Deconvolution", "FullyConnected", "MatMul")
 _NO_WORK = ("Const", "Input", "Output")
@@ -29,7 +30,7 @@ class Kernel(NamedTuple):
 def kernels_of(compiled: Any) -> Iterator[Kernel]:
     for node in compiled.get_runtime_model().get_ordered_ops():
         facts = {key: value.astype(str) for key, value in node.get_rt_info().items()}
-        if facts["layerType"] not in _NO_WORK:
+        if facts["layerType"] not in _NO_WORK and node.get_output_size():  # storing a state gives nothing
             time, shape = facts["execTimeMcs"], node.get_output_partial_shape(0)
             yield Kernel(
                 facts["layerType"],
@@ -44,15 +45,19 @@ def profile_layers(
 ) -> dict[str, LayerRun]:
     """The time of each of `layers` in one call, with what was fused into it, and the rest as `OTHER`."""
     file = OpenVinoFile(path, threads, profiled=inputs)
+    calls = calls_for(inputs) if file.caches else 1
     for _ in range(_RUNS):
-        file(inputs)
+        if calls > 1:
+            one_by_one(stepping(file.decoder(), inputs), inputs[TOKENS])
+        else:
+            file(inputs)
     times: dict[str, float] = defaultdict(float, {OTHER: 0.0})
     products: dict[str, int] = defaultdict(int)
     last = {OTHER: 0}
     for kernel in kernels_of(file.compiled):
         paths = (name.partition(MARK)[0] for name in kernel.names.split(",") if MARK in name)
         layer = next((found for each in paths if (found := owner_of(each, layers)) != OTHER), OTHER)
-        times[layer] += kernel.ms
+        times[layer] += kernel.ms * calls
         if layer != OTHER:
             last[layer] = kernel.outputs
             products[layer] += kernel.outputs * (kernel.kind in PRODUCTS)

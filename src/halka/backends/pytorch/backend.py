@@ -23,13 +23,13 @@ from halka.backends.runner import InputShapes, LayerRun, LibraryRunner
 from halka.backends.timing import Product, Timings, each_alone, median_ms
 from halka.backends.usage import Preparation, script, torch_inputs
 from halka.calibration import Batch
-from halka.calibration.calling import inputs_on_cpu, run_module, timed_call, torch_threads
+from halka.calibration.calling import cached_steps, inputs_on_cpu, run_module, timed_call, torch_threads
 from halka.checkpoint import checkpoint_in, load_checkpoint, read_plan
 from halka.graph import map_tensors, named_outputs, probe_shapes, signature_of
+from halka.graph.kv_cache import Step
 from halka.kernels import chosen, unannounced
 from halka.numerics import Format
 from halka.scratch import scratch_folder
-from halka.tasks.task import MAIN
 
 _OWN_MODEL = "model = halka.load('.', architecture)  # the original model, with any weights"
 ANY_FILE = script(["import halka"], [_OWN_MODEL])
@@ -95,6 +95,9 @@ class TorchRunner(LibraryRunner):
     def timed(self, batch: Batch) -> Callable[[], object]:
         return timed_call(self.opened, batch)
 
+    def steps(self, batch: Batch) -> Step | None:
+        return cached_steps(self.opened, batch, self.threads)
+
     def memory(self, batch: Batch) -> Memory | None:
         with scratch_folder() as scratch:
             given = scratch / "given.pt"
@@ -143,8 +146,11 @@ class TorchBackend(Backend):
         assert original is not None
         return TorchRunner(path, threads, original)
 
-    def path_in(self, folder: Path, graph: str = MAIN) -> Path:
-        return checkpoint_in(folder) if graph == MAIN else super().path_in(folder, graph)
+    def path_in(
+        self,
+        folder: Path,
+    ) -> Path:
+        return checkpoint_in(folder)
 
     def timings(self, machine: str, threads: int) -> Timings:
         return timings((machine, self.label, self.versions, version("halka")), threads)
