@@ -3,12 +3,34 @@
 Each benchmark has a module here with a `BENCHMARK`, and a pair of markers in docs/benchmarks.md.
 """
 
-from pages import architectures, int8, kernels, language, migration, phones, pruning, search, training
+from pages import (
+    architectures,
+    int8,
+    kernels,
+    language,
+    libraries,
+    migration,
+    phones,
+    pruning,
+    search,
+    training,
+)
 from pages.markdown import paragraphs
 
 BENCHMARKS = [
     module.BENCHMARK
-    for module in (search, int8, phones, language, kernels, pruning, training, migration, architectures)
+    for module in (
+        search,
+        int8,
+        libraries,
+        phones,
+        language,
+        kernels,
+        pruning,
+        training,
+        migration,
+        architectures,
+    )
 ]
 START, END = "<!-- results: {} -->", "<!-- end -->"
 
