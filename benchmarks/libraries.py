@@ -24,7 +24,6 @@ from staged import parser_for, run_stages
 from halka.report import Report
 
 _ROUNDS = 15
-_GRAPHS = "model.onnx", "encoder_model.onnx", "decoder_model_merged.onnx"
 
 
 @dataclass
@@ -64,16 +63,19 @@ def peers(run: Run) -> None:
     exact, small = run.work / "fp32", run.work / "optimum"
     if run.case.kind == "retrieval":  # for the files that say how it pools
         JOBS["retrieval"].opens(run.case.model).save(str(exact))
-    main_export(
-        run.case.model, exact, JOBS[run.case.kind].task, do_validation=False, library_name="transformers"
-    )
-    for unused in (file for file in exact.glob("*.onnx") if file.name not in _GRAPHS):
-        unused.unlink()
+    apart = run.case.kind == "translation"  # Optimum cannot generate with its own merged decoder of Flan-T5
+    options = {"do_validation": False, "library_name": "transformers", "no_post_process": apart}
+    main_export(run.case.model, exact, JOBS[run.case.kind].task, **options)
+    if (exact / "decoder_model_merged.onnx").exists():
+        for unused in ("decoder_model.onnx", "decoder_with_past_model.onnx"):
+            (exact / unused).unlink()
     shutil.copytree(exact, small, dirs_exist_ok=True)
     vnni = torch.cpu._is_vnni_supported()
     settings = (AutoQuantizationConfig.avx512_vnni if vnni else AutoQuantizationConfig.avx2)(
         False, per_channel=False
     )
+    if run.case.kind == "ctc":  # the quantizer fails on its convolution with a weight norm
+        settings.operators_to_quantize = ["MatMul"]
     for file in exact.glob("*.onnx"):
         ORTQuantizer.from_pretrained(exact, file.name).quantize(settings, small, file_suffix="")
     if "faster-whisper" in run.methods:

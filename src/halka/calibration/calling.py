@@ -73,16 +73,16 @@ def inputs_on_cpu(model: nn.Module, batch: Batch) -> Inputs:
     return as_exported(model, batch.map(lambda x: x.to("cpu", copy=True))).inputs
 
 
-def timed_call(model: nn.Module, batch: Batch) -> Callable[[], object]:
+def timed_call(model: nn.Module, batch: Batch, in_steps: bool = True) -> Callable[[], object]:
     """`model` is on the CPU and in eval mode. It runs on PyTorch's threads as they then are.
 
-    An encoder-decoder takes its decoder's tokens one by one, as when it generates them.
+    `in_steps`, an encoder-decoder takes its decoder's tokens one by one, as when it generates them.
     """
     inputs = inputs_on_cpu(model, batch)
 
     def run() -> object:
         with torch.no_grad():
-            if DECODER_TOKENS in inputs and is_encoder_decoder(model):
+            if in_steps and DECODER_TOKENS in inputs and is_encoder_decoder(model):
                 return one_by_one(module_steps(model, inputs), inputs[DECODER_TOKENS])
             return call(model, inputs)
 

@@ -79,13 +79,13 @@ class Probe:
 
 
 def few_samples(
-    model: nn.Module, batches: Iterable[Batch], count: int = 16, most: int = 2**21
+    model: nn.Module, batches: Iterable[Batch], count: int = 16, most: float = 2**21
 ) -> list[Batch]:
     """The first samples, to the `most` work. A batch stays whole if the model cannot take a part."""
     found: list[Batch] = []
     for batch in batches:
         work = max(map(work_in, batch.tensors.values()), default=0) / max(batch.size, 1)
-        room = min(count, max(2, int(most / max(work, 1)))) - sum(each.size for each in found)
+        room = int(min(count, max(2, most / max(work, 1)))) - sum(each.size for each in found)
         if batch.size >= room:
             return [*found, _head(model, batch, room)] if room > 0 else found
         found.append(batch)

@@ -92,7 +92,7 @@ def time_runners(
         stack.enter_context(torch_threads(threads))
         for module, batch in modules:
             stack.enter_context(inferring(module := on_cpu(module)))
-            calls.append(timed_call(module, batch))
+            calls.append(timed_call(module, batch, in_steps=all(runner.caches for runner, _ in files)))
         latencies = time_calls([*calls, *steps.values()], rounds)
     rates: list[Throughput | None] = [None] * len(files)
     for index, last in zip(steps, latencies[len(calls) :], strict=True):

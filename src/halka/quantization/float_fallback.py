@@ -1,19 +1,24 @@
 """Measuring what each layer's quantization does to the output, and backing off where it is too much."""
 
-from collections.abc import Iterable
+import math
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from functools import partial
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
-from halka.calibration import Batch, Probe
+from halka.calibration import Batch, Probe, count_flops, observe
 from halka.calibration.probe import few_samples
-from halka.layers import ActivationQuantizer, Manifest, compress_layer, replace_modules
+from halka.layers import ActivationQuantizer, Manifest, compress_layer, replace_modules, weight_matrix
 from halka.progress import stage
 from halka.quantization.activations import Edges
 from halka.quantization.jobs import Job, float_compute
 from halka.spec import Target
 
 AUTOMATIC_LIMIT = 0.05
-_PROBE_SAMPLES, _PROBE_WORK = 24, 2**22
+_PROBE_SAMPLES, _PROBE_FLOPS = 24, 4e11  # the most of each, in one test
+_MOST_TOKENS = 256  # of a batch
 
 
 def compressed_layer(job: Job) -> nn.Module:
@@ -47,8 +52,7 @@ def limit_of(job: Job) -> float | None:
 class _Probe:
     def __init__(self, model: nn.Module, edges: Edges, batches: Iterable[Batch]) -> None:
         edges.install(model, [])
-        samples = few_samples(model, batches, _PROBE_SAMPLES, _PROBE_WORK)
-        self.model, self.edges, self.probe = model, edges, Probe(model, samples, _PROBE_SAMPLES)
+        self.model, self.edges, self.probe = model, edges, Probe(model, batches, _PROBE_SAMPLES)
 
     def error(self, jobs: list[Job]) -> float:
         """How far the output moves when these jobs alone are compressed."""
@@ -71,9 +75,13 @@ def fall_back(
     limits = {job: limit for job in jobs if (limit := limit_of(job)) is not None}
     if not limits:
         return jobs
-    dropped = set()
+    flops = sum(count_flops(model, few_samples(model, batches, 2)[0]).values())
+    count = min(_PROBE_SAMPLES, max(2, int(_PROBE_FLOPS / max(flops, 1))))
+    dropped, samples = set(), few_samples(model, batches, count, math.inf)
+    if getattr(model, "can_generate", bool)():
+        _free_coarse_ranges(model, samples, limits, target, manifest)
     with stage("Measuring each layer's error", len(limits)) as advance:
-        probe = _Probe(model, edges, batches)
+        probe = _Probe(model, edges, samples)
         # Errors add up, so a set of layers within the limit clears all its members.
         pending = [list(limits)]
         while pending:
@@ -91,6 +99,39 @@ def fall_back(
     return [job for job in jobs if job not in dropped]
 
 
+def _free_coarse_ranges(
+    model: nn.Module, batches: list[Batch], limits: dict[Job, float], target: Target, manifest: Manifest
+) -> None:
+    """Hold a static range to the limit at its own layer's output, and token by token.
+
+    A range that a few tokens stretch is coarse for all the others. That barely shows in logits over a whole
+    vocabulary, but it changes a token now and then, and in a generation all that follow.
+    """
+    errors: dict[Job, list[Tensor]] = defaultdict(list)
+
+    def watch(job: Job, x: Tensor, y: Tensor, real: Callable[[Tensor], Tensor]) -> None:
+        assert job.input_quantizer is not None
+        x, y = (real(each).flatten(0, -2) for each in (x, y))
+        x, y = (each[:: -(-len(x) // _MOST_TOKENS)].float() for each in (x, y))
+        gain = 1 if job.gain is None else job.gain
+        moved = (job.input_quantizer(x * gain) / gain - x) @ weight_matrix(job.layer).T
+        errors[job].append(moved.norm(dim=1) / y.norm(dim=1).clamp(min=1e-30))
+
+    static = (job for job in limits if job.activations == "static" and job.role == "linear")
+    observe(model, batches, {job.layer: partial(watch, job) for job in static}, "Checking the ranges")
+    coarse = [job for job, each in errors.items() if torch.cat(each).mean() > limits[job]]
+    for job in coarse:
+        _make_dynamic(job, target)
+    why = "has dynamic activations: a static range moved its own output by more than max_error."
+    manifest.note(why, [job.name for job in coarse])
+
+
+def _make_dynamic(job: Job, target: Target) -> None:
+    job.set_activations("dynamic", target)
+    assert job.activation_format is not None
+    job.input_quantizer = ActivationQuantizer(job.activation_format)
+
+
 def _back_off(
     job: Job, error: float, limit: float, probe: _Probe, target: Target, manifest: Manifest
 ) -> bool:
@@ -101,9 +142,7 @@ def _back_off(
 
     if job.activations == "static" and job.role == "linear":
         reason = why("a static range")
-        job.set_activations("dynamic", target)
-        assert job.activation_format is not None
-        job.input_quantizer = ActivationQuantizer(job.activation_format)
+        _make_dynamic(job, target)
         if (error := probe.error([job])) <= limit:
             manifest.note(f"has dynamic activations: {reason}.", [job.name])
             return True

@@ -130,15 +130,16 @@ def _packed_table(store: WeightStore) -> Forward:
         return _OPS.dequantize_per_tensor(F.embedding(index, table), 1.0, -128, *_INT8)
 
     def forward(input: Tensor) -> Tensor:
-        index = input.reshape(-1)
-        fields = [unsigned(index, data)]
+        # Shaped again, a square of positions would have the side n² // n, whose bound is taken to be n².
+        index = input if len(set(map(str, input.shape))) < input.ndim else input.reshape(-1)
+        fields, by_group = [unsigned(index, data)], (*index.shape, groups, 1)
         for _ in range(count - 1):
             higher = (fields[-1] * (1 / base)).floor()
             fields[-1:] = fields[-1] - higher * base, higher
-        codes = (torch.cat(fields, 1) if count > 1 else fields[0]).view(-1, groups, padded // groups)
-        steps = codes + float(lowest) if zeros is None else codes - unsigned(index, zeros).view(-1, groups, 1)
-        rows = (steps * F.embedding(index, scales).float().view(-1, groups, 1)).view(-1, padded)
-        return (rows[:, :columns] if padded > columns else rows).reshape(*input.shape, columns)
+        codes = (torch.cat(fields, -1) if count > 1 else fields[0]).view(*by_group[:-1], padded // groups)
+        steps = codes + float(lowest) if zeros is None else codes - unsigned(index, zeros).view(*by_group)
+        rows = (steps * F.embedding(index, scales).float().view(*by_group)).view(*index.shape, padded)
+        return (rows[..., :columns] if padded > columns else rows).reshape(*input.shape, columns)
 
     return forward
 
