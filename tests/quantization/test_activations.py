@@ -175,3 +175,11 @@ def test_several_passes_give_the_same_weights_as_one(monkeypatch):
     expected = halka.quantize(model, data, weights="int4")
     monkeypatch.setattr("halka.quantization.weights.HESSIAN_BYTES", 4 * 96**2)
     assert torch.equal(halka.quantize(model, data, weights="int4")(data[0]), expected(data[0]))
+
+
+def test_a_massive_token_does_not_cost_the_others_their_accuracy():
+    model, data = nn.Linear(64, 32), batches(8, 16, 64)
+    for x in data:
+        x[:, 0, 3] = 300
+    small = halka.quantize(model, data[1:], activations="static", calibration=(-4, 4), max_error=None)
+    assert relative_error(run(small, data[0])[:, 1:], run(model, data[0])[:, 1:]) < 0.3

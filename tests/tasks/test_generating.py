@@ -126,3 +126,20 @@ def test_whisper_hears_what_transformers_does_and_all_of_a_long_clip(tmp_path, s
 def test_rouge_l_counts_words_of_any_script():
     assert _rouge_l("Die Größe, über alles", "größe unter Alles") == pytest.approx(2 * 2 / (4 + 3))
     assert _rouge_l("東京は晴れ", "東京は雨") == pytest.approx(2 * 3 / (5 + 4))
+
+
+def test_a_range_that_one_token_stretches_is_given_up_though_the_logits_hardly_move(t5):
+    task = load_task(t5)
+    feed = task.model.encoder.block[0].layer[1].DenseReluDense
+    feed.act.register_forward_hook(
+        lambda _, __, y: y * torch.tensor([1000] + [1] * (y.shape[1] - 1))[:, None]
+    )
+    feed.wo.weight.data *= 1e-3
+    small = halka.quantize(task.model, [task.encode(tiny_hub.sentences(32))], activations="static")
+    modes = {
+        name: x.input_quantizer.mode
+        for name, x in small.named_modules()
+        if getattr(x, "input_quantizer", None)
+    }
+    assert modes["encoder.block.0.layer.1.DenseReluDense.wo"] == "dynamic"
+    assert modes["encoder.block.0.layer.1.DenseReluDense.wi"] == "static"

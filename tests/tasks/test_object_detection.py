@@ -90,6 +90,13 @@ def test_the_report_has_cocos_map_of_the_file_in_its_runtime(folder, tmp_path, e
         halka.evaluate(out, coco(data, files, [{"image_id": 0, "category_id": 10}]))
 
 
+def test_a_box_that_is_no_numbers_is_refused(folder, tmp_path):
+    files = sorted(tiny_hub.image_folder(tmp_path, 1, ["cat"]).glob("cat/*"))
+    box = {"image_id": 0, "category_id": 10, "bbox": [float("nan"), 0, 1, 1]}
+    with pytest.raises(halka.HalkaError, match="image 0: the box"):
+        halka.evaluate(folder, coco(tmp_path / "cat" / "boxes.json", files, [box]))
+
+
 def test_leaving_images_out_gives_the_map_of_the_rest():
     truth = [[Box(at % 2, tuple(torch.rand(4).tolist())) for at in range(3)] for _ in range(6)]
     found = [

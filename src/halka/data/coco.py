@@ -1,6 +1,7 @@
 """COCO's JSON: images, and the boxes of the objects in them."""
 
 import json
+import math
 from collections import defaultdict
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -76,5 +77,7 @@ def _boxes(document: dict[str, Any], images: list[Any], classes: Classes, path: 
                 "--label-column none."
             )
         sides = tuple(float(x) / size for x, size in zip(each["bbox"], sizes[each["image_id"]], strict=True))
+        if not all(map(math.isfinite, sides)):
+            raise DataError(f"{path}, image {each['image_id']}: the box {each['bbox']} is not four numbers.")
         found[each["image_id"]].append(Box(labels[0], sides, crowd=bool(each.get("iscrowd"))))
     return found

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from halka.graph.calls import Inputs, call, tensors_of, with_tensors
 
 Member = tuple[str, int]  # an input's name, and one of its dimensions
+_LARGE_SIDE = 512  # beyond it, images are traced and tried at a quarter of their size, and once at their own
 
 
 @dataclass(frozen=True)
@@ -49,7 +50,7 @@ class Shapes:
     def trials(self) -> Iterator[Inputs]:
         """Calls to check a graph on. A model that pads or crops does so at an even size or at the next."""
         yield self.example
-        if self.given is not None and any(size_of(self.given, axis) == 1 for axis in self.axes[1:]):
+        if self.given and any(size_of(self.given, x) != size_of(self.example, x) for x in self.axes[1:]):
             yield self.only(self.axes[:1]).example
         for number, axis in enumerate(self.axes):
             for size in (axis.other_size, axis.other_size + 1)[: 2 if number else 1]:
@@ -114,6 +115,9 @@ def probe_shapes(model: nn.Module, inputs: Inputs) -> Shapes:
                 start = resize(example, members, size)
                 if not accepts(model, start):
                     continue
+            large = size > _LARGE_SIDE and members[0][1] > 1 and tensors[members[0][0]].ndim > 3
+            if large and accepts(model, smaller := resize(example, members, size // 128 * 32)):
+                size, start = size // 128 * 32, smaller
             others = (size + 32 if size % 32 == 0 else size + 3, size // 2, size * 2)
             other = next((n for n in others if n > 1 and accepts(model, resize(start, members, n))), None)
             if other is not None:

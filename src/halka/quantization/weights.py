@@ -32,6 +32,7 @@ from halka.quantization.jobs import Job
 from halka.solvers import IllConditioned, round_to_grid
 
 _FEWEST_ROWS_FOR_A_MEAN = 16
+_MASSIVE = 2  # times the median
 
 
 class _Inputs(NamedTuple):
@@ -103,16 +104,31 @@ def _gather(
 
     def watch(job: Job, x: Tensor, y: Tensor, real: Callable[[Tensor], Tensor]) -> None:
         share = rows_wanted(job.layer) / job.rows
-        rows, _ = sample_rows(job.layer, real(x) if job.role == "linear" else x, share, generator)
+        rows, chosen = sample_rows(job.layer, real(x) if job.role == "linear" else x, share, generator)
         rows = rows if job.gain is None else rows * job.gain
+        rounded = rows if job.input_quantizer is None else job.input_quantizer(rows)
+        if job.role == "linear" and x.ndim == 3:
+            factors = _without_massive_tokens(real(y))[chosen]
+            rows, rounded = rows * factors, rounded * factors
         seen[job].exact.update(rows)
-        seen[job].rounded.update(rows if job.input_quantizer is None else job.input_quantizer(rows))
+        seen[job].rounded.update(rounded)
 
     if seen:
         watchers = {job.layer: partial(watch, job) for job in seen}
         observe(model, own_batches(batches, generator), watchers, "Gathering statistics")
         sum_up(chain.from_iterable(seen.values()), next(model.parameters()).device)
     return seen
+
+
+def _without_massive_tokens(outputs: Tensor) -> Tensor:
+    """[tokens, 1]: a factor for each token that brings its output down to a few times the usual size.
+
+    A transformer gives a few tokens huge activations, which a norm then scales down with their error. At full
+    size, they would set the Hessian and the bias, at the cost of all other tokens.
+    """
+    norms = outputs.flatten(0, -2).float().norm(dim=1, keepdim=True)
+    usual = norms.median()
+    return (_MASSIVE * usual / norms).clamp(max=1) if usual > 0 else torch.ones_like(norms)
 
 
 def _matrix(job: Job, name: str = "weight") -> Tensor:

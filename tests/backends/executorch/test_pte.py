@@ -140,6 +140,21 @@ def test_tables_extremes_and_short_groups(tmp_path):
     assert all(relative_error(a, b) < 0.02 for a, b in zip(found[6:], expected[6:], strict=True))
 
 
+def test_a_table_is_looked_up_by_a_square_of_positions(tmp_path):
+    class RelativeBias(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.table = nn.Embedding(16, 2)
+
+        def forward(self, tokens):
+            return self.table(tokens[0, :, None] + tokens).permute(2, 0, 1).softmax(-1)
+
+    small, tokens = halka.quantize(RelativeBias(), **PHONE), torch.randint(8, (1, 9))
+    info = halka.export(small, tmp_path / "m.pte", tokens[:, :5], max_batch=1)
+    assert not any("takes only" in note for note in info.notes)
+    torch.testing.assert_close(stock_program(tmp_path / "m.pte").all([tokens])[0], small(tokens))
+
+
 @pytest.mark.parametrize("rows", [1, 3])
 @pytest.mark.parametrize("kind", ["none", "causal", "grouped", "bool", "inf", "lowest"])
 def test_attention_is_pytorchs_even_where_a_row_sees_nothing(kind, rows):

@@ -69,3 +69,11 @@ def test_a_static_model_follows_or_refuses_a_path_that_it_was_not_traced_on():
         assert relative_error(run(small, x), run(model, x)) < 0.1
     except halka.HalkaError as error:
         assert "48" in str(error)
+
+
+@pytest.mark.parametrize("other_path_at", [0, 640])
+def test_a_large_image_is_traced_small_and_the_file_is_right_at_its_own_size(other_path_at, tmp_path):
+    model, x = Net(lambda x: -x if x.shape[2] == other_path_at else x), torch.randn(1, 3, 640, 16)
+    predict, info = exported(model, tmp_path, x)
+    assert relative_error(predict(x), run(model, x)) < 1e-4
+    assert any("takes only 640" in note for note in info.notes) == bool(other_path_at)
