@@ -61,14 +61,14 @@ class Run:
 def peers(run: Run) -> None:
     """What `optimum-cli export onnx` and `optimum-cli onnxruntime quantize` do, for this kind of CPU."""
     exact, small = run.work / "fp32", run.work / "optimum"
-    if run.case.kind == "retrieval":  # for the files that say how it pools
-        JOBS["retrieval"].opens(run.case.model).save(str(exact))
     apart = run.case.kind == "translation"  # Optimum cannot generate with its own merged decoder of Flan-T5
     options = {"do_validation": False, "library_name": "transformers", "no_post_process": apart}
     main_export(run.case.model, exact, JOBS[run.case.kind].task, **options)
     if (exact / "decoder_model_merged.onnx").exists():
         for unused in ("decoder_model.onnx", "decoder_with_past_model.onnx"):
             (exact / unused).unlink()
+    if run.case.kind == "retrieval":  # for the files that say how it cuts and pools
+        JOBS["retrieval"].opens(run.case.model).save(str(exact))
     shutil.copytree(exact, small, dirs_exist_ok=True)
     vnni = torch.cpu._is_vnni_supported()
     settings = (AutoQuantizationConfig.avx512_vnni if vnni else AutoQuantizationConfig.avx2)(
