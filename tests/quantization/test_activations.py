@@ -29,6 +29,15 @@ def test_an_outlier_channel_is_smoothed():
     assert list(manifest_of(guarded).left_in_float) == ["0"] and guarded[1].input_quantizer is not None
 
 
+def test_texts_that_come_one_at_a_time_are_smoothed_too():
+    model, data = nn.Linear(64, 32), batches(1, 12, 64, count=32)
+    for x in data:
+        x[0, 0, 3] = 200  # as a transformer's first token has
+    model.weight.data[:, 3] /= 100
+    small = halka.quantize(model, data, activations="static", max_error=None)
+    assert small.gain.argmin() == 3 and model_error(small, model, data[0]) < 0.02
+
+
 def test_outlier_rows_get_dynamic_activations():
     model, data = nn.Sequential(nn.Linear(32, 32, bias=False), nn.LayerNorm(32)), batches(64, 32)
     for x in data:

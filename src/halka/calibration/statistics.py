@@ -53,8 +53,7 @@ class ChannelStatistics:
         self._halves = self._halves or [_Half(rows), _Half(rows)]
         for half, part in zip(self._halves, rows.chunk(2), strict=False):
             half.update(part, self._generator)
-        if len(rows) == 1:
-            self._halves.reverse()
+        self._halves.reverse()  # or of single texts, one half would get all the first tokens
 
 
 class Mean:
