@@ -56,7 +56,12 @@ def _follow(session: Session, plan: Plan, folder: Path) -> Solution:
     if any(step.quantize and takes_blocks(step.quantize, session.target) for step in plan.recipe.steps):
         Decoder(session.task.model)  # refuses other architectures at once
     session.export_original()
-    solution = build(plan.recipe, plan.time_limit)
+    recipe = plan.recipe
+    if plan.holds_floor and session.evaluation and not session.task.outputs_line_up:
+        recipe = Recipe.load(
+            {"steps": [{"quantize": recipe.to_dict()["steps"][0]["quantize"] | {"max_error": None}}]}
+        )
+    solution = build(recipe, plan.time_limit)
     if plan.holds_floor:
         solution = keep_up_with_float(session, hold_floor(session, solution, build), folder, build)
     solution.seconds += session.data.seconds

@@ -18,6 +18,8 @@ from halka.calibration.data import work_in
 from halka.errors import DiskFullError, reason
 from halka.kernels import unannounced
 from halka.layers import (
+    CompressedConv,
+    CompressedLinear,
     is_table,
     make_plain,
     manifest_of,
@@ -59,6 +61,7 @@ def hold_floor(session: Session, solution: Solution, build: Callable[[Recipe], S
     target = session.target
     say(f"With {target.default_recipe}, {missed[0].text}. Backing off.")
     notes, seconds = list[str](), solution.seconds
+    first, reasons = settled_step(session, solution.model), manifest_of(solution.model).left_in_float
     try:
         choices = _of_blocks(solution.model) if target.only_blocks else _measure(session, solution.model)
     except DiskFullError:
@@ -72,7 +75,7 @@ def hold_floor(session: Session, solution: Solution, build: Callable[[Recipe], S
         for _ in range(_MEASURED_TRIES if choices else 0):
             allowed *= max(_AIM * min(miss.room for miss in solution.candidate.floor_misses), _LEAST_KEPT)
             if (formats := _within(choices, allowed)) != last:
-                yield _with_overrides(target, last := formats), formats
+                yield _with_overrides(first, last := formats), formats
         yield from (({"weights": name}, {}) for name in target.last_resorts)
 
     for step, formats in steps():
@@ -84,6 +87,7 @@ def hold_floor(session: Session, solution: Solution, build: Callable[[Recipe], S
         for name, option in formats.items():
             if option.activations is None and name in modules and not is_table(modules[name]):
                 manifest.left_in_float.setdefault(name, _IN_FLOAT)
+        manifest.left_in_float |= reasons if formats else {}
         if not (misses := solution.candidate.floor_misses):
             break
         say(f"Where {solution.given_up}, {misses[0].text}.")
@@ -161,7 +165,27 @@ def _within(choices: list[_Choices], allowed: float) -> dict[str, Option]:
     return {name: each.options[level] for each, level in pairs if level for name in each.layers}
 
 
-def _with_overrides(target: Target, formats: dict[str, Option]) -> dict[str, Any]:
+def settled_step(session: Session, small: nn.Module) -> dict[str, Any]:
+    """The quantize step that made `small`, with the slow findings of its float fallback spelled out."""
+    step = (manifest_of(small).recipe or {})["steps"][-1]["quantize"]
+    if session.target.only_blocks or step.get("max_error", "auto") is None:
+        return step
+    known = dict(make_plain(working_copy(session.task.model)).named_modules())
+    layers = {name: layer for name, layer in small.named_modules() if name in known}
+    by_mode = defaultdict(list)
+    for name, layer in layers.items():
+        if isinstance(layer, CompressedLinear | CompressedConv):
+            by_mode[layer.input_quantizer and layer.input_quantizer.mode].append(selector_for(name))
+    by_mode.pop(step.get("activations"), None)
+    overrides = [
+        *step.get("overrides", []),
+        *({"layers": x, "activations": mode} for mode, x in by_mode.items()),
+    ]
+    skip = [selector_for(name) for name, layer in layers.items() if weight_names(layer)]
+    return step | {"max_error": None} | {k: x for k, x in (("overrides", overrides), ("skip", skip)) if x}
+
+
+def _with_overrides(step: dict[str, Any], formats: dict[str, Option]) -> dict[str, Any]:
     by_option = defaultdict(list)
     for name, option in formats.items():
         by_option[option].append(selector_for(name))
@@ -169,7 +193,7 @@ def _with_overrides(target: Target, formats: dict[str, Option]) -> dict[str, Any
         {"layers": names, "weights": option.weights, "activations": option.activations}
         for option, names in by_option.items()
     ]
-    return Recipe.load(target.default_recipe).to_dict()["steps"][0]["quantize"] | {"overrides": overrides}
+    return step | {"overrides": [*step.get("overrides", []), *overrides]}
 
 
 def _told(formats: dict[str, Option]) -> str:

@@ -8,6 +8,7 @@ from halka.layers import CompressedLayer, manifest_of
 from halka.measure.costs import time_runners
 from halka.progress import say
 from halka.search.build import selector_for
+from halka.search.fallback import settled_step
 from halka.session import Session, Solution
 from halka.spec import Recipe
 from halka.text import count_text
@@ -36,7 +37,7 @@ def keep_up_with_float(
     if (speedup := _speedup(session, folder)) is None or speedup >= _CLEARLY_FASTER:
         return solution
     first, seconds = solution, solution.seconds
-    step = (manifest_of(solution.model).recipe or {})["steps"][-1]["quantize"]
+    step = settled_step(session, solution.model)
 
     def with_floats(names: Collection[str]) -> Solution:
         nonlocal seconds

@@ -95,9 +95,12 @@ class Task(ModelInputs):
     kind: its name in reports and in the task file.
     metrics: in the order in which they are shown. A budget is about the first that the data gives.
     usage: the last lines of the Python that runs an exported file, which find its first `output`.
+    outputs_line_up: whether an output keeps its meaning under a small error. If not, the default has no
+        float fallback, which compares them one by one, and the floor alone decides.
     """
 
     kind: ClassVar[str]
+    outputs_line_up: ClassVar[bool] = True
     metrics: ClassVar[tuple[Metric, ...]] = DIFFERENCES
     tally_class: ClassVar[type[Tally]] = Tally
     usage: ClassVar[tuple[str, ...]] = ()
