@@ -13,6 +13,7 @@ from pydantic import BaseModel, ConfigDict
 from torch import nn
 
 from halka.backends.backend import Backend, ExportOptions, Extent
+from halka.backends.onnx.original import checked_original
 from halka.backends.runner import SHORTEST_WINDOW, LibraryRunner, Runner
 from halka.calibration import Batch, Forward, to_batch
 from halka.calibration.windows import windows_of
@@ -20,6 +21,7 @@ from halka.decoders import Decoder
 from halka.errors import DataError, warn
 from halka.graph import with_tensors
 from halka.layers.store import drop_packed
+from halka.lifting import is_as_lifted
 from halka.measure.costs import resize_inputs
 from halka.measure.floor import Miss
 from halka.measure.profile import Forecast
@@ -110,6 +112,10 @@ class Session:
 
     def __post_init__(self) -> None:
         self.target, self.example = self.backend.target, self._example()
+        model = self.task.model
+        self.source_file = (
+            checked_original(model, self.example, self.threads) if is_as_lifted(model) else None
+        )
         self.evaluation = self._evaluation()
         self.held_out = bool(self.evaluation and self.data.evaluation and self.data.evaluation.held_out)
         if self.held_out:
@@ -188,7 +194,7 @@ class Session:
             tokens = min(PROMPT_TOKENS, Decoder(task.model).context)
             return Batch({TOKENS: torch.zeros(1, tokens, dtype=torch.long)})
         if task.modality != "array" and (self.standard or self.seq_len):
-            inputs = task.example(batch_size, self.seq_len)
+            inputs = task.example(task.fixed_rows or batch_size, self.seq_len)
             if inputs is not None and inputs.keys() == example.inputs.keys():
                 return to_batch(task.model, inputs)
         resized = resize_inputs(example.tensors, runner.shapes(example), batch_size)
@@ -199,7 +205,13 @@ class Session:
             return None
         if not self.backend.program:
             return OutputEvaluation(
-                self.task, source, self.metric, self.example, self.forward, self.include_samples
+                self.task,
+                source,
+                self.metric,
+                self.example,
+                self.forward,
+                self.include_samples,
+                self.source_file,
             )
         windows = windows_of(source.batches(), original := Decoder(self.task.model, self.device))
         if source.held_out and sum(map(len, windows)) < SHORTEST_WINDOW:  # the end of a short text

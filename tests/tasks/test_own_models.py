@@ -120,7 +120,7 @@ def test_directions_for_files_that_are_no_model(tmp_path, write, trust):
     cases = {
         tmp_path / "m.pth": "state dict.*my_model:build",
         write("m.safetensors", ""): "without an architecture",
-        write("m.onnx", ""): "ONNX file.*PyTorch model",
+        write("m.onnx", ""): "cut short or damaged",
         write("m.pt", ""): "Cannot load",
         tmp_path / "absent.pt": "no file or folder",
         tmp_path: "no config.json",

@@ -16,6 +16,8 @@ from halka.backends.table import DEFAULT_BACKEND, get_backend
 from halka.calibration import Batch, to_batch
 from halka.errors import DataError, HalkaError, warn
 from halka.files import staged_file
+from halka.lifting import Ports
+from halka.lifting.examples import made_up
 from halka.measure.costs import measure, resize_inputs, timing_of
 from halka.measure.machine import this_machine
 from halka.measure.profile import Profile
@@ -97,6 +99,14 @@ def _check_profile_path(path: Path) -> None:
 
 def _batches(models: list[str], tasks: list[Task], batch_size: int, seq_len: int | None) -> Iterator[Batch]:
     examples = [_example(task, batch_size, seq_len) for task in tasks]
+    # An ONNX file is timed as the result that was made from it was.
+    known = [
+        (task.ports, each) for task, each in zip(tasks, examples, strict=True) if task.ports and task.shapes
+    ]
+    examples = [
+        next((x for ports, x in known if ports == task.ports), own)
+        for task, own in zip(tasks, examples, strict=True)
+    ]
     for subject, task, own in zip(models, tasks, examples, strict=True):
         if (inputs := own or next(filter(None, examples), None)) is None:
             raise DataError(
@@ -141,6 +151,11 @@ def _side_by_side(
     ]
 
 
+def _like(ports: Ports, shapes: dict[str, list[int]], rows: int) -> dict[str, Tensor]:
+    sized = {name: port.sized(shapes[name]) for name, port in ports.items()}
+    return made_up(sized, rows, next(iter(shapes.values()))[-1])
+
+
 def _example(task: Task, batch_size: int, seq_len: int | None) -> dict[str, Tensor] | None:
     """The task's standard input; for a file of plain arrays, the shapes it was first timed on."""
     file = task.model.runner if isinstance(task.model, ExportedModel) else None
@@ -148,6 +163,13 @@ def _example(task: Task, batch_size: int, seq_len: int | None) -> dict[str, Tens
         return task.example(batch_size, seq_len)
     if task.modality != "array" and (standard := task.example(batch_size, seq_len)):
         return standard
+    if task.ports:
+        timed = Report.load(file.path.parent).timing.inputs if task.shapes else None
+        return (
+            task.example(batch_size, seq_len)
+            if timed is None or seq_len
+            else _like(task.ports, timed, batch_size)
+        )
     shapes, generator = Report.load(file.path.parent).timing.inputs, torch.Generator().manual_seed(0)
     inputs = {
         name: torch.rand(shapes[name], generator=generator)

@@ -13,12 +13,13 @@ from torch import nn
 
 from halka.api import programs
 from halka.api.models import check_counts
-from halka.api.subjects import ExportedModel, Model, Subject, served, share_length
+from halka.api.subjects import ExportedModel, Model, Subject, hold_alike, served, share_length
 from halka.calibration import Batch, iter_batches
 from halka.calibration.calling import torch_threads
 from halka.data.in_memory import as_table
 from halka.data.options import ReadOptions
 from halka.errors import DataError, ModelError
+from halka.graph.calls import named_parameter
 from halka.progress import showing_in_notebooks, track
 from halka.report.findings import Scores
 from halka.scratch import long_work
@@ -26,7 +27,7 @@ from halka.tasks import Dataset, Task
 from halka.tasks.causal_lm import CausalLM
 from halka.tasks.decoders import with_literal_tokenizer
 from halka.tasks.metrics import Quality
-from halka.tasks.preparing import is_path, is_raw, read_evaluation
+from halka.tasks.preparing import in_calls, is_path, is_raw, read_evaluation
 from halka.tasks.tally import Tally
 
 _NO_LABELS = (
@@ -86,7 +87,9 @@ def evaluate(
             kind, found = CausalLM.kind, programs.evaluate(runner, subject, reference, data, options, trust)
         else:
             tasks = _open([subject, reference] if reference else [subject], trust, threads, seq_len)
+            held = hold_alike(tasks)
             kind, found = tasks[0].kind, (_on_raw if is_raw(data) else _on_batches)(tasks, data, options)
+            found[1].extend(held)
     quality, notes = found
     return Scores(
         model=subject.name,
@@ -135,10 +138,10 @@ def _on_raw(tasks: list[Task], data: Any, options: ReadOptions) -> tuple[Quality
 
 def _on_batches(tasks: list[Task], data: Any, options: ReadOptions) -> tuple[Quality, list[str]]:
     modules = (task.model for task in tasks if not isinstance(task.model, ExportedModel))
-    tally = tasks[0].tally()
+    tally, model = tasks[0].tally(), next(modules, _called_like(tasks[0]))
 
     def batches() -> Iterable[Sequence[Batch]]:
-        for batch in track(iter_batches(next(modules, _called_like(tasks[0])), data), "Evaluating"):
+        for batch in track(iter_batches(model, in_calls(replace(tasks[0], model=model), data)), "Evaluating"):
             yield [batch] * len(tasks)
             if options.samples and tally.samples >= options.samples:
                 break
@@ -163,12 +166,7 @@ def _called_like(task: Task) -> nn.Module:
     """A file has no `forward` to name a batch's items by, but its task knows the original's arguments."""
     defaults = (Parameter.empty if at < task.required else None for at in range(len(task.arguments)))
     module: Any = nn.Module()
-    module.original_signature = Signature(
-        [
-            Parameter(name, Parameter.POSITIONAL_OR_KEYWORD, default=x)
-            for name, x in zip(task.arguments, defaults, strict=True)
-        ]
-    )
+    module.original_signature = Signature(list(map(named_parameter, task.arguments, defaults)))
     return module
 
 

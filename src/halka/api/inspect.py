@@ -1,11 +1,14 @@
 """`inspect`: a model's layers and their costs, and its prunable groups."""
 
+from functools import partial
 from typing import Any
 
 from halka.api.subjects import Model, Subject
 from halka.calibration import Batch, to_batch
 from halka.errors import DataError, HalkaError
 from halka.layers import LayerSummary, summarize
+from halka.lifting import OnnxModel, read_onnx
+from halka.lifting.files import stored_weights
 from halka.measure.layers import list_layers, summarize_groups
 from halka.measure.results import Totals
 from halka.pipeline.destination import Result
@@ -14,6 +17,7 @@ from halka.report.findings import Inspection
 from halka.scratch import long_work
 from halka.steps.example import example_for
 from halka.tasks import Task
+from halka.tasks.loading import lifted
 
 # Groups are found on a small input; but on more than one sample, or the batch axis could pass for another.
 _TRACED_SAMPLES, _TRACED_TOKENS = 2, 16
@@ -27,7 +31,12 @@ def inspect(model: Model, *, trust: bool = False) -> Inspection:
     subject = Subject.of(model)
     if subject.folder:
         return _of_report(Report.load(subject.folder))
-    task = subject.open(trust)
+    task = subject.open(trust, open_onnx=partial(lifted, quantized=True))
+    if isinstance(task.model, OnnxModel) and (sign := task.model.lifted.quantized):
+        note = f"The file is already quantized: it has {sign}. FLOPs and prunable groups are not listed."
+        return _inspection(
+            task.name, task.kind, stored_weights(read_onnx(task.model.lifted.path)), notes=[note]
+        )
     return _of_model(task, subject.name if subject.owner else task.name)
 
 

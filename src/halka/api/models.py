@@ -22,6 +22,7 @@ from halka.checkpoint import (
 from halka.errors import CheckpointError, ExportError, ModelError, RecipeError, warn
 from halka.kernels import unannounced
 from halka.layers.surgery import check_unscripted
+from halka.lifting import OnnxModel, is_onnx, lift
 from halka.scratch import long_work
 from halka.tasks import describe, rebuild, task_for
 from halka.training import frozen
@@ -66,17 +67,24 @@ def save(model: nn.Module, path: str | os.PathLike[str]) -> None:
 
 
 def load(path: str | os.PathLike[str], model: nn.Module | None = None, *, trust: bool = False) -> nn.Module:
-    """Read a checkpoint, or the one in a folder. The result is on the CPU, in eval mode.
+    """Read a checkpoint, or the one in a folder; or lift an ONNX file. The module is on the CPU, in eval mode.
 
     Args:
         model: the original architecture, with any weights. It is left as it was. A checkpoint of a Hugging
             Face or timm model needs none.
         trust: let the checkpoint name an architecture whose code is not part of those libraries.
     """
+    if is_onnx(path):
+        return lift(Path(path))
     file = checkpoint_in(Path(path)) if _names_a_folder(Path(path)) else Path(path)
     if model is None:
         plan = read_plan(file)
         origin = plan.get("ledger", {}).get("origin")
+        if origin is None and plan.get("architecture") == OnnxModel.__name__:
+            raise CheckpointError(
+                f"{file} holds an ONNX file's layers, and not its graph. Pass the original file too: "
+                'halka.load(path, halka.load("model.onnx")).'
+            )
         if origin is None:
             raise CheckpointError(
                 f"{file} was saved from a {plan.get('architecture')}, whose code it does not hold. Pass that "
@@ -120,6 +128,7 @@ def export(
     )
     if (backend := backends.get(suffix := path.suffix.lower())) is None:
         raise ExportError(f"Cannot tell the runtime from '{path.name}'. End it with {_either(backends)}.")
+    backend.check_source(model)
     if (max_batch or max_length) and not backend.bounded:
         bounded = _either(key for key, each in backends.items() if each.bounded)
         raise ExportError(f"max_batch and max_length are for {bounded} files. The others take any size.")

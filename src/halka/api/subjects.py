@@ -10,11 +10,13 @@ from torch import Tensor, nn
 
 from halka.api.models import load
 from halka.backends.backend import Backend
+from halka.backends.onnx.runner import OnnxRunner
 from halka.backends.runner import LibraryRunner
 from halka.backends.table import BACKENDS, DEFAULT_BACKEND, get_backend
 from halka.calibration import Batch
 from halka.checkpoint import checkpoint_in, read_plan
 from halka.errors import HalkaError, ModelError, warn
+from halka.lifting import Ports, is_onnx, lift, ports_of, read_onnx
 from halka.models.embedding import is_sentence_transformer, save_sentence_transformer
 from halka.models.hub import needs_trust
 from halka.models.own import FUNCTION, with_place
@@ -25,6 +27,7 @@ from halka.report import Report
 from halka.scratch import Scratch
 from halka.tasks import Task, is_output_folder, load_assets, load_task, rebuild, task_for
 from halka.tasks.decoders import with_literal_tokenizer
+from halka.tasks.loading import OpenOnnx
 from halka.tasks.preparing import is_path
 from halka.tasks.processors import Tokenizer
 from halka.tasks.task import InPyTorch, Served
@@ -34,7 +37,7 @@ Model = nn.Module | Result | str | os.PathLike[str]
 
 
 class ExportedModel(nn.Module):
-    """An output folder's files behind a module's interface."""
+    """An ONNX file, or an output folder's files, behind a module's interface."""
 
     runner: LibraryRunner
 
@@ -111,7 +114,8 @@ class Subject:
                 return backend, file
         return None
 
-    def open(self, trust: bool, threads: int | None = None) -> Task:
+    def open(self, trust: bool, threads: int | None = None, open_onnx: OpenOnnx | None = None) -> Task:
+        """An ONNX file runs in ONNX Runtime, unless `open_onnx` does something else with it."""
         if isinstance(self.source, nn.Module):
             return task_for(frozen(self.source))
         with stage(f"Loading {self}"):
@@ -124,7 +128,7 @@ class Subject:
                 raise ModelError(
                     f"The search in {self} missed its budget. What came nearest is in {nearest}."
                 )
-            return load_task(self.source, trust=trust)
+            return load_task(self.source, trust=trust, open_onnx=open_onnx or partial(_in_runtime, threads))
 
     def _open_output(self, folder: Path, trust: bool, threads: int | None) -> Task:
         if self.program:
@@ -141,6 +145,22 @@ class Subject:
         assert isinstance(runner, LibraryRunner)
         model.runner = runner
         return task
+
+
+def _in_runtime(threads: int | None, path: Path) -> tuple[nn.Module, Ports]:
+    ports, model = ports_of(read_onnx(path).graph), ExportedModel(get_backend("onnx"))
+    model.runner = OnnxRunner(path, threads)
+    return model, ports
+
+
+def hold_alike(tasks: list[Task]) -> list[str]:
+    """Give two files the noise and the decisions of the second, if that is an ONNX file. Returns a note."""
+    files = [task.model.runner for task in tasks if isinstance(task.model, ExportedModel) and task.ports]
+    if len(files) < 2 or not is_onnx(files[1].path) or not (held := lift(files[1].path, True).lifted.held):
+        return []
+    for runner in files:
+        runner.held = held
+    return [held.note]
 
 
 def _backend_of(folder: Path) -> Backend:

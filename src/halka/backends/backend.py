@@ -11,15 +11,13 @@ from typing import Any, NamedTuple, Self
 from torch import nn
 
 from halka.backends.encoder_decoder import EncoderDecoderRunner
-from halka.backends.runner import LibraryRunner, Runner
+from halka.backends.runner import Runner
 from halka.backends.timing import Timings
-from halka.backends.verify import verify
 from halka.calibration import Batch, Forward
 from halka.decoders import Decoder
 from halka.errors import ExportError
-from halka.files import staged_file
 from halka.graph.kv_cache import generates, is_encoder_decoder
-from halka.layers.source import source_of
+from halka.lifting import OnnxModel
 from halka.numerics import Format
 from halka.spec import Target
 from halka.tasks import Task
@@ -94,6 +92,7 @@ class Backend(ABC):
     program: whether its runners are `ProgramRunner`s.
     bounded: whether its files have an `Extent`.
     kv_cache: whether a language model's file can have one.
+    edits_onnx: whether it writes a model that came from an ONNX file.
     halves: the names of an encoder's file and its decoder's, if it traces models with their KV cache.
     predicts_time: whether it has `timings` and `storage`, the cost model that a search for speed needs.
     process_seconds: that measuring a file's memory takes, whatever its size.
@@ -101,7 +100,7 @@ class Backend(ABC):
 
     target: Target
     usage: str
-    eager = program = bounded = kv_cache = False
+    eager = program = bounded = kv_cache = edits_onnx = False
     halves: tuple[str, ...] = ()
     optimum: Optimum | None = None
     predicts_time = True
@@ -130,6 +129,13 @@ class Backend(ABC):
     def start(self, threads: int) -> int:
         """Returns the threads that it can have. Raises HalkaError if it is missing, or does not work."""
         return threads
+
+    def check_source(self, model: nn.Module) -> None:
+        if isinstance(model, OnnxModel) and not self.edits_onnx:
+            raise ExportError(
+                f"The target {self.target.name} starts from a PyTorch model. An ONNX file can be "
+                "compressed for the targets onnx and openvino."
+            )
 
     def accept(self, task: Task) -> None:  # noqa: B027
         """Refuse at once a model that it cannot hold, and fit the task's inputs to what its files take."""
@@ -168,8 +174,6 @@ class Backend(ABC):
     ) -> ExportInfo:
         """A model that generates gets a KV cache, if the runtime has one and its code can be traced so."""
         path, notes = self.path_in(folder), []
-        if path.suffix in source_of(model).writes:
-            return self._write_back(model, path, example, options)
         if self.halves and task.generates_from(example) and generates(model):
             try:
                 return _together(self.write_generating(model, folder, example))
@@ -189,6 +193,8 @@ class Backend(ABC):
     def open(self, folder: Path, threads: int | None, original: nn.Module | None) -> Runner:
         paths = self.paths_in(folder) or [self.path_in(folder)]
         runners: list[Any] = [self.load(path, threads, original) for path in paths]
+        if isinstance(original, OnnxModel):
+            runners[0].held = original.lifted.held
         return EncoderDecoderRunner(*runners) if len(runners) > 1 else runners[0]
 
     def timings(self, machine: str, threads: int) -> Timings:
@@ -197,16 +203,6 @@ class Backend(ABC):
 
     def storage(self, grid: Format, role: str, activations: str | None, columns: int) -> Storage:
         raise NotImplementedError
-
-    def _write_back(self, model: nn.Module, path: Path, example: Batch, options: ExportOptions) -> ExportInfo:
-        """By the model's source, with the same check."""
-        with staged_file(path) as scratch:
-            source_of(model).write(model, scratch)
-            runner = self.load(scratch, options.threads, options.original)
-            assert isinstance(runner, LibraryRunner)
-            error = verify(self.label, lambda inputs: runner(Batch(inputs)), model, [example.inputs])
-            files = [path.with_name(file.name) for file in runner.files]
-        return ExportInfo(files, error, [], {})
 
 
 class BlockBackend(Backend):

@@ -14,6 +14,7 @@ from halka.backends.usage import Preparation
 from halka.calibration import Batch
 from halka.calibration.calling import Outputs
 from halka.graph.kv_cache import MASK, TOKENS, Step
+from halka.lifting.held import Held
 from halka.memory import release_memory
 from halka.tasks.causal_lm import WindowScores
 
@@ -66,7 +67,8 @@ class Runner(ABC):
 
     def close(self) -> None:
         """Let go of the file's memory. It is read again if it is needed."""
-        vars(self).pop("opened", None)
+        for name in ("opened", "holding"):
+            vars(self).pop(name, None)
         release_memory()
 
     @abstractmethod
@@ -79,7 +81,9 @@ class Runner(ABC):
 
 
 class LibraryRunner(Runner):
-    """It takes and gives tensors."""
+    """It takes and gives tensors. With `held` values, its answers are those of a copy that takes them."""
+
+    held: Held | None = None
 
     @property
     def dtypes(self) -> dict[str, torch.dtype]:

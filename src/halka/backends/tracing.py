@@ -28,8 +28,7 @@ def in_float32(model: nn.Module) -> nn.Module:
     return model.cpu().float()
 
 
-def probe_example(model: nn.Module, example: Any, forward: Forward | None) -> tuple[Shapes, list[str]]:
-    """The example's free axes, and any note on how it was read."""
+def example_batch(model: nn.Module, example: Any, forward: Forward | None) -> Batch:
     if example is None:
         raise ExportError(
             "This file is traced on an example. Pass one batch: halka.export(model, path, batch)."
@@ -39,6 +38,12 @@ def probe_example(model: nn.Module, example: Any, forward: Forward | None) -> tu
         raise ExportError(NO_TENSOR_IN)
     if not named_outputs(run_checked(model, batch, 1)):
         raise ExportError(NO_TENSOR_OUT)
+    return batch
+
+
+def probe_example(model: nn.Module, example: Any, forward: Forward | None) -> tuple[Shapes, list[str]]:
+    """The example's free axes, and any note on how it was read."""
+    batch = example_batch(model, example, forward)
     note = "The example's last item was taken for a label. If it is an input, give a dict by argument name."
     doubtful = isinstance(example, list | tuple) and batch.label is not None and _has_room(model, batch)
     return probe_shapes(model, without_cache(model, batch.inputs)), [note] * doubtful

@@ -19,9 +19,16 @@ _ROUNDINGS = 2.5
 
 
 def verify(
-    runtime: str, runner: Callable[[Inputs], dict[str, Tensor]], model: nn.Module, calls: Iterable[Inputs]
+    runtime: str,
+    runner: Callable[[Inputs], dict[str, Tensor]],
+    model: nn.Module,
+    calls: Iterable[Inputs],
+    tolerance: float = 0,
 ) -> float:
-    """The largest relative difference between an output of the file and of the model. Raises ExportError."""
+    """The largest relative difference between an output of the file and of the model. Raises ExportError.
+
+    `tolerance` is a further relative error that the file's own arithmetic explains.
+    """
     quantizers = activation_quantizers(model)
     # For each call of each output: its shapes, its values, and norms of the error, the rounding and itself.
     found_in: dict[str, list[tuple[str, int, list[float]]]] = defaultdict(list)
@@ -41,6 +48,7 @@ def verify(
                 )
             ours, other, exact = (x[finite].double() for x in (ours, other, exact))
             norms = [float(x.norm()) for x in (ours - exact, other - exact, exact)]
+            norms[1] += tolerance * norms[2] / _ROUNDINGS
             sizes = ", ".join(str(list(x.shape)) for x in tensors_of(inputs).values())
             found_in[name].append((sizes, max(len(exact), 1), norms))
     return max((_judge_calls(runtime, name, each) for name, each in found_in.items()), default=0.0)

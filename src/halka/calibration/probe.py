@@ -13,6 +13,7 @@ from halka.calibration.data import work_in
 from halka.calibration.observe import run_checked, without_padding
 from halka.errors import HalkaError
 from halka.graph import StaticModel, named_outputs
+from halka.graph.calls import WatchedOutputs
 
 _MOST_OUTPUT_VALUES = 2**24
 _FEWEST_ROWS = 8  # to tell a spread from
@@ -121,7 +122,8 @@ def answers(output: object, batch: Batch, centred: bool = False) -> list[Tensor]
     can be most of their error. In any other wide row it is one direction of many.
     """
     found, outputs = [], named_outputs(output)
-    for name, x in outputs.items():
+    watched = [("", x) for x in output.watched] if isinstance(output, WatchedOutputs) else []
+    for name, x in (*outputs.items(), *watched):
         if x.is_floating_point() and x.numel() and not ("logits" in outputs and "hidden_state" in name):
             x = without_padding(x, batch.mask).float()
             wide = centred and x.ndim > 1 and (name == "logits" or (x.ndim == 2 and x.shape[1] >= _WIDE))

@@ -32,6 +32,7 @@ from halka.layers import (
     weight_names,
     working_copy,
 )
+from halka.lifting import OnnxModel
 from halka.numerics import CompressedTensor, Format, Grid
 from halka.numerics.blocks import BLOCK_TYPES
 
@@ -156,7 +157,12 @@ def _recapture(
     try:
         # A graph that was saved without its gains was traced through its model's hooks.
         marked = "gains" in graph or not hooked(model)
-        static = StaticModel(model, Interface(graph["tensors"], graph["constants"]), marked).lift()
+        interface = Interface(graph["tensors"], graph["constants"])
+        static = (
+            model.as_static()
+            if isinstance(model, OnnxModel)
+            else StaticModel(model, interface, marked).lift()
+        )
     except Exception as error:
         raise _Mismatch(f"it cannot be captured on the saved inputs ({brief(error)})") from error
     known = {node.meta["address"] for node in static.captured_graph.nodes}

@@ -26,7 +26,7 @@ _SPLITS = {"train", "test", "val", "valid", "validation", "dev"}
 def read_arrays(path: Path, options: ReadOptions, arguments: list[str], required: int) -> Samples:
     """Each input maps the model's `arguments`, of which the first `required` must be there, to one row."""
     arrays = open_arrays(path)
-    label = _label_name(path, arrays, options, arguments, required)
+    label = label_name(path, arrays, options, arguments, required)
     if split := _words(label or "") & _SPLITS:  # y_test goes with x_test
         arrays = {name: array for name, array in arrays.items() if _words(name) & _SPLITS <= split}
     inputs = _inputs(path, {name: a for name, a in arrays.items() if name != label}, arguments, required)
@@ -45,10 +45,10 @@ def read_arrays(path: Path, options: ReadOptions, arguments: list[str], required
     samples = Samples(rows, total, places=[f"{path.name}, index {index}" for index in chosen])
     if targets is None:
         return samples
-    return _labelled(samples, str(label), [(targets[at], f"{path}, {label}[{at}]") for at in chosen])
+    return labelled(samples, str(label), [(targets[at], f"{path}, {label}[{at}]") for at in chosen])
 
 
-def _labelled(samples: Samples, name: str, targets: list[tuple[Any, str]]) -> Samples:
+def labelled(samples: Samples, name: str, targets: list[tuple[Any, str]]) -> Samples:
     """`targets` are arrays, each with its place."""
     classes = [_class(target) for target, _ in targets]
     if None not in classes:
@@ -89,7 +89,7 @@ def read_numbers(
         samples.notes.append(f"Left out the columns {listing(unused)}, which are not among the inputs.")
     if label is not None and options.wants_labels:
         if all(isinstance(cell, list) for cell, _ in labels):
-            samples = _labelled(samples, table.columns[label], [(_numbers(*x), x[1]) for x in labels])
+            samples = labelled(samples, table.columns[label], [(_numbers(*x), x[1]) for x in labels])
         elif all((number(text(cell)) or 0.0).is_integer() for cell, _ in labels):
             samples.labels = [(text(cell), place) for cell, place in labels]
         else:
@@ -112,12 +112,16 @@ def _in_order(table: Table, columns: list[int], order: list[str]) -> list[int]:
     return found
 
 
-def open_arrays(path: Path) -> dict[str, np.ndarray]:
-    """The arrays by name. Those of an npz file are unpacked to disk, so that they can be mapped."""
+def open_arrays(path: Path, mapped: bool = True) -> dict[str, np.ndarray]:
+    """The arrays by name. Those of an npz file are unpacked to disk. If `mapped`, each keeps a file open."""
+
+    def read(name: Path | str) -> np.ndarray:
+        return np.array(np.lib.format.open_memmap(name, mode="r"), copy=not mapped)
+
     check_size(path, path.stat().st_size, MAX_BINARY_BYTES)
     try:
         if not zipfile.is_zipfile(path):
-            return {"arr_0": np.asarray(np.lib.format.open_memmap(path, mode="r"))}
+            return {"arr_0": read(path)}
         with (
             zipfile.ZipFile(path) as archive,
             scratch_folder() as scratch,
@@ -128,7 +132,7 @@ def open_arrays(path: Path) -> dict[str, np.ndarray]:
             for index, member in enumerate(members):
                 with archive.open(member) as packed, (scratch / str(index)).open("wb") as unpacked:
                     shutil.copyfileobj(packed, unpacked)
-                arrays[member.filename[:-4]] = np.asarray(np.lib.format.open_memmap(unpacked.name, mode="r"))
+                arrays[member.filename[:-4]] = read(unpacked.name)
             return arrays
     except (ValueError, EOFError, zipfile.BadZipFile) as error:
         raise DataError(
@@ -149,7 +153,7 @@ def _label_flag(options: ReadOptions, names: Iterable[str]) -> str | None:
     return given if options.labelled or given.isdecimal() or key(given) in map(key, names) else None
 
 
-def _label_name(
+def label_name(
     path: Path, arrays: dict[str, np.ndarray], options: ReadOptions, arguments: list[str], required: int
 ) -> str | None:
     if given := _label_flag(options, arrays):

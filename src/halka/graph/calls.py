@@ -2,13 +2,32 @@
 
 import dataclasses
 import inspect
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from inspect import Parameter
 from typing import Any
 
 from torch import Tensor, nn
 
 Inputs = dict[str, Any]
+
+
+class WatchedOutputs(dict[str, Tensor]):
+    """Outputs, with tensors from inside the model whose errors count as theirs do."""
+
+    def __init__(self, outputs: Any = (), watched: Sequence[Tensor] = ()) -> None:
+        super().__init__(outputs)
+        self.watched = watched
+
+
+class _AnyName(Parameter):
+    def __init__(self, name: str, kind: Any, **more: Any) -> None:
+        super().__init__("valid", kind, **more)
+        self._name = name
+
+
+def named_parameter(name: str, default: Any) -> Parameter:
+    """A file's input may have a name such as "input.1", which Python's own cannot."""
+    return _AnyName(name, Parameter.POSITIONAL_OR_KEYWORD, default=default)
 
 
 def signature_of(model: nn.Module) -> inspect.Signature:

@@ -1,6 +1,5 @@
 """Where a model came from, if there is more to that than its module."""
 
-from pathlib import Path
 from typing import Self
 
 from torch import Tensor, nn
@@ -11,17 +10,11 @@ _ATTRIBUTE = "_halka_source"
 
 
 class Source:
-    """It goes with the model's copies. A source overrides what it can do."""
-
-    writes: frozenset[str] = frozenset()  # the suffixes of the files that `write` makes
+    """It goes with the model's copies."""
 
     def read(self, parameter: str) -> Tensor:
         """The values of a parameter that was left on the meta device, by its path."""
         raise ModelError(f"{parameter} has no values yet. Load or run the model first.")
-
-    def write(self, model: nn.Module, path: Path) -> None:
-        """Put `model`'s layers back into the file that they came from, in place of a backend's export."""
-        raise NotImplementedError
 
     def __deepcopy__(self, memo: object) -> Self:
         return self

@@ -160,11 +160,15 @@ class OutputEvaluation(Evaluation):
         example: Batch,
         forward: Forward | None,
         include_samples: bool = False,
+        file: LibraryRunner | None = None,
     ) -> None:
+        """`file` answers for the model that was lifted from it."""
         self._include_samples = include_samples
         self.task, self.data, self.metric, self.forward = task, data, metric, forward
         # A user's metric calls the model itself, even if its task would generate.
         self.original = module_predictor(task.model) if metric else task.predictor(task.model)
+        if file is not None:
+            self.original = file if metric else partial(task.drive, file)
         self.samples = None
         self.sizes = Sizes(set)
         if metric is None:
@@ -235,6 +239,7 @@ class OutputEvaluation(Evaluation):
                 outcome = self.outcome(tally, tally.result(), confidence)
                 self._add_score(outcome, score, predictor, confidence)
         outcome.changed = changes.result()
+        outcome.notes += [runner.held.note] if runner.held else []
         return outcome
 
     def _tally(self) -> Tally:

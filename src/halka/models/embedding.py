@@ -43,6 +43,11 @@ FLAGS = {
 _ACTIVATIONS = {cls.__name__: cls for cls in (nn.Identity, nn.Tanh, nn.ReLU, nn.GELU, nn.SiLU, nn.Sigmoid)}
 
 
+def pooled(states: Tensor, mask: Tensor, modes: list[str]) -> Tensor:
+    vectors = [_POOLINGS[mode](states, mask.unsqueeze(-1).to(states.dtype)) for mode in modes]
+    return vectors[0] if len(vectors) == 1 else torch.cat(vectors, dim=-1)
+
+
 class Normalize(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         return nn.functional.normalize(x, dim=-1)
@@ -122,8 +127,7 @@ class SentenceEmbedder(nn.Module):
         mask = torch.ones_like(input_ids) if attention_mask is None else attention_mask
         types = {} if token_type_ids is None else {"token_type_ids": token_type_ids}
         states = self.encoder(input_ids=input_ids, attention_mask=mask, **types)[0]
-        pooled = [_POOLINGS[mode](states, mask.unsqueeze(-1).to(states.dtype)) for mode in self.pooling]
-        vectors = self.head(pooled[0] if len(pooled) == 1 else torch.cat(pooled, dim=-1))
+        vectors = self.head(pooled(states, mask, self.pooling))
         return {"output": vectors, "last_hidden_state": states} if self.with_tokens else vectors
 
 
@@ -190,17 +194,23 @@ def load(folder: Path, name: str, trust: bool) -> SentenceEmbedder:
         pooling = _settings_of(*modules[1])
         if not pooling.get("include_prompt", True) and text_settings(folder)["prompt"]:
             raise ModelError(f"{name} leaves its prompt out of the pooling, which halka cannot do.")
-        flagged = [mode for flag, mode in FLAGS.items() if pooling.get(f"pooling_mode_{flag}")]
-        modes = pooling.get("pooling_mode") or flagged or "mean"
         encoder = hf.load(modules[0][1], name, trust, encoder_only=True)
         steps = [_step(kind, path, name) for kind, path in modules[2:]]
         if width := _overall(folder).get("truncate_dim"):
             steps.append({"type": "Truncate", "width": width})
-        model = SentenceEmbedder(encoder, [modes] if isinstance(modes, str) else modes, steps)
+        model = SentenceEmbedder(encoder, pooling_of(modules), steps)
         for layer, (kind, path) in zip(model.head, modules[2:], strict=False):
             if kind == "Dense":
                 layer.load_state_dict(read_weights(path, trust))
     return model.eval()
+
+
+def pooling_of(modules: list[tuple[str, Path]]) -> list[str]:
+    """The mean, unless they say otherwise, as in sentence-transformers."""
+    settings = next((_settings_of(kind, path) for kind, path in modules if kind == "Pooling"), {})
+    flagged = [mode for flag, mode in FLAGS.items() if settings.get(f"pooling_mode_{flag}")]
+    modes = settings.get("pooling_mode") or flagged or "mean"
+    return [modes] if isinstance(modes, str) else modes
 
 
 def _step(kind: str, folder: Path, name: str) -> dict[str, Any]:
@@ -220,9 +230,9 @@ def _overall(folder: Path) -> dict[str, Any]:
 
 def library_files(folder: Path, pools: bool) -> dict[str, Any]:
     """The settings of sentence-transformers that hold for an exported file as they are, by file name."""
-    names = ["config_sentence_transformers.json"] + ["modules.json", "sentence_bert_config.json"] * (
-        not pools
-    )
+    names = ["config_sentence_transformers.json"]
+    if not pools and all(kind != "Dense" for kind, _ in modules_of(folder)):
+        names += ["modules.json", "sentence_bert_config.json", "1_Pooling/config.json"]
     return {name: read_json(folder / name) for name in names if (folder / name).is_file()}
 
 

@@ -15,6 +15,9 @@ from halka.errors import HalkaError, ModelError, brief, require
 NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
 _SMALL_FILES = {".json", ".txt", ".model", ".spm", ".jinja", ".tiktoken", ".codes"}
 _WEIGHTS = r"model([.-].*)?(?<!fp16)\.safetensors", r"pytorch_model(-.*)?\.bin"  # in order of preference
+_GRAPHS = [
+    f"{at}{name}.onnx" for name in ("model", "decoder_model_merged", "decoder_model") for at in ("", "onnx/")
+]
 
 
 @contextmanager
@@ -84,6 +87,10 @@ def fetch(name: str, weights: bool = True, trust: bool = False) -> Path:
         if "config.json" not in files:
             raise ModelError(f"{name} has no config.json, so it is not a whole transformers or timm model.")
         small, large = _wanted(files, trust)
+        if weights and not large and any(file.endswith(".onnx") for file in files):
+            raise ModelError(
+                f"{name} is several ONNX files. Download the one to compress, and give its path."
+            )
         try:
             with without_bars():
                 folder = Path(hub.hf_hub_download(name, "config.json")).parent
@@ -106,8 +113,28 @@ def _cause(error: BaseException) -> str:
 
 def _wanted(files: list[str], trust: bool) -> tuple[list[str], list[str]]:
     """Settings and weights, from the top folder and from sentence-transformers' numbered ones."""
-    paths = [PurePosixPath(file) for file in files if re.fullmatch(r"(\d+_\w+/)?[^/]+", file)]
+    paths = _settings_and_weights(files)
     small = [str(path) for path in paths if path.suffix in _SMALL_FILES or (trust and path.suffix == ".py")]
+    large = weights_among(files)
+    if not large and (graph := onnx_among(files)):
+        large = [
+            graph,
+            *(file for file in files if re.fullmatch(rf"{re.escape(graph)}[._]data(_\d+)?", file)),
+        ]
+    return small, large
+
+
+def onnx_among(files: list[str]) -> str | None:
+    """The whole float model, by its usual names; or the only file."""
+    graphs = [file for file in files if file.endswith(".onnx")]
+    halves = any(PurePosixPath(file).name == "encoder_model.onnx" for file in graphs)
+    usual = (name for name in _GRAPHS if name in graphs and not halves)
+    return next(usual, graphs[0] if len(graphs) == 1 else None)
+
+
+def weights_among(files: list[str]) -> list[str]:
+    """Those of PyTorch."""
+    paths = _settings_and_weights(files)
     large: list[str] = []
     for parent in dict.fromkeys(path.parent for path in paths):
         choices = (
@@ -115,4 +142,8 @@ def _wanted(files: list[str], trust: bool) -> tuple[list[str], list[str]]:
             for pattern in _WEIGHTS
         )
         large += next(filter(None, choices), [])
-    return small, large
+    return large
+
+
+def _settings_and_weights(files: list[str]) -> list[PurePosixPath]:
+    return [PurePosixPath(file) for file in files if re.fullmatch(r"(\d+_\w+/)?[^/]+", file)]

@@ -21,6 +21,7 @@ from halka.errors import HalkaError, ModelError, brief
 from halka.files import cache_folder, staged_file
 from halka.layers import uncompiled
 from halka.layers.surgery import check_unscripted
+from halka.lifting import is_onnx
 from halka.models.hub import loading, needs_trust
 
 FUNCTION = re.compile(r"(?P<module>.+\.py|[\w.]{2,}|[a-z]):(?P<function>[^\W\d][\w.]*)")
@@ -29,10 +30,9 @@ _WRITE_A_FUNCTION = (
     "my_model.py, and give my_model:build."
 )
 _FROM_PYTORCH = (
-    "halka starts from the PyTorch model: give its hub name, its folder or package.module:function."
+    "halka starts from a PyTorch or ONNX model: give its hub name, folder, file or package.module:function."
 )
 _DIRECTIONS = {
-    ".onnx": f"is an ONNX file. {_FROM_PYTORCH}",
     ".gguf": f"is a GGUF file. {_FROM_PYTORCH}",
     ".tflite": f"is a TensorFlow Lite file. {_FROM_PYTORCH}",
     ".safetensors": f"holds weights without an architecture. {_WRITE_A_FUNCTION}",
@@ -42,8 +42,8 @@ _PLACES = "functions"  # in the cache
 _PICKLES = {".pt", ".pth", ".pt2", ".bin", ".ckpt", ".pkl", ".tar"}
 
 
-def call(source: str) -> tuple[nn.Module, Callable[[Any], Any] | None]:
-    """The model that `package.module:function` returns, and its preprocessing if it returns that too."""
+def call(source: str) -> tuple[nn.Module | Path, Callable[[Any], Any] | None]:
+    """The model or ONNX file that `package.module:function` returns, and any preprocessing beside it."""
     module, function = source.rsplit(":", 1)
     folder, file = Path.cwd(), Path(module).resolve() if module.endswith(".py") else None
     if file:
@@ -60,10 +60,15 @@ def call(source: str) -> tuple[nn.Module, Callable[[Any], Any] | None]:
     except Exception as error:
         raise ModelError(f"Cannot get a model from {source} in {folder}: {brief(error)}") from error
     model, preprocess = result if isinstance(result, tuple) and len(result) == 2 else (result, None)
-    if not isinstance(model, nn.Module) or not (preprocess is None or callable(preprocess)):
+    if not (isinstance(model, nn.Module) or is_onnx(model)) or not (
+        preprocess is None or callable(preprocess)
+    ):
         raise ModelError(
-            f"{source} must return an nn.Module or a pair (module, preprocess), not {type(result).__name__}."
+            f"{source} must return an nn.Module or the path of an ONNX file, alone or in a pair (model, "
+            f"preprocess), not {type(result).__name__}."
         )
+    if not isinstance(model, nn.Module):
+        return Path(model).expanduser(), preprocess
     check_unscripted(model := uncompiled(model))
     model.float().eval()
     return model, preprocess

@@ -68,7 +68,7 @@ def _measure(session: Session, solution: Solution, folder: Path, notes: list[str
     before, after = session.open_original(), session.open(folder)
     assert isinstance(before, LibraryRunner) and isinstance(after, LibraryRunner)
     timed, traced = (session.batch_for(after, size) for size in (session.batch_size, 2))
-    modules = [] if backend.eager or session.forecast else [(task.model, timed)]
+    modules = [] if backend.eager or session.forecast or task.ports else [(task.model, timed)]
     with processes.in_turn():
         (original, compressed), pytorch = measure([(before, timed), (after, timed)], modules, session.threads)
     timing = timing_of(timed, session.threads, backend)

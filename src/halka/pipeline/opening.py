@@ -32,6 +32,7 @@ def open_session(request: Request, plan: Plan, destination: Destination, stack: 
     if not backend.eager:
         stack.enter_context(unannounced())
     task = _open_task(request, plan, stack)
+    backend.check_source(task.model)
     backend.accept(task)
     destination.check(task)
     if backend.missing:

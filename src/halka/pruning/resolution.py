@@ -13,6 +13,7 @@ from halka.errors import ModelError, RecipeError
 from halka.graph import signature_of
 from halka.graph.calls import Inputs
 from halka.layers import Edit, role_of, weight_names
+from halka.lifting import OnnxModel
 from halka.progress import track
 from halka.pruning.editing import failure_with
 from halka.pruning.reconstruction import HELD_ONE_IN, refit_layer, ridge_strength
@@ -24,6 +25,8 @@ LEAST_SIDE = 16
 
 def images_of(model: nn.Module, example: Inputs) -> str:
     """The argument that holds the images. Raises ModelError."""
+    if isinstance(model, OnnxModel):
+        raise ModelError("Resizing needs a PyTorch model. For an ONNX file, feed it smaller images.")
     found = [name for name, x in example.items() if isinstance(x, Tensor) and x.ndim == 4]
     if len(found) != 1 or found[0] not in signature_of(model).parameters:
         raise ModelError("Resizing needs a model with one argument of [batch, channels, height, width].")

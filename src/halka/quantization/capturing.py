@@ -18,6 +18,7 @@ from halka.layers import (
     role_of,
     stores_of,
 )
+from halka.lifting import OnnxModel
 from halka.spec import QuantizeStep, Settings
 
 
@@ -35,6 +36,12 @@ def captured(
     )
     norms = any(isinstance(module, nn.modules.batchnorm._BatchNorm) for module in model.modules())
     hidden = any(chosen[name].activations == "static" for name in read_by_parents(model, batches, chosen))
+    if isinstance(model, OnnxModel):
+        if step.io:
+            raise ModelError(
+                "The result of an ONNX file keeps that file's input and output types. Leave out io."
+            )
+        return model.as_static() if convs else model
     generates = getattr(model, "can_generate", bool)()  # which is worth more than its few convolutions
     if not step.io and (generates or not (hidden or convs + norms > 1)):
         return model

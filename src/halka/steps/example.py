@@ -11,6 +11,7 @@ from halka.calibration import Batch, to_batch
 from halka.errors import DataError, HalkaError
 from halka.graph import accepts, signature_of
 from halka.layers import CONVS, TRANSPOSED_CONVS, working_copy
+from halka.lifting import OnnxModel
 from halka.tasks import task_for
 
 _USUAL_SIZES = (224, 32, 28, 64, 128)
@@ -32,6 +33,8 @@ def example_for(model: nn.Module) -> Batch:
 
 
 def _candidates(model: nn.Module) -> Iterator[Tensor | dict[str, Tensor]]:
+    if isinstance(model, OnnxModel):
+        yield task_for(model).example(2) or {}
     first = next(
         (m for m in model.modules() if isinstance(m, (nn.Linear, nn.Embedding, *CONVS, *TRANSPOSED_CONVS))),
         None,

@@ -118,7 +118,7 @@ class CausalLM(Task):
     def recognises(cls, found: ModelInputs, classes: Sequence[str]) -> bool:
         causal = any(name.endswith(("ForCausalLM", "LMHeadModel")) for name in classes)
         model: Any = found.model
-        return causal and isinstance(found.processor, Tokenizer) and model.can_generate()
+        return causal and isinstance(found.processor, Tokenizer) and bool(found.ports or model.can_generate())
 
     @property
     def default_samples(self) -> SampleCounts:
@@ -129,7 +129,7 @@ class CausalLM(Task):
         return 1
 
     def generates_from(self, batch: Batch) -> bool:
-        return {TOKENS} <= batch.tensors.keys() <= {TOKENS, MASK, POSITIONS}
+        return not self.ports and {TOKENS} <= batch.tensors.keys() <= {TOKENS, MASK, POSITIONS}
 
     def read_raw(self, path: Source, options: ReadOptions) -> Dataset:
         size = self.tokenizer.length(options.seq_len or WINDOW)

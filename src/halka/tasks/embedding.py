@@ -11,13 +11,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from halka.calibration import Batch
+from halka.calibration import Batch, to_batch
+from halka.calibration.calling import Outputs
 from halka.data.labels import numeric_labels
 from halka.data.options import ReadOptions
 from halka.data.tables import Source
 from halka.data.texts import read_texts
 from halka.errors import ModelError
-from halka.models.embedding import SentenceEmbedder
+from halka.models.embedding import SentenceEmbedder, pooled
 from halka.models.embedding_files import write_modules
 from halka.tasks import reading
 from halka.tasks.dataset import Dataset
@@ -111,7 +112,23 @@ class Embedding(Task):
 
     @classmethod
     def recognises(cls, found: ModelInputs, classes: Sequence[str]) -> bool:
-        return isinstance(found.model, SentenceEmbedder)
+        return isinstance(found.model, SentenceEmbedder) or bool(found.pooling)
+
+    def drive(self, model: Served, batch: Batch) -> Outputs:
+        """An ONNX file may give a vector for each token, which its application pools."""
+        outputs = model(batch)
+        if not self.pooling:
+            return outputs
+        if (
+            vectors := next(
+                (x for x in outputs.values() if x.ndim == 2 and "pooler_output" not in outputs), None
+            )
+        ) is None:
+            states = next(iter(outputs.values())).float()
+            vectors = pooled(
+                states, torch.ones(states.shape[:2]) if batch.mask is None else batch.mask, self.pooling
+            )
+        return {"output": vectors}
 
     def read_texts(self, path: Source, options: ReadOptions) -> Dataset:
         """Each sentence of a pair is a sample of its own."""
@@ -139,7 +156,8 @@ class Embedding(Task):
                 write_modules(model, Path(folder), tokenizer.length(None), tokenizer.lower_case)
 
     def predict(self, model: Served, given: str) -> Iterator[Prediction]:
-        for vector in self.first_output(model, given):
+        batch = to_batch(self.model, self.fitted(given, model.longest))
+        for vector in next(iter(self.drive(model, batch).values())).float():
             yield {"embedding": vector.tolist()}, [preview("embedding", vector)]
 
 

@@ -11,15 +11,19 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from halka.data import arrays, images
+from halka.data import arrays, calls, images
 from halka.data.cells import checked
 from halka.data.labels import Classes
 from halka.data.options import ReadOptions
 from halka.errors import DataError, HalkaError, ModelError, require
+from halka.graph import accepts
+from halka.lifting import Port, Ports, check_inputs
+from halka.lifting.examples import fillers, made_up
 from halka.tasks.dataset import Batch
 from halka.tasks.processors import TOKENS, Plain, Processor, Tokenizer, stack
 
 Modality = Literal["image", "text", "audio", "array"]
+_USUAL_SIZES = 224, 256, 64, 48, 32, 1  # to try for the free axes of an ONNX file
 
 
 @dataclass(eq=False)
@@ -45,6 +49,25 @@ class ModelInputs:
     origin: str | None = None  # for a function in a file elsewhere: the key to that file's place
     activation: Literal["sigmoid"] | None = None  # that turns a cross-encoder's output into its score
     raw: Literal["images", "texts", "pairs"] | None = None  # what was last read from a path, but for arrays
+    ports: Ports | None = None  # the inputs of the ONNX file that the model is, or came from
+    pooling: list[str] | None = None  # how to judge such a file, if it gives an embedding for each token
+
+    def __post_init__(self) -> None:
+        self.ports = self.ports and {
+            name: Port(*port) for name, port in self.ports.items()
+        }  # or JSON's lists
+
+    @property
+    def takes_calls(self) -> bool:
+        """Whether arrays go to an ONNX file as they are."""
+        return bool(self.ports) and not (isinstance(self.processor, Plain) and self.processor.source)
+
+    @property
+    def fixed_rows(self) -> int | None:
+        """The one size of batch that an ONNX file takes, if so."""
+        first = next(iter(self.ports.values())) if self.ports else None
+        rows = first.shape[0] if first and first.shape and first.batch_axis is None else None
+        return rows if isinstance(rows, int) else None
 
     @property
     def classes(self) -> Classes | None:
@@ -74,6 +97,11 @@ class ModelInputs:
         for path in paths:
             if not os.path.isfile(path):
                 raise DataError(f"There is no file {path}. This model takes paths of images or npy files.")
+        if self.ports and self.takes_calls and all(x.suffix.lower() in arrays.SUFFIXES for x in paths):
+            found = calls.read_calls(paths, ReadOptions(labelled=False), self.ports).inputs
+            if len(found) > 1 and not calls.can_join(found, self.ports):
+                raise DataError(f"{paths[0]} holds {len(found)} calls of the file. Give one at a time.")
+            return {name: torch.from_numpy(x) for name, x in calls.joined(found, self.ports).items()}
         if all(path.suffix.lower() in arrays.SUFFIXES for path in paths):
             return self.collate([row for path in paths for row in self._rows(path)])
         return self.prepare([images.open_image(path) for path in paths])
@@ -88,6 +116,9 @@ class ModelInputs:
         if self.shapes is None and not isinstance(self.processor, Plain):
             pixels = torch.randint(256, (batch_size, 256, 256, 3), generator=generator, dtype=torch.uint8)
             return self.prepare([require("PIL.Image", "vision").fromarray(each) for each in pixels.numpy()])
+        if self.ports:
+            made = (made_up(self.ports, batch_size, size) for size in (seq_len, *_USUAL_SIZES) if size)
+            return next((batch for batch in made if accepts(self.model, batch)), None)
         if self.shapes is None:
             return None
         batch = {}
@@ -128,9 +159,12 @@ class ModelInputs:
             start = torch.full((len(next(iter(batch.values()))), 1), self.decoder_start)
             rest = [batch[TOKENS][:, :-1]] if TOKENS in batch else []
             batch = batch | {"decoder_input_ids": torch.cat([start, *rest], dim=1)}
+        if self.ports and TOKENS in batch:
+            batch = fillers(self.ports, *batch[TOKENS].shape) | batch
         absent = [name for name in self.arguments[: self.required] if name not in batch]
         if absent:
             raise DataError(f"{self.name} takes {absent}, but the data gives {list(batch)}.")
+        check_inputs(self.ports or {}, batch)
         return {name: batch[name] for name in self.arguments if name in batch}
 
     def _rows(self, path: Path) -> list[dict[str, np.ndarray]]:

@@ -13,11 +13,13 @@ from torch import nn
 
 from halka.checkpoint import checkpoint_in, read_plan
 from halka.errors import ModelError
+from halka.lifting import OnnxModel, Ports, is_onnx, lift
 from halka.models import embedding, hf, hub, own, timm_models
 from halka.tasks.classification import ImageClassification
 from halka.tasks.generating import Generating
 from halka.tasks.generic import Generic
 from halka.tasks.inputs import Modality, ModelInputs
+from halka.tasks.onnx_files import file_in, folder_of, onnx_task, plain_for
 from halka.tasks.processors import (
     AudioProcessor,
     ImageProcessor,
@@ -36,18 +38,31 @@ _MODALITIES: dict[str, Modality] = {"input_ids": "text", "pixel_values": "image"
 _FILE_SUFFIXES = {".pt", ".pth", ".pt2", ".bin", ".ckpt", ".onnx", ".safetensors", ".gguf", ".py", ".pkl"}
 
 
-def load_task(source: str | os.PathLike[str], *, trust: bool = False) -> Task:
-    """Load a hub name, a folder, a `package.module:function` or a file, in float32 and eval mode."""
+OpenOnnx = Callable[[Path], tuple[nn.Module, Ports]]
+
+
+def lifted(path: Path, quantized: bool = False) -> tuple[nn.Module, Ports]:
+    model = lift(path, quantized)
+    return model, model.lifted.ports
+
+
+def load_task(source: str | os.PathLike[str], *, trust: bool = False, open_onnx: OpenOnnx = lifted) -> Task:
+    """Load a hub name, a folder, a `package.module:function` or a file, in float32 and eval mode.
+
+    `open_onnx` gives the module that stands for an ONNX file.
+    """
     name = os.fspath(source)
     path = Path(os.path.expanduser(name))
     if folder := locate(name, trust):
-        task = _from_folder(folder, name, trust)
+        task = _from_folder(folder, name, trust, open_onnx)
         task.name = title_of(name)
+    elif os.path.isfile(path) and is_onnx(path):
+        task = _from_onnx(path, trust, open_onnx)
     elif os.path.isfile(path):
         task = task_for(own.load_file(path, trust))
         task.name = path.name
     else:
-        task = _from_function(name)
+        task = _from_function(name, open_onnx)
     return task
 
 
@@ -69,6 +84,8 @@ def locate(name: str, trust: bool, weights: bool = True) -> Path | None:
 
 def task_for(model: nn.Module) -> Task:
     """The Task of a module, which is left as it is. A tokenizer is looked for only when it is needed."""
+    if isinstance(model, OnnxModel):
+        return _from_onnx(model.lifted.path, False, lambda _: (model, model.lifted.ports))
     if timm_models.is_timm(model):
         return _timm_task(model)
     encoder: Any = model.encoder if isinstance(model, embedding.SentenceEmbedder) else model
@@ -149,9 +166,11 @@ def _from_hub(name: str, trust: bool, weights: bool) -> Path:
     return hub.fetch(full_name, weights, trust)
 
 
-def _from_folder(folder: Path, name: str, trust: bool) -> Task:
+def _from_folder(folder: Path, name: str, trust: bool, open_onnx: OpenOnnx) -> Task:
     if is_output_folder(folder):
         raise ModelError(f"{name} is an output of halka compress. Start from the original model.")
+    if file := file_in(folder, name):
+        return _from_onnx(file, trust, open_onnx)
     config = hub.read_json(folder / "config.json")
     if (folder / "adapter_config.json").is_file():  # transformers applies it only if PEFT is installed
         raise ModelError(f"{name} holds an adapter. Merge it into its base model, and save that.")
@@ -176,6 +195,11 @@ def _from_folder(folder: Path, name: str, trust: bool) -> Task:
     return _with_text_settings(task, folder)
 
 
+def _from_onnx(path: Path, trust: bool, open_onnx: OpenOnnx) -> Task:
+    task = onnx_task(*open_onnx(path), path, trust)
+    return _with_text_settings(task, folder_of(path)) if task.config else task
+
+
 def _with_text_settings(task: Task, folder: Path) -> Task:
     if isinstance(task.processor, Tokenizer) and embedding.modules_of(folder):
         settings = embedding.text_settings(folder)
@@ -189,10 +213,10 @@ def _with_text_settings(task: Task, folder: Path) -> Task:
     return task
 
 
-def _from_function(source: str) -> Task:
-    model, preprocess = own.call(source)
-    hf.drop_cache(model)
-    task = task_for(model)
+def _from_function(source: str, open_onnx: OpenOnnx) -> Task:
+    given, preprocess = own.call(source)
+    task = _from_onnx(given, False, open_onnx) if isinstance(given, Path) else task_for(given)
+    hf.drop_cache(model := task.model)
     task.name, task.origin = own.without_place(source)
     if preprocess is None:
         return task
@@ -203,7 +227,8 @@ def _from_function(source: str) -> Task:
     elif from_transformers:
         task.processor, task.modality = ImageProcessor(lambda: preprocess), "image"
     else:
-        task.processor = _plain(model, source=task.name, load=lambda: preprocess)
+        plain = plain_for(task.ports) if task.ports else _plain(model)
+        task.processor = replace(plain, source=task.name, load=lambda: preprocess)
         if hf.is_hf(model):  # its task may need a tokenizer
             task = recognised(task, hf.lineage(model))
     return task
@@ -241,14 +266,13 @@ def hf_task(model: nn.Module, core: Any, source: str | Path, trust: bool) -> Tas
     return task
 
 
-def _plain(model: nn.Module, **preprocessing: Any) -> Plain:
+def _plain(model: nn.Module) -> Plain:
     layers = list(model.modules())
     convolution = next((layer for layer in layers if isinstance(layer, nn.Conv2d)), None)
     return Plain(
         _arguments(model)[0][0],
         integers=any(isinstance(layer, nn.Embedding | nn.EmbeddingBag) for layer in layers),
         grey=convolution is not None and convolution.in_channels == 1,
-        **preprocessing,
     )
 
 

@@ -13,10 +13,12 @@ import numpy as np
 from torch import Tensor, nn
 
 from halka.calibration import Batch, CalibrationData, Forward, iter_batches, raw_batches, to_batch
+from halka.data.calls import calls_in
 from halka.data.options import ReadOptions
 from halka.data.tables import Table
 from halka.spec import Draw, FinetuneStep
 from halka.tasks.dataset import Dataset
+from halka.tasks.tally import label_of
 from halka.tasks.task import Task
 
 # At most one sample, or one batch, in this many is held out.
@@ -71,6 +73,8 @@ def prepare_data(
 ) -> Data:
     """Read `data`, holding part of it out if there is no `eval_data`. `stack` owns what is cached."""
     prepared, whole = Data(), bool(training or draw)
+    if forward is None:
+        data, eval_data = in_calls(task, data), eval_data if for_metric else in_calls(task, eval_data)
     prepared.cut_to = options.seq_len if is_raw(data) or is_raw(eval_data) else None
     hold = 0 if eval_data is not None else eval_samples or task.default_samples.held_out
     if draw and not options.samples:
@@ -121,6 +125,21 @@ def prepare_data(
             evaluation = _from_iterable(task, held_batches, None, for_metric, forward, stack)
             prepared.evaluation = replace(evaluation, held_out=True)
     return prepared
+
+
+def in_calls(task: Task, data: Any) -> Any:
+    """For an ONNX file: a whole data set, or batches of another size than it takes, as calls that it does."""
+    ports, whole = task.ports, isinstance(data, Mapping | np.ndarray | Tensor)
+    if not ports or data is None or is_raw(data) or not (whole or task.fixed_rows):
+        return data
+
+    def batches() -> Iterator[Batch]:
+        for batch in iter_batches(task.model, [data] if whole else data):
+            calls, label = calls_in(batch.inputs, ports, by_row=whole), label_of(batch)
+            labels = label.chunk(len(calls)) if label is not None and len(label) % len(calls) == 0 else None
+            yield from (Batch(calls[at], labels[at] if labels else None) for at in range(len(calls)))
+
+    return batches()
 
 
 def usual_length(task: Task, data: Data) -> int | None:

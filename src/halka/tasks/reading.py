@@ -5,7 +5,9 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal
 
-from halka.data import arrays, images
+import torch
+
+from halka.data import arrays, calls, images
 from halka.data.cells import LABELS, key
 from halka.data.columns import are_words, top_cells
 from halka.data.labels import Classes, with_indices
@@ -14,6 +16,7 @@ from halka.data.samples import Samples
 from halka.data.splits import tables_in
 from halka.data.tables import Source, is_file_of, is_folder, read_table
 from halka.errors import DataError
+from halka.graph import accepts
 from halka.tasks.dataset import Batch, Dataset
 from halka.tasks.inputs import ModelInputs
 from halka.tasks.processors import ImageProcessor, Plain, stack
@@ -89,6 +92,20 @@ def array_dataset(task: ModelInputs, path: Path, options: ReadOptions) -> Datase
     return _dataset(task, samples, options, task.collate, _fitting(size, task.rows_at_once))
 
 
+def call_dataset(task: ModelInputs, files: list[Path], options: ReadOptions) -> Dataset:
+    """For an ONNX file. Rows make a batch only if it is seen to take one."""
+    ports, labelled = task.ports or {}, options.labelled and task.classes is not None
+    samples = calls.read_calls(files, replace(options, labelled=labelled), ports)
+
+    def collate(rows: list[calls.Call]) -> Batch:
+        return {name: torch.from_numpy(array) for name, array in calls.joined(rows, ports).items()}
+
+    if not (calls.can_join(samples.inputs, ports) and accepts(task.model, collate(samples.inputs[:2]))):
+        options = replace(options, batch_size=1)
+    size = sum(values.size for values in samples.inputs[0].values())
+    return _dataset(task, samples, options, collate, _fitting(size, task.rows_at_once))
+
+
 def number_dataset(task: ModelInputs, path: Source, options: ReadOptions) -> Dataset:
     samples, columns = arrays.read_numbers(
         read_table(path, options), options, task.arguments[0], task.columns
@@ -121,7 +138,7 @@ def image_dataset(
 
 def _fitting(values: int, most: int) -> int:
     """A batch size that keeps a batch near the size of eight 224 × 224 pictures."""
-    return max(1, min(most, 1_250_000 // max(values, 1)))
+    return max(1, min(most, calls.MOST_VALUES // max(values, 1)))
 
 
 def text_dataset(task: ModelInputs, path: Source, samples: Samples, options: ReadOptions) -> Dataset:

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from halka.calibration import Batch, Forward, to_batch
 from halka.calibration.calling import Outputs, Predictor, cached_steps, run_module
 from halka.data import arrays
+from halka.data.calls import array_files
 from halka.data.cells import checked
 from halka.data.options import ReadOptions
 from halka.data.splits import walking_once
@@ -33,7 +34,7 @@ from halka.tasks.tally import Tally
 TASK_FILE = "halka_task.json"
 VERSION = 1
 SAVED_FIELDS = "name", "kind", "modality", "arguments", "required", "labels", "decoder_start", "shapes"
-OPTIONAL_FIELDS = "columns", "folders", "origin", "activation"
+OPTIONAL_FIELDS = "columns", "folders", "origin", "activation", "ports", "pooling"
 GENERATION_FILE = "generation_config.json"
 
 
@@ -129,10 +130,13 @@ class Task(ModelInputs):
             if isinstance(place, Path):
                 reading.check_readable(place)
             with walking_once():
-                if is_file_of(place, arrays.SUFFIXES):
+                if isinstance(place, Path) and self.takes_calls and (files := array_files(place, options)):
+                    dataset = reading.call_dataset(self, files, options)
+                elif is_file_of(place, arrays.SUFFIXES):
                     dataset = reading.array_dataset(self, place, options)
                 else:
                     dataset = self.read_raw(place, options)
+                    dataset = dataclasses.replace(dataset, batch_size=self.fixed_rows or dataset.batch_size)
         except (OSError, EOFError, zlib.error) as error:
             raise DataError(f"Cannot read {path}: {brief(error)}") from error
         if not dataset.items:

@@ -10,6 +10,7 @@ from halka.layers import ActivationQuantizer
 from halka.numerics import Format
 
 _CASTS = {"fp16": ir.DataType.FLOAT16, "bf16": ir.DataType.BFLOAT16, "fp32": ir.DataType.FLOAT}
+_AXES_AS_INPUTS = 18  # the opset from which they are no attribute
 _TINY = float(np.finfo(np.float32).tiny)
 
 
@@ -64,15 +65,20 @@ def quantize(b: Builder, x: ir.Value, quantizer: ActivationQuantizer) -> Codes:
 
 def _dynamic_grid(b: Builder, x: ir.Value, grid: Format) -> tuple[ir.Value, ir.Value | None]:
     """The scale, and the zero point as a float."""
-    axes = [-1] if grid.granularity == "token" else None
     top = float(grid.code_range[1])
-    low, high = b.op("ReduceMin", x, axes), b.op("ReduceMax", x, axes)
+    low, high = (_reduced(b, kind, x, grid) for kind in ("ReduceMin", "ReduceMax"))
     depth = b.op("Neg", low)
     if grid.symmetric:
         return b.op("Max", b.op("Div", b.op("Max", high, depth), top), _TINY), None
     depth = b.op("Relu", depth)
     scale = b.op("Max", b.op("Div", b.op("Add", b.op("Relu", high), depth), top), _TINY)
     return scale, b.op("Round", b.op("Div", depth, scale))
+
+
+def _reduced(b: Builder, kind: str, x: ir.Value, grid: Format) -> ir.Value:
+    if grid.granularity != "token":
+        return b.op(kind, x)
+    return b.op(kind, x, [-1]) if b.graph.opset_imports[""] >= _AXES_AS_INPUTS else b.op(kind, x, axes=[-1])
 
 
 def fake_quantize(b: Builder, x: ir.Value, quantizer: ActivationQuantizer) -> ir.Value:

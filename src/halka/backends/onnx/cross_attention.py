@@ -10,8 +10,8 @@ import numpy as np
 import onnx_ir as ir
 from onnx_ir.passes import common as passes
 
-from halka.backends.onnx.file import LATER_STEP
 from halka.graph.kv_cache import PAST, PRESENT, STATES
+from halka.lifting.examples import LATER_STEP
 
 
 def branch_on_first_step(onnx_model: ir.Model) -> None:

@@ -18,10 +18,10 @@ from halka.backends.onnx.lower import Lowering, lower
 from halka.backends.onnx.naming import name_nodes
 from halka.backends.onnx.opset import downgrade
 from halka.backends.onnx.optimum import take_any_empty_cache
-from halka.backends.onnx.skeleton import Limits, Parts, trace
+from halka.backends.onnx.skeleton import OPSET, Limits, Parts, trace
 from halka.backends.onnx.support import check_model, round_inputs, slow_paths
 from halka.backends.onnx.target import TARGET
-from halka.backends.onnx.tune import shield_float_layers, tune
+from halka.backends.onnx.tune import keep_sums_from_norms, shield_float_layers, tune
 from halka.backends.onnx.verify import operators_after_optimization
 from halka.backends.tracing import explained, in_float32, probe_example
 from halka.backends.verify import verify
@@ -40,6 +40,7 @@ from halka.graph.calls import Inputs
 from halka.graph.guards import LARGEST_TRIED, Guards
 from halka.graph.kv_cache import Decode
 from halka.layers import BlockStore, WeightStore, make_plain, name_some, replace_modules, working_copy
+from halka.lifting.files import OLDEST_OPSET
 from halka.memory import release_memory
 from halka.models.embedding import SentenceEmbedder
 from halka.numerics import Grid
@@ -62,6 +63,8 @@ class Dialect:
     Attributes:
         format: what messages call the file.
         lower: turns the skeleton of a model into the nodes that the runtime runs best.
+        lower_layers: the same for an ONNX file's own graph, whose other nodes stay as they are.
+        opsets: those to which such a graph may be raised.
         operators: counts what it runs of a file, after its own fusions.
         notes: on the layers that will not be as small or fast as hoped.
         for_generation: readies a copy of a model to run one token at a time, and returns notes.
@@ -71,8 +74,10 @@ class Dialect:
     target: Target
     format: str
     lower: Callable[[ir.Model, nn.Module], None]
+    lower_layers: Callable[[ir.Model, nn.Module], None]
+    opsets: tuple[int, ...]
     write: Callable[[ir.Model, nn.Module, Path], None]
-    open: Callable[[Path], File]
+    open: Callable[..., File]  # takes a path, and may take `held`
     operators: Callable[[Path], dict[str, int]]
     notes: Callable[[nn.Module], list[str]]
     for_generation: Callable[[nn.Module], list[str]] = lambda model: []
@@ -164,6 +169,11 @@ def _lower(onnx_model: ir.Model, model: nn.Module) -> None:
     passes.TopologicalSortPass()(onnx_model)
     passes.RemoveUnusedNodesPass()(onnx_model)
     downgrade(onnx_model)
+    _lower_layers(onnx_model, model)
+
+
+def _lower_layers(onnx_model: ir.Model, model: nn.Module) -> None:
+    keep_sums_from_norms(onnx_model.graph)
     lower(onnx_model, model, Lowering)
     shield_float_layers(onnx_model.graph)
 
@@ -256,6 +266,14 @@ DIALECT = Dialect(
     TARGET,
     "ONNX",
     _lower,
+    _lower_layers,
+    (
+        OLDEST_OPSET,
+        13,
+        14,
+        18,
+        OPSET,
+    ),  # for a scale by channel, int8 arithmetic, bitwise operators, 16-bit codes
     lambda onnx_model, _, file: write(onnx_model, file),
     partial(OnnxFile, spin=False),
     operators_after_optimization,

@@ -3,9 +3,11 @@
 import json
 import os
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 import numpy as np
+import onnx
 import onnxruntime
 import torch
 from torch import Tensor
@@ -13,9 +15,11 @@ from torch import Tensor
 from halka.errors import ExportError, brief
 from halka.graph import tensors_of
 from halka.graph.kv_cache import PAST, PRESENT, TOKENS, Decode, first_call
+from halka.lifting.examples import LATER_STEP
+from halka.lifting.held import Held
+from halka.lifting.ports import named_axes
 
 IO_KEY = "halka.io"  # metadata: the scale and zero point of each 8-bit input and output
-LATER_STEP = "use_cache_branch"  # an input of an encoder-decoder's decoder
 _DTYPES = {"float": "float32", "double": "float64"}
 
 
@@ -23,8 +27,8 @@ class OnnxFile:
     """A session with the runtime's default optimizations.
 
     Attributes:
-        caches: whether the file is a decoder with a KV cache. It is called like one without, and gives only
-            `logits`.
+        caches: whether the file is a decoder that halka gave a KV cache. It is called like one without, and
+            gives only `logits`.
     """
 
     def __init__(
@@ -33,14 +37,16 @@ class OnnxFile:
         threads: int | None = None,
         spin: bool = True,
         options: onnxruntime.SessionOptions | None = None,
+        held: Held | None = None,
     ) -> None:
-        options = options or onnxruntime.SessionOptions()
+        options, self._held = options or onnxruntime.SessionOptions(), held
+        source = _taking(Path(path), held.names, options) if held else os.fspath(path)
         options.log_severity_level = 4  # its errors are raised as well
         options.intra_op_num_threads = threads or 0
         if not spin:
             options.add_session_config_entry("session.force_spinning_stop", "1")
         try:
-            self.session = onnxruntime.InferenceSession(os.fspath(path), options, ["CPUExecutionProvider"])
+            self.session = onnxruntime.InferenceSession(source, options, ["CPUExecutionProvider"])
         except Exception as error:
             raise ExportError(f"ONNX Runtime cannot open {os.path.basename(path)}: {brief(error)}") from error
         inputs = self.session.get_inputs()
@@ -48,7 +54,9 @@ class OnnxFile:
         kinds = {item.name: item.type.removeprefix("tensor(").removesuffix(")") for item in inputs}
         self._dtypes = {name: np.dtype(_DTYPES.get(kind, kind)) for name, kind in kinds.items()}
         self._outputs = [item.name for item in self.session.get_outputs()]
-        self._past = {name: self.shapes.pop(name) for name in kinds if name.startswith(f"{PAST}.")}
+        traced = self.session.get_modelmeta().producer_name == "halka"
+        self.shapes = self.shapes if traced else named_axes(self.shapes)
+        self._past = {name: self.shapes.pop(name) for name in kinds if traced and name.startswith(f"{PAST}.")}
         self.caches = bool(self._past)
         if self.caches:
             self._outputs = ["logits"]
@@ -59,6 +67,7 @@ class OnnxFile:
     ) -> dict[str, np.ndarray]:
         """The arrays that the session takes. A decoder's `past` is empty by default."""
         tensors, feed = tensors_of(inputs), {}
+        tensors |= self._held.values(tensors) if self._held else {}
         if self.caches and TOKENS in tensors and not past:
             tensors, past = first_call(tensors), self._no_past(len(tensors[TOKENS]))
         for name, dtype in self._dtypes.items():
@@ -111,3 +120,18 @@ class OnnxFile:
             grid = self.io_grids[name]
             outputs[name] = (outputs[name].float() - grid["zero_point"]) * grid["scale"]
         return outputs
+
+
+def _taking(path: Path, names: list[str], options: onnxruntime.SessionOptions) -> bytes:
+    """The file, with those values as inputs."""
+    options.add_session_config_entry("session.model_external_initializers_file_folder_path", str(path.parent))
+    model = onnx.load(path, load_external_data=False)
+    inferred = onnx.shape_inference.infer_shapes(model).graph
+    dtypes = {x.name: x.type.tensor_type.elem_type for x in (*inferred.value_info, *inferred.output)}
+    for node in model.graph.node:
+        for at, name in enumerate(node.output):
+            if name in names:
+                node.output[at] = f"{name}_unheld"
+                dtype = dtypes.get(name) or onnx.TensorProto.FLOAT  # a rounded number, after an unknown node
+                model.graph.input.append(onnx.helper.make_tensor_value_info(name, dtype, None))
+    return model.SerializeToString()

@@ -9,14 +9,14 @@ from halka.graph.capture import PREFIX
 from halka.layers import stores_of, weight_names
 
 MARK = "#"
-_SCOPES = "pkg.torch.onnx.name_scopes"
+SCOPES = "pkg.torch.onnx.name_scopes"
 
 
 def name_nodes(graph: ir.Graph, model: nn.Module) -> None:
     """Nodes outside layers keep their names, as do those that the runtime folds when it opens the file."""
     layers = {path: module for path, module in model.named_modules() if _is_layer(module)}
     constants = set(graph.initializers.values())
-    for number, node in enumerate(graph):
+    for number, node in enumerate(graph.all_nodes()):
         if all(value is None or value in constants for value in node.inputs):
             constants.update(node.outputs)
         elif (path := _layer_of(node, layers)) is not None:
@@ -29,7 +29,7 @@ def _is_layer(module: nn.Module) -> bool:
 
 
 def _layer_of(node: ir.Node, layers: dict[str, nn.Module]) -> str | None:
-    scopes = ast.literal_eval(node.metadata_props.get(_SCOPES, "[]"))[:-1]
+    scopes = ast.literal_eval(node.metadata_props.get(SCOPES, "[]"))[:-1]
     paths = [f"{scope}.".removeprefix(PREFIX).rstrip(".") for scope in reversed(scopes) if scope]
     path = next((path for path in paths if path in layers), None)
     # A layer with a BatchNorm folded in has the norm's scope, and one whose parent reads its weight has none.

@@ -33,17 +33,23 @@ def tune(onnx_model: ir.Model, parts: Parts) -> None:
         if node.op_type == "Attention" and "q_num_heads" in node.attributes:
             for position in range(3):
                 _put_tokens_first(b, node, position, parts)
-    for node in onnx_model.graph:
-        # The runtime would fuse this Add with its LayerNormalization into SkipLayerNormalization, whose
-        # CPU kernel takes several times as long as the two apart. Sum adds the same, and is left alone.
-        if node.op_type == "Add" and any(user.op_type in _NORMS for user in node.outputs[0].consumers()):
+
+
+def keep_sums_from_norms(graph: ir.Graph) -> None:
+    """The runtime would fuse an Add and the norm after it into SkipLayerNormalization, whose CPU kernel takes
+    several times as long as the two apart. Sum adds the same, and is left alone.
+    """
+    for node in graph.all_nodes():
+        users = {user.op_type for user in node.outputs[0].consumers()}
+        spelled_out = users >= {"ReduceMean", "Sub"} and node.outputs[0].dtype == ir.DataType.FLOAT
+        if node.op_type == "Add" and (spelled_out or users & _NORMS):
             node.op_type = "Sum"
 
 
 def shield_float_layers(graph: ir.Graph) -> None:
     """Keep the runtime from quantizing, unasked, the weights of a float layer between two quantizers."""
     b = Builder(graph)
-    for node in list(graph):
+    for node in list(graph.all_nodes()):
         if node.op_type in ("Conv", "ConvTranspose", "Gemm"):
             x, weight = node.inputs[:2]
             if _is_dequantized(x) and not _is_dequantized(weight):

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from halka.backends.backend import Backend, ExportInfo, ExportOptions, Optimum, Storage
 from halka.backends.memory import Memory, memory_of
+from halka.backends.onnx.editing import export_edited
 from halka.backends.onnx.export import export_traced
 from halka.backends.onnx.kv_cache import export_decoder, export_generating
 from halka.backends.openvino.export import AXES_KEY, DIALECT
@@ -27,6 +28,7 @@ from halka.backends.usage import Preparation, numpy_inputs, script
 from halka.calibration import Batch
 from halka.errors import ExportError
 from halka.graph.kv_cache import MASK, Step, before_last, stepping
+from halka.lifting import OnnxModel
 from halka.numerics import Format
 from halka.scratch import scratch_folder
 from halka.tasks import Task
@@ -42,6 +44,10 @@ class OpenVinoRunner(LibraryRunner):
     @cached_property
     def opened(self) -> OpenVinoFile:
         return OpenVinoFile(self.path, self.threads)
+
+    @cached_property
+    def holding(self) -> OpenVinoFile:
+        return OpenVinoFile(self.path, self.threads, held=self.held)
 
     @property
     def files(self) -> list[Path]:
@@ -62,7 +68,7 @@ class OpenVinoRunner(LibraryRunner):
         return LIKE_UNCACHED if graph.get_sinks() else json.loads(graph.get_rt_info(AXES_KEY).astype(str))
 
     def __call__(self, batch: Batch) -> dict[str, Tensor]:
-        return self.opened(batch.tensors)
+        return (self.holding if self.held else self.opened)(batch.tensors)
 
     def timed(self, batch: Batch) -> Callable[[], object]:
         request = self.opened.request
@@ -106,7 +112,7 @@ class OpenVinoRunner(LibraryRunner):
 
 
 class OpenVinoBackend(Backend):
-    target, kv_cache, process_seconds = TARGET, True, 2.0
+    target, kv_cache, edits_onnx, process_seconds = TARGET, True, True, 2.0
     halves = "openvino_encoder_model.xml", "openvino_decoder_model.xml"
     optimum = Optimum("optimum.intel", "OV", {"ov_config": IN_FLOAT32})
     usage = script(
@@ -137,6 +143,8 @@ class OpenVinoBackend(Backend):
             raise ExportError(
                 f"{path.name} keeps its weights in {weights}, which is taken. Use another name."
             )
+        if isinstance(model, OnnxModel):
+            return export_edited(DIALECT, model, path, example, options)
         if options.cache:
             return export_decoder(DIALECT, model, path)
         return export_traced(DIALECT, model, path, example, options.forward)

@@ -14,7 +14,7 @@ from halka.backends.onnx.builder import Builder
 from halka.backends.onnx.export import Dialect, write
 from halka.backends.onnx.lower import lower
 from halka.backends.onnx.opset import downgrade
-from halka.backends.onnx.skeleton import Parts
+from halka.backends.onnx.skeleton import OPSET, Parts
 from halka.backends.onnx.tune import narrow_last_steps
 from halka.backends.openvino.file import OpenVinoFile, cause, library
 from halka.backends.openvino.lower import OpenVinoLowering, add_biases_apart
@@ -25,6 +25,7 @@ from halka.backends.openvino.weights import stored_bits
 from halka.errors import ExportError
 from halka.graph import StaticModel
 from halka.layers import CompressedLinear, is_table, name_some, stores_of
+from halka.lifting import OnnxModel
 from halka.scratch import scratch_folder
 from halka.spec.target import GROUP
 
@@ -39,6 +40,10 @@ def _lower(onnx_model: ir.Model, model: nn.Module) -> None:
     passes.TopologicalSortPass()(onnx_model)
     passes.RemoveUnusedNodesPass()(onnx_model)
     downgrade(onnx_model, _attention)
+    _lower_layers(onnx_model, model)
+
+
+def _lower_layers(onnx_model: ir.Model, model: nn.Module) -> None:
     lower(onnx_model, model, OpenVinoLowering)
     add_biases_apart(onnx_model.graph)
 
@@ -71,7 +76,7 @@ def translated(onnx_file: Path, model: nn.Module) -> Any:
 
 
 def _write(onnx_model: ir.Model, model: nn.Module, path: Path) -> None:
-    inputs, outputs = onnx_model.graph.inputs, onnx_model.graph.outputs
+    inputs, outputs = [x for x in onnx_model.graph.inputs if not x.is_initializer()], onnx_model.graph.outputs
     axes = {x.name: [size if isinstance(size, int) else str(size) for size in x.shape or ()] for x in inputs}
     with scratch_folder() as scratch:
         write(onnx_model, scratch / "model.onnx")
@@ -79,7 +84,10 @@ def _write(onnx_model: ir.Model, model: nn.Module, path: Path) -> None:
         # The reader gives a tensor the names of all the nodes that it found to change nothing.
         for port, value in zip((*graph.inputs, *graph.outputs), (*inputs, *outputs), strict=True):
             port.get_tensor().set_names({value.name})
-        graph = keep_in_states(graph)
+        if isinstance(model, OnnxModel):
+            axes = {name: port.shape or [] for name, port in model.lifted.ports.items()}
+        else:
+            graph = keep_in_states(graph)
         graph.set_rt_info(json.dumps(axes), AXES_KEY)
         try:
             library().save_model(graph, str(path), compress_to_fp16=False)
@@ -105,4 +113,6 @@ def _notes(model: nn.Module) -> list[str]:
     return [f"{name_some(widened)}: {why}."] if widened else []
 
 
-DIALECT = Dialect(TARGET, "OpenVINO", _lower, _write, OpenVinoFile, _operators, _notes)
+DIALECT = Dialect(
+    TARGET, "OpenVINO", _lower, _lower_layers, (OPSET,), _write, OpenVinoFile, _operators, _notes
+)

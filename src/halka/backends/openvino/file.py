@@ -12,6 +12,7 @@ from torch import Tensor
 from halka.errors import ExportError, require
 from halka.graph import tensors_of
 from halka.graph.kv_cache import TOKENS, Decode, first_call
+from halka.lifting.held import Held
 
 # On a CPU that has bf16 or fp16, OpenVINO would compute the float parts in that. No file can forbid it.
 IN_FLOAT32 = {"INFERENCE_PRECISION_HINT": "f32"}
@@ -34,9 +35,24 @@ def compile_model(model: Any, threads: int | None, profiled: bool = False) -> An
     return library().Core().compile_model(model, "CPU", IN_FLOAT32 | settings)
 
 
+def _take(model: Any, names: list[str]) -> None:
+    """Make those values inputs."""
+    for port in [port for node in model.get_ordered_ops() for port in node.outputs()]:
+        if name := next((name for name in names if name in port.get_names()), None):
+            given = library().opset13.parameter(port.get_partial_shape(), port.get_element_type())
+            given.output(0).set_names({name})
+            for reader in port.get_target_inputs():
+                reader.replace_source_output(given.output(0))
+            model.add_parameters([given])
+
+
 class OpenVinoFile:
     def __init__(
-        self, path: Path, threads: int | None = None, profiled: Mapping[str, Tensor] | None = None
+        self,
+        path: Path,
+        threads: int | None = None,
+        profiled: Mapping[str, Tensor] | None = None,
+        held: Held | None = None,
     ) -> None:
         """To be `profiled` on some inputs, it counts each node's time, and is compiled for their shapes.
 
@@ -44,7 +60,9 @@ class OpenVinoFile:
         """
         try:
             model = library().Core().read_model(os.fspath(path))
-            self.caches = bool(model.get_sinks())
+            self.caches, self._held = bool(model.get_sinks()), held
+            if held:
+                _take(model, held.names)
             if profiled and not self.caches:
                 model.reshape({port.any_name: list(profiled[port.any_name].shape) for port in model.inputs})
             self.compiled = compile_model(model, threads, bool(profiled))
@@ -56,6 +74,7 @@ class OpenVinoFile:
     def feed(self, inputs: Mapping[str, Any]) -> dict[str, np.ndarray]:
         """The arrays that the request takes."""
         tensors, feed = tensors_of(inputs), {}
+        tensors |= self._held.values(tensors) if self._held else {}
         if self.caches and TOKENS in tensors:
             tensors = first_call(tensors) | {BEAMS: torch.arange(len(tensors[TOKENS]))}
         for name, port in self.inputs.items():

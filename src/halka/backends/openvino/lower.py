@@ -44,7 +44,7 @@ def add_biases_apart(graph: ir.Graph) -> None:
     OpenVINO's reader would shape it by the output's shape, and where that is free, the runtime can lose it.
     """
     b = Builder(graph)
-    for node in [node for node in graph if node.op_type == "Conv" and len(node.inputs) == 3]:
+    for node in [node for node in graph.all_nodes() if node.op_type == "Conv" and len(node.inputs) == 3]:
         bias, rank = (
             ir.convenience.get_const_tensor(node.inputs[2]) if node.inputs[2] else None,
             len(node.attributes.get_ints("strides", ())),
