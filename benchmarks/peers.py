@@ -17,9 +17,9 @@ from runtimes import Predict, onnx_runtime, openvino_runtime, pytorch
 from halka.tasks import Task
 
 # reduce_range keeps the sums of x86 CPUs without VNNI from saturating.
-_WEIGHTS = {"per_channel": True, "reduce_range": True, "weight_type": quantization.QuantType.QInt8}
+WEIGHTS = {"per_channel": True, "reduce_range": True, "weight_type": quantization.QuantType.QInt8}
 # Not Conv, whose dynamic kernel is slower than float.
-_DYNAMIC_OPERATORS = ["MatMul", "Gather", "Attention", "EmbedLayerNormalization"]
+DYNAMIC_OPERATORS = ["MatMul", "Gather", "Attention", "EmbedLayerNormalization"]
 
 
 @dataclass(frozen=True)
@@ -65,7 +65,7 @@ def _free_axes(job: Job) -> dict[int, str]:
     return {0: "batch", 1: "sequence"} if job.task.modality == "text" else {0: "batch"}
 
 
-class _Reader(quantization.CalibrationDataReader):
+class FeedReader(quantization.CalibrationDataReader):
     def __init__(self, feeds: list[Feed]) -> None:
         self.feeds = iter(feeds)
 
@@ -80,10 +80,10 @@ def quantize_with_onnx_runtime(job: Job, path: Path) -> None:
         # Its symbolic shape inference fails on torch.export's attention masks. Dynamic does not need it.
         quantization.quant_pre_process(job.float_file, prepared, skip_symbolic_shape=job.case.transformer)
         if job.case.transformer:
-            quantization.quantize_dynamic(prepared, path, _DYNAMIC_OPERATORS, **_WEIGHTS)
+            quantization.quantize_dynamic(prepared, path, DYNAMIC_OPERATORS, **WEIGHTS)
         else:
-            reader, activations = _Reader(job.calibration), quantization.QuantType.QUInt8
-            quantization.quantize_static(prepared, path, reader, activation_type=activations, **_WEIGHTS)
+            reader, activations = FeedReader(job.calibration), quantization.QuantType.QUInt8
+            quantization.quantize_static(prepared, path, reader, activation_type=activations, **WEIGHTS)
 
 
 def fuse_and_quantize_with_onnx_runtime(job: Job, path: Path) -> None:
@@ -108,7 +108,7 @@ def fuse_and_quantize_with_onnx_runtime(job: Job, path: Path) -> None:
         sizes = encoder.config.num_attention_heads, encoder.config.hidden_size
         optimize_model(traced, family, *sizes, opt_level=0).save_model_to_file(fused)
         untyped = {"DefaultTensorType": onnx.TensorProto.FLOAT}  # ONNX cannot infer a fused node's type
-        quantization.quantize_dynamic(fused, path, _DYNAMIC_OPERATORS, extra_options=untyped, **_WEIGHTS)
+        quantization.quantize_dynamic(fused, path, DYNAMIC_OPERATORS, extra_options=untyped, **WEIGHTS)
 
 
 def quantize_with_nncf(job: Job, path: Path) -> None:
