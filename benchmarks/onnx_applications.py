@@ -48,7 +48,10 @@ class Application:
     def sentences(self, file: str) -> list[str]:
         """Plain ones, from Wikipedia."""
         text = (self.data / "wikitext2" / file).read_text(encoding="utf-8")
-        return [each.replace(" ,", ",") + "." for each in re.findall(r"(?<= \. )[A-Z][A-Za-z ,]{40,130}(?= \. )", text)]
+        return [
+            each.replace(" ,", ",") + "."
+            for each in re.findall(r"(?<= \. )[A-Z][A-Za-z ,]{40,130}(?= \. )", text)
+        ]
 
 
 class MiniLM(Application):
@@ -69,7 +72,9 @@ class MiniLM(Application):
         return [predict(feed)[0].mean(0) for feed in self.feeds(self.column("stsb/dev.csv", "sentence1"))]
 
     def score(self, answers: list, in_float: list) -> float:
-        return float(torch.cosine_similarity(*(torch.tensor(np.array(x)) for x in (answers, in_float))).mean())
+        return float(
+            torch.cosine_similarity(*(torch.tensor(np.array(x)) for x in (answers, in_float))).mean()
+        )
 
 
 class Ocr(Application):
@@ -92,7 +97,9 @@ class Ocr(Application):
         from matplotlib.font_manager import findfont
 
         random, texts = np.random.default_rng(len(file)), iter(self.sentences(file))
-        fonts = [findfont(name) for name in ("DejaVu Sans", "DejaVu Serif", "DejaVu Sans Mono", "STIXGeneral")]
+        fonts = [
+            findfont(name) for name in ("DejaVu Sans", "DejaVu Serif", "DejaVu Sans Mono", "STIXGeneral")
+        ]
         for _ in range(count):
             page = Image.new("RGB", (736, 736), tuple(random.integers(200, 256, 3).tolist()))
             for line in range(8):
@@ -156,7 +163,9 @@ class Voice(Application):
         from transformers import pipeline
 
         voice, listen = self.voice(files), pipeline("automatic-speech-recognition", "openai/whisper-base")
-        waves = (np.concatenate([x.audio_float_array for x in voice.synthesize(text)]) for text in self.spoken)
+        waves = (
+            np.concatenate([x.audio_float_array for x in voice.synthesize(text)]) for text in self.spoken
+        )
         options = {"language": "en", "num_beams": 1, "max_new_tokens": 60}
         return [
             listen(resample_poly(wave, 16000, voice.config.sample_rate), generate_kwargs=options)["text"]

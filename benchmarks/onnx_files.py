@@ -109,7 +109,9 @@ def peers(run: Run) -> None:
 def compress(run: Run) -> None:
     def by_command(method: str, part: str, model: Path | str, data: Path) -> None:
         shutil.rmtree(out := run.files(method)[part].parent, ignore_errors=True)
-        assert not halka_command("compress", model, f"--data={data}", f"--out={out}", f"--threads={THREADS}")["status"]
+        assert not halka_command("compress", model, f"--data={data}", f"--out={out}", f"--threads={THREADS}")[
+            "status"
+        ]
 
     started = time.monotonic()
     for part, path in run.application.files.items():
@@ -128,7 +130,9 @@ def timed(run: Run) -> dict:
         feed, paths = run.calls(part)[0], {method: run.files(method)[part] for method in working}
         if "scales" in feed:  # or each call would speak for another length of time
             feed["scales"][2] = 0
-        for method, ms in median_ms({x: partial(onnx_runtime(paths[x]), feed) for x in paths}, _ROUNDS).items():
+        for method, ms in median_ms(
+            {x: partial(onnx_runtime(paths[x]), feed) for x in paths}, _ROUNDS
+        ).items():
             methods[method].setdefault("parts", {})[part] = {"ms": ms, "bytes": paths[method].stat().st_size}
     return {"methods": methods} | circumstances("nncf", "onnxsim")
 

@@ -68,7 +68,9 @@ def _goals(name: str, methods: dict) -> list[tuple[str, bool]]:
         least, rise = 2.5 if name == "ocr" else 3, score - exact["score"]
         goals = [
             (f"{least:g} × smaller", smaller, smaller >= least),
-            ("98% of lines the same", score, score >= 98) if name == "ocr" else ("a WER at most 1 point higher", rise, rise <= 1),
+            ("98% of lines the same", score, score >= 98)
+            if name == "ocr"
+            else ("a WER at most 1 point higher", rise, rise <= 1),
             ("fp32's speed", faster, faster >= 1),
         ]
     return [(f"{_CASES[name][0]}, {goal} ({value:.4g})", met) for goal, value, met in goals]

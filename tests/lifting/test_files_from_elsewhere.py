@@ -15,7 +15,8 @@ pytestmark = pytest.mark.usefixtures("unmeasured")
 def compress(path, data, **options):
     """The result, and its file, which must declare all that the original does."""
     result = halka.compress(path, data, out=path.parent / "out", **options)
-    assert interface(small := path.parent / "out/model.onnx") == interface(path)
+    small = path.parent / "out/model.onnx"
+    assert interface(small) == interface(path)
     return result, small
 
 
@@ -156,7 +157,8 @@ def test_layers_inside_if_and_loop_are_compressed_and_shared_weights_stored_once
                 then_branch = cached () => (float[N, 128] out) { a = MatMul(x, w1)  out = Tanh(a) },
                 else_branch = first () => (float[N, 128] out) {
                     a = MatMul(x, w1)
-                    out = Loop(two, , a) <body = turn (int64 i, bool go, float[N, 128] h) => (bool on, float[N, 128] next) {
+                    out = Loop(two, , a) <
+                      body = turn (int64 i, bool go, float[N, 128] h) => (bool on, float[N, 128] next) {
                         on = Identity(go)  next = MatMul(h, w2)
                     }>
                 }
@@ -178,7 +180,8 @@ def test_layers_inside_if_and_loop_are_compressed_and_shared_weights_stored_once
 
 def test_a_streaming_model_is_calibrated_on_its_states(tmp_path):
     model = graph(
-        """(float[batch, 32] chunk, float[1, batch, 64] state, int64 rate) => (float[batch, 24] speech, float[1, batch, 64] next) {
+        """(float[batch, 32] chunk, float[1, batch, 64] state, int64 rate)
+            => (float[batch, 24] speech, float[1, batch, 64] next) {
             a = MatMul(chunk, w1)  steps = Unsqueeze(a, first)
             all, next = GRU<hidden_size=64>(steps, w, r, , , state)
             old = Squeeze(state, first)  speech = MatMul(old, w2)
@@ -249,7 +252,8 @@ def test_heads_are_pruned_where_the_graph_spells_out_their_number(tmp_path):
             apart = Concat<axis=0>(lead, heads)  whole = Concat<axis=0>(lead, width)
             q = MatMul(x, wq)  k = MatMul(x, wk)  v = MatMul(x, wv)
             q1 = Reshape(q, apart)  k1 = Reshape(k, apart)  v1 = Reshape(v, apart)
-            q2 = Transpose<perm=[0,2,1,3]>(q1)  k2 = Transpose<perm=[0,2,3,1]>(k1)  v2 = Transpose<perm=[0,2,1,3]>(v1)
+            q2 = Transpose<perm=[0,2,1,3]>(q1)  k2 = Transpose<perm=[0,2,3,1]>(k1)
+            v2 = Transpose<perm=[0,2,1,3]>(v1)
             s = MatMul(q2, k2)  p = Softmax(s)  o = MatMul(p, v2)
             o1 = Transpose<perm=[0,2,1,3]>(o)  o2 = Reshape(o1, whole)
             y = MatMul(o2, wo)
@@ -267,10 +271,20 @@ def test_heads_are_pruned_where_the_graph_spells_out_their_number(tmp_path):
 def test_a_search_meets_its_budget(tmp_path):
     path = saved(perceptron(hidden=512), tmp_path)
     np.save(tmp_path / "rows.npy", noise(600, 32))
-    result, small = compress(path, tmp_path / "rows.npy", max_size="24kB", time_limit=15)
+    _, small = compress(path, tmp_path / "rows.npy", max_size="24kB", time_limit=15)
     assert small.stat().st_size <= 24_000
     x = noise(50, 32, seed=9)
     assert error(answers(small, x=x)[0], answers(path, x=x)[0]) < 0.3
+
+
+def test_the_floor_counts_the_answer_at_each_position(tmp_path):
+    path, x = saved(recognizer(), tmp_path), noise(16, 3, 16, 200)
+    result, small = compress(path, [x], eval_data=[x], recipe="int4-weights")
+    ours, exact = (answers(each, x=x)[0].argmax(-1) for each in (small, path))
+    usual = np.bincount(exact.ravel()).argmax()
+    same = 100 * np.mean((ours == exact)[(ours != usual) | (exact != usual)])
+    assert result.report.quality.agreement["positions"] == pytest.approx(same)
+    assert any("positions' answers change" in miss for miss in result.report.floor.misses)
 
 
 def test_openvino_opens_its_result(tmp_path):

@@ -72,7 +72,7 @@ CASES = [
     (
         13,
         True,
-        "s = Shape(x) n = Gather(s, zero) u = Unsqueeze(n, i0) t = Concat<axis=0>(u, i2, im1) y = Reshape(x, t)",
+        "s = Shape(x) n = Gather(s, zero) u = Unsqueeze(n, i0) t = Concat<axis=0>(u, im1) y = Reshape(x, t)",
     ),
     (13, True, "a = ReduceSum(x, i1) s = Shape(x) y = Expand(a, s)"),
     (17, True, "a = LayerNormalization(x, b7, b7) y = InstanceNormalization(a, b4, b4)"),
@@ -82,7 +82,8 @@ CASES = [
     (
         13,
         True,
-        """last, y = Loop(three, , x) <body = inner (int64 turn, bool go, float[2,4,9,7] z) => (bool on, float[2,4,9,7] next, float[2,4,9,5] seen) {
+        """last, y = Loop(three, , x) <body = inner (int64 turn, bool go, float[2,4,9,7] z)
+            => (bool on, float[2,4,9,7] next, float[2,4,9,5] seen) {
             on = Identity(go) next = Tanh(z) seen = MatMul(next, matrix) }>""",
     ),
     (9, True, "a = Slice<starts=[1], ends=[4], axes=[2]>(x) y = Clip<min=0.0, max=1.0>(a)"),

@@ -69,7 +69,7 @@ def compress(
     `nearest`. Ctrl-C ends a search early, with the best so far.
 
     Args:
-        model: A module, which is left as it was; or a Hugging Face or timm name, or a folder.
+        model: A module, which is left as it was; or a Hugging Face or timm name, a folder or an ONNX file.
         data: Calibration data: a path, a list of texts or records, a DataFrame, a `datasets.Dataset`, or any
             iterable of batches. Labels are optional.
         eval_data: Data to measure quality on. Without it, part of `data` is held out.

@@ -67,7 +67,7 @@ def save(model: nn.Module, path: str | os.PathLike[str]) -> None:
 
 
 def load(path: str | os.PathLike[str], model: nn.Module | None = None, *, trust: bool = False) -> nn.Module:
-    """Read a checkpoint, or the one in a folder; or lift an ONNX file. The module is on the CPU, in eval mode.
+    """Read a checkpoint, the one in a folder, or an ONNX file. The result is on the CPU, in eval mode.
 
     Args:
         model: the original architecture, with any weights. It is left as it was. A checkpoint of a Hugging

@@ -72,7 +72,7 @@ def root(
 def compress(
     model: Annotated[
         str,
-        Argument(metavar="MODEL", help="A Hugging Face or timm name, a folder, or package.module:function."),
+        Argument(metavar="MODEL", help="A hub name, a folder, an .onnx file or package.module:function."),
     ],
     out: Annotated[Path, Option(metavar="DIR", help="The folder to write.")],
     data: Annotated[

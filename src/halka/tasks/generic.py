@@ -11,13 +11,34 @@ from halka.data.labels import Classes
 from halka.tasks.classification import ACCURACY, TOP1, are_scores, changed_classes
 from halka.tasks.display import Change
 from halka.tasks.inputs import ModelInputs
-from halka.tasks.metrics import DIFFERENCES, KL, MATCH, RELATIVE_ERROR, Metric, Quality
+from halka.tasks.metrics import (
+    DIFFERENCES,
+    KL,
+    MATCH,
+    RELATIVE_ERROR,
+    Limit,
+    Metric,
+    Quality,
+    counted,
+    mean_percent,
+    square_error,
+)
 from halka.tasks.multi_label import DECISIONS, DecisionTally
 from halka.tasks.processors import Plain
 from halka.tasks.tally import Sides, class_ids, label_of
 from halka.tasks.task import Task
 
 _ONE_ANSWER = 0.9  # of the samples
+
+# As a line of text has dozens of answers, each may change less often than a classifier's one.
+POSITIONS = Metric(
+    "positions",
+    "Same answer at a position",
+    figure=mean_percent,
+    answers=counted,
+    floor=Limit(1, "{:.1f}% of the positions' answers change, where the floor allows {:g}%", 2),
+    error_for=square_error(0.03),
+)
 
 
 class GenericTally(DecisionTally):
@@ -39,6 +60,20 @@ class GenericTally(DecisionTally):
             self.add_classes(logits, ids)
         if ids is None:  # without class labels, [batch, width] may as well be features as logits
             self.add_differences(batch, sides)
+        if len(sides) == 2 and _are_distributions(logits[1]):
+            self._add_positions(*(each.argmax(-1) for each in logits))
+
+    def _add_positions(self, ours: Tensor, reference: Tensor) -> None:
+        """[samples, positions]. Where both give the commonest answer, as CTC's blank is, none counts."""
+        usual = reference.flatten().mode().values
+        telling = (ours != usual) | (reference != usual)
+        self.add_mean(POSITIONS.name, (ours == reference)[telling])
+        self.paired.add(POSITIONS, (telling & (ours == reference)).sum(1), telling.sum(1))
+
+    def conclude(self, quality: Quality) -> None:
+        super().conclude(quality)
+        if (same := self.mean(POSITIONS.name)) is not None:
+            quality.agreement[POSITIONS.name] = 100 * same
 
     def add_classes(self, logits: list[Tensor], ids: Tensor | None) -> None:
         super().add_classes(logits, ids)
@@ -60,7 +95,7 @@ class GenericTally(DecisionTally):
 
 class Generic(Task):
     kind = "generic"
-    metrics: ClassVar[tuple[Metric, ...]] = (ACCURACY, TOP1, DECISIONS, KL, *DIFFERENCES)
+    metrics: ClassVar[tuple[Metric, ...]] = (ACCURACY, TOP1, DECISIONS, POSITIONS, KL, *DIFFERENCES)
     tally_class = GenericTally
     tokens_at_once = 512  # it may answer with a whole vocabulary for each token
 
@@ -86,6 +121,12 @@ class Generic(Task):
 
 def _is_multi_hot(label: Tensor, scores: Tensor) -> bool:
     return label.shape == scores.shape and are_scores(scores) and bool(((label == 0) | (label == 1)).all())
+
+
+def _are_distributions(scores: Tensor) -> bool:
+    """[samples, positions, classes], after a softmax."""
+    several = scores.ndim == 3 and min(scores.shape[1:]) > 1
+    return several and _are_probabilities(scores) and bool((scores.sum(-1) - 1).abs().max() < 0.01)
 
 
 def _are_probabilities(scores: Tensor) -> bool:
