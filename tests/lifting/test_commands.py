@@ -84,7 +84,7 @@ def test_a_hub_folder_brings_its_tokenizer_and_its_task(architecture, output, ta
     axes = {name: {0: "batch_size", 1: "sequence_length"} for name in example}
     options = {"input_names": list(example), "output_names": [output], "dynamic_axes": axes, "dynamo": False}
     torch.onnx.export(
-        FirstOutput(original.model), tuple(example.values()), folder / "onnx/model.onnx", **options
+        FirstOutput(original.model).eval(), tuple(example.values()), folder / "onnx/model.onnx", **options
     )
     (folder / "model.safetensors").unlink()
     report = halka.compress(folder, texts, recipe="int8", out=tmp_path / "out").report

@@ -26,12 +26,12 @@ class _Cut(NamedTuple):
 
     axis: int = 0
     step: int | None = None
-    count: int = 1
+    parts: int = 1
 
     def part(self, array: Any, index: int) -> Any:
         if self.step is None:
             return array
-        at = index % self.count
+        at = index % self.parts
         place = slice(at * self.step, (at + 1) * self.step) if self.step else at
         return array[(*[slice(None)] * self.axis, place, ...)]
 
@@ -44,7 +44,7 @@ class Calls:
     cuts: dict[str, _Cut]
 
     def __len__(self) -> int:
-        return max(cut.count for cut in self.cuts.values())
+        return max(cut.parts for cut in self.cuts.values())
 
     def __getitem__(self, index: int) -> dict[str, Any]:
         return {name: cut.part(self.arrays[name], index) for name, cut in self.cuts.items()}
@@ -61,11 +61,11 @@ def calls_in(given: Mapping[str, Any], ports: Ports, by_row: bool) -> Calls:
     if fits and not by_row:
         return whole
     cuts = {name: _cut(name, given[name].shape, port) for name, port in ports.items()}
-    if len({cut.count for cut in cuts.values()} - {1}) <= 1:
+    if len({cut.parts for cut in cuts.values()} - {1}) <= 1:
         return Calls(given, cuts)
     if fits:
         return whole
-    counts = ", ".join(f"{cut.count} of {name!r}" for name, cut in cuts.items())
+    counts = ", ".join(f"{cut.parts} of {name!r}" for name, cut in cuts.items())
     raise DataError(f"The arrays hold different numbers of samples: {counts}.")
 
 

@@ -84,7 +84,7 @@ class Lifter:
     def lift_reshapes(self, graph: ir.Graph) -> dict[str, str]:
         """Returns each module's path, by the name of its node's output."""
         self._root.add_module(RESHAPES, holder := nn.Module())
-        paths = {}
+        paths: dict[str, str] = {}
         for node in (node for node in graph if node.op_type == "Reshape" and not node.domain):
             sizes = _spelled_out(node.inputs[1])
             if literals := {axis: size for axis, size in enumerate(sizes) if size and size > 1}:
@@ -213,7 +213,7 @@ def _floats(value: ir.Value | None) -> np.ndarray | None:
 
 
 def _table_of(weight: nn.Parameter) -> nn.Embedding:
-    table = nn.Embedding(*weight.shape, device="meta")
+    table = nn.Embedding(len(weight), weight.shape[1], device="meta")
     table.weight = weight
     return table
 
@@ -259,7 +259,7 @@ def _affine(node: ir.Node, x: ir.Value, channels: int, rank: int, axis: int) -> 
     first = node.inputs[0] is x
     if node.op_type == "BatchNormalization" and first and axis % rank == 1:
         stored = [each for each in map(_floats, node.inputs[1:]) if each is not None]
-        if len(stored) < 4 or node.attributes.get_int("training_mode", 0) or len(node.outputs) > 1:
+        if len(stored) < 4 or attributes_of(node).get("training_mode") or len(node.outputs) > 1:
             return None
         scale, bias, mean, variance = stored
         gain = scale / np.sqrt(variance + node.attributes.get_float("epsilon", 1e-5))

@@ -78,7 +78,8 @@ def _split(x: Tensor, split: Ints | None = None, axis: int = 0, num_outputs: int
 def _gather(x: Tensor, indices: Tensor | int, axis: int = 0) -> Tensor:
     if not isinstance(indices, Tensor):
         return x.select(axis, indices)
-    return x[(*[slice(None)] * (axis % x.ndim), indices.long())]
+    before: Any = [slice(None)] * (axis % x.ndim)
+    return x[(*before, indices.long())]
 
 
 def _gather_elements(x: Tensor, indices: Tensor, axis: int = 0) -> Tensor:

@@ -54,8 +54,7 @@ def ports_of(graph: ir.Graph) -> Ports:
     inputs = {str(value.name): value for value in graph.inputs if not value.is_initializer()}
     dtypes = {}
     for value in (*inputs.values(), *graph.outputs):
-        is_tensor = isinstance(value.type, ir.TensorType) and value.dtype is not None
-        dtypes[value.name] = value.type.dtype.numpy().name if value.type and is_tensor else ""
+        dtypes[value.name] = value.type.dtype.numpy().name if isinstance(value.type, ir.TensorType) else ""
         if not _NUMBERS.fullmatch(dtypes[value.name]):
             raise ModelError(
                 f"The file's {value.name!r} is a {value.type}. halka takes files whose inputs and outputs "

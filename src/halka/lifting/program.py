@@ -42,8 +42,8 @@ Run = Callable[[Call, Scope, list[Any]], Sequence[Value]]
 
 class _Step(NamedTuple):
     run: Run
-    inputs: list[str | None]
-    outputs: list[str | None]
+    inputs: list[str]  # empty for one that is left out
+    outputs: list[str]
     last_read: list[str]
 
 
@@ -58,20 +58,20 @@ class Program:
             own = (x for x in dict.fromkeys(read) if x and x.producer() and x.graph is graph)
             last = [str(x.name) for x in own if x not in needed]
             needed.update(filter(None, read))
-            names = [x and x.name for x in read], [x.name for x in node.outputs]
+            names = [str(x.name) if x else "" for x in read], [x.name or "" for x in node.outputs]
             self._steps.append(_Step(_run_of(node, opsets, reshapes), *names, last))
         self._steps.reverse()
 
     def __call__(self, call: Call, scope: Scope) -> list[Any]:
         """`scope` has the inputs and the constants, and is used up."""
         for run, inputs, outputs, last_read in self._steps:
-            results = run(call, scope, [name and scope[name] for name in inputs])
+            results = run(call, scope, [scope[name] if name else None for name in inputs])
             for name, value in zip(outputs, results, strict=False):
                 if name in call.edges:
                     value = call.edges[name](value)
                 if name in call.wanted:
                     call.kept[name] = as_tensor(value, call.device)
-                scope[str(name)] = call.held.get(str(name), value)
+                scope[name] = call.held.get(name, value)
             if call.brief and len(call.kept) == len(call.wanted):
                 return [scope.get(name) for name in self.outputs]
             for name in last_read:
@@ -87,7 +87,9 @@ def _run_of(node: ir.Node, opsets: Mapping[str, int], reshapes: Mapping[str, str
             run(call.model.get_submodule(path), *(as_tensor(x, call.device) for x in given), **settings)
         ]
     if not node.domain and node.op_type in ("If", "Loop"):
-        inner = {name: Program(graph, opsets, reshapes) for name, graph in subgraphs_of(node).items()}
+        inner: dict[str, Any] = {
+            name: Program(graph, opsets, reshapes) for name, graph in subgraphs_of(node).items()
+        }
         return partial(_branch, **inner) if node.op_type == "If" else partial(_loop, **inner)
     if path := reshapes.get(str(node.outputs[0].name)):
         return lambda call, _, given: [

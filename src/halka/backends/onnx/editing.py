@@ -186,7 +186,8 @@ class _Layers:
             parts = [self._part("ConvWeight", layer), self._part("ConvBias", layer)]
         else:
             parts = [self._weight(layer), *self._bias(layer)]
-        y = self.b.op(kind, x, *parts, **settings | {"group": layer.groups, "strides": list(layer.stride)})
+        settings |= {"group": layer.groups, "strides": list(layer.stride)}
+        y = self.b.op(kind, x, *parts, **settings)
         return (
             self._part("Quantize", layer.output_quantizer, y) if compressed and layer.output_quantizer else y
         )
