@@ -166,7 +166,7 @@ class Voice(Application):
         waves = (
             np.concatenate([x.audio_float_array for x in voice.synthesize(text)]) for text in self.spoken
         )
-        options = {"language": "en", "num_beams": 1, "max_new_tokens": 60}
+        options = {"language": "en", "num_beams": 1}
         return [
             listen(resample_poly(wave, 16000, voice.config.sample_rate), generate_kwargs=options)["text"]
             for wave in waves

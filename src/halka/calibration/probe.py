@@ -11,6 +11,7 @@ from halka.calibration.batches import Batch
 from halka.calibration.class_scores import are_scores, by_token, class_error
 from halka.calibration.data import work_in
 from halka.calibration.observe import run_checked, without_padding
+from halka.calibration.waveforms import is_waveform, spectrogram
 from halka.errors import HalkaError
 from halka.graph import StaticModel, named_outputs
 from halka.graph.calls import WatchedOutputs
@@ -125,7 +126,11 @@ def answers(output: object, batch: Batch, centred: bool = False) -> list[Tensor]
     watched = [("", x) for x in output.watched] if isinstance(output, WatchedOutputs) else []
     for name, x in (*outputs.items(), *watched):
         if x.is_floating_point() and x.numel() and not ("logits" in outputs and "hidden_state" in name):
-            x = without_padding(x, batch.mask).float()
+            x = (
+                spectrogram(x)
+                if name != "logits" and is_waveform(x)
+                else without_padding(x, batch.mask).float()
+            )
             wide = centred and x.ndim > 1 and (name == "logits" or (x.ndim == 2 and x.shape[1] >= _WIDE))
             shift = (
                 _OF_THE_MEAN * x.nan_to_num(0, 0, 0).mean(-1, keepdim=True) if wide and x.shape[-1] > 1 else 0

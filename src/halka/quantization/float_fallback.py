@@ -18,6 +18,7 @@ from halka.spec import Target
 
 AUTOMATIC_LIMIT = 0.05
 _PROBE_SAMPLES, _PROBE_FLOPS = 24, 4e11  # the most of each, in one test
+_MANY_TESTS = 24  # after which each has a third of the samples
 _MOST_TOKENS = 256  # of a batch
 
 
@@ -53,9 +54,17 @@ class _Probe:
     def __init__(self, model: nn.Module, edges: Edges, batches: Iterable[Batch]) -> None:
         edges.install(model, [])
         self.model, self.edges, self.probe = model, edges, Probe(model, batches, _PROBE_SAMPLES)
+        self.tests = 0
 
     def error(self, jobs: list[Job]) -> float:
         """How far the output moves when these jobs alone are compressed."""
+        self.tests += 1
+        if self.tests == _MANY_TESTS:
+            self.edges.install(self.model, [])
+            count = max(2, sum(batch.size for batch in self.probe.batches) // 3)
+            self.probe = Probe(
+                self.model, few_samples(self.model, self.probe.batches, count, math.inf), count
+            )
         root, back = assemble(self.model, jobs, self.edges)
         try:
             return self.probe.error(root)
