@@ -8,6 +8,7 @@ from onnx_graphs import answers, error, graph, interface, noise, perceptron, sav
 from support import SmallResNet, stock_openvino, with_statistics
 
 import halka
+from halka.calibration.waveforms import as_heard
 
 pytestmark = pytest.mark.usefixtures("unmeasured")
 
@@ -140,7 +141,7 @@ def test_neither_noise_nor_a_tipped_length_is_taken_for_error(target, tmp_path):
     ]
     report = halka.compress(path, calls, out=tmp_path / "out", target=target).report
     assert 0 < report.quality.agreement["relative_error"] < 0.06 and not report.floor.default_misses
-    assert any("Ceil, RandomNormalLike" in note for note in report.notes)
+    assert any("Ceil" in note and "RandomNormalLike" in note for note in report.notes)
     scores = halka.evaluate(tmp_path / "out", calls, against=path)
     assert 0 < scores.agreement["relative_error"] < 0.06
     if target == "onnx":
@@ -150,11 +151,32 @@ def test_neither_noise_nor_a_tipped_length_is_taken_for_error(target, tmp_path):
         assert "RandomNormalLike" in {node.op_type for node in session.node}
 
 
+@pytest.mark.parametrize(
+    "tail",
+    [
+        "at = ArgMax<axis=1, keepdims=0>(a)  y = Gather(codes, at)",
+        "best = ReduceMax<axes=[1], keepdims=0>(a)  is = Greater(best, level)  y = Compress<axis=0>(x, is)",
+    ],
+)
+def test_a_decision_hides_no_error_in_the_layers_before_it(tail, tmp_path):
+    def written(name, change):
+        tensors = {
+            "w": weights(32, 32) + change * weights(32, 32, seed=5),
+            "codes": noise(32, 32),
+            "level": np.float32(2),
+        }
+        text = f"(float[N, 32] x) => (float[M, 32] y) {{ a = MatMul(x, w)  {tail} }}"
+        return saved(graph(text, **tensors), tmp_path, name)
+
+    scores = halka.evaluate(written("other.onnx", 0.5), [noise(64, 32)], against=written("given.onnx", 0))
+    assert scores.agreement["relative_error"] > 0.2
+
+
 def test_layers_inside_if_and_loop_are_compressed_and_shared_weights_stored_once(tmp_path):
     model = graph(
         """(float[N, 128] x, bool[1] later) => (float[N, 128] y) {
             y = If(later) <
-                then_branch = cached () => (float[N, 128] out) { a = MatMul(x, w1)  out = Tanh(a) },
+                then_branch = cached () => (float[N, 128] out) { a = MatMul(x, w1)  out = Mul(a, half) },
                 else_branch = first () => (float[N, 128] out) {
                     a = MatMul(x, w1)
                     out = Loop(two, , a) <
@@ -167,6 +189,7 @@ def test_layers_inside_if_and_loop_are_compressed_and_shared_weights_stored_once
         w1=weights(128, 128),
         w2=weights(128, 128, seed=1),
         two=np.array(2),
+        half=np.float32(0.5),
     )
     path, x = saved(model, tmp_path), noise(4, 128, seed=9)
     np.savez(tmp_path / "calls.npz", x=noise(300, 128), later=np.array([False]))
@@ -180,7 +203,7 @@ def test_layers_inside_if_and_loop_are_compressed_and_shared_weights_stored_once
 
 def test_a_streaming_model_is_calibrated_on_its_states(tmp_path):
     model = graph(
-        """(float[batch, 32] chunk, float[1, batch, 64] state, int64 rate)
+        """(float[batch, 32] chunk, float[1, ?, 64] state, int64 rate)
             => (float[batch, 24] speech, float[1, batch, 64] next) {
             a = MatMul(chunk, w1)  steps = Unsqueeze(a, first)
             all, next = GRU<hidden_size=64>(steps, w, r, , , state)
@@ -275,6 +298,13 @@ def test_a_search_meets_its_budget(tmp_path):
     assert small.stat().st_size <= 24_000
     x = noise(50, 32, seed=9)
     assert error(answers(small, x=x)[0], answers(path, x=x)[0]) < 0.3
+
+
+def test_a_voice_is_judged_by_its_spectrum_and_a_filter_by_its_waveform():
+    tone, later = (torch.sin(torch.arange(8000) / 9 + phase)[None, None] for phase in (0, 1))
+    assert error(*as_heard(later, tone, [torch.ones(1, 5)])) < 0.05
+    assert error(*as_heard(torch.randn_like(tone), tone, [])) > 1
+    assert error(*as_heard(later, tone, [tone])) > 0.9
 
 
 def test_the_floor_counts_the_answer_at_each_position(tmp_path):

@@ -86,6 +86,12 @@ CASES = [
             => (bool on, float[2,4,9,7] next, float[2,4,9,5] seen) {
             on = Identity(go) next = Tanh(z) seen = MatMul(next, matrix) }>""",
     ),
+    (
+        13,
+        True,
+        "n = Cast<to=6>(three) o = Div(n, n) r = Range(o, n, o) m = Mod(r, n) y = Gather<axis=1>(x, m)",
+    ),
+    (9, True, "a = SimplifiedLayerNormalization(x, b7) y = Add(a, x)"),
     (9, True, "a = Slice<starts=[1], ends=[4], axes=[2]>(x) y = Clip<min=0.0, max=1.0>(a)"),
 ]
 

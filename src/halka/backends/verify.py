@@ -11,6 +11,7 @@ from halka.errors import ExportError
 from halka.graph import call, map_tensors, named_outputs, tensors_of
 from halka.graph.calls import Inputs
 from halka.layers.quantizer import activation_quantizers
+from halka.lifting import OnnxModel
 
 _FLOAT_TOLERANCE = 2e-3
 # Float rounding tips a few activations to the next code, and each tips more in the next layer. So two
@@ -34,6 +35,7 @@ def verify(
     found_in: dict[str, list[tuple[str, int, list[float]]]] = defaultdict(list)
     for inputs in calls:
         expected, found = outputs_of(model, inputs), list(runner(inputs).values())
+        found = found[: len(expected)] if isinstance(model, OnnxModel) else found  # the rest are watched
         unrounded = outputs_of(model, inputs, bypass=quantizers) if quantizers else expected
         for (name, exact), ours in zip(expected.items(), found, strict=True):
             if ours.shape != exact.shape:

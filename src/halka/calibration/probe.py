@@ -1,6 +1,6 @@
 """Measuring how far a change moves a model's output, on a few batches."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 
@@ -11,7 +11,7 @@ from halka.calibration.batches import Batch
 from halka.calibration.class_scores import are_scores, by_token, class_error
 from halka.calibration.data import work_in
 from halka.calibration.observe import run_checked, without_padding
-from halka.calibration.waveforms import is_waveform, spectrogram
+from halka.calibration.waveforms import as_heard
 from halka.errors import HalkaError
 from halka.graph import StaticModel, named_outputs
 from halka.graph.calls import WatchedOutputs
@@ -69,7 +69,8 @@ class Probe:
                 by_output = [
                     ((exact.mean(0) + matching_gain(ours, exact) * (ours - ours.mean(0)),), (exact,))
                 ]
-        plain = max((output_error(ours, exact) for ours, exact in by_output), default=0.0)
+        inputs = list(self.batches[0].tensors.values()) if self.batches else []
+        plain = max((output_error(ours, exact, inputs) for ours, exact in by_output), default=0.0)
         scores = [x for side in by_output[0] for x in side] if self._centred and len(by_output) == 1 else []
         alike = all(are_scores(x) and x.shape[1] == scores[0].shape[1] for x in scores)
         if not (scores and alike and 0 < plain < torch.inf):
@@ -126,11 +127,7 @@ def answers(output: object, batch: Batch, centred: bool = False) -> list[Tensor]
     watched = [("", x) for x in output.watched] if isinstance(output, WatchedOutputs) else []
     for name, x in (*outputs.items(), *watched):
         if x.is_floating_point() and x.numel() and not ("logits" in outputs and "hidden_state" in name):
-            x = (
-                spectrogram(x)
-                if name != "logits" and is_waveform(x)
-                else without_padding(x, batch.mask).float()
-            )
+            x = without_padding(x, batch.mask).float()
             wide = centred and x.ndim > 1 and (name == "logits" or (x.ndim == 2 and x.shape[1] >= _WIDE))
             shift = (
                 _OF_THE_MEAN * x.nan_to_num(0, 0, 0).mean(-1, keepdim=True) if wide and x.shape[-1] > 1 else 0
@@ -139,7 +136,7 @@ def answers(output: object, batch: Batch, centred: bool = False) -> list[Tensor]
     return found
 
 
-def output_error(found: Iterable[Tensor], exact: Iterable[Tensor]) -> float:
+def output_error(found: Iterable[Tensor], exact: Iterable[Tensor], inputs: Sequence[Tensor] = ()) -> float:
     """The root mean square error, as a share of the output's spread.
 
     In a feature map each channel counts alike, however small, since what reads it may scale it up.
@@ -148,6 +145,7 @@ def output_error(found: Iterable[Tensor], exact: Iterable[Tensor]) -> float:
     for ours, theirs in zip(found, exact, strict=True):
         if ours.shape != theirs.shape:  # a count of detections, say; there is nothing to subtract
             continue
+        ours, theirs = as_heard(ours, theirs, inputs)
         finite = theirs.isfinite()
         ours, theirs = ours.where(finite, 0), theirs.where(finite, 0)
         noise = (ours - theirs).square().nan_to_num(nan=torch.inf)

@@ -60,7 +60,9 @@ def calls_in(given: Mapping[str, Any], ports: Ports, by_row: bool) -> Calls:
     fits = all(port.takes(given[name].shape) for name, port in ports.items())
     if fits and not by_row:
         return whole
-    cuts = {name: _cut(name, given[name].shape, port) for name, port in ports.items()}
+    cuts = {
+        name: _cut(name, given[name].shape, port, at == 0) for at, (name, port) in enumerate(ports.items())
+    }
     if len({cut.parts for cut in cuts.values()} - {1}) <= 1:
         return Calls(given, cuts)
     if fits:
@@ -73,7 +75,7 @@ def _lacks_batch(array: Any, port: Port) -> bool:
     return bool(port.shape) and not port.takes(array.shape) and port.takes((1, *array.shape))
 
 
-def _cut(name: str, shape: tuple[int, ...], port: Port) -> _Cut:
+def _cut(name: str, shape: tuple[int, ...], port: Port, first: bool) -> _Cut:
     if 0 in shape[:1]:
         return _Cut()
     if port.takes(shape):
@@ -81,14 +83,15 @@ def _cut(name: str, shape: tuple[int, ...], port: Port) -> _Cut:
         return _Cut() if axis is None else _Cut(axis, 1, shape[axis])
     if shape and port.takes(shape[1:]):
         return _Cut(0, 0, shape[0])
-    if (
-        shape
-        and port.shape
-        and isinstance(rows := port.shape[0], int)
-        and port.takes((rows, *shape[1:]))
-        and shape[0] > rows
-    ):
-        return _Cut(0, rows, shape[0] // rows)
+    for axis, rows in enumerate(port.shape or ()):  # a state may have its one row along a later axis
+        may_count = isinstance(rows, int) and (axis == 0 or (rows == 1 and not first))
+        if (
+            may_count
+            and port.takes((*shape[:axis], int(rows), *shape[axis + 1 :]))
+            and axis < len(shape)
+            and shape[axis] > int(rows)
+        ):
+            return _Cut(axis, int(rows), shape[axis] // int(rows))
     raise DataError(f"The data does not fit the file's input {name!r}: it takes {port}, not {list(shape)}.")
 
 

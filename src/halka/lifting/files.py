@@ -15,6 +15,7 @@ from halka.layers import LayerSummary
 OLDEST_OPSET = 11
 _INTEGER_KERNEL = re.compile(r"Integer|^Q[A-Z]|NBits|Bnb4|BlockQuantized|^DynamicQuantize(MatMul|LSTM)")
 _CODES = ir.DataType.INT8, ir.DataType.INT4, ir.DataType.UINT4
+_ASIDE = "halka.aside"  # a domain that the converter leaves alone
 _FEWEST_CODES = 256
 
 
@@ -51,20 +52,32 @@ def read_onnx(path: Path, least_opset: int = 0) -> ir.Model:
 
 
 def in_opset(proto: onnx.ModelProto, least: int) -> onnx.ModelProto:
-    """The model itself if it has that opset or a later one. Its outputs stay as they are declared."""
+    """`proto` itself if it has that opset or a later one, or else it is used up. The outputs stay."""
     own = next((each.version for each in proto.opset_import if each.domain in ("", "ai.onnx")), least)
     if own >= least:
         return proto
     try:
+        for node in _nodes_in(proto.graph):  # ONNX Runtime has some operators of its own in ONNX's domain
+            node.domain = node.domain if node.domain or onnx.defs.has(node.op_type) else _ASIDE
+        proto.opset_import.add(domain=_ASIDE, version=1)
         raised = onnx.version_converter.convert_version(proto, least)
     except Exception as error:
         raise ModelError(
             f"halka needs opset {least} here, and ONNX's converter cannot raise the file's opset {own} to "
             f"it: {brief(error)}. Export the model in opset {least} or later."
         ) from error
+    for node in (node for node in _nodes_in(raised.graph) if node.domain == _ASIDE):
+        node.domain = ""
+    raised.opset_import.remove(next(each for each in raised.opset_import if each.domain == _ASIDE))
     for ours, theirs in zip(raised.graph.output, proto.graph.output, strict=True):
         ours.CopyFrom(theirs)
     return raised
+
+
+def _nodes_in(graph: onnx.GraphProto) -> Iterator[onnx.NodeProto]:
+    for node in graph.node:
+        yield node
+        yield from (inner for attribute in node.attribute for inner in _nodes_in(attribute.g))
 
 
 def _located(tensor: ir.TensorProtocol | None, path: Path) -> ir.TensorProtocol:

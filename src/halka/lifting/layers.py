@@ -68,6 +68,7 @@ class Lifter:
         self._paths = {CONSTANTS, RESHAPES}
 
     def lift_layers(self, graph: ir.Graph) -> None:
+        self._shared = {value for value in graph.initializers.values() if len(value.uses()) > 1}
         for node in entered_nodes(graph):
             if node.domain or node.graph is None:  # it has been folded into a layer
                 continue
@@ -124,6 +125,9 @@ class Lifter:
             )
         return self._weights[value, transposed]
 
+    def _is_shared(self, weight: nn.Parameter) -> bool:
+        return any(own is weight and value in self._shared for (value, _), own in self._weights.items())
+
     def _linear(self, node: ir.Node) -> nn.Module | None:
         settings, added = attributes_of(node), _third(node)
         weight = self._weight(node.inputs[1], transposed=not settings.get("transB"))
@@ -134,7 +138,13 @@ class Lifter:
             return None
         _apply(layer, settings.get("alpha", 1), None if bias is None else bias * settings.get("beta", 1))
         shape = node.outputs[0].shape
-        _absorb(node, layer, 2 if node.op_type == "Gemm" else len(shape) if shape else 1, -1)
+        _absorb(
+            node,
+            layer,
+            self._is_shared(weight),
+            2 if node.op_type == "Gemm" else len(shape) if shape else 1,
+            -1,
+        )
         node.attributes.clear()
         return layer
 
@@ -154,7 +164,7 @@ class Lifter:
         layer = kinds[rank - 1](*channels, tuple(weight.shape[2:]), device="meta", **own)
         layer.weight = weight
         _apply(layer, 1, bias)
-        _absorb(node, layer, weight.ndim, 1)
+        _absorb(node, layer, self._is_shared(weight), weight.ndim, 1)
         return layer
 
     def _table(self, node: ir.Node) -> nn.Module | None:
@@ -240,12 +250,14 @@ def _for_each_channel(value: ir.Value | None, channels: int, rank: int, axis: in
     return np.broadcast_to(array.reshape(-1), channels) if fits else None
 
 
-def _absorb(node: ir.Node, layer: nn.Module, rank: int, axis: int) -> None:
-    """Fold into a layer the nodes after it that scale and shift its channels: a bias, or a BatchNorm."""
+def _absorb(node: ir.Node, layer: nn.Module, shared: bool, rank: int, axis: int) -> None:
+    """Fold into a layer the nodes after it that shift its channels or, unless it is `shared`, scale them."""
     output, channels = node.outputs[0], len(weight_matrix(layer))
     while len(users := output.consumers()) == 1 and len(output.uses()) == 1 and not output.is_graph_output():
         user = users[0]
         if user.graph is not node.graph or not (affine := _affine(user, output, channels, rank, axis)):
+            return
+        if shared and np.any(affine[0] != 1):
             return
         _apply(layer, *affine)
         result = user.outputs[0]

@@ -16,7 +16,7 @@ from halka.graph import Interface, StaticModel, bind
 from halka.graph.calls import WatchedOutputs, named_parameter
 from halka.layers.surgery import recast
 from halka.lifting.files import OLDEST_OPSET, read_onnx, sign_of_quantization
-from halka.lifting.held import NOTE, Held, held_values, watched_values
+from halka.lifting.held import held_in, parts_of_outputs
 from halka.lifting.layers import CONSTANTS, DOMAIN, Lifter
 from halka.lifting.nodes import as_tensor, as_value
 from halka.lifting.outline import name_at, outline
@@ -51,10 +51,8 @@ class LiftedGraph:
             (name, x.const_value) for name, x in graph.initializers.items() if name not in self.constants
         )
         self._fixed = {name: as_value(tensor) for name, tensor in others if tensor is not None}
-        held = held_values(graph)
-        self.watched = [str(value.name) for value in watched_values(graph, held)]
-        kinds = ", ".join(dict.fromkeys(node.op_type for value in held if (node := value.producer())))
-        self.held = Held([str(x.name) for x in held], self._held_values, NOTE.format(kinds)) if held else None
+        self.held = held_in(graph, self._held_values)
+        self.watched = {*parts_of_outputs(graph), *(self.held.watched if self.held else ())}
 
     def __deepcopy__(self, memo: object) -> Self:
         return self

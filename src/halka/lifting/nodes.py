@@ -28,7 +28,9 @@ def constant(value: ir.Value | None) -> np.ndarray | None:
     return value.const_value.numpy()
 
 
-def as_value(tensor: ir.TensorProtocol) -> Tensor | Sizes:
+def as_value(tensor: ir.TensorProtocol) -> Tensor | Sizes | np.ndarray:
+    if tensor.dtype == ir.DataType.STRING:  # for ONNX Runtime alone
+        return np.char.decode(tensor.numpy()).astype(object)
     if tensor.dtype in DTYPES and 0 < tensor.size <= MOST:
         return Sizes.of(tensor.numpy().tolist(), DTYPES[tensor.dtype])
     return torch.from_numpy(tensor.numpy().copy())
@@ -46,6 +48,11 @@ def attributes_of(node: ir.Node) -> dict[str, Any]:
 
 def subgraphs_of(node: ir.Node) -> dict[str, ir.Graph]:
     return {name: x.value for name, x in node.attributes.items() if x.type == ir.AttributeType.GRAPH}
+
+
+def within(node: ir.Node) -> list[ir.Node]:
+    """Itself, and those of its subgraphs."""
+    return [node, *(inner for graph in subgraphs_of(node).values() for inner in graph.all_nodes())]
 
 
 def reads(node: ir.Node) -> list[ir.Value | None]:
@@ -93,6 +100,7 @@ class Operator:
             operands = (self._operand(at, x, device) for at, x in enumerate(inputs))
             with suppress(NotImplementedError):
                 result = self._function(*operands, **self._keywords)
+                result = result.to(device, inputs[0].dtype) if self._kind == "Range" else result
                 return result if isinstance(result, tuple) else [result]
         if torch.compiler.is_exporting():
             raise ModelError(f"only ONNX Runtime runs its {self._node.op_type} node")

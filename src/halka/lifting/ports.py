@@ -11,6 +11,7 @@ from halka.errors import DataError, ModelError
 
 BATCH = "batch"
 _MEANS_BATCH = re.compile(r".*batch.*|bs?", re.IGNORECASE)
+_MEANS_NOTHING = re.compile(r"unk__\d+|p2o\.DynamicDimension\.\d+|s\d+|.+_\d+")  # as exporters number axes
 _NUMBERS = re.compile(r"u?int(8|16|32|64)|float(16|32|64)|bool")
 
 Shape = list[int | str]
@@ -29,6 +30,13 @@ class Port(NamedTuple):
     @property
     def batch_axis(self) -> int | None:
         return self.shape.index(BATCH) if self.shape and BATCH in self.shape else None
+
+    @property
+    def fixed_length(self) -> int | None:
+        """Of [rows, tokens]."""
+        return (
+            self.shape[1] if self.shape and len(self.shape) == 2 and isinstance(self.shape[1], int) else None
+        )
 
     def takes(self, shape: Sequence[int]) -> bool:
         if self.shape is None:
@@ -79,10 +87,16 @@ def named_axes(declared: Mapping[str, Sequence[Any]]) -> dict[str, Shape]:
     first = next(filter(None, shapes.values()), [1])
     batch = next((x for x in first if _MEANS_BATCH.fullmatch(str(x))), first[0])
     for shape in filter(None, shapes.values()) if isinstance(batch, str) else ():
-        axis = shape.index(batch) if batch in shape else 0
-        if shape[axis] == batch or (isinstance(shape[axis], str) and batch == first[0]):
-            shape[axis] = BATCH
+        free = [axis for axis, size in enumerate(shape) if isinstance(size, str)]
+        if batch in shape:
+            shape[shape.index(batch)] = BATCH
+        elif free and (free[0] == 0 or len(free) == 1) and _may_be_batch(str(shape[free[0]])):
+            shape[free[0]] = BATCH
     return shapes
+
+
+def _may_be_batch(name: str) -> bool:
+    return bool(_MEANS_BATCH.fullmatch(name) or _MEANS_NOTHING.fullmatch(name))
 
 
 def check_inputs(ports: Ports, inputs: Mapping[str, Tensor]) -> None:

@@ -11,9 +11,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from halka.errors import ModelError
 from halka.lifting import windows
 from halka.lifting.layers import DOMAIN, PART, padding_of
-from halka.lifting.nodes import Operator, Value, as_tensor, attributes_of, reads, subgraphs_of
+from halka.lifting.nodes import Operator, Value, as_tensor, attributes_of, reads, subgraphs_of, within
 
 Scope = dict[str, Any]  # values by name
 
@@ -90,7 +91,14 @@ def _run_of(node: ir.Node, opsets: Mapping[str, int], reshapes: Mapping[str, str
         inner: dict[str, Any] = {
             name: Program(graph, opsets, reshapes) for name, graph in subgraphs_of(node).items()
         }
-        return partial(_branch, **inner) if node.op_type == "If" else partial(_loop, **inner)
+        has_weights = any(x.domain == DOMAIN for x in within(node)) or any(
+            x and x.is_initializer() and x.dtype == ir.DataType.FLOAT and x.shape for x in reads(node)
+        )
+        return (
+            partial(_branch, has_weights=has_weights, **inner)
+            if node.op_type == "If"
+            else partial(_loop, **inner)
+        )
     if path := reshapes.get(str(node.outputs[0].name)):
         return lambda call, _, given: [
             call.model.get_submodule(path)(as_tensor(given[0], call.device), given[1].tolist(), **settings)
@@ -129,8 +137,10 @@ def _item(value: Any) -> Any:
 
 
 def _branch(
-    call: Call, scope: Scope, given: list[Any], then_branch: Program, else_branch: Program
+    call: Call, scope: Scope, given: list[Any], then_branch: Program, else_branch: Program, has_weights: bool
 ) -> list[Any]:
+    if has_weights and torch.compiler.is_exporting():  # a cut would leave the other branch as it was
+        raise ModelError("it has weights inside an If node")
     return (then_branch if _item(given[0]) else else_branch)(call, dict(scope))
 
 

@@ -15,7 +15,8 @@ _SMALL = 64  # values, up to which folding may make a constant larger
 def simplify(model: ir.Model) -> None:
     """The inputs and outputs stay as they were declared, and the values between get their types."""
     graph = model.graph
-    if all(value.is_graph_input() for value in graph.initializers.values()):  # as IR version 3 demanded
+    # Some exporters list the weights among the inputs. Without those, such an input has a default.
+    if any(value.is_graph_input() and len(value.shape or ()) > 1 for value in graph.initializers.values()):
         passes.RemoveInitializersFromInputsPass()(model)
     if model.functions:
         passes.InlinePass()(model)
@@ -68,7 +69,7 @@ def _widen(graph: ir.Graph) -> None:
     """Compute in float32, as a CPU does anyway. Inputs and outputs keep their type."""
     inputs, outputs = ([x for x in side if x.dtype == HALF] for side in (graph.inputs, graph.outputs))
     for value in graph.initializers.values():
-        if value.dtype == HALF and not value.is_graph_input():
+        if value.dtype in (HALF, ir.DataType.BFLOAT16) and not value.is_graph_input():
             value.const_value, value.dtype = _widened(value.const_value), FLOAT
     for node in graph.all_nodes():
         inner = [

@@ -9,6 +9,7 @@ from typing import Any, ClassVar, Literal
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from halka.data import arrays, calls, images
@@ -160,6 +161,16 @@ class ModelInputs:
             rest = [batch[TOKENS][:, :-1]] if TOKENS in batch else []
             batch = batch | {"decoder_input_ids": torch.cat([start, *rest], dim=1)}
         if self.ports and TOKENS in batch:
+            if (
+                TOKENS in self.ports
+                and (length := self.ports[TOKENS].fixed_length)
+                and isinstance(self.processor, Tokenizer)
+            ):
+                missing, filler = (
+                    max(0, length - batch[TOKENS].shape[1]),
+                    {TOKENS: self.processor.tokenizer.pad_token_id},
+                )
+                batch = {name: F.pad(x, (0, missing), value=filler.get(name)) for name, x in batch.items()}
             batch = fillers(self.ports, *batch[TOKENS].shape) | batch
         absent = [name for name in self.arguments[: self.required] if name not in batch]
         if absent:

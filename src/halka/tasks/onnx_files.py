@@ -42,7 +42,8 @@ def file_in(folder: Path, name: str) -> Path | None:
 
 def folder_of(path: Path) -> Path:
     """Where a file's settings would be."""
-    return path.parent.parent if path.parent.name == "onnx" else path.parent
+    below = path.parent.name == "onnx" and not path.with_name("config.json").is_file()
+    return path.parent.parent if below else path.parent
 
 
 def plain_for(ports: Ports) -> Plain:
@@ -76,6 +77,7 @@ def _processor(folder: Path, config: dict, ports: Ports, trust: bool) -> tuple[M
     classes = config.get("architectures") or ()
     if has_tokenizer and TOKENS in ports and ports.keys() <= _FROM_A_TOKENIZER | fillers(ports, 1, 1).keys():
         positions = config.get("max_position_embeddings") or config.get("n_positions") or _USUAL_POSITIONS
+        positions = ports[TOKENS].fixed_length or positions
         return "text", Tokenizer(partial(load_tokenizer, folder, trust), positions, source=folder)
     if has_extractor and "pixel_values" in ports and ports.keys() <= {"pixel_values", "pixel_mask"}:
         return "image", ImageProcessor(partial(load_image_processor, folder, trust), folder)

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from halka.calibration import Batch
 from halka.calibration.calling import Outputs
-from halka.calibration.waveforms import is_waveform, spectrogram
+from halka.calibration.waveforms import as_heard
 from halka.errors import ModelError
 from halka.tasks.expected_drop import ChangedAnswers
 from halka.tasks.intervals import Interval
@@ -132,11 +132,9 @@ class Tally:
         for index, (output, reference) in enumerate(zip(*sides, strict=False) if len(sides) == 2 else ()):
             if output.shape != reference.shape or not output.numel():
                 continue
-            if is_waveform(reference):
-                output, reference = spectrogram(output), spectrogram(reference)
-                self.notes.add(
-                    "An output is a waveform, so its error and cosine are those of its spectrogram."
-                )
+            as_given, (output, reference) = output, as_heard(output, reference, batch.tensors.values())
+            if output is not as_given:
+                self.notes.add("An output is sound, so its error and cosine are those of its spectrogram.")
             squares = torch.stack(torch.atleast_1d(output - reference, reference)).square()
             if mask is not None and output.ndim > 2 and output.shape[:2] == mask.shape:
                 output, reference, squares[:, ~mask] = output[mask], reference[mask], 0

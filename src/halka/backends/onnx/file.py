@@ -40,7 +40,7 @@ class OnnxFile:
         held: Held | None = None,
     ) -> None:
         options, self._held = options or onnxruntime.SessionOptions(), held
-        source = _taking(Path(path), held.names, options) if held else os.fspath(path)
+        source = _holding(Path(path), held, options) if held else os.fspath(path)
         options.log_severity_level = 4  # its errors are raised as well
         options.intra_op_num_threads = threads or 0
         if not spin:
@@ -122,16 +122,19 @@ class OnnxFile:
         return outputs
 
 
-def _taking(path: Path, names: list[str], options: onnxruntime.SessionOptions) -> bytes:
-    """The file, with those values as inputs."""
+def _holding(path: Path, held: Held, options: onnxruntime.SessionOptions) -> bytes:
+    """The file, with the held values as inputs and the watched ones as outputs."""
     options.add_session_config_entry("session.model_external_initializers_file_folder_path", str(path.parent))
     model = onnx.load(path, load_external_data=False)
-    inferred = onnx.shape_inference.infer_shapes(model).graph
+    graph, inferred = model.graph, onnx.shape_inference.infer_shapes(model).graph
+    if absent := {*held.names, *held.watched} - {name for node in graph.node for name in node.output}:
+        raise ExportError(f"{path.name} lacks the original's {min(absent)!r}, so the two cannot be lined up.")
     dtypes = {x.name: x.type.tensor_type.elem_type for x in (*inferred.value_info, *inferred.output)}
-    for node in model.graph.node:
+    for node in graph.node:
         for at, name in enumerate(node.output):
-            if name in names:
+            if name in held.names:
                 node.output[at] = f"{name}_unheld"
                 dtype = dtypes.get(name) or onnx.TensorProto.FLOAT  # a rounded number, after an unknown node
-                model.graph.input.append(onnx.helper.make_tensor_value_info(name, dtype, None))
+                graph.input.append(onnx.helper.make_tensor_value_info(name, dtype, None))
+    graph.output.extend(onnx.ValueInfoProto(name=name) for name in held.watched)
     return model.SerializeToString()

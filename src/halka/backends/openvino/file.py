@@ -35,10 +35,11 @@ def compile_model(model: Any, threads: int | None, profiled: bool = False) -> An
     return library().Core().compile_model(model, "CPU", IN_FLOAT32 | settings)
 
 
-def _take(model: Any, names: list[str]) -> None:
-    """Make those values inputs."""
+def _hold(model: Any, held: Held) -> None:
+    """Make the held values inputs, and the watched ones outputs."""
+    model.add_outputs(held.watched)
     for port in [port for node in model.get_ordered_ops() for port in node.outputs()]:
-        if name := next((name for name in names if name in port.get_names()), None):
+        if name := next((name for name in held.names if name in port.get_names()), None):
             given = library().opset13.parameter(port.get_partial_shape(), port.get_element_type())
             given.output(0).set_names({name})
             for reader in port.get_target_inputs():
@@ -62,7 +63,7 @@ class OpenVinoFile:
             model = library().Core().read_model(os.fspath(path))
             self.caches, self._held = bool(model.get_sinks()), held
             if held:
-                _take(model, held.names)
+                _hold(model, held)
             if profiled and not self.caches:
                 model.reshape({port.any_name: list(profiled[port.any_name].shape) for port in model.inputs})
             self.compiled = compile_model(model, threads, bool(profiled))
