@@ -3,7 +3,6 @@
 It runs in .venv-libraries, and calls halka's command in .venv. docs/benchmarks.md has the method.
 """
 
-import pickle
 import shutil
 import subprocess
 import time
@@ -19,7 +18,7 @@ from optimum.exporters.onnx import main_export
 from optimum.onnxruntime import AutoQuantizationConfig, ORTQuantizer
 from pages.libraries import BENCHMARK, render
 from runtimes import THREADS, circumstances, median_ms
-from staged import parser_for, run_stages
+from staged import Facts, parser_for, run_stages
 
 from halka.report import Report
 
@@ -33,9 +32,8 @@ class Run:
     work: Path
 
     def __post_init__(self) -> None:
-        self.case, self.facts = CASES[self.name], self.work / "facts.json"
+        self.case, self.facts = CASES[self.name], Facts(self.work)
         self.methods = ["fp32", "optimum", *["faster-whisper"] * (self.case.kind == "whisper"), "halka"]
-        self.work.mkdir(parents=True, exist_ok=True)
         self.unseen, self.chooses = self.data / self.case.evaluation, self.work / "first-half.jsonl"
         if self.case.budget:
             lines, self.unseen = self.unseen.read_bytes().splitlines(True), self.work / "second-half.jsonl"
@@ -46,16 +44,8 @@ class Run:
         kind = FasterWhisper if method == "faster-whisper" else JOBS[self.case.kind]
         return kind(self.work / method, self.unseen)
 
-    def record(self, method: str, found: dict) -> None:
-        with records.updating(self.facts) as facts:
-            facts[method] = facts.get(method, {}) | found
-
     def score(self, method: str) -> None:
-        answers, saved = (job := self.job(method)).answers(), self.work / "fp32.pickle"
-        if method == "fp32":
-            saved.write_bytes(pickle.dumps(answers))
-        score = job.score(answers, pickle.loads(saved.read_bytes()))
-        self.record(method, {"score": score, "samples": len(answers)})
+        self.facts.add_score(method, (job := self.job(method)).answers(), job.score)
 
 
 def peers(run: Run) -> None:
@@ -101,11 +91,11 @@ def compress(run: Run) -> None:
         f"--threads={THREADS}",
     ]
     subprocess.run([*command, f"--out={run.work / 'halka'}"], check=True)
-    run.record("halka", {"seconds": time.monotonic() - started, "flags": flags, "threads": THREADS})
+    run.facts.add("halka", {"seconds": time.monotonic() - started, "flags": flags, "threads": THREADS})
 
 
 def timed(run: Run) -> dict:
-    methods = records.read(run.facts)
+    methods = run.facts.read()
     for name, ms in median_ms({name: run.job(name).timed() for name in run.methods}, _ROUNDS).items():
         files = [*(run.work / name).glob("*.onnx"), *(run.work / name).glob("model.bin")]
         methods[name] |= {"ms": ms, "bytes": sum(file.stat().st_size for file in files)}

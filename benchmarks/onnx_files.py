@@ -1,6 +1,5 @@
 """Compress ONNX files from elsewhere, beside other quantizers. docs/benchmarks.md has the method."""
 
-import pickle
 import shutil
 import time
 from functools import partial
@@ -16,7 +15,7 @@ from onnxruntime import quantization
 from pages.onnx_files import BENCHMARK, FROM_PYTORCH, PEERS, render
 from peers import DYNAMIC_OPERATORS, WEIGHTS, FeedReader
 from runtimes import THREADS, circumstances, halka_command, median_ms, onnx_runtime
-from staged import parser_for, run_stages
+from staged import Facts, parser_for, run_stages
 
 from halka.errors import brief
 
@@ -26,8 +25,7 @@ _MOST_VALUES = 2**24  # to calibrate a peer on, since ONNX Runtime's keeps every
 
 class Run:
     def __init__(self, name: str, data: Path, work: Path) -> None:
-        self.name, self.data, self.work, self.facts = name, data, work, work / "facts.json"
-        work.mkdir(parents=True, exist_ok=True)
+        self.data, self.work, self.facts = data, work, Facts(work)
         self.application = APPLICATIONS[name](data, work)
 
     def files(self, method: str) -> Files:
@@ -37,16 +35,8 @@ class Run:
     def calls(self, part: str) -> list[Feed]:
         return [dict(np.load(file)) for file in sorted((self.work / "calls" / part).iterdir())]
 
-    def record(self, method: str, found: dict) -> None:
-        with records.updating(self.facts) as facts:
-            facts[method] = facts.get(method, {}) | found
-
     def score(self, method: str) -> None:
-        answers, saved = self.application.answers(self.files(method)), self.work / "fp32.pickle"
-        if method == "fp32":
-            saved.write_bytes(pickle.dumps(answers))
-        score = self.application.score(answers, pickle.loads(saved.read_bytes()))
-        self.record(method, {"score": score, "samples": len(answers)})
+        self.facts.add_score(method, self.application.answers(self.files(method)), self.application.score)
 
 
 def prepare(run: Run) -> None:
@@ -103,7 +93,7 @@ def peers(run: Run) -> None:
                 build(run.application.files[part], path, feeds[:most])
             run.score(method)
         except Exception as error:
-            run.record(method, {"failed": brief(error)})
+            run.facts.add(method, {"failed": brief(error)})
 
 
 def compress(run: Run) -> None:
@@ -116,7 +106,7 @@ def compress(run: Run) -> None:
     started = time.monotonic()
     for part, path in run.application.files.items():
         by_command("halka", part, path, run.work / "calls" / part)
-    run.record("halka", {"seconds": time.monotonic() - started, "threads": THREADS})
+    run.facts.add("halka", {"seconds": time.monotonic() - started, "threads": THREADS})
     run.score("halka")
     if model := getattr(run.application, "model", None):
         by_command(FROM_PYTORCH, "model", model, run.data / run.application.calibration)
@@ -124,7 +114,7 @@ def compress(run: Run) -> None:
 
 
 def timed(run: Run) -> dict:
-    methods = records.read(run.facts)
+    methods = run.facts.read()
     working = [method for method, facts in methods.items() if "score" in facts]
     for part in run.application.files:
         feed, paths = run.calls(part)[0], {method: run.files(method)[part] for method in working}

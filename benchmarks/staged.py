@@ -1,11 +1,36 @@
 """The command line of a benchmark that takes each case through stages."""
 
 import argparse
+import pickle
 from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from typing import Any
 
 import records
+
+
+class Facts:
+    """What the stages have found about each method of one case, kept in its folder."""
+
+    def __init__(self, work: Path) -> None:
+        work.mkdir(parents=True, exist_ok=True)
+        self._file, self._answers = work / "facts.json", work / "fp32.pickle"
+
+    def read(self) -> dict:
+        return records.read(self._file)
+
+    def add(self, method: str, found: dict) -> None:
+        with records.updating(self._file) as facts:
+            facts[method] = facts.get(method, {}) | found
+
+    def add_score(self, method: str, answers: list, score: Callable[[list, list], float]) -> None:
+        """`score` also gets the answers of the method fp32, which must come first."""
+        if method == "fp32":
+            self._answers.write_bytes(pickle.dumps(answers))
+        self.add(
+            method,
+            {"score": score(answers, pickle.loads(self._answers.read_bytes())), "samples": len(answers)},
+        )
 
 
 def parser_for(

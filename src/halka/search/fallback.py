@@ -76,6 +76,11 @@ def hold_floor(session: Session, solution: Solution, build: Callable[[Recipe], S
             allowed *= max(_AIM * min(miss.room for miss in solution.candidate.floor_misses), _LEAST_KEPT)
             if (formats := _within(choices, allowed)) != last:
                 yield _with_overrides(first, last := formats), formats
+        floats = {
+            name: Option(last.get(name, each.options[0]).weights) for each in choices for name in each.layers
+        }
+        if target.narrow_floats and not target.only_blocks and floats and floats != last:
+            yield _with_overrides(first, floats), floats
         yield from (({"weights": name}, {}) for name in target.last_resorts)
 
     for step, formats in steps():
