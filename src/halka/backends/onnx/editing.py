@@ -65,6 +65,7 @@ def _edited(dialect: Dialect, model: OnnxModel, opset: int) -> ir.Model:
     _Layers(graph, model).fill()
     dialect.lower_layers(file, model)
     passes.RemoveUnusedNodesPass()(file)
+    passes.DeduplicateInitializersPass()(file)  # a traced graph has thousands of equal scalars
     name_nodes(graph, model)
     passes.NameFixPass()(file)
     del graph.opset_imports[lifted_layers.DOMAIN]
