@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 
 import torch
@@ -79,33 +79,52 @@ def fall_back(
     edges: Edges,
     target: Target,
     manifest: Manifest,
+    solve_in_float: Callable[[list[Job]], None],
 ) -> list[Job]:
-    """Back off each layer that alone moves the output by more than its limit. Returns the jobs left."""
+    """Back off each layer that alone moves the output by more than its limit. Returns the jobs left.
+
+    A layer that gives up integers has its weights solved again, free of their kernel's narrower range.
+    """
     limits = {job: limit for job in jobs if (limit := limit_of(job)) is not None}
     if not limits:
         return jobs
     flops = sum(count_flops(model, few_samples(model, batches, 2)[0]).values())
     count = min(_PROBE_SAMPLES, max(2, int(_PROBE_FLOPS / max(flops, 1))))
-    dropped, samples = set(), few_samples(model, batches, count, math.inf)
+    dropped, samples = set[Job](), few_samples(model, batches, count, math.inf)
     if getattr(model, "can_generate", bool)():
         _free_coarse_ranges(model, samples, limits, target, manifest)
     with stage("Measuring each layer's error", len(limits)) as advance:
         probe = _Probe(model, edges, samples)
-        # Errors add up, so a set of layers within the limit clears all its members.
-        pending = [list(limits)]
-        while pending:
-            suspects = pending.pop()
-            error = probe.error(suspects)
-            if error > min(limits[job] for job in suspects):
-                if len(suspects) > 1:
-                    half = len(suspects) // 2
-                    pending += [suspects[half:], suspects[:half]]
-                    continue
-                if not _back_off(suspects[0], error, limits[suspects[0]], probe, target, manifest):
-                    dropped.add(suspects[0])
-            for _ in suspects:
-                advance()
+        in_float = []
+        for job, error in _over_their_limits(limits, probe, advance):
+            if not job.activations:
+                dropped |= {job} if _gives_up_weights(job, error, limits[job], manifest) else set()
+            elif _gives_up_integers(job, error, limits[job], probe, target, manifest):
+                in_float.append(job)
+        if in_float:
+            edges.install(model, [])
+            solve_in_float([job for job in in_float if not job.tied])
+            for job, error in _over_their_limits({job: limits[job] for job in in_float}, probe, lambda: None):
+                dropped |= {job} if _gives_up_weights(job, error, limits[job], manifest) else set()
     return [job for job in jobs if job not in dropped]
+
+
+def _over_their_limits(
+    limits: dict[Job, float], probe: _Probe, advance: Callable[[], object]
+) -> Iterator[tuple[Job, float]]:
+    """By bisection: errors add up, so a set of layers within the limit clears all its members."""
+    pending = [list(limits)]
+    while pending:
+        suspects = pending.pop()
+        error = probe.error(suspects)
+        if error > min(limits[job] for job in suspects):
+            if len(suspects) > 1:
+                half = len(suspects) // 2
+                pending += [suspects[half:], suspects[:half]]
+                continue
+            yield suspects[0], error
+        for _ in suspects:
+            advance()
 
 
 def _free_coarse_ranges(
@@ -141,28 +160,30 @@ def _make_dynamic(job: Job, target: Target) -> None:
     job.input_quantizer = ActivationQuantizer(job.activation_format)
 
 
-def _back_off(
+def _moved(what: str, error: float, limit: float) -> str:
+    return f"{what} moved the model's output by {error:.1%} (max_error is {limit:.1%})"
+
+
+def _gives_up_integers(
     job: Job, error: float, limit: float, probe: _Probe, target: Target, manifest: Manifest
 ) -> bool:
-    """Give up as little as will do: static ranges, then integer arithmetic, then (False) everything."""
-
-    def why(what: str) -> str:
-        return f"{what} moved the model's output by {error:.1%} (max_error is {limit:.1%})"
-
+    """False if giving up its static range is enough."""
     if job.activations == "static" and job.role == "linear":
-        reason = why("a static range")
+        reason = _moved("a static range", error, limit)
         _make_dynamic(job, target)
         if (error := probe.error([job])) <= limit:
             manifest.note(f"has dynamic activations: {reason}.", [job.name])
-            return True
-    if job.activations:
-        manifest.left_in_float[job.name] = float_compute(why("integer activations"))
-        job.set_activations(None, target)
-        job.input_quantizer = job.output_quantizer = None
-        if (error := probe.error([job])) <= limit:
-            return True
+            return False
+    manifest.left_in_float[job.name] = float_compute(_moved("integer activations", error, limit))
+    job.set_activations(None, target)
+    job.input_quantizer = job.output_quantizer = None
+    return True
+
+
+def _gives_up_weights(job: Job, error: float, limit: float, manifest: Manifest) -> bool:
     if job.tied:
-        manifest.note(f"{why('its weight')}, but it is tied to {job.tied[0].name} and stays.", [job.name])
-        return True
-    manifest.left_in_float[job.name] = why(f"{job.weights.name} weights")
-    return False
+        reason = _moved("its weight", error, limit)
+        manifest.note(f"{reason}, but it is tied to {job.tied[0].name} and stays.", [job.name])
+    else:
+        manifest.left_in_float[job.name] = _moved(f"{job.weights.name} weights", error, limit)
+    return not job.tied

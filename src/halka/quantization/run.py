@@ -107,7 +107,13 @@ def quantize_model(
         manifest.samples = max(manifest.samples, batches.samples)
         if batches.cut_short:
             manifest.note(f"Calibration read the first {batches.samples} samples. Set samples= for more.")
-        jobs = fall_back(work, batches, jobs, edges, target, manifest)
+
+        def solve_in_float(chosen: list[Job]) -> None:
+            for job in chosen:
+                job.weights = target.weight_format(job.settings.weights, job.role, None)
+            solve_weights(work, batches, [[job] for job in chosen], generator, manifest)
+
+        jobs = fall_back(work, batches, jobs, edges, target, manifest, solve_in_float)
     if not jobs:
         name = next(iter(chosen))
         raise ModelError(
