@@ -139,3 +139,14 @@ def test_a_task_file_of_a_later_version_is_refused(tmp_path):
     file.write_text(json.dumps(json.loads(file.read_text()) | {"version": 99}))
     result = CliRunner().invoke(app, ["predict", str(file.parent), str(INPUTS["search"])])
     assert result.exit_code == 1 and "newer halka" in result.stderr
+
+
+def test_a_result_of_an_onnx_file_finds_its_layers_and_values_in_that_file_again():
+    folder = FIXTURES / "onnx-v1"
+    task, output = (
+        Subject.of(folder / "result").open(trust=False),
+        load_file(folder / "case.safetensors")["output"],
+    )
+    inputs = task.encode([str(folder / "rows.npy")])
+    for model in (task.model, halka.load(folder / "result", halka.load(folder / "given.onnx"))):
+        assert relative_error(model(**inputs)["y"].detach(), output) < 0.02
