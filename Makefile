@@ -5,7 +5,8 @@ STAMP := .venv/.installed
 FLOORS := .venv-floors
 LIBRARIES := .venv-libraries
 ON_FLOORS := floors backends/onnx/test_opset.py search/test_floor.py tasks/test_images.py tasks/test_text_files.py \
-	training/test_meaning.py backends/gguf/test_write.py \
+	training/test_meaning.py backends/gguf/test_write.py lifting/test_operators.py \
+	lifting/test_files_from_elsewhere.py::test_a_recognizer_keeps_its_metadata_and_its_free_axes \
 	pruning/test_structured.py::test_pruned_twice_then_quantized_it_reloads_and_exports
 
 .PHONY: demo test test-floors test-libraries lint benchmark-pages setup

@@ -4,7 +4,7 @@ from library_cases import CASES, METRICS
 from records import RESULTS
 
 from pages.benchmark import Benchmark
-from pages.markdown import goals_text, machine_text, paragraphs, table
+from pages.markdown import counted, goals_text, machine_text, paragraphs, table
 
 _LABELS = {
     "fp32": "fp32",
@@ -44,7 +44,7 @@ def _rows(name: str, methods: dict) -> list[list[str]]:
 def _made(entry: dict) -> str:
     ours = entry["methods"]["halka"]
     flags = f"`{' '.join(ours['flags'])}`" if ours["flags"] else "the defaults"
-    took = f"{ours['seconds'] / 60:.0f} minutes on {'one thread' if ours['threads'] == 1 else 'two threads'}"
+    took = f"{counted(round(ours['seconds'] / 60), 'minute')} on {counted(ours['threads'], 'thread')}"
     return f"{flags}, in {took}" + f"; {entry['summary']}" * bool(entry["summary"])
 
 
