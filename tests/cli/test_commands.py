@@ -287,7 +287,7 @@ class Branching(torch.nn.Linear):
     [(Branching(4, 3), True, "graph was not captured"), (torch.nn.Bilinear(4, 2, 3), False, "FLOPs and")],
 )
 def test_inspect_lists_the_layers_of_a_model_that_it_cannot_capture_or_run(layer, counted, note, monkeypatch):
-    monkeypatch.setattr(Subject, "open", lambda *_: task_for(torch.nn.Sequential(layer)))
+    monkeypatch.setattr(Subject, "open", lambda *_, **__: task_for(torch.nn.Sequential(layer)))
     found = run_json("inspect", "model")
     assert found["parameters"] == sum(parameter.numel() for parameter in layer.parameters())
     assert (found["flops"] is not None, found["groups"]) == (counted, None)
