@@ -69,9 +69,9 @@ def stock_session(path):
 
 def stock_openvino(path):
     """As `stock_session`, for OpenVINO."""
-    import openvino
+    from halka.backends.openvino.file import core
 
-    model = openvino.compile_model(str(path), "CPU", {"INFERENCE_PRECISION_HINT": "f32"})
+    model = core().compile_model(str(path), "CPU", {"INFERENCE_PRECISION_HINT": "f32"})
 
     def predict(batch):
         named = batch if isinstance(batch, dict) else {0: batch}

@@ -117,13 +117,14 @@ def test_whole_models_in_files_need_trust(tmp_path):
 @pytest.mark.parametrize("trust", [False, True])
 def test_directions_for_files_that_are_no_model(tmp_path, write, trust):
     torch.save(nn.Linear(2, 3).state_dict(), tmp_path / "m.pth")
+    (tmp_path / "empty").mkdir()
     cases = {
         tmp_path / "m.pth": "state dict.*my_model:build",
         write("m.safetensors", ""): "without an architecture",
         write("m.onnx", ""): "cut short or damaged",
         write("m.pt", ""): "Cannot load",
         tmp_path / "absent.pt": "no file or folder",
-        tmp_path: "no config.json",
+        tmp_path / "empty": "no config.json",
     }
     for path, message in cases.items():
         with pytest.raises(ModelError, match=message):

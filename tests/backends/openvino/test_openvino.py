@@ -24,7 +24,7 @@ from torch import nn
 
 import halka
 from halka import Format
-from halka.backends.openvino.file import library
+from halka.backends.openvino.file import core
 from halka.backends.openvino.timing import timings
 from halka.backends.timing import Product
 from halka.errors import ExportError
@@ -45,14 +45,14 @@ def assert_each_matches(layers, folder, x, tolerance=1e-5):
 
 
 def constants(path):
-    graph = library().Core().read_model(str(path))
+    graph = core().read_model(str(path))
     return {op.get_friendly_name(): op for op in graph.get_ops() if op.get_type_name() == "Constant"}
 
 
 def precisions(path):
     """Of the inputs of each product, as the runtime computes it."""
     settings = {"INFERENCE_PRECISION_HINT": "f32"}
-    ops = library().compile_model(str(path), "CPU", settings).get_runtime_model().get_ordered_ops()
+    ops = core().compile_model(str(path), "CPU", settings).get_runtime_model().get_ordered_ops()
     products = (
         x for x in ops if x.get_rt_info()["layerType"].astype(str) in ("Convolution", "FullyConnected")
     )
@@ -140,7 +140,7 @@ def test_a_narrow_table_stays_packed_in_an_integer_model(bits, tmp_path):
         small := halka.quantize(model, data, recipe={"steps": [{"quantize": step}]}), tmp_path, data[0]
     )
     assert relative_error(predict(data[0]), run(small, data[0])) < 0.01
-    nodes = library().compile_model(str(tmp_path / "model.xml"), "CPU").get_runtime_model().get_ops()
+    nodes = core().compile_model(str(tmp_path / "model.xml"), "CPU").get_runtime_model().get_ops()
     fixed = (x for x in nodes if x.get_rt_info()["layerType"].astype(str) == "Const")
     assert (
         sum(np.prod(x.get_output_shape(0)) * x.get_output_element_type(0).size for x in fixed)
@@ -154,7 +154,7 @@ def test_a_transformer_minds_its_padding_and_keeps_its_names(tmp_path):
     predict, _ = exported(small, tmp_path, data[0])
     other = tokens(3, 20, 1)[0]
     assert relative_error(predict(other), run(small, other)) < 0.01
-    graph = library().Core().read_model(str(tmp_path / "model.xml"))
+    graph = core().read_model(str(tmp_path / "model.xml"))
     names = [port.get_names() for port in (*graph.inputs, *graph.outputs)]
     assert names == [{"input_ids"}, {"attention_mask"}, {"logits"}]
 

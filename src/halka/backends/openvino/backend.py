@@ -18,7 +18,7 @@ from halka.backends.onnx.editing import export_edited
 from halka.backends.onnx.export import export_traced
 from halka.backends.onnx.kv_cache import export_decoder, export_generating
 from halka.backends.openvino.export import AXES_KEY, DIALECT
-from halka.backends.openvino.file import IN_FLOAT32, OpenVinoFile, library
+from halka.backends.openvino.file import IN_FLOAT32, OpenVinoFile, core, library
 from halka.backends.openvino.profile import profile_layers
 from halka.backends.openvino.target import TARGET, packs
 from halka.backends.openvino.timing import timings
@@ -64,7 +64,7 @@ class OpenVinoRunner(LibraryRunner):
         return self.opened.caches
 
     def shapes(self, example: Batch) -> InputShapes:
-        graph = library().Core().read_model(str(self.path))
+        graph = core().read_model(str(self.path))
         return LIKE_UNCACHED if graph.get_sinks() else json.loads(graph.get_rt_info(AXES_KEY).astype(str))
 
     def __call__(self, batch: Batch) -> dict[str, Tensor]:

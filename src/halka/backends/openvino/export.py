@@ -16,7 +16,7 @@ from halka.backends.onnx.lower import lower
 from halka.backends.onnx.opset import downgrade
 from halka.backends.onnx.skeleton import OPSET, Parts
 from halka.backends.onnx.tune import narrow_last_steps
-from halka.backends.openvino.file import OpenVinoFile, cause, library
+from halka.backends.openvino.file import OpenVinoFile, cause, core, library
 from halka.backends.openvino.lower import OpenVinoLowering, add_biases_apart
 from halka.backends.openvino.profile import kernels_of
 from halka.backends.openvino.states import keep_in_states
@@ -66,7 +66,7 @@ def _attention(
 def translated(onnx_file: Path, model: nn.Module) -> Any:
     """OpenVINO's graph for the lowered `model`."""
     try:
-        graph = library().Core().read_model(str(onnx_file))
+        graph = core().read_model(str(onnx_file))
     except RuntimeError as error:
         raise ExportError(f"OpenVINO cannot hold the model: {cause(error)}") from error
     # By default the runtime would round the inputs of every linear layer that has narrow weights.

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Mapping
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +24,14 @@ def library() -> Any:
     return require("openvino", "openvino")
 
 
+@cache
+def core() -> Any:
+    """One for the process. Each sets the stack that signals run on, and if two end in the order in which they
+    began, that stack is freed memory: Ctrl-C would then crash.
+    """
+    return library().Core()
+
+
 def cause(error: Exception) -> str:
     """Its messages begin with the places in its source that they passed through."""
     lines = [line.strip() for line in str(error).splitlines() if line.strip()]
@@ -32,7 +41,7 @@ def cause(error: Exception) -> str:
 
 def compile_model(model: Any, threads: int | None, profiled: bool = False) -> Any:
     settings = {"INFERENCE_NUM_THREADS": threads or 0, "PERF_COUNT": profiled}
-    return library().Core().compile_model(model, "CPU", IN_FLOAT32 | settings)
+    return core().compile_model(model, "CPU", IN_FLOAT32 | settings)
 
 
 def _hold(model: Any, held: Held) -> None:
@@ -60,7 +69,7 @@ class OpenVinoFile:
         One that `caches` is a decoder with a KV cache, whose shapes change. It is called like one without.
         """
         try:
-            model = library().Core().read_model(os.fspath(path))
+            model = core().read_model(os.fspath(path))
             self.caches, self._held = bool(model.get_sinks()), held
             if held:
                 _hold(model, held)
