@@ -172,6 +172,15 @@ def test_a_decision_hides_no_error_in_the_layers_before_it(tail, tmp_path):
     assert scores.agreement["relative_error"] > 0.2
 
 
+def test_candidates_that_are_ranked_by_a_layer_itself_line_up(tmp_path):
+    text = """(float[N, 32] x) => (float[N, 16] y) {
+        scores = MatMul(x, w)  best, at = TopK(scores, count)  y = GatherElements<axis=1>(x, at)
+    }"""
+    path = saved(graph(text, w=weights(32, 32), count=np.array([16])), tmp_path)
+    result, _ = compress(path, [noise(64, 32), noise(64, 32, seed=1)], recipe="int8")
+    assert 0 < result.report.quality.agreement["relative_error"] < 0.05
+
+
 def test_layers_inside_if_and_loop_are_compressed_and_shared_weights_stored_once(tmp_path):
     model = graph(
         """(float[N, 128] x, bool[1] later) => (float[N, 128] y) {

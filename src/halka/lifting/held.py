@@ -31,9 +31,9 @@ _NOTE = (
 
 
 class Held(NamedTuple):
-    """`values` gives those with these `names`, for a call's inputs."""
+    """`values` gives those with these `names` and types, for a call's inputs."""
 
-    names: list[str]
+    names: dict[str, ir.DataType]
     watched: list[str]
     values: Callable[[Mapping[str, Tensor]], dict[str, Tensor]]
     note: str
@@ -65,7 +65,8 @@ def held_in(graph: ir.Graph, values: Callable[[Mapping[str, Tensor]], dict[str, 
     )
     watched = (x for x in dict.fromkeys(grounds) if x in live and x not in held and not x.is_graph_output())
     note = _NOTE.format(", ".join(dict.fromkeys(node.op_type for node in nodes)))
-    return Held(_names(held), _names(watched), values, note) if held else None
+    dtypes = {str(value.name): value.dtype or ir.DataType.FLOAT for value in held}
+    return Held(dtypes, _names(watched), values, note) if held else None
 
 
 def _names(values: Iterable[ir.Value]) -> list[str]:

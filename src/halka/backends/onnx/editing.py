@@ -105,8 +105,11 @@ class _Layers:
                 changes: Any = model.get_submodule(path).changes
                 if any(changes):
                     node.replace_input_with(1, b.op("Add", node.inputs[1], changes))
-            for value in (x for x in outputs if x.name in edges):
-                self._round(value, edges[str(value.name)])
+            for value in outputs:
+                if quantizer := edges.get(name := str(value.name)):
+                    value = _followed(value, "Quantize", DOMAIN, part=f"/{self.paths[quantizer]}")
+                if lifted.held and name in lifted.held.watched:  # lowering renames a placeholder's output
+                    _followed(value, "Identity")
 
     def _fill_layer(self, node: ir.Node) -> ir.Value:
         settings = attributes_of(node)
@@ -123,16 +126,6 @@ class _Layers:
         _succeed(old, new)
         node.graph.remove(node, safe=True)  # type: ignore[union-attr]
         return new
-
-    def _round(self, value: ir.Value, quantizer: nn.Module) -> None:
-        source = value.producer()
-        assert source is not None and source.graph is not None
-        node = ir.node("Quantize", [None], {"part": f"/{self.paths[quantizer]}"}, domain=DOMAIN)
-        node.metadata_props.update(source.metadata_props)
-        source.graph.insert_after(source, node)
-        node.outputs[0].name = f"{value.name}_unrounded"
-        _succeed(value, node.outputs[0])
-        node.replace_input_with(0, value)
 
     def _apart(self, kind: str, x: ir.Value) -> ir.Value:
         node, before = ir.node(kind, [x]), self.b.before
@@ -192,6 +185,18 @@ class _Layers:
         return (
             self._part("Quantize", layer.output_quantizer, y) if compressed and layer.output_quantizer else y
         )
+
+
+def _followed(value: ir.Value, kind: str, domain: str = "", **attributes: Any) -> ir.Value:
+    """The output of a new node on `value`, which takes its place and its name."""
+    source, node = value.producer(), ir.node(kind, [None], attributes, domain=domain)
+    assert source is not None and source.graph is not None
+    node.metadata_props.update(source.metadata_props)
+    source.graph.insert_after(source, node)
+    node.outputs[0].name = f"{value.name}_before_{kind}"
+    _succeed(value, node.outputs[0])
+    node.replace_input_with(0, value)
+    return node.outputs[0]
 
 
 def _succeed(old: ir.Value, new: ir.Value) -> None:

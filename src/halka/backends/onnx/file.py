@@ -134,7 +134,7 @@ def _holding(path: Path, held: Held, options: onnxruntime.SessionOptions) -> byt
         for at, name in enumerate(node.output):
             if name in held.names:
                 node.output[at] = f"{name}_unheld"
-                dtype = dtypes.get(name) or onnx.TensorProto.FLOAT  # a rounded number, after an unknown node
+                dtype = dtypes.get(name) or int(held.names[name])  # inference stops at the runtime's nodes
                 graph.input.append(onnx.helper.make_tensor_value_info(name, dtype, None))
     graph.output.extend(onnx.ValueInfoProto(name=name) for name in held.watched)
     return model.SerializeToString()
