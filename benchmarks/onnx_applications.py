@@ -134,18 +134,18 @@ class Ocr(Application):
 class Voice(Application):
     """Piper speaks with its usual noise, and whisper-base listens."""
 
+    repository, name = "rhasspy/piper-voices", "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"
+
     @cached_property
     def files(self) -> Files:
-        name = "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"
-        self.settings = hf_hub_download("rhasspy/piper-voices", f"{name}.json")
-        return {"model": Path(hf_hub_download("rhasspy/piper-voices", name))}
+        return {"model": Path(hf_hub_download(self.repository, self.name))}
 
     def voice(self, files: Files):
         import onnxruntime
         from piper import PiperVoice
 
         onnxruntime.set_seed(0)
-        return PiperVoice.load(files["model"], self.files and self.settings)
+        return PiperVoice.load(files["model"], hf_hub_download(self.repository, f"{self.name}.json"))
 
     @cached_property
     def spoken(self) -> list[str]:

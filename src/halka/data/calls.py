@@ -7,6 +7,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
+from torch import Tensor
 
 from halka.data import arrays
 from halka.data.cells import key, listing
@@ -172,11 +174,13 @@ def can_join(calls: list[Call], ports: Ports) -> bool:
     return next(iter(axes.values())) == 0 and all(joins(name, axis) for name, axis in axes.items())
 
 
-def joined(calls: list[Call], ports: Ports) -> Call:
+def joined(calls: list[Call], ports: Ports) -> dict[str, Tensor]:
     """In the inputs' types, but with every float as float32."""
     batch = {}
     for name, port in ports.items():
         parts, axis = [call[name] for call in calls], port.batch_axis
         whole = parts[0] if axis is None else np.concatenate(parts, axis)
-        batch[name] = np.array(whole, np.float32 if port.is_float else port.dtype, order="C")
+        batch[name] = torch.from_numpy(
+            np.array(whole, np.float32 if port.is_float else port.dtype, order="C")
+        )
     return batch

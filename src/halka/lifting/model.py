@@ -19,7 +19,7 @@ from halka.lifting.files import OLDEST_OPSET, read_onnx, sign_of_quantization
 from halka.lifting.held import held_in, parts_of_outputs
 from halka.lifting.layers import CONSTANTS, DOMAIN, Lifter
 from halka.lifting.nodes import as_tensor, as_value
-from halka.lifting.outline import name_at, outline
+from halka.lifting.outline import edges_of, outline
 from halka.lifting.ports import check_inputs, ports_of
 from halka.lifting.program import Call, Program
 from halka.lifting.simplify import in_half, simplify
@@ -88,8 +88,7 @@ class OnnxModel(nn.Module):
 
     def forward(self, *args: Tensor, **kwargs: Tensor) -> dict[str, Tensor]:
         lifted, inputs, exporting = self.lifted, bind(self, args, kwargs), torch.compiler.is_exporting()
-        edges = {name_at(address): x for address, x in getattr(self, "edge_quantizers", {}).items()}
-        call = Call(self, next(iter(inputs.values())).device, edges, wanted=lifted.watched)
+        call = Call(self, next(iter(inputs.values())).device, edges_of(self), wanted=lifted.watched)
         if lifted.held and not exporting:
             call.held = lifted.held.values(inputs)
         results = (as_tensor(x, call.device) for x in lifted.run(call, inputs))

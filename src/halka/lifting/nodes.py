@@ -71,6 +71,7 @@ class Operator:
 
     def __init__(self, node: ir.Node, opsets: Mapping[str, int]) -> None:
         self._node, self._opsets, self._attributes = node, dict(opsets), attributes_of(node)
+        self._sessions: dict[tuple[int, ...], onnxruntime.InferenceSession] = {}  # by the inputs' types
         self._kind = "" if node.domain else node.op_type
         self._function: Callable[..., Any] | None = OPERATORS.get(self._kind)
         signature = inspect.signature(self._function or (lambda: None))
@@ -114,10 +115,6 @@ class Operator:
     @cached_property
     def _reads(self) -> list[ir.Value | None]:
         return reads(self._node)
-
-    @cached_property
-    def _sessions(self) -> dict[tuple[int, ...], onnxruntime.InferenceSession]:
-        return {}
 
     def _in_runtime(self, inputs: Sequence[Any]) -> list[Value]:
         """No gradient passes."""

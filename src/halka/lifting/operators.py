@@ -16,8 +16,8 @@ from onnx_ir.tensor_adapters import to_torch_dtype
 from torch import Tensor
 
 from halka.lifting import windows
+from halka.lifting.windows import Ints
 
-Ints = Sequence[int]
 # The inputs that a function takes as lists. In older opsets many of them are attributes.
 LISTED = {"axes", "shape", "starts", "ends", "steps", "pads", "repeats", "split", "sizes", "scales", "axis"}
 LISTED |= {"start", "limit", "delta"}
@@ -45,7 +45,7 @@ def reshaped(x: Any, shape: Ints, allowzero: int = 0) -> Any:
 
 
 def _unsqueeze(x: Tensor, axes: Ints) -> Tensor:
-    return reduce(torch.unsqueeze, sorted(axis % (x.ndim + len(axes)) for axis in _several(axes)), x)
+    return reduce(torch.unsqueeze, sorted(axis % (x.ndim + len(axes)) for axis in axes), x)
 
 
 def _several(given: Any) -> Ints:

@@ -8,7 +8,7 @@ import onnx_ir as ir
 import torch
 from torch import fx, nn
 
-from halka.lifting.layers import DOMAIN, PART, entered_nodes
+from halka.lifting.layers import DOMAIN, ENTERED, PART, entered_nodes
 from halka.lifting.nodes import constant, reads, subgraphs_of
 
 _PREFIX = "value:"
@@ -39,8 +39,10 @@ def address_of(name: str | None) -> str:
     return _PREFIX + quote(str(name)).replace(".", "%2E")
 
 
-def name_at(address: str) -> str:
-    return unquote(address.removeprefix(_PREFIX))
+def edges_of(model: nn.Module) -> dict[str, nn.Module]:
+    """The modules on a static model's edges, by the names of their values."""
+    edges = getattr(model, "edge_quantizers", {})
+    return {unquote(address.removeprefix(_PREFIX)): module for address, module in edges.items()}
 
 
 def outline(graph: ir.Graph, root: nn.Module) -> fx.Graph:
@@ -70,7 +72,7 @@ def outline(graph: ir.Graph, root: nn.Module) -> fx.Graph:
             place(node.outputs[0], view.call_function(target, tuple(operands(inputs))))
         else:
             results = [x for each in subgraphs_of(node).values() for x in each.outputs]
-            inputs = node.inputs if results and node.op_type in ("If", "Loop") else reads(node)
+            inputs = node.inputs if results and node.op_type in ENTERED else reads(node)
             place(node.outputs[0], view.call_function(_opaque, tuple(operands([*inputs, *results]))))
     view.output(tuple(operands(graph.outputs))).meta["address"] = "output"
     return view

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from halka.errors import ModelError
 from halka.lifting import windows
-from halka.lifting.layers import DOMAIN, PART, padding_of
+from halka.lifting.layers import DOMAIN, ENTERED, PART, padding_of
 from halka.lifting.nodes import Operator, Value, as_tensor, attributes_of, reads, subgraphs_of, within
 
 Scope = dict[str, Any]  # values by name
@@ -87,7 +87,7 @@ def _run_of(node: ir.Node, opsets: Mapping[str, int], reshapes: Mapping[str, str
         return lambda call, _, given: [
             run(call.model.get_submodule(path), *(as_tensor(x, call.device) for x in given), **settings)
         ]
-    if not node.domain and node.op_type in ("If", "Loop"):
+    if not node.domain and node.op_type in ENTERED:
         inner: dict[str, Any] = {
             name: Program(graph, opsets, reshapes) for name, graph in subgraphs_of(node).items()
         }

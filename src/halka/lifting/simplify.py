@@ -5,7 +5,7 @@ import onnx_ir as ir
 import torch
 from onnx_ir.passes import common as passes
 
-from halka.lifting.nodes import Operator, as_tensor, as_value, constant
+from halka.lifting.nodes import Operator, as_tensor, as_value, constant, subgraphs_of
 from halka.lifting.operators import NOISE, OPERATORS
 
 HALF, FLOAT = ir.DataType.FLOAT16, ir.DataType.FLOAT
@@ -72,12 +72,7 @@ def _widen(graph: ir.Graph) -> None:
         if value.dtype in (HALF, ir.DataType.BFLOAT16) and not value.is_graph_input():
             value.const_value, value.dtype = _widened(value.const_value), FLOAT
     for node in graph.all_nodes():
-        inner = [
-            x
-            for each in node.attributes.values()
-            if each.type == ir.AttributeType.GRAPH
-            for x in each.value.inputs
-        ]
+        inner = [x for each in subgraphs_of(node).values() for x in each.inputs]
         for value in (x for x in (*node.outputs, *inner) if x.dtype == HALF):
             value.dtype = FLOAT
         for name, each in list(node.attributes.items()):

@@ -34,14 +34,14 @@ def captured(
         settings.activations == "static" and isinstance(model.get_submodule(name), CONVS)
         for name, settings in chosen.items()
     )
-    norms = any(isinstance(module, nn.modules.batchnorm._BatchNorm) for module in model.modules())
-    hidden = any(chosen[name].activations == "static" for name in read_by_parents(model, batches, chosen))
     if isinstance(model, OnnxModel):
         if step.io:
             raise ModelError(
                 "The result of an ONNX file keeps that file's input and output types. Leave out io."
             )
         return model.as_static() if convs else model
+    norms = any(isinstance(module, nn.modules.batchnorm._BatchNorm) for module in model.modules())
+    hidden = any(chosen[name].activations == "static" for name in read_by_parents(model, batches, chosen))
     generates = getattr(model, "can_generate", bool)()  # which is worth more than its few convolutions
     if not step.io and (generates or not (hidden or convs + norms > 1)):
         return model

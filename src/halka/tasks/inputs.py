@@ -102,7 +102,7 @@ class ModelInputs:
             found = calls.read_calls(paths, ReadOptions(labelled=False), self.ports).inputs
             if len(found) > 1 and not calls.can_join(found, self.ports):
                 raise DataError(f"{paths[0]} holds {len(found)} calls of the file. Give one at a time.")
-            return {name: torch.from_numpy(x) for name, x in calls.joined(found, self.ports).items()}
+            return calls.joined(found, self.ports)
         if all(path.suffix.lower() in arrays.SUFFIXES for path in paths):
             return self.collate([row for path in paths for row in self._rows(path)])
         return self.prepare([images.open_image(path) for path in paths])

@@ -2,10 +2,9 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal
-
-import torch
 
 from halka.data import arrays, calls, images
 from halka.data.cells import LABELS, key
@@ -96,10 +95,7 @@ def call_dataset(task: ModelInputs, files: list[Path], options: ReadOptions) -> 
     """For an ONNX file. Rows make a batch only if it is seen to take one."""
     ports, labelled = task.ports or {}, options.labelled and task.classes is not None
     samples = calls.read_calls(files, replace(options, labelled=labelled), ports)
-
-    def collate(rows: list[calls.Call]) -> Batch:
-        return {name: torch.from_numpy(array) for name, array in calls.joined(rows, ports).items()}
-
+    collate = partial(calls.joined, ports=ports)
     if not (calls.can_join(samples.inputs, ports) and accepts(task.model, collate(samples.inputs[:2]))):
         options = replace(options, batch_size=1)
     size = sum(values.size for values in samples.inputs[0].values())

@@ -14,7 +14,7 @@ from halka.backends.backend import ExportInfo, ExportOptions
 from halka.backends.onnx.builder import Builder
 from halka.backends.onnx.export import Dialect, exportable_copy
 from halka.backends.onnx.naming import SCOPES, name_nodes
-from halka.backends.onnx.skeleton import DOMAIN
+from halka.backends.onnx.skeleton import DOMAIN, Parts
 from halka.backends.onnx.support import is_integer_conv
 from halka.backends.tracing import example_batch
 from halka.backends.verify import verify
@@ -27,7 +27,7 @@ from halka.lifting import OnnxModel
 from halka.lifting import layers as lifted_layers
 from halka.lifting.files import in_opset
 from halka.lifting.nodes import attributes_of
-from halka.lifting.outline import name_at
+from halka.lifting.outline import edges_of
 
 _WITH_NAMED_INITIALIZERS = 4  # the first IR version in which they need not be inputs
 
@@ -86,13 +86,13 @@ class _Layers:
 
     def __init__(self, graph: ir.Graph, model: OnnxModel) -> None:
         self.b, self.model = Builder(graph), model
-        self.paths = {module: path for path, module in model.named_modules()}
+        self.paths = Parts(model).paths
         self.names = {x: name for name, x in model.named_parameters()}
         self.users = Counter(x for _, x in model.named_parameters(remove_duplicate=False))
 
     def fill(self) -> None:
         b, model, lifted = self.b, self.model, self.model.lifted
-        edges = {name_at(address): x for address, x in getattr(model, "edge_quantizers", {}).items()}
+        edges = edges_of(model)
         for name, attribute in lifted.constants.items():
             b.graph.initializers[name].replace_all_uses_with(
                 self._stored(model.get_parameter(f"{lifted_layers.CONSTANTS}.{attribute}"), name)
@@ -122,16 +122,11 @@ class _Layers:
         else:
             new = self._convolution(node.op_type, layer, node.inputs[0], settings)
         if new.uses() or new.is_graph_output():  # another layer is the very same
-            new = self._apart("Identity", new)
+            node.prepend(copy := ir.node("Identity", [new]))
+            new = copy.outputs[0]
         _succeed(old, new)
         node.graph.remove(node, safe=True)  # type: ignore[union-attr]
         return new
-
-    def _apart(self, kind: str, x: ir.Value) -> ir.Value:
-        node, before = ir.node(kind, [x]), self.b.before
-        assert before is not None and before.graph is not None
-        before.graph.insert_before(before, node)
-        return node.outputs[0]
 
     def _part(self, kind: str, module: nn.Module, *inputs: Any) -> ir.Value:
         return self.b.op(kind, *inputs, domain=DOMAIN, part=f"/{self.paths[module]}")
