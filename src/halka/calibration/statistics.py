@@ -1,13 +1,12 @@
 """Streaming statistics of a layer's inputs. Each holds the same memory however much it has seen."""
 
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
-from halka.layers import CONVS
+from halka.layers import CONVS, windows_of
 from halka.solvers import Channels
 
 _ROWS_PER_COLUMN, _FEWEST_ROWS = 12, 16384
@@ -156,7 +155,7 @@ def sample_rows(
     The first is [groups, rows, columns]. For a convolution the vectors are patches of its input.
     """
     if isinstance(layer, CONVS):
-        windows, groups = _windows(layer, x), layer.groups
+        windows, groups = windows_of(layer, x), layer.groups
         places = windows.shape[: len(layer.kernel_size) + 1]
     else:
         windows, groups = x.reshape(-1, x.shape[-1]), 1
@@ -171,16 +170,6 @@ def sample_rows(
         )
         windows, total = windows[torch.unravel_index(chosen, places)], len(chosen)
     return windows.reshape(total, groups, -1).transpose(0, 1).float(), chosen
-
-
-def _windows(conv: Any, x: Tensor) -> Tensor:
-    """A view of shape [batch, *positions, channels, *kernel]."""
-    rank = len(conv.kernel_size)
-    mode = "constant" if conv.padding_mode == "zeros" else conv.padding_mode
-    x = F.pad(x if x.ndim == rank + 2 else x[None], conv._reversed_padding_repeated_twice, mode)
-    for dim, (size, stride, gap) in enumerate(zip(conv.kernel_size, conv.stride, conv.dilation, strict=True)):
-        x = x.unfold(dim + 2, (size - 1) * gap + 1, stride)[..., ::gap]
-    return x.movedim(1, rank + 1)
 
 
 def in_chunks(items: Iterable[T], size: Callable[[T], int], limit: int = HESSIAN_BYTES) -> Iterator[list[T]]:

@@ -161,7 +161,7 @@ def _recapture(
         static = (
             model.as_static()
             if isinstance(model, OnnxModel)
-            else StaticModel(model, interface, marked).lift()
+            else StaticModel(model, interface, marked).lift().fold_affine(graph.get("folded", ()))
         )
     except Exception as error:
         raise _Mismatch(f"it cannot be captured on the saved inputs ({brief(error)})") from error

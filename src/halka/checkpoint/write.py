@@ -12,7 +12,15 @@ from torch import Tensor, nn
 from halka.errors import CheckpointError, brief, without_paths
 from halka.files import staged_file
 from halka.graph import StaticModel
-from halka.layers import ActivationQuantizer, BlockStore, CompressedLayer, WeightStore, manifest_of, stores_of
+from halka.layers import (
+    ActivationQuantizer,
+    BlockStore,
+    CompressedLayer,
+    WeightStore,
+    manifest_of,
+    rounds_windows,
+    stores_of,
+)
 
 VERSION = 2
 _IN_VERSION_2 = {"factored", "merged", "resized"}  # edits that an older reader would pass over
@@ -64,6 +72,7 @@ def _plan(model: nn.Module) -> dict[str, Any]:
     """Stores and quantizers are described once, at their first path, and layers refer to them by it."""
     paths = {module: name for name, module in model.named_modules()}
     newer = any(_IN_VERSION_2 & edit.keys() for edit in manifest_of(model).edits)
+    newer |= any(map(rounds_windows, paths)) or (isinstance(model, StaticModel) and bool(model.folded_affine))
     plan: dict[str, Any] = {
         "version": VERSION if newer else 1,
         "architecture": model.original_name if isinstance(model, StaticModel) else type(model).__name__,
@@ -96,6 +105,7 @@ def _plan(model: nn.Module) -> dict[str, Any]:
             "tensors": model.call_interface.tensors,
             "constants": model.call_interface.constants,
             "gains": model.stream_gains,
+            "folded": model.folded_affine,
             "edges": {address: paths[quantizer] for address, quantizer in model.edge_quantizers.items()},
             "io": model.io_dtype,
         }

@@ -1,7 +1,7 @@
 """From an exported program to a graph that calls the model's own layers, and folding BatchNorm."""
 
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from operator import attrgetter
 from typing import Any
 
@@ -12,6 +12,7 @@ from torch.export.graph_signature import InputKind, OutputKind
 from torch.fx import Graph, GraphModule, Node
 
 from halka.errors import ModelError
+from halka.graph.affine import affine_after
 from halka.graph.capture import PREFIX
 from halka.graph.hooks import MARK, Mark
 from halka.graph.rules import arguments, operands, operator_name
@@ -230,11 +231,36 @@ def _fold_batch_norm(node: Node, layer: Any, root: nn.Module) -> set[str]:
     gamma, beta, mean, variance = (_fetch(given[key], root) for key in _NORM_PARTS)
     with torch.no_grad():
         gain = (variance.float() + given["eps"]).rsqrt() * (1 if gamma is None else gamma)
-        bias = ((0 if layer.bias is None else layer.bias) - mean.float()) * gain + (
-            0 if beta is None else beta
-        )
-        dtype = layer.weight.dtype
-        layer.weight = nn.Parameter((layer.weight * gain.view(-1, *[1] * (layer.weight.ndim - 1))).to(dtype))
-        layer.bias = nn.Parameter(bias.to(dtype))
+        _rescale(layer, gain, (0 if beta is None else beta) - mean.float() * gain)
     _fold_into(node, norm)
     return {str(given["running_mean"].target).rpartition(".")[0]}
+
+
+def fold_affine(
+    graph: Graph, root: nn.Module, marks: Sequence[Mark], only: Collection[str] | None
+) -> list[str]:
+    """Fold the constant arithmetic after each lifted convolution, or `only` those. Returns their paths."""
+    marked, folded = {address for mark in marks for address in mark.addresses}, []
+    for node in graph.find_nodes(op="call_module"):
+        conv = root.get_submodule(path := str(node.target))
+        if not isinstance(conv, CONVS) or (only is not None and path not in only):
+            continue
+        with torch.no_grad():
+            affine = affine_after(node, conv, root)
+            if affine is None or any(each.meta["address"] in marked for each in affine.constants):
+                continue
+            _rescale(conv, affine.gain, affine.offset)
+        for step in affine.steps:
+            _fold_into(node, step)
+        for each in reversed(affine.constants):
+            if not each.users:
+                graph.erase_node(each)
+        folded.append(path)
+    return folded
+
+
+def _rescale(layer: Any, gain: Tensor, offset: Tensor) -> None:
+    """Make a layer give its outputs × gain + offset."""
+    dtype, bias = layer.weight.dtype, offset if layer.bias is None else layer.bias * gain + offset
+    layer.weight = nn.Parameter((layer.weight * gain.view(-1, *[1] * (layer.weight.ndim - 1))).to(dtype))
+    layer.bias = nn.Parameter(bias.to(dtype))

@@ -1,6 +1,7 @@
 """A model that runs its captured graph, so that quantizers can sit between its operators."""
 
 import inspect
+from collections.abc import Collection
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from itertools import chain
@@ -26,7 +27,7 @@ from halka.graph.calls import (
 from halka.graph.capture import capture, quietly, size_limits
 from halka.graph.guards import Guards
 from halka.graph.hooks import HookRunner, marking
-from halka.graph.lift import batch_norm_after, lift_layers, unflatten
+from halka.graph.lift import batch_norm_after, fold_affine, lift_layers, unflatten
 from halka.graph.rules import arguments
 from halka.layers import hooked, working_copy
 from halka.layers.surgery import carry_hooks
@@ -112,6 +113,7 @@ class StaticModel(nn.Module):
         with quietly():
             self.captured_graph = unflatten(program, self, names, marks)
         self.copied_layers: dict[str, str] = {}
+        self.folded_affine: list[str] = []  # the convolutions that took in the constant arithmetic after them
         self.edge_quantizers = nn.ModuleDict()  # by the address of the node whose output they round
         self.io_dtype: str | None = None  # of the exported file's inputs and outputs, if they are 8-bit
         self.stream_gains: list[dict[str, Any]] = []  # each channel's `gain`, at some nodes' `addresses`
@@ -120,6 +122,11 @@ class StaticModel(nn.Module):
     def lift(self, fold: bool = True) -> "StaticModel":
         """Make the graph call its layers as modules, with each BatchNorm folded into the one before it."""
         self.copied_layers = lift_layers(self.captured_graph, self, fold, bool(self.module_marks.value))
+        return self
+
+    def fold_affine(self, only: Collection[str] | None = None) -> "StaticModel":
+        """After `lift`: fold constant factors and offsets into the convolutions, or `only` those."""
+        self.folded_affine = fold_affine(self.captured_graph, self, self.module_marks.value, only)
         return self
 
     def norms_after_layers(self) -> dict[str, str]:

@@ -7,6 +7,8 @@ from halka.layers.compressed import (
     CompressedLinear,
     bias_step,
     compress_layer,
+    convolve_in_float,
+    rounds_windows,
 )
 from halka.layers.edits import Edit, apply_edit, renamed
 from halka.layers.functions import hooked, uncompiled
@@ -17,6 +19,7 @@ from halka.layers.kinds import (
     role_of,
     weight_matrix,
     weight_names,
+    windows_of,
     write_matrix,
 )
 from halka.layers.manifest import (
@@ -54,6 +57,7 @@ __all__ = [
     "by_reason",
     "check_finite",
     "compress_layer",
+    "convolve_in_float",
     "detach_from",
     "hiding",
     "hooked",
@@ -65,6 +69,7 @@ __all__ = [
     "renamed",
     "replace_modules",
     "role_of",
+    "rounds_windows",
     "store_floats",
     "stores_of",
     "summarize",
@@ -72,6 +77,7 @@ __all__ = [
     "unpack_sparse",
     "weight_matrix",
     "weight_names",
+    "windows_of",
     "working_copy",
     "write_matrix",
 ]

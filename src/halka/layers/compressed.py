@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from halka import kernels
-from halka.layers.kinds import role_of
+from halka.layers.kinds import role_of, windows_of
 from halka.layers.quantizer import ActivationQuantizer
 from halka.layers.store import BlockStore, WeightStore
 from halka.layers.stored import with_stored_weights
@@ -80,7 +80,7 @@ class CompressedLayer(nn.Module):
             inputs.get("zero_point"),
             store.description,
             "" if quantizer is None else quantizer.description,
-            store.shape,
+            store.shape if geometry else store.matrix_shape,
             geometry,
         )
         if torch.is_grad_enabled():
@@ -110,7 +110,10 @@ class CompressedConv(CompressedLayer):
     _reversed_padding_repeated_twice: list[int]
 
     def forward(self, input: Tensor) -> Tensor:
-        if self.groups == 1 and isinstance(input, Tensor) and len(self.store.shape) - input.ndim in (0, 1):
+        if rounds_windows(self):
+            if (result := self.on_kernels(windows_of(self, input).flatten(-2))) is not None:
+                return _channels_first(result, input)
+        elif self.groups == 1 and isinstance(input, Tensor) and len(self.store.shape) - input.ndim in (0, 1):
             batched = input.ndim == len(self.store.shape)
             x, sides = input if batched else input[None], self._reversed_padding_repeated_twice[::-1]
             if self.padding_mode != "zeros":
@@ -123,6 +126,9 @@ class CompressedConv(CompressedLayer):
         return self.convolve(input, self.store(), self.bias)
 
     def convolve(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        if rounds_windows(self):
+            rows = _through(self.input_quantizer, windows_of(self, x).flatten(-2))
+            return _channels_first(F.linear(rows, weight.flatten(1), bias), x)
         padding: Any = self.padding
         if self.padding_mode != "zeros":
             x, padding = F.pad(x, self._reversed_padding_repeated_twice, self.padding_mode), 0
@@ -136,6 +142,23 @@ class CompressedConv(CompressedLayer):
 class CompressedEmbedding(CompressedLayer):
     def forward(self, input: Tensor) -> Tensor:
         return self.store.rows(input)
+
+
+def rounds_windows(layer: nn.Module) -> bool:
+    """Whether it is a Conv1d with dynamic activations: a linear layer whose tokens are its windows."""
+    quantizer = layer.input_quantizer if isinstance(layer, CompressedConv) else None
+    return quantizer is not None and quantizer.mode == "dynamic"
+
+
+def convolve_in_float(model: nn.Module) -> nn.Module:
+    """Ready a working copy for a runtime that has no dynamic convolutions."""
+    for layer in list(filter(rounds_windows, model.modules())):
+        layer.input_quantizer = None  # type: ignore[assignment]
+    return model
+
+
+def _channels_first(outputs: Tensor, x: Tensor) -> Tensor:
+    return (outputs if x.ndim == 3 else outputs[0]).mT.contiguous()
 
 
 def bias_step(inputs: ActivationQuantizer | None, weights: Grid) -> Tensor | None:

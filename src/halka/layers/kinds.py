@@ -1,5 +1,8 @@
 """The float layers that can be compressed, and their weights seen as [outputs, inputs] matrices."""
 
+from typing import Any
+
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 CONVS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
@@ -69,3 +72,13 @@ def write_matrix(module: nn.Module, name: str, matrix: Tensor) -> None:
     if groups:
         matrix = swap_channels(matrix.view(len(matrix), -1, *weight.shape[2:]), groups)
     weight.copy_(matrix.reshape(weight.shape))
+
+
+def windows_of(conv: Any, x: Tensor) -> Tensor:
+    """A view of shape [batch, *positions, channels, *kernel]."""
+    rank = len(conv.kernel_size)
+    mode = "constant" if conv.padding_mode == "zeros" else conv.padding_mode
+    x = F.pad(x if x.ndim == rank + 2 else x[None], conv._reversed_padding_repeated_twice, mode)
+    for dim, (size, stride, gap) in enumerate(zip(conv.kernel_size, conv.stride, conv.dilation, strict=True)):
+        x = x.unfold(dim + 2, (size - 1) * gap + 1, stride)[..., ::gap]
+    return x.movedim(1, rank + 1)

@@ -99,7 +99,7 @@ class OnnxModel(nn.Module):
         """The same layers, with room for quantizers between the operators. It needs no tracing."""
         static: Any = recast(self, StaticOnnxModel)
         static.original_name, static.call_interface = OnnxModel.__name__, Interface({}, {})
-        static.copied_layers, static.stream_gains, static.io_dtype = {}, [], None
+        static.copied_layers, static.stream_gains, static.folded_affine, static.io_dtype = {}, [], [], None
         static.edge_quantizers = nn.ModuleDict()
         return static
 

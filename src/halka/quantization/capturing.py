@@ -55,7 +55,7 @@ def captured(
             raise ModelError("some of its layers are already compressed")
         if watched := list(hooked(model)):  # they must see what they saw, with nothing folded or rescaled
             raise ModelError(f"it has forward hooks, on {name_some(watched)}")
-        static = to_static(model, calls).lift()
+        static = to_static(model, calls).lift().fold_affine()
     except ModelError as error:
         if step.io:
             raise ModelError(

@@ -13,7 +13,7 @@ from halka.calibration.probe import few_samples
 from halka.layers import ActivationQuantizer, Manifest, compress_layer, replace_modules, weight_matrix
 from halka.progress import stage
 from halka.quantization.activations import Edges
-from halka.quantization.jobs import Job, float_compute
+from halka.quantization.jobs import Job, float_compute, takes_windows
 from halka.spec import Target
 
 AUTOMATIC_LIMIT = 0.05
@@ -79,33 +79,40 @@ def fall_back(
     edges: Edges,
     target: Target,
     manifest: Manifest,
-    solve_in_float: Callable[[list[Job]], None],
+    solve_again: Callable[[list[Job]], None],
 ) -> list[Job]:
     """Back off each layer that alone moves the output by more than its limit. Returns the jobs left.
 
-    A layer that gives up integers has its weights solved again, free of their kernel's narrower range.
+    A layer that gives up integers has its weights solved again, free of their kernel's narrower range. So has
+    a convolution that gives up its static ranges. Both are then tested again.
     """
     limits = {job: limit for job in jobs if (limit := limit_of(job)) is not None}
     if not limits:
         return jobs
     flops = sum(count_flops(model, few_samples(model, batches, 2)[0]).values())
     count = min(_PROBE_SAMPLES, max(2, int(_PROBE_FLOPS / max(flops, 1))))
+    windowed: dict[Job, str] = {}
     dropped, samples = set[Job](), few_samples(model, batches, count, math.inf)
     if getattr(model, "can_generate", bool)():
         _free_coarse_ranges(model, samples, limits, target, manifest)
     with stage("Measuring each layer's error", len(limits)) as advance:
         probe = _Probe(model, edges, samples)
-        in_float = []
-        for job, error in _over_their_limits(limits, probe, advance):
-            if not job.activations:
-                dropped |= {job} if _gives_up_weights(job, error, limits[job], manifest) else set()
-            elif _gives_up_integers(job, error, limits[job], probe, target, manifest):
-                in_float.append(job)
-        if in_float:
+        while limits:
+            changed = []
+            for job, error in _over_their_limits(limits, probe, advance):
+                if not job.activations:
+                    dropped |= {job} if _gives_up_weights(job, error, limits[job], manifest) else set()
+                elif job.is_integer_conv and takes_windows(job.layer, job.settings, target):
+                    _make_dynamic(job, target)
+                    windowed[job] = _moved("a static range", error, limits[job])
+                    changed.append(job)
+                elif _gives_up_integers(job, error, limits[job], probe, target, manifest):
+                    changed.append(job)
             edges.install(model, [])
-            solve_in_float([job for job in in_float if not job.tied])
-            for job, error in _over_their_limits({job: limits[job] for job in in_float}, probe, lambda: None):
-                dropped |= {job} if _gives_up_weights(job, error, limits[job], manifest) else set()
+            solve_again([job for job in changed if not job.tied])
+            limits, advance = {job: limits[job] for job in changed}, lambda: None
+    for job, reason in windowed.items():
+        manifest.note(f"has dynamic activations: {reason}.", [job.name] if job.activations else [])
     return [job for job in jobs if job not in dropped]
 
 
@@ -157,7 +164,7 @@ def _free_coarse_ranges(
 def _make_dynamic(job: Job, target: Target) -> None:
     job.set_activations("dynamic", target)
     assert job.activation_format is not None
-    job.input_quantizer = ActivationQuantizer(job.activation_format)
+    job.input_quantizer, job.output_quantizer = ActivationQuantizer(job.activation_format), None
 
 
 def _moved(what: str, error: float, limit: float) -> str:

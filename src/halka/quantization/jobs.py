@@ -26,6 +26,9 @@ from halka.spec import QuantizeStep, Settings, Target
 _COMPUTING_ROLES = ("linear", "conv", "depthwise")
 _LARGE_MATRIX = 4096  # smaller parameters outside layers are not worth a line in the report
 
+# Of a Conv1d. With fewer outputs, or shorter windows, copying the windows takes what integers save.
+_WIDE_OUTPUTS, _LONG_WINDOW = 256, 64
+
 
 class NothingToQuantize(ModelError):
     """No selected layer is in float."""
@@ -138,7 +141,11 @@ def plan_jobs(model: nn.Module, chosen: dict[str, Settings], target: Target, man
         activations = target.activations_for(role, settings.activations)
         if activations and (role == "other" or (isinstance(layer, nn.Conv3d) and not target.integer_volumes)):
             manifest.left_in_float[name] = float_compute(f"{type(layer).__name__} has no integer kernel")
-        elif activations and (role, activations) in target.float_roles:
+        elif (
+            activations
+            and (role, activations) in target.float_roles
+            and not takes_windows(layer, settings, target)
+        ):
             manifest.left_in_float[name] = float_compute(target.float_roles[role, activations])
         if role not in _COMPUTING_ROLES or name in manifest.left_in_float:
             activations = None
@@ -154,6 +161,14 @@ def plan_jobs(model: nn.Module, chosen: dict[str, Settings], target: Target, man
     for size, names in short.items():
         manifest.note(f"the rows are no multiple of {size} long, so each ends in a short group.", names)
     return jobs
+
+
+def takes_windows(layer: nn.Module, settings: Settings, target: Target) -> bool:
+    """Whether a convolution can have dynamic activations, with a scale for each window as for a token."""
+    if not (target.dynamic_windows and isinstance(layer, nn.Conv1d) and layer.groups == 1):
+        return False
+    wide = layer.out_channels >= _WIDE_OUTPUTS and layer.weight[0].numel() >= _LONG_WINDOW
+    return wide and settings.weights == settings.activation_format == "int8"
 
 
 def float_compute(reason: str) -> str:

@@ -108,12 +108,12 @@ def quantize_model(
         if batches.cut_short:
             manifest.note(f"Calibration read the first {batches.samples} samples. Set samples= for more.")
 
-        def solve_in_float(chosen: list[Job]) -> None:
+        def solve_again(chosen: list[Job]) -> None:
             for job in chosen:
-                job.weights = target.weight_format(job.settings.weights, job.role, None)
+                job.weights = target.weight_format(job.settings.weights, job.role, job.activations)
             solve_weights(work, batches, [[job] for job in chosen], generator, manifest)
 
-        jobs = fall_back(work, batches, jobs, edges, target, manifest, solve_in_float)
+        jobs = fall_back(work, batches, jobs, edges, target, manifest, solve_again)
     if not jobs:
         name = next(iter(chosen))
         raise ModelError(

@@ -24,6 +24,7 @@ from halka.layers import (
     CompressedLinear,
     WeightStore,
     role_of,
+    rounds_windows,
     stores_of,
     weight_names,
     working_copy,
@@ -75,7 +76,8 @@ def measure_rounding(
         for part in (*stores_of(layer).values(), *filter(_rounds, layer.children())):
             users[part].append(name)
     if isinstance(model, StaticModel):
-        convs = [n for n, x in layers.items() if isinstance(x, CompressedConv) and x.input_quantizer]
+        integer = {n: x for n, x in layers.items() if isinstance(x, CompressedConv) and x.input_quantizer}
+        convs = [name for name, x in integer.items() if not rounds_windows(x)]
         for address, owner in place_edges(model.captured_graph, convs).owners.items():
             users[model.edge_quantizers[address]].append(owner)
     sites = [

@@ -122,6 +122,7 @@ class Target:
     narrow_floats: bool = True  # a layer that computes in float can keep narrow weights
     integer_io: bool = True  # a file can take and give 8-bit tensors
     integer_volumes: bool = True  # convolutions in three dimensions have an integer kernel
+    dynamic_windows: bool = False  # a wide Conv1d can have a scale for each window of its input
     block_types: bool = True  # it holds GGUF's block types
     block_offsets: bool = True  # those with offsets too
     only_blocks: bool = False  # and nothing else, so a model is solved a block at a time, and can resume

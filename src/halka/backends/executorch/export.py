@@ -22,15 +22,15 @@ from halka.graph import Shapes, accepts, resize, size_of, tensors_of
 from halka.graph.axes import Member
 from halka.graph.calls import Inputs
 from halka.graph.guards import Guards
-from halka.layers import make_plain, working_copy
+from halka.layers import convolve_in_float, make_plain, working_copy
 
 
 def export_pte(
     model: nn.Module, path: Path, example: Any, extent: Extent, forward: Forward | None = None
 ) -> ExportInfo:
     library.check()
-    check_model(model)
-    model = in_float32(make_plain(working_copy(model, temporary=True)))
+    check_model(model := convolve_in_float(working_copy(model, temporary=True)))
+    model = in_float32(make_plain(model))
     probed, notes = probe_example(model, example, forward)
     wanted, most, interface = bounded(model, probed, extent)
 

@@ -1,6 +1,7 @@
 """Writing a model that came from an ONNX file: its own graph, with the layers as they now are."""
 
 from collections import Counter
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +22,7 @@ from halka.backends.verify import verify
 from halka.errors import ExportError
 from halka.files import staged_file
 from halka.graph.capture import PREFIX
-from halka.layers import CompressedConv, CompressedEmbedding, CompressedLinear, stores_of
+from halka.layers import CompressedConv, CompressedEmbedding, CompressedLinear, rounds_windows, stores_of
 from halka.layers.factored import FactoredEmbedding, FactoredLinear
 from halka.lifting import OnnxModel
 from halka.lifting import layers as lifted_layers
@@ -168,6 +169,8 @@ class _Layers:
         return self.b.op("Gather", self._weight(layer), index)
 
     def _convolution(self, kind: str, layer: Any, x: Any, settings: dict[str, Any]) -> ir.Value:
+        if rounds_windows(layer):
+            return self._part("Windows", layer, self._padded(layer, x, **settings))
         compressed = isinstance(layer, CompressedConv)
         if compressed and layer.input_quantizer is not None:
             x = self._part("Quantize", layer.input_quantizer, x)
@@ -180,6 +183,18 @@ class _Layers:
         return (
             self._part("Quantize", layer.output_quantizer, y) if compressed and layer.output_quantizer else y
         )
+
+    def _padded(
+        self, conv: Any, x: Any, pads: Sequence[int] = (0, 0), auto_pad: str = "", **_: Any
+    ) -> ir.Value:
+        """The input of a Conv1d."""
+        b = self.b
+        if not auto_pad.startswith("SAME"):
+            return b.op("Pad", x, [0, 0, pads[0], 0, 0, pads[1]]) if any(pads) else x
+        over = b.op("Mod", b.op("Sub", b.op("Gather", b.op("Shape", x), [2]), 1), conv.stride[0])
+        total = b.op("Max", b.op("Sub", (conv.kernel_size[0] - 1) * conv.dilation[0], over), 0)
+        before = b.op("Div", b.op("Add", total, int(auto_pad == "SAME_LOWER")), 2)
+        return b.op("Pad", x, b.op("Concat", [0, 0], before, [0, 0], b.op("Sub", total, before), axis=0))
 
 
 def _followed(value: ir.Value, kind: str, domain: str = "", **attributes: Any) -> ir.Value:

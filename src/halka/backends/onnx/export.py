@@ -39,7 +39,15 @@ from halka.graph import (
 from halka.graph.calls import Inputs
 from halka.graph.guards import LARGEST_TRIED, Guards
 from halka.graph.kv_cache import Decode
-from halka.layers import BlockStore, WeightStore, make_plain, name_some, replace_modules, working_copy
+from halka.layers import (
+    BlockStore,
+    WeightStore,
+    convolve_in_float,
+    make_plain,
+    name_some,
+    replace_modules,
+    working_copy,
+)
 from halka.lifting.files import OLDEST_OPSET
 from halka.memory import release_memory
 from halka.models.embedding import SentenceEmbedder
@@ -234,7 +242,8 @@ def write(onnx_model: ir.Model, path: Path) -> None:
 
 def exportable_copy(model: nn.Module, target: Target = TARGET) -> nn.Module:
     """A float32 copy on the CPU, with plain layers and plain stores. Refuses what a file cannot hold."""
-    check_model(model, target)
+    model = working_copy(model, temporary=True)
+    check_model(model if target.dynamic_windows else convolve_in_float(model), target)
     stores = {name: store for name, store in model.named_modules() if isinstance(store, BlockStore)}
     if refused := {name.removesuffix(".store"): x.kind.name for name, x in stores.items() if x.kind.offsets}:
         raise ExportError(
@@ -242,7 +251,7 @@ def exportable_copy(model: nn.Module, target: Target = TARGET) -> nn.Module:
             f"offsets of {' and '.join(sorted(set(refused.values())))}. This would work: "
             'halka.quantize(model, data, weights="q4_0", target="gguf").'
         )
-    model = make_plain(working_copy(model, temporary=True))
+    model = make_plain(model)
     replace_modules(model, {x: _plain_store(x) for x in model.modules() if isinstance(x, BlockStore)})
     return in_float32(model)
 

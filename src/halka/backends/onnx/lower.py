@@ -15,7 +15,7 @@ from halka.backends.onnx.skeleton import DOMAIN, Parts
 from halka.backends.onnx.support import linear_kernel, may_saturate
 from halka.backends.onnx.weights import Weight
 from halka.graph import StaticModel
-from halka.layers import ActivationQuantizer, CompressedLayer, CompressedLinear, WeightStore, stores_of
+from halka.layers import ActivationQuantizer, CompressedConv, CompressedLayer, WeightStore, stores_of
 
 _FAST_ACCURACY_LEVEL = 4  # MatMulNBits then rounds its input to int8, in the weights' groups
 
@@ -69,7 +69,17 @@ class Lowering:
         codes, step = self.bias_codes(layer)
         return self.b.op("DequantizeLinear", codes, step[0] if len(step) == 1 else step, axis=0)
 
-    def linear(self, layer: CompressedLinear, x: ir.Value) -> ir.Value:
+    def windows(self, layer: CompressedConv, x: ir.Value) -> ir.Value:
+        """A Conv1d of a padded input, by im2col. The channels go last, so that whole rows are copied."""
+        b, taps = self.b, np.arange(layer.store.shape[2]) * layer.dilation[0]
+        length = b.op("Gather", b.op("Shape", x), 2)
+        starts = b.op("Range", 0, b.op("Sub", length, taps[-1]), layer.stride[0])
+        places = b.op("Add", b.op("Reshape", starts, [-1, 1]), taps)
+        rows = b.op("Gather", b.op("Transpose", x, perm=[0, 2, 1]), places, axis=1)
+        rows = b.op("Reshape", rows, [0, 0, layer.store.matrix_shape[1]])
+        return b.op("Transpose", self.linear(layer, rows), perm=[0, 2, 1])
+
+    def linear(self, layer: CompressedLayer, x: ir.Value) -> ir.Value:
         b, weight, quantizer = self.b, self.weight(layer.store), layer.input_quantizer
         bias = None if layer.bias is None else b.constant(layer.bias)
         kernel = linear_kernel(layer)
@@ -79,6 +89,9 @@ class Lowering:
             assert quantizer is not None
             given = quantize(b, x, quantizer)
             codes, scale, zeros = self._integers(layer, transposed=True)
+            if isinstance(layer, CompressedConv):  # its windows come tap by tap
+                by_channel = b.op("Reshape", codes, [*layer.store.shape[1:], weight.rows])
+                codes = b.op("Reshape", b.op("Transpose", by_channel, perm=[1, 0, 2]), [-1, weight.rows])
             operands = (
                 given.codes,
                 codes,
@@ -124,6 +137,7 @@ def lower(onnx_model: ir.Model, model: nn.Module, kind: type[Lowering]) -> None:
         "Quantize": lowering.quantize,
         "Embedding": lowering.embedding,
         "Linear": lowering.linear,
+        "Windows": lowering.windows,
         "ConvWeight": lowering.conv_weight,
         "ConvBias": lowering.conv_bias,
     }

@@ -1,11 +1,12 @@
 """Opset 23's three new operators, spelled so that ONNX Runtime 1.20 runs them.
 
-Its other changes since opset 21 only add types.
+Its other changes since opset 21 only add types. GroupNormalization is spelled out too, for speed.
 """
 
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import onnx_ir as ir
 
 from halka.backends.onnx.attention import attention
@@ -17,6 +18,7 @@ def downgrade(onnx_model: ir.Model, attend: Callable[..., ir.Value] = attention)
     b = Builder(onnx_model.graph)
     spelled: dict[str, Callable[..., ir.Value]] = {
         "Attention": attend,
+        "GroupNormalization": _group_norm,
         "RMSNormalization": _rms_norm,
         "RotaryEmbedding": _rotary,
     }
@@ -41,6 +43,19 @@ def _rms_norm(
     axes = list(range(axis, 0 if axis < 0 else len(x.shape or ())))
     mean = b.op("ReduceMean", b.op("Pow", x, 2.0), axes)
     return b.op("Mul", b.op("Div", x, b.op("Sqrt", b.op("Add", mean, epsilon))), gain)
+
+
+def _group_norm(
+    b: Builder, x: Any, gain: Any, bias: ir.Value, num_groups: int, epsilon: float = 1e-5, **_: Any
+) -> ir.Value:
+    """The runtime has no kernel for it, and would pass over the values ten times."""
+    if x.shape and len(x.shape) > 2 and x.shape[1] == num_groups:
+        return b.op("InstanceNormalization", x, gain, bias, epsilon=epsilon)
+    plain = np.ones(num_groups), np.zeros(num_groups)
+    y = b.op("InstanceNormalization", b.op("Reshape", x, [0, num_groups, -1]), *plain, epsilon=epsilon)
+    y = b.op("Reshape", y, b.op("Concat", b.op("Shape", x, end=2), [-1], axis=0))
+    y = b.op("Add", b.op("Mul", y, b.op("Reshape", gain, [-1, 1])), b.op("Reshape", bias, [-1, 1]))
+    return b.op("Reshape", y, b.op("Shape", x))
 
 
 def _head_width(x: Any, options: dict[str, Any]) -> int:

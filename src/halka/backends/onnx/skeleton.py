@@ -10,6 +10,7 @@ from typing import Any
 
 import onnx_ir as ir
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from halka.backends.onnx.recurrent import is_plain_recurrent, trace_recurrent
@@ -23,6 +24,7 @@ from halka.layers import (
     CompressedEmbedding,
     CompressedLinear,
     WeightStore,
+    rounds_windows,
     working_copy,
 )
 
@@ -71,6 +73,15 @@ def _stub(module: nn.Module, path: str) -> None:
         parts = _placeholder("ConvWeight", path, [], shape), _placeholder("ConvBias", path, [], shape[:1])
         return module.convolve(input, *parts)
 
+    def windows(input: Tensor) -> Tensor:
+        assert isinstance(module, CompressedConv)
+        x, (outputs, _, taps) = input if input.ndim == 3 else input[None], module.store.shape
+        if any(sides := module._reversed_padding_repeated_twice):
+            x = F.pad(x, sides, module.padding_mode.replace("zeros", "constant"))
+        length = (x.shape[2] - (taps - 1) * module.dilation[0] - 1) // module.stride[0] + 1
+        y = _placeholder("Windows", path, [x], (x.shape[0], outputs, length))
+        return y if input.ndim == 3 else y[0]
+
     stubs = {
         WeightStore: weight,
         ActivationQuantizer: quantize,
@@ -79,6 +90,8 @@ def _stub(module: nn.Module, path: str) -> None:
     }
     if isinstance(module, CompressedConv) and is_integer_conv(module):
         module.forward = conv  # type: ignore[method-assign]
+    elif rounds_windows(module):
+        module.forward = windows  # type: ignore[method-assign]
     elif is_plain_recurrent(module):
         module.forward = partial(trace_recurrent, module)  # type: ignore[method-assign]
     elif type(module) in stubs:

@@ -11,6 +11,7 @@ from halka.layers import (
     CompressedLinear,
     by_reason,
     name_some,
+    rounds_windows,
     stores_of,
 )
 from halka.numerics import Format
@@ -27,7 +28,8 @@ def _has_integer_operands(layer: CompressedLayer) -> bool:
 
 
 def is_integer_conv(layer: CompressedConv) -> bool:
-    return _has_integer_operands(layer) and layer.store.format.symmetric
+    """In QDQ form."""
+    return _has_integer_operands(layer) and layer.store.format.symmetric and not rounds_windows(layer)
 
 
 def widens_to_blocked(grid: Format) -> bool:
@@ -39,7 +41,7 @@ def widens_to_blocked(grid: Format) -> bool:
     )
 
 
-def linear_kernel(layer: CompressedLinear) -> str:
+def linear_kernel(layer: CompressedLayer) -> str:
     """ "integer", "blocked" (weights in groups, kept packed), or "float"."""
     quantizer = layer.input_quantizer
     if quantizer is not None and _has_integer_operands(layer):
@@ -107,10 +109,10 @@ def _slow_path(layer: nn.Module) -> str | None:
         return f"ONNX has no {grid.name}, so the file holds these values in the next wider type"
     if not isinstance(layer, CompressedLinear | CompressedConv) or layer.input_quantizer is None:
         return None
-    kernel = linear_kernel(layer) if isinstance(layer, CompressedLinear) else None
+    kernel = linear_kernel(layer) if isinstance(layer, CompressedLinear) or rounds_windows(layer) else None
     if kernel == "blocked" and layer.input_quantizer.format.group_size:
         return None
-    if not (is_integer_conv(layer) if isinstance(layer, CompressedConv) else kernel == "integer"):
+    if not (kernel == "integer" or (isinstance(layer, CompressedConv) and is_integer_conv(layer))):
         return "ONNX Runtime has no integer kernel for this pair of formats, so it is slower than float"
     if not grid.symmetric or may_saturate(layer):
         return (

@@ -50,5 +50,6 @@ TARGET = Target(
         "For speed there, prune the structure 'channels', 'neurons', 'heads' or 'layers'. In PyTorch (the "
         "target 'torch'), zeros do save time."
     ),
+    dynamic_windows=True,
     block_offsets=False,
 )

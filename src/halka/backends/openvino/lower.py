@@ -7,7 +7,7 @@ from halka.backends.onnx.builder import Builder
 from halka.backends.onnx.lower import Lowering
 from halka.backends.openvino.target import rounds_in_kernel
 from halka.backends.openvino.weights import OpenVinoWeight
-from halka.layers import CompressedLayer, CompressedLinear, WeightStore
+from halka.layers import CompressedLayer, WeightStore
 
 
 class OpenVinoLowering(Lowering):
@@ -22,7 +22,7 @@ class OpenVinoLowering(Lowering):
         codes, step = self.bias_codes(layer)
         return self.b.constant(codes * step)
 
-    def linear(self, layer: CompressedLinear, x: ir.Value) -> ir.Value:
+    def linear(self, layer: CompressedLayer, x: ir.Value) -> ir.Value:
         b, quantizer, step = self.b, None if rounds_in_kernel(layer) else layer.input_quantizer, None
         if layer.gain is not None:
             x = b.op("Mul", x, layer.gain)
