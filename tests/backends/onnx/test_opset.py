@@ -78,3 +78,24 @@ def test_a_decoder_with_rotary_positions(tmp_path):
     assert opset_of(tmp_path / "model.onnx") == 21
     for batch in (tokens(1, 5)[0], tokens(3, 20)[0]):
         assert relative_error(predict(batch), run(model, batch)) < 1e-4
+
+
+class Hearing(nn.Module):
+    """As Whisper's encoder, it always takes as many tokens."""
+
+    def __init__(self):
+        super().__init__()
+        self.places, self.layers = (
+            nn.Parameter(torch.randn(512, 16)),
+            nn.ModuleList(nn.Linear(16, 16) for _ in range(3)),
+        )
+
+    def forward(self, x):
+        q, k, v = (layer(x + self.places).view(-1, 512, 2, 8).transpose(1, 2) for layer in self.layers)
+        return nn.functional.scaled_dot_product_attention(q, k, v, scale=0.9).transpose(1, 2).reshape(x.shape)
+
+
+def test_long_attention_without_a_mask_is_the_runtimes_own(tmp_path):
+    model, x = Hearing().eval(), torch.randn(3, 512, 16)
+    predict, info = exported(model, tmp_path, x[:2])
+    assert info.operators["MultiHeadAttention"] == 1 and relative_error(predict(x), run(model, x)) < 1e-5

@@ -5,13 +5,14 @@ from typing import Any
 import onnx_ir as ir
 from onnx_ir.passes import common as passes
 
-from halka.backends.onnx.builder import Builder
+from halka.backends.onnx.builder import MICROSOFT, Builder
 from halka.backends.onnx.skeleton import DOMAIN, Parts
 
 _ELEMENTWISE = {"Add", "Sub", "Mul", "Div", "Pow", "Gelu", "Relu", "Tanh", "Sigmoid", "Erf", "Identity"}
 # The runtime moves a DequantizeLinear across these.
 _SEEN_THROUGH = {"MaxPool", "Reshape", "Transpose", "Squeeze", "Unsqueeze", "Slice", "Identity"}
 _NORMS = {"LayerNormalization", "RMSNormalization"}
+_MANY_TOKENS = 512  # flash attention was even with two products at 384 tokens, and a fifth faster at 1,500
 
 
 def narrow_last_steps(onnx_model: ir.Model, parts: Parts) -> None:
@@ -30,7 +31,11 @@ def tune(onnx_model: ir.Model, parts: Parts) -> None:
     narrow_last_steps(onnx_model, parts)
     b = Builder(onnx_model.graph)
     for node in list(onnx_model.graph):
-        if node.op_type == "Attention" and "q_num_heads" in node.attributes:
+        if node.op_type != "Attention" or "q_num_heads" not in node.attributes:
+            continue
+        if _is_long_and_unmasked(node):
+            _use_flash_attention(node)
+        else:
             for position in range(3):
                 _put_tokens_first(b, node, position, parts)
 
@@ -113,6 +118,25 @@ def _merge_heads(attention: ir.Node) -> None:
         merged.replace_all_uses_with(result)
     else:
         merges[0].replace_input_with(0, result)
+
+
+def _is_long_and_unmasked(attention: ir.Node) -> bool:
+    given, shape = attention.attributes, attention.inputs[0].shape  # type: ignore[union-attr]
+    plain = not any(attention.inputs[3:]) and not given.get_int("is_causal", 0)
+    alike = given.get_int("q_num_heads") == given.get_int("kv_num_heads")
+    return plain and alike and shape is not None and isinstance(shape[1], int) and shape[1] >= _MANY_TOKENS
+
+
+def _use_flash_attention(attention: ir.Node) -> None:
+    """Without a mask, the runtime's own operator never holds all the scores."""
+    given = attention.attributes
+    kept = [ir.AttrInt64("num_heads", given["q_num_heads"].as_int()), *filter(None, [given.get("scale")])]
+    given.clear()
+    given.update({each.name: each for each in kept})
+    attention.resize_inputs(3)
+    attention.resize_outputs(1)
+    attention.domain, attention.op_type = MICROSOFT, "MultiHeadAttention"
+    attention.graph.opset_imports[MICROSOFT] = 1  # type: ignore[union-attr]
 
 
 def _put_tokens_first(b: Builder, user: ir.Node, position: int, parts: Parts) -> None:
