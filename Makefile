@@ -1,6 +1,7 @@
 # Each target sets up .venv first, if it isn't up to date.
 PYTHON ?= python3
 BIN := .venv/bin
+UV := $(BIN)/uv
 STAMP := .venv/.installed
 FLOORS := .venv-floors
 LIBRARIES := .venv-libraries
@@ -8,6 +9,8 @@ ON_FLOORS := floors backends/onnx/test_opset.py search/test_floor.py tasks/test_
 	training/test_meaning.py backends/gguf/test_write.py lifting/test_operators.py \
 	lifting/test_files_from_elsewhere.py::test_a_recognizer_keeps_its_metadata_and_its_free_axes \
 	pruning/test_structured.py::test_pruned_twice_then_quantized_it_reloads_and_exports
+# Without bytecode, each process that a test starts would compile PyTorch and transformers again.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test test-floors test-libraries lint benchmark-pages setup
 
@@ -19,16 +22,17 @@ test: lint
 
 # The oldest versions that pyproject.toml allows, and the oldest runtime that an application may have.
 # The extra executorch has a floor of its own, which is the version in constraints.txt.
-test-floors: $(FLOORS)/.installed
+test-floors: $(FLOORS)/.installed $(STAMP)
+	$(UV) pip install -q -p $(FLOORS) --no-deps -e .
 	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2 tests/floors
 	OMP_NUM_THREADS=1 $(FLOORS)/bin/pytest -q -n 2 --dist loadfile $(addprefix tests/,$(ON_FLOORS))
 
-$(FLOORS)/.installed: $(STAMP)
-	$(BIN)/uv venv -q --clear -p $(BIN)/python $(FLOORS)
-	$(BIN)/uv pip install -q -p $(FLOORS) --resolution lowest-direct "pytest>=8.3" "pytest-xdist>=3.6" \
-		-e ".[text,vision,audio,gguf,kernels,parquet,demo,distributed]"
-	$(BIN)/uv venv -q -p $(BIN)/python $(FLOORS)/app
-	$(BIN)/uv pip install -q -p $(FLOORS)/app onnxruntime==1.20.0
+$(FLOORS)/.installed: pyproject.toml | $(UV)
+	$(UV) venv -q --clear -p $(BIN)/python $(FLOORS)
+	$(UV) pip install -q -p $(FLOORS) --resolution lowest-direct "pytest>=8.3" "pytest-xdist>=3.6" \
+		-r pyproject.toml $(addprefix --extra ,text vision audio gguf kernels parquet demo distributed)
+	$(UV) venv -q -p $(BIN)/python $(FLOORS)/app
+	$(UV) pip install -q -p $(FLOORS)/app onnxruntime==1.20.0
 	touch $@
 
 # Output folders in Optimum, sentence-transformers and transformers.js. It needs npm.
@@ -37,8 +41,8 @@ test-libraries: $(LIBRARIES)/.installed
 
 # Optimum needs transformers 4. The packages that it shares with .venv are borrowed, and halka is not among them.
 $(LIBRARIES)/.installed: $(STAMP) tests/libraries/requirements.txt tests/libraries/package.json
-	$(BIN)/uv venv -q --clear -p $(BIN)/python $(LIBRARIES)
-	$(BIN)/uv pip install -q -p $(LIBRARIES) --no-deps -r tests/libraries/requirements.txt
+	$(UV) venv -q --clear -p $(BIN)/python $(LIBRARIES)
+	$(UV) pip install -q -p $(LIBRARIES) --no-deps -r tests/libraries/requirements.txt
 	echo $(abspath .venv)/lib/*/site-packages > "$$(echo $(LIBRARIES)/lib/*/site-packages)/borrowed.pth"
 	cd tests/libraries && npm install --ignore-scripts --no-audit --no-fund --no-package-lock --silent
 	touch $@
@@ -54,8 +58,12 @@ benchmark-pages: setup
 
 setup: $(STAMP)
 
-$(STAMP): pyproject.toml constraints.txt
-	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "halka needs Python 3.11 or later: make PYTHON=python3.11")'
-	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+$(STAMP): pyproject.toml constraints.txt | $(UV)
 	$(BIN)/python -m pip install --disable-pip-version-check --no-compile -c constraints.txt -e ".[dev]"
 	touch $@
+
+# It comes first, so that the other environments can be installed beside this one.
+$(UV):
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "halka needs Python 3.11 or later: make PYTHON=python3.11")'
+	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --disable-pip-version-check -q -c constraints.txt uv

@@ -27,6 +27,7 @@ class Application:
     """`files` are the float ones, by their parts in it."""
 
     files: Files
+    flags: tuple[str, ...] = ()
 
     def __init__(self, data: Path, work: Path) -> None:
         self.data, self.work = data, work
@@ -178,6 +179,7 @@ class Voice(Application):
 
 class ResNet(Application):
     model, calibration = "timm/resnet18.a1_in1k", "imagenet/calibration"
+    flags = "--samples=256", "--eval-samples=256"  # the defaults for images, so that arrays are split alike
 
     @cached_property
     def task(self):

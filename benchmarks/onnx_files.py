@@ -99,9 +99,8 @@ def peers(run: Run) -> None:
 def compress(run: Run) -> None:
     def by_command(method: str, part: str, model: Path | str, data: Path) -> None:
         shutil.rmtree(out := run.files(method)[part].parent, ignore_errors=True)
-        assert not halka_command("compress", model, f"--data={data}", f"--out={out}", f"--threads={THREADS}")[
-            "status"
-        ]
+        flags = f"--data={data}", f"--out={out}", f"--threads={THREADS}", *run.application.flags
+        assert not halka_command("compress", model, *flags)["status"]
 
     started = time.monotonic()
     for part, path in run.application.files.items():

@@ -331,3 +331,46 @@ def test_openvino_opens_its_result(tmp_path):
     halka.compress(path, noise(40, 3, 16, 32), target="openvino", recipe="int8", out=tmp_path / "out")
     model = stock_openvino(tmp_path / "out/openvino_model.xml")
     assert error(model(torch.tensor(x)), answers(path, x=x)[0]) < 0.03
+
+
+def test_weights_among_the_inputs_are_compressed_and_an_inputs_denotation_stays(tmp_path):
+    model, x = recognizer(), noise(8, 3, 16, 32)
+    model.graph.input[0].type.denotation = "IMAGE"
+    model.graph.input[0].type.tensor_type.shape.dim[0].denotation = "DATA_BATCH"
+    compress(saved(model, tmp_path), [x], eval_data=[x], recipe="int8")
+
+    model = perceptron()
+    model.graph.input.extend(
+        onnx.helper.make_tensor_value_info(w.name, 1, w.dims) for w in model.graph.initializer
+    )
+    halka.export(
+        halka.quantize(halka.load(path := saved(model, tmp_path))),
+        small := tmp_path / "small.onnx",
+        torch.ones(2, 32),
+    )
+    assert [each.name for each in onnx.load(small).graph.input] == ["x"]
+    assert small.stat().st_size < path.stat().st_size / 2
+
+
+def test_a_dropout_is_refused_only_while_it_draws_noise(tmp_path):
+    def written(training):
+        text = "(float[N, 32] x) => (float[N, 32] y) { a = MatMul(x, w)  y = Dropout(a, half, training) }"
+        return saved(
+            graph(text, w=weights(32, 32), half=np.float32(0.5), training=np.array(training)), tmp_path
+        )
+
+    x = noise(4, 32)
+    assert error(halka.load(written(False))(torch.tensor(x))["y"].detach(), x @ weights(32, 32)) < 1e-5
+    with pytest.raises(halka.HalkaError, match="Dropout"):
+        halka.load(written(True))
+
+
+def test_a_file_is_fine_tuned_after_rounding(tmp_path):
+    path, x = saved(perceptron(), tmp_path), noise(512, 32)
+    model, errors = halka.load(path), []
+    rounded = halka.quantize(model, weights="int2")
+    trained = halka.finetune(rounded, list(torch.tensor(x).split(32)), teacher=model, steps=128, lr=3e-3)
+    for each in (rounded, trained):
+        halka.export(each, tmp_path / "small.onnx", torch.ones(2, 32))
+        errors.append(error(answers(tmp_path / "small.onnx", x=x)[0], answers(path, x=x)[0]))
+    assert errors[1] < 0.9 * errors[0]

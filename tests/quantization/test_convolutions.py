@@ -16,7 +16,11 @@ from torch import nn
 from transformers.models.detr.modeling_detr import DetrFrozenBatchNorm2d
 
 import halka
+from halka.backends.onnx.target import TARGET
+from halka.calibration import iter_batches
 from halka.layers import manifest_of, rounds_windows
+from halka.search.rounding import measure_rounding
+from halka.spec import Option
 
 
 def speech(length=60):
@@ -56,6 +60,20 @@ def test_a_wide_conv1d_gets_a_scale_for_each_window_where_a_static_range_is_too_
     assert relative_error(predict(unseen), run(small, unseen)) < 1e-3
     halka.export(small, tmp_path / "model.xml", data[0])  # where they compute in float
     assert relative_error(stock_openvino(tmp_path / "model.xml")(unseen), run(model, unseen)) < 0.03
+
+
+def test_a_search_is_offered_windows_for_a_wide_conv1d_alone():
+    model, data = (
+        Listener(nn.Conv1d(32, 256, 3, bias=False), nn.Conv1d(32, 256, 1)),
+        [speech() for _ in range(4)],
+    )
+    small = halka.quantize(model, data, activations="static", max_error=None)
+    found = measure_rounding(small, model, list(iter_batches(model, data)), TARGET)
+    wide, narrow = (
+        x.weights[TARGET.options["conv"].index(Option("int8", "dynamic"))] for x in found.families
+    )
+    assert wide < 0.01 and narrow > 1
+    assert all(site.dynamic < site.static / 100 for site in found.sites)
 
 
 @pytest.mark.parametrize(

@@ -52,7 +52,7 @@ def read_onnx(path: Path, least_opset: int = 0) -> ir.Model:
 
 
 def in_opset(proto: onnx.ModelProto, least: int) -> onnx.ModelProto:
-    """`proto` itself if it has that opset or a later one, or else it is used up. The outputs stay."""
+    """`proto` itself if it has that opset or a later one, or else it is used up. Its interface stays."""
     own = next((each.version for each in proto.opset_import if each.domain in ("", "ai.onnx")), least)
     if own >= least:
         return proto
@@ -69,8 +69,9 @@ def in_opset(proto: onnx.ModelProto, least: int) -> onnx.ModelProto:
     for node in (node for node in _nodes_in(raised.graph) if node.domain == _ASIDE):
         node.domain = ""
     raised.opset_import.remove(next(each for each in raised.opset_import if each.domain == _ASIDE))
-    for ours, theirs in zip(raised.graph.output, proto.graph.output, strict=True):
-        ours.CopyFrom(theirs)
+    declared = {each.name: each for each in (*proto.graph.input, *proto.graph.output)}
+    for each in (*raised.graph.input, *raised.graph.output):
+        each.CopyFrom(declared.get(each.name, each))
     return raised
 
 

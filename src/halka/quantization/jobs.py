@@ -26,9 +26,6 @@ from halka.spec import QuantizeStep, Settings, Target
 _COMPUTING_ROLES = ("linear", "conv", "depthwise")
 _LARGE_MATRIX = 4096  # smaller parameters outside layers are not worth a line in the report
 
-# Of a Conv1d. With fewer outputs, or shorter windows, copying the windows takes what integers save.
-_WIDE_OUTPUTS, _LONG_WINDOW = 256, 64
-
 
 class NothingToQuantize(ModelError):
     """No selected layer is in float."""
@@ -165,10 +162,8 @@ def plan_jobs(model: nn.Module, chosen: dict[str, Settings], target: Target, man
 
 def takes_windows(layer: nn.Module, settings: Settings, target: Target) -> bool:
     """Whether a convolution can have dynamic activations, with a scale for each window as for a token."""
-    if not (target.dynamic_windows and isinstance(layer, nn.Conv1d) and layer.groups == 1):
-        return False
-    wide = layer.out_channels >= _WIDE_OUTPUTS and layer.weight[0].numel() >= _LONG_WINDOW
-    return wide and settings.weights == settings.activation_format == "int8"
+    in_int8 = settings.weights == settings.activation_format == "int8"
+    return in_int8 and isinstance(layer, CONVS) and target.takes_windows(layer.weight.shape, layer.groups)
 
 
 def float_compute(reason: str) -> str:

@@ -81,20 +81,23 @@ class Costs:
     def _products(self, layer: _Layer, option: Option) -> list[Product]:
         if layer.product is None:
             return []
-        whole = _computed(layer.product, layer.role, option)
+        whole = _computed(self._backend.target, layer.product, layer.role, option)
         if not option.rank:
             return [whole]
         down, up = whole._replace(outputs=option.rank), whole._replace(inputs=option.rank)
         if layer.role != "embedding":
             return [down, up]
-        return [down, whole, _computed(up, "linear", self.options["linear"][0])]
+        return [down, whole, _computed(self._backend.target, up, "linear", self.options["linear"][0])]
 
     def reduced(self, edit: Edit) -> tuple[dict[str, float], float]:
         """With fewer tokens or pixels: the share of its time that each layer keeps, and the added ms."""
         if (key := repr(edit)) not in self._reduced:
             called = workload(edited(self._model, edit), self._timed)
             pairs = {
-                name: (_computed(layer.product, layer.role, self.options[layer.role][0]), now.positions)
+                name: (
+                    _computed(self._backend.target, layer.product, layer.role, self.options[layer.role][0]),
+                    now.positions,
+                )
                 for name, layer in self.layers.items()
                 if layer.product and name in called and (now := called[name].product)
                 if now.rows < layer.product.rows
@@ -140,7 +143,7 @@ class Costs:
         else:
             whole = [sum(map(self._timings.ms, self._products(layer, each))) for each in options]
             whole = [ms * (1 + _WIDENING * each.is_narrow) for ms, each in zip(whole, options, strict=True)]
-            usual = _computed(layer.product, layer.role, self.options[layer.role][0])
+            usual = _computed(self._backend.target, layer.product, layer.role, self.options[layer.role][0])
             if self._backend.target.float_overhead and usual.kernel:
                 least = self._backend.target.float_overhead * self._timings.ms(usual)
                 whole = [
@@ -203,7 +206,7 @@ def variants(target: Target, role: str, product: Product, narrowed: bool) -> lis
     options = list(target.options[role])
     for structure, formats in SPARSE.get(role, {}).items() if target.skips_zeros else ():
         options += [each._replace(structure=structure, zeros=AMOUNTS[0]) for each in formats]
-    found = [entry for option in options for entry in _computed(product, role, option).entries]
+    found = [entry for option in options for entry in _computed(target, product, role, option).entries]
     if narrowed and _is_timed_narrow(product):
         found += [_at(found[0], a, b) for a in _SHARES for b in _SHARES]
     return [*found, product._replace(weights="fp32")]
@@ -247,8 +250,11 @@ def _interpolated(shares: np.ndarray, knots: tuple[float, ...], times: np.ndarra
     return np.interp(shares, [0, *knots], [times[0] / 2, *times])
 
 
-def _computed(product: Product, role: str, option: Option) -> Product:
+def _computed(target: Target, product: Product, role: str, option: Option) -> Product:
     compute = product.compute if role == "embedding" else option.activations or "float"
+    if compute == "dynamic" and product.kernel:
+        fits = target.takes_windows((product.outputs, product.inputs, *product.kernel), product.groups)
+        compute = compute if fits else "float"
     return product._replace(
         compute=compute,
         weights=option.weights + BY_ROW * option.by_row,

@@ -36,6 +36,7 @@ from halka.spec import Target
 
 _ROWS = 48  # of a weight, on which each format is tried
 _LEAST_LEFT = 0.02  # of plain rounding's error, after GPTQ
+_RULED_OUT = 1e9  # the error of an option that a layer cannot take
 _PER_TOKEN = Format("int8", granularity="token")
 
 
@@ -102,6 +103,13 @@ def measure_rounding(
     left = (_error_of_weights(model, original, batches, classes) - others) / max(ours, 1e-30)
     for family in by_gptq:
         family.weights = [error * min(max(left, _LEAST_LEFT), 1) for error in family.weights]
+    for family in (x for x in families if x.role == "conv"):
+        convs = [layers[name] for name in family.layers]
+        if not all(
+            isinstance(x, CompressedConv) and target.takes_windows(x.store.shape, x.groups) for x in convs
+        ):
+            pairs = zip(options["conv"], family.weights, strict=True)
+            family.weights = [_RULED_OUT if x.activations == "dynamic" else error for x, error in pairs]
     return RoundingErrors(families=families, sites=sites)
 
 
@@ -147,6 +155,7 @@ class _Gradients:
 
     def __init__(self, model: nn.Module) -> None:
         self._model, self._backward = model, BackwardPass()
+        self._of_linears = {x.input_quantizer for x in model.modules() if isinstance(x, CompressedLinear)}
         self.sums: dict[nn.Module, Tensor] = defaultdict(lambda: torch.zeros(2, dtype=torch.float64))
 
     def run(self, batches: list[Batch], loss: RelativeError) -> float:
@@ -186,7 +195,11 @@ class _Gradients:
         if not torch.is_grad_enabled():
             return rounded
         if x.ndim < 4:
-            errors.append(fit_grid(x, _PER_TOKEN).fake_quantize(x) - x)
+            channels = (
+                -1 if quantizer in self._of_linears or x.ndim < 2 else -2
+            )  # a Conv1d's come before time
+            tokens = x.movedim(channels, -1)
+            errors.append(fit_grid(tokens, _PER_TOKEN).fake_quantize(tokens).movedim(-1, channels) - x)
         observer = partial(self._effect, quantizer, [error.bfloat16() for error in errors])
         return self._backward.watch(args[0] - x + rounded, observer)
 

@@ -1,6 +1,6 @@
 """`Target`: what a runtime supports, as named capabilities. Each backend has one."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Literal, NamedTuple
 
@@ -11,6 +11,8 @@ from halka.spec.steps import PruneStep
 # Without VNNI, x86 adds pairs of uint8 × int8 products in 16 bits: 2 × 255 × 64 is the most that fits.
 SAFE_INT8_LIMIT = 64
 GROUP = 32
+# Of a Conv1d. With fewer outputs, or shorter windows, copying the windows takes what integers save.
+_WIDE_OUTPUTS, _LONG_WINDOW = 256, 64
 
 
 class Option(NamedTuple):
@@ -129,6 +131,11 @@ class Target:
 
     def activations_for(self, role: str, asked: str | None) -> str | None:
         return "dynamic" if asked and role == "linear" and not self.static_linears else asked
+
+    def takes_windows(self, weight: Sequence[int], groups: int) -> bool:
+        """Whether a convolution with a weight of this shape can have dynamic int8 activations."""
+        plain = self.dynamic_windows and len(weight) == 3 and groups == 1
+        return plain and weight[0] >= _WIDE_OUTPUTS and weight[1] * weight[2] >= _LONG_WINDOW
 
     def notices(self, cuts: Iterable[PruneStep | None]) -> list[str]:
         """What to say of these steps. Where zeros pay, one that names each layer's share needs no advice."""

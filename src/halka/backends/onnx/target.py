@@ -1,8 +1,8 @@
 """What ONNX Runtime supports."""
 
 from halka.numerics import Format
-from halka.spec import Target
-from halka.spec.target import usual_activations
+from halka.spec import Option, Target
+from halka.spec.target import usual_activations, usual_options
 
 
 def fits_blocked_kernel(weights: Format) -> bool:
@@ -35,6 +35,12 @@ def _refusal(grid: Format, activations: str, weights: Format) -> str | None:
     return None
 
 
+def _options() -> dict[str, list[Option]]:
+    options = usual_options()
+    options["conv"].insert(options["conv"].index(Option("int8")), Option("int8", "dynamic"))
+    return options
+
+
 TARGET = Target(
     name="onnx",
     kernels="ONNX Runtime",
@@ -50,6 +56,7 @@ TARGET = Target(
         "For speed there, prune the structure 'channels', 'neurons', 'heads' or 'layers'. In PyTorch (the "
         "target 'torch'), zeros do save time."
     ),
+    options=_options(),
     dynamic_windows=True,
     block_offsets=False,
 )

@@ -30,6 +30,10 @@ def _as_run(product: Product) -> Product:
     """Weights are widened when the file is opened, but for tables and for int4 with dynamic activations."""
     if product.compute == "gather":
         return product
+    if product.kernel and product.compute == "dynamic":  # a linear layer over its windows
+        return Product(
+            "dynamic", product.inputs * math.prod(product.kernel), product.outputs, (product.rows,)
+        )
     blocked = (product.compute, product.weights) == ("dynamic", "int4")
     return product._replace(compute="blocked" if blocked else product.compute, weights="")
 
