@@ -47,6 +47,26 @@ def test_outlier_rows_get_dynamic_activations():
     assert model_error(small, model, data[0]) < 0.03
 
 
+class Tagger(nn.Module):
+    """Its first layer adds too little to the logits for their error to tell."""
+
+    def __init__(self):
+        super().__init__()
+        self.branch, self.head = nn.Linear(32, 32, bias=False), nn.Linear(32, 5)
+
+    def forward(self, x):
+        return {"logits": self.head(x.tanh() + 0.05 * self.branch(x).tanh())}
+
+
+def test_a_tagger_gives_up_a_range_that_is_coarse_for_most_tokens():
+    data = batches(4, 16, 32)
+    for x in data:
+        x[:, 0] *= 30
+    with pytest.warns(halka.HalkaWarning, match="moved its own output"):
+        small = halka.quantize(Tagger().eval(), data, activations="static")
+    assert (small.branch.input_quantizer.mode, small.head.input_quantizer.mode) == ("dynamic", "static")
+
+
 @pytest.mark.parametrize("undone", [True, False])
 def test_a_depthwise_convolution_with_wild_gains(undone):
     gains = torch.logspace(-3, 2, 8)

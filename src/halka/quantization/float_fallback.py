@@ -8,8 +8,9 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
-from halka.calibration import Batch, Probe, count_flops, observe
+from halka.calibration import Batch, Probe, count_flops, observe, run_checked
 from halka.calibration.probe import few_samples
+from halka.graph import named_outputs
 from halka.layers import ActivationQuantizer, Manifest, compress_layer, replace_modules, weight_matrix
 from halka.progress import stage
 from halka.quantization.activations import Edges
@@ -93,7 +94,7 @@ def fall_back(
     count = min(_PROBE_SAMPLES, max(2, int(_PROBE_FLOPS / max(flops, 1))))
     windowed: dict[Job, str] = {}
     dropped, samples = set[Job](), few_samples(model, batches, count, math.inf)
-    if getattr(model, "can_generate", bool)():
+    if _answers_for_each_token(model, samples):
         _free_coarse_ranges(model, samples, limits, target, manifest)
     with stage("Measuring each layer's error", len(limits)) as advance:
         probe = _Probe(model, edges, samples)
@@ -134,13 +135,20 @@ def _over_their_limits(
             advance()
 
 
+def _answers_for_each_token(model: nn.Module, batches: list[Batch]) -> bool:
+    if getattr(model, "can_generate", bool)():
+        return True
+    logits = named_outputs(run_checked(model, few_samples(model, batches, 1)[0], 1)).get("logits")
+    return logits is not None and logits.ndim == 3
+
+
 def _free_coarse_ranges(
     model: nn.Module, batches: list[Batch], limits: dict[Job, float], target: Target, manifest: Manifest
 ) -> None:
     """Hold a static range to the limit at its own layer's output, and token by token.
 
-    A range that a few tokens stretch is coarse for all the others. That barely shows in logits over a whole
-    vocabulary, but it changes a token now and then, and in a generation all that follow.
+    A range that a few tokens stretch is coarse for all the others. That barely shows in the logits, but it
+    changes a tag or a token now and then, and in a generation all that follow.
     """
     errors: dict[Job, list[Tensor]] = defaultdict(list)
 
