@@ -109,6 +109,7 @@ class Session:
     extent: Extent
     forecast: Forecast | None
     include_samples: bool
+    export_seconds: float = field(default=0, init=False)  # of the original, once that is exported
 
     def __post_init__(self) -> None:
         self.target, self.example = self.backend.target, self._example()

@@ -115,3 +115,13 @@ def test_forward_runs_batches_of_any_form():
     data = [{"pair": (x, ["name"] * 8)} for x in batches(8, 64)]
     trained, _, _ = steps_of(mlp(), data, 6, forward=lambda model, batch: model(2 * batch["pair"][0]))
     assert len(set(ids(trained))) == 24 and set(ids(trained)) < set(ids([[2 * x["pair"][0]] for x in data]))
+
+
+def test_hidden_states_may_come_beside_the_logits_as_a_detectors_do():
+    class Detector(nn.Sequential):
+        def forward(self, x):
+            return {"logits": super().forward(x), "last_hidden_state": x}
+
+    model, data = Detector(nn.Linear(16, 4)).eval(), [torch.randn(8, 16) for _ in range(8)]
+    trained = halka.finetune(halka.quantize(model, weights="int2"), data, teacher=model, steps=2)
+    assert trained(data[0]).keys() == {"logits", "last_hidden_state"}

@@ -1,5 +1,6 @@
 """What the exporters that trace a model have in common."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -67,3 +68,9 @@ def explained(failure: Exception, format: str) -> ExportError:
         "Guard" in brief(cause)
     )
     return ExportError(f"The model cannot be exported to {format}.{hint} ({brief(cause)})")
+
+
+def explained_all(failures: Sequence[Exception], format: str) -> ExportError:
+    """The first attempt has the most free axes, and the last the fewest."""
+    first, last = (str(explained(each, format)) for each in (failures[0], failures[-1]))
+    return ExportError(first if first == last else f"{first} With fewer free axes: {last}")

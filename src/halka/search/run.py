@@ -67,9 +67,11 @@ def search(session: Session, budget: Budget, recipe: Recipe, folder: Path) -> So
 
 def out_of_time(session: Session, limit: float | None) -> BudgetError:
     if not session.target.only_blocks:
+        exporting = f"Each export alone takes about {session.export_seconds:,.0f} s, on any data. "
         return BudgetError(
             f"The time limit of {limit:,.0f} s is too short to build, measure and report even one file. "
-            "Allow more, or use fewer --samples and --eval-samples."
+            + exporting * (session.export_seconds >= 1)
+            + "Allow more, or use fewer --samples and --eval-samples."
         )
     again = "The same call goes on where this one stopped. " if session.state else ""
     return BudgetError(f"The time limit came before the last block. {again}Fewer samples take less time.")

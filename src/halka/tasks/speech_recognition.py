@@ -52,7 +52,7 @@ WER = Metric(
 SAME_WORDS = Metric(
     "same_words",
     "Same words",
-    figure=lambda rows: 100 - 100 * float(rows[:, 0].sum()) / max(counted(rows), 1),
+    figure=lambda rows: max(100 - 100 * float(rows[:, 0].sum()) / max(counted(rows), 1), 0),
     answers=counted,
     floor=Limit(5, "{:.1f}% of the words change, where the floor allows {:g}%", 2),
     error_for=square_error(0.03),

@@ -196,7 +196,7 @@ class Task(ModelInputs):
             outputs["score"] = next(iter(outputs.values())).sigmoid()
         lines = [preview(name, tensor) for name, tensor in outputs.items()]
         first = next(iter(outputs.values()))
-        if first.ndim == 2 and first.shape[1] > 1:
+        if first.ndim == 2 and first.shape[1] > 1 and first.is_floating_point():
             lines.append(preview("index of the highest", first.argmax(-1)))
         yield {"outputs": {name: tensor.tolist() for name, tensor in outputs.items()}}, lines
 

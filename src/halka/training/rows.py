@@ -71,7 +71,9 @@ class Batcher:
         outputs = {name: y for name, y in named_outputs(expected).items() if y.is_floating_point()}
         if any(y.shape[:1] != (example.size,) for y in outputs.values()):
             return False
-        wanted = answers([y[row, None] for y in outputs.values()], example.map(lambda x: x[row, None]))
+        wanted = answers(
+            {name: y[row, None] for name, y in outputs.items()}, example.map(lambda x: x[row, None])
+        )
         with suppress(HalkaError):
             sample = samples[row]
             if not _close(answer(self.join([sample])), wanted):

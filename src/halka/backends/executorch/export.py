@@ -13,7 +13,7 @@ from halka.backends.executorch.interface import Interface, bounded
 from halka.backends.executorch.lower import DELEGATE, lower, trace
 from halka.backends.executorch.program import NAME, Program
 from halka.backends.executorch.support import check_model, compromises
-from halka.backends.tracing import explained, in_float32, probe_example
+from halka.backends.tracing import explained_all, in_float32, probe_example
 from halka.backends.verify import verify
 from halka.calibration import Forward
 from halka.errors import ExportError, reason
@@ -45,7 +45,7 @@ def export_pte(
             except Exception as failure:
                 failures.append(failure)
         else:
-            raise explained(failures[0], NAME) from failures[0]
+            raise explained_all(failures, NAME) from failures[0]
     why = f"{NAME} could not keep it free ({reason(failures[0])})." if failures else "tracing fixed it."
     for name, dim in (axis.members[0] for axis in wanted.axes):
         if dim not in (given := written.inputs[name]).free:

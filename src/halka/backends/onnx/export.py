@@ -23,7 +23,7 @@ from halka.backends.onnx.support import check_model, round_inputs, slow_paths
 from halka.backends.onnx.target import TARGET
 from halka.backends.onnx.tune import keep_sums_from_norms, shield_float_layers, tune
 from halka.backends.onnx.verify import operators_after_optimization
-from halka.backends.tracing import explained, in_float32, probe_example
+from halka.backends.tracing import explained, explained_all, in_float32, probe_example
 from halka.backends.verify import verify
 from halka.calibration import Forward
 from halka.errors import ExportError
@@ -119,7 +119,7 @@ def export_traced(
             except Exception as failure:
                 failures.append(failure)
                 if not pending:
-                    raise explained(failures[0], dialect.format) from failures[0]
+                    raise explained_all(failures, dialect.format) from failures[0]
         operators = dialect.operators(scratch)
         files = [path.with_name(file.name) for file in sorted(scratch.parent.iterdir())]
     notes = []
