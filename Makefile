@@ -18,14 +18,14 @@ demo: setup
 	$(BIN)/halka demo --out out/demo
 
 test: lint
-	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2 --dist loadfile
+	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2 --dist loadfile --no-loadscope-reorder
 
 # The oldest versions that pyproject.toml allows, and the oldest runtime that an application may have.
 # The extra executorch has a floor of its own, which is the version in constraints.txt.
 test-floors: $(FLOORS)/.installed $(STAMP)
 	$(UV) pip install -q -p $(FLOORS) --no-deps -e .
-	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2 tests/floors
-	OMP_NUM_THREADS=1 $(FLOORS)/bin/pytest -q -n 2 --dist loadfile $(addprefix tests/,$(ON_FLOORS))
+	OMP_NUM_THREADS=1 $(BIN)/pytest -q tests/floors
+	OMP_NUM_THREADS=1 $(FLOORS)/bin/pytest -q $(addprefix tests/,$(ON_FLOORS))
 
 $(FLOORS)/.installed: pyproject.toml | $(UV)
 	$(UV) venv -q --clear -p $(BIN)/python $(FLOORS)
@@ -37,7 +37,7 @@ $(FLOORS)/.installed: pyproject.toml | $(UV)
 
 # Output folders in Optimum, sentence-transformers and transformers.js. It needs npm.
 test-libraries: $(LIBRARIES)/.installed
-	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2 tests/libraries
+	OMP_NUM_THREADS=1 $(BIN)/pytest -q tests/libraries
 
 # Optimum needs transformers 4. The packages that it shares with .venv are borrowed, and halka is not among them.
 $(LIBRARIES)/.installed: $(STAMP) tests/libraries/requirements.txt tests/libraries/package.json

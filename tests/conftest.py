@@ -9,12 +9,14 @@ import torch
 import halka  # noqa: F401  (before any test imports onnxruntime, whose telemetry it turns off)
 
 # isort: split
+from torch._export import utils as export_utils
 from torch.onnx._internal.exporter._registration import ONNXRegistry
 
 from halka.session import Session
 
 # A third of a tiny model's export goes to listing the operators again, and a sixth to the garbage collector.
 ONNXRegistry.from_torchlib = staticmethod(cache(ONNXRegistry.from_torchlib))
+export_utils._materialize_cpp_cia_ops = cache(export_utils._materialize_cpp_cia_ops)
 gc.set_threshold(100_000)
 
 
@@ -25,7 +27,9 @@ def seeded():
 
 @pytest.fixture(autouse=True, scope="session")
 def own_cache(tmp_path_factory):
-    os.environ["HALKA_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+    """Workers share it, so that each kernel is compiled once."""
+    run = tmp_path_factory.getbasetemp()
+    os.environ["HALKA_CACHE"] = str((run.parent if "PYTEST_XDIST_WORKER" in os.environ else run) / "cache")
 
 
 @pytest.fixture(scope="session")

@@ -53,7 +53,8 @@ def test_a_new_process_gets_identical_outputs(tmp_path):
     cases = [(images[0], run(convolutional, images[0])), (text[0], run(transformer, text[0]))]
     torch.save(cases, tmp_path / "cases.pt")
     script = """
-import torch, halka
+import sys, torch, halka.api.compress
+assert "executorch" not in sys.modules  # which is slow to import, and for its own target alone
 from support import SmallResNet, run
 models = halka.load("cnn.safetensors", SmallResNet()), halka.load("bert")
 for model, (batch, expected) in zip(models, torch.load("cases.pt")):

@@ -27,7 +27,7 @@ def place(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def bert(place):
-    return tiny_hub.bert(place / "bert")
+    return tiny_hub.bert(place / "bert", num_hidden_layers=1)
 
 
 @pytest.fixture(scope="module")
@@ -117,7 +117,7 @@ def test_predict_gives_the_originals_probabilities_by_label(out, bert):
     assert set(probabilities(out)) == set(tiny_hub.SENTIMENTS)
 
 
-def test_an_image_model_holds_data_out_and_says_so_once(tmp_path, unmeasured):
+def test_an_image_model_holds_data_out_and_says_so_once(tmp_path, exported_once):
     model, images = tiny_hub.timm_resnet(tmp_path / "model"), tiny_hub.image_folder(tmp_path / "images", 5)
     result = run("compress", model, "--data", images, "--out", tmp_path / "out")
     assert " ".join(result.output.split()).count("its scores flatter") == 1
@@ -126,7 +126,7 @@ def test_an_image_model_holds_data_out_and_says_so_once(tmp_path, unmeasured):
     assert "sea lion" in run("predict", tmp_path / "out", images / "cat" / "0.png").stdout
 
 
-def test_a_language_model_needs_no_data_for_its_weights(tmp_path, unmeasured):
+def test_a_language_model_needs_no_data_for_its_weights(tmp_path, exported_once):
     model, out = tiny_hub.gpt2(tmp_path / "model"), tmp_path / "out"
     assert (
         "Quality was not measured" in run("compress", model, "--recipe", "int8-weights", "--out", out).stdout

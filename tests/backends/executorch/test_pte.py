@@ -1,6 +1,5 @@
 """The oracle is ExecuTorch's own runtime, used as it would be without halka."""
 
-import subprocess
 import sys
 
 import pytest
@@ -285,8 +284,3 @@ def test_a_missing_or_mismatched_executorch_is_named_at_once(hidden, version, me
         monkeypatch.setitem(sys.modules, hidden, None)
     with pytest.raises(halka.HalkaError, match=message):
         halka.compress("no/such-model", recipe="int8-dynamic", **PHONE)
-
-
-def test_other_targets_do_not_import_executorch():
-    code = "import sys, halka.api.compress; sys.exit('executorch' in sys.modules)"
-    assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0

@@ -180,7 +180,7 @@ def test_anothers_bin_file_is_not_replaced(tmp_path):
 
 
 def test_a_folder_serves_the_commands_and_its_own_lines(tmp_path):
-    model, out = tiny_hub.bert(tmp_path / "bert"), tmp_path / "out"
+    model, out = tiny_hub.bert(tmp_path / "bert", num_hidden_layers=1), tmp_path / "out"
     (texts := tmp_path / "texts.txt").write_text("\n".join(tiny_hub.sentences(60)))
     report = command(
         "compress", model, "--data", texts, "--target", "openvino", "--recipe", "int8", "--out", out
