@@ -1,5 +1,8 @@
 """Heads and whole blocks of transformers."""
 
+import subprocess
+import sys
+
 import pytest
 import torch
 import transformers
@@ -108,7 +111,7 @@ def test_a_pruned_model_works_in_a_pipeline(tmp_path):
     assert answer["score"] == pytest.approx(float(expected))
 
 
-def test_a_folder_loads_with_no_further_argument(tmp_path):
+def test_a_folder_loads_in_a_new_process_with_no_further_argument(tmp_path):
     data = tokens()
     small = halka.prune(gpt2(), data, structure=["layers", "heads", "neurons"], amount=0.4)
     small = halka.prune(small, structure="neurons", amount=0.5, layers="transformer.h.1")
@@ -117,4 +120,6 @@ def test_a_folder_loads_with_no_further_argument(tmp_path):
     )
     small = halka.prune(small, structure="2:4")
     halka.save(small, tmp_path / "small")
-    assert torch.equal(run(halka.load(tmp_path / "small"), data[0]), run(small, data[0]))
+    torch.save((data[0], run(small, data[0])), tmp_path / "case.pt")
+    script = "import halka, torch; x, y = torch.load('case.pt'); assert halka.load('small')(**x)[0].equal(y)"
+    subprocess.run([sys.executable, "-c", script], cwd=tmp_path, check=True)
