@@ -29,7 +29,7 @@ test-floors: $(FLOORS)/.installed $(STAMP)
 
 $(FLOORS)/.installed: pyproject.toml | $(UV)
 	$(UV) venv -q --clear -p $(BIN)/python $(FLOORS)
-	$(UV) pip install -q -p $(FLOORS) --resolution lowest-direct "pytest>=8.3" "pytest-xdist>=3.6" \
+	$(UV) pip install -q -p $(FLOORS) --resolution lowest-direct "pytest>=8.3" \
 		-r pyproject.toml $(addprefix --extra ,text vision audio gguf kernels parquet demo distributed)
 	$(UV) venv -q -p $(BIN)/python $(FLOORS)/app
 	$(UV) pip install -q -p $(FLOORS)/app onnxruntime==1.20.0

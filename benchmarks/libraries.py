@@ -95,9 +95,8 @@ def compress(run: Run) -> None:
 
 
 def timed(run: Run) -> dict:
-    torch.set_num_threads(
-        1
-    )  # the libraries' own small steps: a second thread would spin against the runtime's
+    # For the libraries' own small steps. A second thread would spin against the runtime's.
+    torch.set_num_threads(1)
     methods = run.facts.read()
     for name, ms in median_ms({name: run.job(name).timed() for name in run.methods}, _ROUNDS).items():
         files = [*(run.work / name).glob("*.onnx"), *(run.work / name).glob("model.bin")]

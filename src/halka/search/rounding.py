@@ -77,8 +77,11 @@ def measure_rounding(
         for part in (*stores_of(layer).values(), *filter(_rounds, layer.children())):
             users[part].append(name)
     if isinstance(model, StaticModel):
-        integer = {n: x for n, x in layers.items() if isinstance(x, CompressedConv) and x.input_quantizer}
-        convs = [name for name, x in integer.items() if not rounds_windows(x)]
+        convs = [
+            name
+            for name, x in layers.items()
+            if isinstance(x, CompressedConv) and x.input_quantizer and not rounds_windows(x)
+        ]
         for address, owner in place_edges(model.captured_graph, convs).owners.items():
             users[model.edge_quantizers[address]].append(owner)
     sites = [
@@ -103,11 +106,8 @@ def measure_rounding(
     left = (_error_of_weights(model, original, batches, classes) - others) / max(ours, 1e-30)
     for family in by_gptq:
         family.weights = [error * min(max(left, _LEAST_LEFT), 1) for error in family.weights]
-    for family in (x for x in families if x.role == "conv"):
-        convs = [layers[name] for name in family.layers]
-        if not all(
-            isinstance(x, CompressedConv) and target.takes_windows(x.store.shape, x.groups) for x in convs
-        ):
+    for family in families:
+        if family.role == "conv" and not all(_takes_windows(layers[name], target) for name in family.layers):
             pairs = zip(options["conv"], family.weights, strict=True)
             family.weights = [_RULED_OUT if x.activations == "dynamic" else error for x, error in pairs]
     return RoundingErrors(families=families, sites=sites)
@@ -120,6 +120,10 @@ def _error_of_weights(model: nn.Module, original: nn.Module, batches: list[Batch
         for quantizer in activation_quantizers(model):
             stack.enter_context(quantizer.register_forward_hook(lambda _, args, output: args[0]))
         return probe.error(model) ** 2
+
+
+def _takes_windows(layer: nn.Module, target: Target) -> bool:
+    return isinstance(layer, CompressedConv) and target.takes_windows(layer.store.shape, layer.groups)
 
 
 def _rounds(module: nn.Module) -> bool:
@@ -195,9 +199,8 @@ class _Gradients:
         if not torch.is_grad_enabled():
             return rounded
         if x.ndim < 4:
-            channels = (
-                -1 if quantizer in self._of_linears or x.ndim < 2 else -2
-            )  # a Conv1d's come before time
+            # A Conv1d's channels come before time.
+            channels = -1 if quantizer in self._of_linears or x.ndim < 2 else -2
             tokens = x.movedim(channels, -1)
             errors.append(fit_grid(tokens, _PER_TOKEN).fake_quantize(tokens).movedim(-1, channels) - x)
         observer = partial(self._effect, quantizer, [error.bfloat16() for error in errors])

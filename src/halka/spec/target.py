@@ -11,7 +11,8 @@ from halka.spec.steps import PruneStep
 # Without VNNI, x86 adds pairs of uint8 × int8 products in 16 bits: 2 × 255 × 64 is the most that fits.
 SAFE_INT8_LIMIT = 64
 GROUP = 32
-# Of a Conv1d. With fewer outputs, or shorter windows, copying the windows takes what integers save.
+# Of a Conv1d. Below these, copying the windows would take what integers save: an estimate, from the
+# operators' times in wav2vec 2.0.
 _WIDE_OUTPUTS, _LONG_WINDOW = 256, 64
 
 
