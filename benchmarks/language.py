@@ -1,11 +1,13 @@
-"""halka's GGUF files beside llama-quantize's, measured by llama.cpp's own programs.
+"""halka's language models beside llama-quantize's, auto-round's and llm-compressor's.
 
-python benchmarks/language.py DATA --work DIR [--stages peers halka divergence speed large] [--cases NAME...]
+python benchmarks/language.py DATA --work DIR [--peer-python PYTHON] [--stages NAME...] [--cases NAME...]
 
-DATA has wikitext2/valid.txt and wikitext2/test-head.txt. Each stage adds to results/language.json.
+DATA has wikitext2/valid.txt, wikitext2/test-head.txt and chat/eval.jsonl. PYTHON has auto-round and
+llmcompressor, which need an older transformers. Each stage adds to results/language.json.
 """
 
 import argparse
+import sys
 from pathlib import Path
 
 import no_telemetry  # noqa: F401
@@ -22,8 +24,10 @@ def main() -> None:
     parser.add_argument("--stages", nargs="+", choices=STAGES, default=list(STAGES))
     parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
     parser.add_argument("--threads", type=int, default=2)
+    parser.add_argument("--peer-python", default=sys.executable)
+    parser.add_argument("--device")
     given = parser.parse_args()
-    place = Place(given.data / "wikitext2", given.work, given.threads)
+    place = Place(given.data, given.work, given.threads, given.peer_python, given.device)
     for stage in given.stages:
         for name, found in STAGES[stage](place, {name: CASES[name] for name in given.cases}):
             print(stage, name, found, flush=True)

@@ -2,33 +2,41 @@
 
 from typing import NamedTuple
 
-SMOL, GPT2 = "HuggingFaceTB/SmolLM2-135M-Instruct", "openai-community/gpt2"
+SMOL, SMOL_360M = "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360M-Instruct"
+GPT2 = "openai-community/gpt2"
+TEXTS = "wikipedia", "chats", "code"
 
 
 class Case(NamedTuple):
+    """halka is given no data, unless `calibrated`: then it gets the windows that the peers do."""
+
     model: str
-    options: tuple[str, ...]  # halka's
-    peers: tuple[str, ...]  # llama-quantize's type, and any options for it
-    goal: float | None = None  # the most KL divergence
+    options: tuple[str, ...]  # halka's. Without any, it gets the size of the peer's file as its limit
+    peer: str  # llama-quantize's type
+    goal: float | None  # the most KL divergence on each text, as a share of the peer's
+    auto_round: tuple[int, ...] = ()  # the iterations with which that runs too, in the same type
+    speed: float | None = None  # asked for, as a share of the peer's
+    calibrated: bool = False
 
 
 CASES = {
-    "q4_0": Case(SMOL, ("--recipe", "q4_0"), ("Q4_0",), 0.085),
-    "91.7MB": Case(SMOL, ("--max-size", "91.7MB"), ("IQ4_NL",), 0.055),
-    "105.4MB": Case(SMOL, ("--max-size", "105.4MB"), ("Q4_K_M",), 0.024),
-    "gpt2": Case(GPT2, ("--recipe", "q4_0"), ("Q4_0", "Q4_0 --token-embedding-type q8_0")),
+    "91.7MB": Case(SMOL, ("--max-size", "91.7MB"), "IQ4_NL", 1 / 3),
+    "91.7MB-fast": Case(SMOL, ("--max-size", "91.7MB"), "IQ4_NL", 1 / 2, speed=0.9),
+    "91.7MB-data": Case(SMOL, ("--max-size", "91.7MB"), "IQ4_NL", None, calibrated=True),
+    "q4_0": Case(SMOL, ("--recipe", "q4_0"), "Q4_0", 1 / 2, auto_round=(0, 100)),
+    "360M-q4_0": Case(SMOL_360M, ("--recipe", "q4_0"), "Q4_0", 1 / 2, auto_round=(0, 100)),
+    "gpt2-q3_k_m": Case(GPT2, (), "Q3_K_M", 1 / 2, auto_round=(0, 100)),
+    "gpt2-iq3_xxs": Case(GPT2, (), "IQ3_XXS", 1 / 2),
+    "gpt2-iq2_m": Case(GPT2, (), "IQ2_M", 1 / 2),
 }
+W4A16_MOST_BYTES, W4A16_MOST_KL = 125e6, 0.07
 
-# Modules of Python's standard library, as a second kind of text.
+# Modules of Python's standard library, as a third kind of text.
 CODE = "heapq", "textwrap", "shutil", "statistics", "dataclasses", "calendar"
 
-TINYLLAMA = {
-    "hidden_size": 2048,
-    "intermediate_size": 5632,
-    "num_hidden_layers": 22,
-    "num_attention_heads": 32,
-    "num_key_value_heads": 4,
-    "vocab_size": 32000,
-    "max_position_embeddings": 2048,
-    "tie_word_embeddings": False,
+SHAPES = {  # of models with random weights, for time and memory
+    "tinyllama": {"hidden_size": 2048, "intermediate_size": 5632, "num_hidden_layers": 22}
+    | {"num_attention_heads": 32, "num_key_value_heads": 4, "vocab_size": 32000},
+    "llama3-8b": {"hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32}
+    | {"num_attention_heads": 32, "num_key_value_heads": 8, "vocab_size": 128256},
 }

@@ -8,9 +8,10 @@ from pathlib import Path
 import torch
 
 from halka.decoders import Decoder
-from halka.layers import BlockStore, compress_layer
+from halka.layers import BlockStore, compress_layer, make_plain
 from halka.numerics.block_bytes import to_bytes
 from halka.numerics.blocks import BLOCK_TYPES, Blocks
+from halka.solvers.block_gptq import round_blocks
 
 FAMILIES = {  # the model's class, and its kind of tokenizer
     "llama": ("LlamaForCausalLM", "llama-bpe"),
@@ -18,6 +19,31 @@ FAMILIES = {  # the model's class, and its kind of tokenizer
     "qwen2": ("Qwen2ForCausalLM", "qwen2"),
     "qwen3": ("Qwen3ForCausalLM", "qwen2"),
     "gpt2": ("GPT2LMHeadModel", "gpt-2"),
+    "gemma2": ("Gemma2ForCausalLM", "sentencepiece"),
+    "gemma3": ("Gemma3ForCausalLM", "sentencepiece"),
+    "phi3": ("Phi3ForCausalLM", "sentencepiece"),
+    "granite": ("GraniteForCausalLM", "smollm"),
+    "smollm3": ("SmolLM3ForCausalLM", "llama-bpe"),
+    "olmo2": ("Olmo2ForCausalLM", "gpt-2"),
+    "starcoder2": ("Starcoder2ForCausalLM", "smollm"),
+    "mixtral": ("MixtralForCausalLM", "sentencepiece"),
+    "qwen3_moe": ("Qwen3MoeForCausalLM", "qwen2"),
+}
+OTHERS = {"neox": ("GPTNeoXForCausalLM", "gpt-2")}  # which halka writes only from a template
+_GEMMA = {"head_dim": 32, "query_pre_attn_scalar": 20, "sliding_window": 8, "tie_word_embeddings": True}
+_OWN_SETTINGS = {  # unlike the defaults wherever llama.cpp must be told
+    "qwen3": {"head_dim": 32},
+    "gemma2": _GEMMA | {"attn_logit_softcapping": 2.0, "final_logit_softcapping": 4.0},
+    "gemma3": _GEMMA | {"layer_types": ["sliding_attention", "full_attention"]},
+    "granite": {"embedding_multiplier": 3.0, "residual_multiplier": 0.5}
+    | {"attention_multiplier": 0.2, "logits_scaling": 2.0},
+    "mixtral": {"num_local_experts": 4},
+    "qwen3_moe": {
+        "num_experts": 4,
+        "num_experts_per_tok": 2,
+        "moe_intermediate_size": 64,
+        "norm_topk_prob": True,
+    },
 }
 VOCABULARY = 512  # the embedding's rows. As in Qwen's models, the tokenizer has a few tokens less.
 CHAT_TEMPLATE = (
@@ -38,6 +64,13 @@ _ENDINGS, _OTHER, _SPACE = "(?i:'s|'t|'re|'ve|'m|'ll|'d)", r" ?[^\s\p{L}\p{N}]+"
 _SPLITS = {
     "llama-bpe": [_ENDINGS, _LETTERS, r"\p{N}{1,3}", _OTHER + r"[\r\n]*", _SPACE],
     "qwen2": [_ENDINGS, _LETTERS, r"\p{N}", _OTHER + r"[\r\n]*", _SPACE],
+    "gpt-4o": [
+        r"[^\r\n\p{L}\p{N}]?" + f"{_UPPER}*{_LOWER}+{_ENDINGS}?",
+        r"[^\r\n\p{L}\p{N}]?" + f"{_UPPER}+{_LOWER}*{_ENDINGS}?",
+        r"\p{N}{1,3}",
+        _OTHER + r"[\r\n/]*",
+        _SPACE,
+    ],
     "tekken": [
         r"[^\r\n\p{L}\p{N}]?" + f"{_UPPER}*{_LOWER}+",
         r"[^\r\n\p{L}\p{N}]?" + f"{_UPPER}+{_LOWER}*",
@@ -56,7 +89,7 @@ def text(words: int, seed: int = 0) -> str:
 
 
 def tokenizer(kind: str):
-    """`kind` is "gpt-2", "smollm", "qwen2", "llama-bpe", "tekken" or "sentencepiece"."""
+    """`kind` is "gpt-2", "smollm", "qwen2", "llama-bpe", "gpt-4o", "tekken" or "sentencepiece"."""
     from tokenizers import Tokenizer, processors
     from transformers import PreTrainedTokenizerFast
 
@@ -111,14 +144,14 @@ def decoder_model(family: str = "llama", **config):
     """
     import transformers
 
-    name, kind = FAMILIES[family]
+    name, kind = (FAMILIES | OTHERS)[family]
     words = tokenizer(kind)
     settings = {"hidden_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4, "intermediate_size": 256}
     settings |= {"vocab_size": VOCABULARY, "max_position_embeddings": 512}
-    settings |= {"bos_token_id": words.bos_token_id, "eos_token_id": words.eos_token_id}
-    if family != "gpt2":
+    settings |= {"bos_token_id": words.bos_token_id, "eos_token_id": words.eos_token_id, "pad_token_id": None}
+    if family not in ("gpt2", "neox"):
         settings |= {"num_key_value_heads": 2, "tie_word_embeddings": family in ("llama", "qwen3")}
-    settings |= ({"head_dim": 32} if family == "qwen3" else {}) | config
+    settings |= _OWN_SETTINGS.get(family, {}) | config
     if family == "gpt2":
         settings["n_inner"] = settings.pop("intermediate_size")
     architecture = getattr(transformers, name)
@@ -127,9 +160,9 @@ def decoder_model(family: str = "llama", **config):
         model = architecture(architecture.config_class(**settings))
         for path, parameter in model.named_parameters():
             if parameter.ndim == 1:
-                parameter.normal_(1.0 if path.endswith("weight") else 0.0, 0.2)
+                parameter.normal_(float(path.endswith("weight") and "gemma" not in family), 0.2)
             else:
-                inputs = parameter.shape[0 if ".c_" in path else 1]
+                inputs = parameter.shape[0 if family == "gpt2" and ".c_" in path else -1]
                 parameter.normal_(0, (1.5 if "embed" in path or "lm_head" in path else 1) * inputs**-0.5)
     return model.eval()
 
@@ -138,45 +171,55 @@ def save_decoder(folder: Path, family: str = "llama", shard: bool = False, **con
     model = decoder_model(family, **config)
     size = sum(parameter.nbytes for parameter in model.parameters())
     model.save_pretrained(folder, max_shard_size=size // 3 if shard else 2 * size)
-    tokenizer(FAMILIES[family][1]).save_pretrained(folder)
+    tokenizer((FAMILIES | OTHERS)[family][1]).save_pretrained(folder)
     return Path(folder)
+
+
+def matrices(model) -> dict[str, str]:
+    """By their names in GGUF."""
+    from halka.backends.gguf.arrange import arrange
+
+    found = arrange(Decoder(model)).matrices
+    return {name.removesuffix(".weight"): each[0] for name, each in found.items() if each}
 
 
 def narrow(model, block: int, width: int):
     """Cut one block's MLP to its first `width` neurons, in place."""
-    decoder = Decoder(model)
+    decoder, paths = Decoder(model), matrices(model)
     for name in ("ffn_gate", "ffn_up", "ffn_down"):
-        if (path := f"blk.{block}.{name}") in decoder.paths:
-            weights = decoder.tensors(path)
+        if path := paths.get(f"blk.{block}.{name}"):
             kept = (slice(None), slice(width)) if name == "ffn_down" else slice(width)
-            weight, bias = weights["weight"][kept], weights.get("bias")
-            model.set_submodule(
-                decoder.paths[path], _linear(weight, bias if bias is None else bias[: len(weight)])
-            )
+            weight, bias = decoder.read(f"{path}.weight")[kept], decoder.layer(path).bias
+            model.set_submodule(path, _linear(weight, bias if bias is None else bias[: len(weight)]))
     return model
 
 
 def pack(model, types: dict[str, str]):
-    """Give layers, by their names in GGUF, random weights of a block type, as large as before. In place."""
-    decoder = Decoder(model)
-    for name, kind in ((name, BLOCK_TYPES[chosen]) for name, chosen in types.items()):
-        layer, weight = decoder.layer(name), decoder.read(f"{name}.weight")
-        if type(layer).__name__ == "Conv1D":
-            layer = _linear(weight, layer.bias)
-        store = BlockStore(to_bytes(_random_blocks(kind, weight)), kind, layer)
-        model.set_submodule(decoder.paths[name], compress_layer(layer, {"weight": store}))
-        if name == decoder.head == "token_embd":
+    """Give matrices, by their names in GGUF, random weights of a block type, as large as before. In place."""
+    paths, decoder = matrices(model), Decoder(make_plain(model))
+    for name, kind in ((paths[name], BLOCK_TYPES[chosen]) for name, chosen in types.items()):
+        for path in decoder.layers[name]:
+            layer = model.get_submodule(path)
+            store = BlockStore(to_bytes(_random_blocks(kind, layer.weight.detach())), kind, layer)
+            model.set_submodule(path, compress_layer(layer, {"weight": store}))
+        if name == decoder.head == decoder.embedding:
             model.lm_head = compress_layer(model.lm_head, {"weight": store})
     return model
 
 
-def write(folder: Path, model, family: str = "llama") -> Path:
-    """The model as a GGUF file, with its family's tokenizer."""
+def layout_of(model):
+    from halka.backends.table import BACKENDS
+
+    return BACKENDS["gguf"].layout(Decoder(model))
+
+
+def write(folder: Path, model, family: str = "llama", words=None, title: str = "tiny") -> Path:
+    """The model as a GGUF file, by default with its family's tokenizer."""
     from halka.backends.gguf.vocabulary import vocabulary_of
     from halka.backends.gguf.write import write_gguf
 
-    decoder, file = Decoder(model), folder / "model.gguf"
-    write_gguf(file, decoder, vocabulary_of(tokenizer(FAMILIES[family][1]), decoder), "tiny")
+    layout, file = layout_of(model), folder / "model.gguf"
+    write_gguf(file, layout, vocabulary_of(words or tokenizer(FAMILIES[family][1]), layout.decoder), title)
     return file
 
 
@@ -187,6 +230,8 @@ def _linear(weight, bias):
 
 
 def _random_blocks(kind, like):
+    if kind.lattice or like.shape[1] % kind.block:
+        return round_blocks(like, kind)
     rows, columns = like.shape
     codes = kind.codes(kind.round_(torch.empty(rows, columns).uniform_(*kind.ends)))
     units = 0.5 + torch.rand(rows, columns // kind.block, 1)

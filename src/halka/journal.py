@@ -12,7 +12,7 @@ from pydantic import TypeAdapter
 
 from halka.files import checksum, remove, staged_file
 
-_VERSION = 5
+_VERSION = 6
 _INDEX, _SUMS = "sha256.json", TypeAdapter(dict[str, str])
 
 

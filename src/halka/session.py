@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -122,18 +122,18 @@ class Session:
         if self.held_out:
             warn(HELD_OUT)
         extent = self.extent._replace(seen=dict(self._sizes())) if self.backend.bounded else self.extent
-        self.options = ExportOptions.of(self.task, self.threads, extent)
+        self.options = replace(ExportOptions.of(self.task, self.threads, extent), device=self.device)
 
     def apply(self, recipe: Recipe, model: nn.Module | None = None, **more: Any) -> nn.Module:
         """To the original, or to a model that was made from it. `more` is for `run_recipe`."""
         usual: dict[str, Any] = {
-            "target": self.target.name,
+            "target": self.backend,
             "forward": self.forward,
             "device": self.device,
             "seed": self.seed,
             "example": self.example,
             "training_data": TrainingData(self.data.training, checkpoint=self.state),
-            "state": (self.state or self.scratch) if self.target.only_blocks else None,
+            "state": (self.state or self.scratch) if self.target.blockwise else None,
         }
         return run_recipe(
             self.task.model if model is None else model, self.data.calibration, recipe, **usual | more
@@ -192,7 +192,7 @@ class Session:
         """An input to time a file with."""
         task, example = self.task, self.example
         if not isinstance(runner, LibraryRunner):
-            tokens = min(PROMPT_TOKENS, Decoder(task.model).context)
+            tokens = min(PROMPT_TOKENS, self.backend.longest(Decoder(task.model)))
             return Batch({TOKENS: torch.zeros(1, tokens, dtype=torch.long)})
         if task.modality != "array" and (self.standard or self.seq_len):
             inputs = task.example(task.fixed_rows or batch_size, self.seq_len)
@@ -214,7 +214,8 @@ class Session:
                 self.include_samples,
                 self.source_file,
             )
-        windows = windows_of(source.batches(), original := Decoder(self.task.model, self.device))
+        original = Decoder(self.task.model, self.device)
+        windows = windows_of(source.batches(), original, self.backend.longest(original))
         if source.held_out and sum(map(len, windows)) < SHORTEST_WINDOW:  # the end of a short text
             return None
         return WindowEvaluation(self.task, original, windows, installed=not self.backend.missing)

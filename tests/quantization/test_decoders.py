@@ -8,22 +8,33 @@ from safetensors.torch import load_file, save_file
 from tiny_decoders import FAMILIES, decoder_model, save_decoder
 
 import halka
+from halka.backends.table import get_target
 from halka.calibration import ActivationCache
 from halka.calibration.block_replay import BlockReplay
 from halka.calibration.sequential import sequential
 from halka.calibration.sinks import find_sinks
 from halka.calibration.windows import predictions
 from halka.decoders import Decoder, Streamed
+from halka.decoders.streaming import fill
 from halka.errors import HalkaError, ModelError
-from halka.layers import stores_of
-from halka.quantization.decoder import sensitivity
-from halka.quantization.decoder import solve as solving
+from halka.layers import make_plain, manifest_of, stores_of
 from halka.quantization.decoder.awq import scale_block
+from halka.quantization.decoder.block_sensitivity import BlockSensitivity
+from halka.quantization.decoder.block_solver import BlockSolver
+from halka.quantization.decoder.footprint import Footprint
 from halka.quantization.decoder.run import Solver
 from halka.spec import QuantizeStep
 from halka.tasks.decoders import load_decoder
 
 EACH_FAMILY = pytest.mark.parametrize("family", FAMILIES)
+STRANGERS = {
+    "falcon": {},  # attention and MLP side by side, on one norm, and added in place
+    "bloom": {},  # the stream is added inside the branches, and blocks return tuples
+    "opt": {"ffn_dim": 64, "word_embed_proj_dim": 64},  # the MLP is no module of its own
+    "qwen2_moe": {"num_experts": 4, "num_experts_per_tok": 2, "num_key_value_heads": 2}
+    | {"moe_intermediate_size": 32, "shared_expert_intermediate_size": 32},
+    "mamba": {"state_size": 4},
+}
 
 
 @pytest.fixture(autouse=True)
@@ -42,73 +53,130 @@ def divergence(small, model, tokens):
 
 
 def solver(model, folder, tokens, **step):
-    return Solver(Decoder(model), list(tokens), QuantizeStep(weights="q4_0", **step), folder, 0)
+    decoder, step = Decoder(model), QuantizeStep(weights="q4_0", **step)
+    return Solver(decoder, list(tokens), step, get_target("gguf"), [Footprint.of_module(decoder)], folder, 0)
+
+
+def stranger(name):
+    """Of a family that has no row of data, and no tokenizer."""
+    import transformers
+
+    sizes = {"vocab_size": 96, "hidden_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4}
+    config = transformers.AutoConfig.for_model(
+        name, pad_token_id=0, initializer_range=0.1, **sizes | STRANGERS[name]
+    )
+    return transformers.AutoModelForCausalLM.from_config(config).eval()
 
 
 @EACH_FAMILY
 def test_shards_read_a_block_at_a_time_answer_like_transformers(family, tmp_path):
-    import transformers
-
-    folder = save_decoder(tmp_path, family, shard=True)
-    model, task = transformers.AutoModelForCausalLM.from_pretrained(folder), load_decoder(folder, False)
-    decoder = Decoder(task.model)
+    model, task = decoder_model(family), load_decoder(save_decoder(tmp_path, family, shard=True), False)
+    decoder, tokens = Decoder(task.model), windows(model, 2, 20)
+    model.set_attn_implementation("eager")
     assert all(parameter.is_meta for parameter in task.model.parameters())
-    assert (decoder.head == "token_embd") == model.config.tie_word_embeddings
-    tokens = windows(model, 2, 20)
+    assert (decoder.head == decoder.embedding) == model.config.tie_word_embeddings
     torch.testing.assert_close(
         torch.stack(list(predictions(Streamed(decoder), tokens))), model(tokens).logits, atol=1e-4, rtol=0
     )
 
 
-@pytest.mark.parametrize("family", ["qwen2", "qwen3", "gpt2"])
-def test_equalization_leaves_a_block_the_same(family, tmp_path):
-    model = decoder_model(family)
+@pytest.mark.parametrize(
+    ("family", "scaled_groups"),
+    [("qwen2", 4), ("gemma3", 4), ("phi3", 4), ("gpt2", 3), ("olmo2", 2), ("mixtral", 6)],
+)
+def test_equalization_leaves_a_block_the_same(family, scaled_groups, tmp_path):
+    model = decoder_model(
+        family, num_hidden_layers=1, **({"layer_types": None} if family == "gemma3" else {})
+    )
     run = solver(model, tmp_path, windows(model, 2))
-    streamed, stream, found = Streamed(run.decoder), torch.randn(9, 64), run.findings.read(1)
-    scale_block(run.decoder, scaled := streamed.block(1), found)
-    assert len([name for name in found if name.endswith("scales")]) == (3 if family == "gpt2" else 4)
-    weight = scaled.layer("attn_output").weight
-    assert not torch.allclose(weight, run.decoder.read("blk.1.attn_output.weight"), rtol=0.02)
-    torch.testing.assert_close(scaled(stream), streamed.block(1)(stream), atol=1e-4, rtol=0)
+    streamed, stream, found = Streamed(run.decoder), torch.randn(9, 64), run.findings.read(0)
+    scale_block(run.decoder, scaled := streamed.dissected(0), found)
+    assert len([name for name in found if name.endswith("scales")]) == scaled_groups
+    writer = scaled.branches[0].writer
+    assert not torch.allclose(scaled.layer(writer).weight, streamed.block(0).layer(writer).weight, rtol=0.02)
+    torch.testing.assert_close(scaled(stream), streamed.block(0)(stream), atol=1e-4, rtol=0)
 
 
-@EACH_FAMILY
-def test_sequential_calibration_gives_what_hooks_on_the_whole_model_see(family):
-    model = decoder_model(family)
+@pytest.mark.parametrize(
+    ("family", "gain"),
+    [("llama", 1), ("gpt2", 1), ("granite", 0.5), ("gemma2", 0), ("mixtral", 1), ("neox", 1)],
+)
+def test_sequential_calibration_gives_what_hooks_on_the_whole_model_see(family, gain):
+    model = make_plain(decoder_model(family))
+    model.set_attn_implementation("eager")
     tokens, decoder = windows(model, 2, 12), Decoder(model)
     streamed, caches = Streamed(decoder), [ActivationCache() for _ in range(3)]
     for number, stream in enumerate(streamed.embed(tokens)):
         caches[0][number] = stream
-    changed, block = copy.deepcopy(model), streamed.block(0)
+    changed, block = copy.deepcopy(model), streamed.dissected(0)
+    assert [branch.gain for branch in block.branches] == [gain] * 2
 
-    def input_at(model, name):
+    def input_at(model, path):
         seen = []
-        with model.get_submodule(decoder.paths[name]).register_forward_pre_hook(lambda _, x: seen.extend(x)):
+        with model.get_submodule(path).register_forward_pre_hook(lambda _, x: seen.append(x[0])):
             model(tokens)
-        return seen[0]
+        return seen[0].view(2, 12, -1)
 
     original, compressed = (
-        BlockReplay(x, caches[0], y, 2) for x, y in zip((streamed.block(0), block), caches[1:], strict=True)
+        BlockReplay(x, caches[0], y, 2)
+        for x, y in zip((streamed.dissected(0), block), caches[1:], strict=True)
     )
-    branches = {group: branch for branch in block.branches for group in branch.groups}
-    for group, pairs in sequential(original, compressed, branches):
+    for group, pairs in sequential(original, compressed, block.groups):
         exact, now = zip(*pairs, strict=True)
-        norm = f"blk.0.{branches[group].norm}"
-        for found, expected in (
-            ([each.residual for each in exact], input_at(model, norm)),
-            ([each.residual for each in now], input_at(changed, norm)),
-            ([each.input for each in now], input_at(changed, f"blk.0.{group[0]}")),
-        ):
-            torch.testing.assert_close(torch.stack(found), expected, atol=1e-4, rtol=0)
-        for layer in (block.layer(group[0]), changed.get_submodule(decoder.paths[f"blk.0.{group[0]}"])):
-            layer.weight = torch.nn.Parameter(layer.weight.detach() / 2)
+        path = decoder.in_block(0, group[0])
+        torch.testing.assert_close(
+            torch.stack([x.input for x in now]), input_at(changed, path), atol=1e-4, rtol=0
+        )
+        for layer in (block.layer(group[0]), changed.get_submodule(path)):
+            fill(layer, {name: x.detach() / 2 for name, x in layer.named_parameters()})
     compressed.finish()
-    for cache, whole in zip(caches[1:], (model, changed), strict=True):
-        expected = input_at(whole, "blk.1.attn_norm")
+    after = [input_at(whole, decoder.in_block(1)[:-1]) for whole in (model, changed)]
+    torch.testing.assert_close(torch.stack([x.result for x in exact]), after[0], atol=1e-4, rtol=0)
+    for cache, expected in zip(caches[1:], after, strict=True):
         torch.testing.assert_close(torch.stack([cache[0], cache[1]]), expected, atol=1e-4, rtol=0)
 
 
-@pytest.mark.parametrize("family", ["llama", "mistral", "gpt2"])
+@pytest.mark.parametrize("name", STRANGERS)
+def test_a_family_that_has_no_row_is_solved_by_its_own_code(name):
+    model = stranger(name)
+    data, unseen = windows(model, 16), windows(model)
+    small, rounded = (halka.quantize(model, x, weights="q4_0", target="torch") for x in ([data], None))
+    assert divergence(small, model, unseen) < 0.85 * divergence(rounded, model, unseen)
+
+
+def test_blocks_that_get_more_of_the_text_than_the_stream_are_refused():
+    model = decoder_model()
+    own = type(model.model.layers[1]).forward
+
+    class Peeking(type(model.model.layers[1])):
+        def forward(self, *args, seen, **kwargs):
+            return own(self, *args, **kwargs) + seen
+
+    def tell(_, args, kwargs):
+        ids = kwargs["input_ids"]
+        return args, kwargs | {"seen": 0 if ids is None else ids[..., None] * torch.arange(64.0).sin()}
+
+    model.model.layers[1].__class__ = Peeking
+    model.model.register_forward_pre_hook(tell, with_kwargs=True)
+    with pytest.raises(ModelError, match="one block at a time"):
+        halka.quantize(model, [windows(model, 2)], target="gguf")
+
+
+def test_an_expert_that_no_token_reaches_is_rounded_without_data_and_named():
+    model = decoder_model("mixtral", num_hidden_layers=1, num_local_experts=3, num_experts_per_tok=1)
+    router, data = model.model.layers[0].mlp.gate.weight.data, windows(model, 8)
+    router[0], router[2] = -router[1], 0  # so one of the first two always leads
+    with pytest.warns(halka.HalkaWarning, match=r"^\S*experts\.2\.gate_proj.*rounded without data"):
+        small = halka.quantize(model, [data], weights="q4_0", target="gguf")
+    plain = halka.quantize(model, weights="q4_0", target="gguf")
+    for index in range(3):
+        ours, rounded = (
+            x.get_submodule(f"model.layers.0.mlp.experts.{index}.down_proj") for x in (small, plain)
+        )
+        assert torch.equal(ours.weight, rounded.weight) == (index == 2)
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt2", "gemma3", "mixtral"])
 def test_solving_beats_rounding_and_the_model_generates_and_reloads(family, tmp_path):
     model = decoder_model(family).train()
     before, data, unseen = copy.deepcopy(model.state_dict()), windows(model, 24), windows(model)
@@ -117,7 +185,7 @@ def test_solving_beats_rounding_and_the_model_generates_and_reloads(family, tmp_
     rounded = halka.quantize(model.eval(), weights="q4_0", target="gguf")
     assert divergence(small, model, unseen) < 0.8 * divergence(rounded, model, unseen)
 
-    tied = small.get_input_embeddings().store is small.lm_head.store
+    tied = stores_of(small.get_input_embeddings())["weight"] is small.lm_head.store
     assert tied == model.config.tie_word_embeddings and small.lm_head.store.kind.name == "q8_0"
     halka.save(small, tmp_path)
     loaded, prompt = halka.load(tmp_path), unseen[:1, :5]
@@ -126,12 +194,13 @@ def test_solving_beats_rounding_and_the_model_generates_and_reloads(family, tmp_
     assert torch.equal(small(text[:, :-1]).logits.argmax(-1)[:, 4:], text[:, 5:])
 
 
-def test_estimated_error_is_near_the_measured_divergence(tmp_path):
-    model = decoder_model()
+@pytest.mark.parametrize("family", ["llama", "granite"])
+def test_estimated_error_is_near_the_measured_divergence(family, tmp_path):
+    model = decoder_model(family)
     run = solver(model, tmp_path, windows(model, 24))
-    types = run.recipe_types()
-    estimate = sum(run.errors[name][kind] for name, kind in types.items())
-    assert divergence(run.solve(types), model, windows(model)) == pytest.approx(estimate, rel=0.35)
+    small = run.by_recipe()
+    estimate = sum(each["kl"] for each in manifest_of(small).diagnosis.values())
+    assert divergence(small, model, windows(model)) == pytest.approx(estimate, rel=0.35)
 
 
 def test_a_sink_token_a_thousand_times_larger_does_no_harm():
@@ -146,9 +215,7 @@ def test_a_sink_token_a_thousand_times_larger_does_no_harm():
     )
 
 
-@pytest.mark.parametrize(
-    ("module", "name"), [(sensitivity._BlockSensitivity, "findings"), (solving._BlockSolver, "stored")]
-)
+@pytest.mark.parametrize(("module", "name"), [(BlockSensitivity, "findings"), (BlockSolver, "stored")])
 def test_a_killed_run_resumes_at_its_last_block(module, name, tmp_path, monkeypatch):
     model = decoder_model(num_hidden_layers=3, hidden_size=32, intermediate_size=32)
     data, calls, work = windows(model, 2), [], getattr(module, name)
@@ -160,8 +227,7 @@ def test_a_killed_run_resumes_at_its_last_block(module, name, tmp_path, monkeypa
         return work(*arguments)
 
     def solved(folder):
-        run = solver(model, tmp_path / folder, data)
-        return run.solve(run.recipe_types()).state_dict()
+        return solver(model, tmp_path / folder, data).by_recipe().state_dict()
 
     whole = solved("whole")
     monkeypatch.setattr(module, name, counted)

@@ -5,7 +5,7 @@ import torch
 from halka.errors import HalkaError
 from halka.numerics.block_bytes import from_bytes, to_bytes
 from halka.numerics.blocks import BLOCK_TYPES
-from halka.quantization.decoder.type_errors import type_errors
+from halka.quantization.decoder.type_errors import Sample
 from halka.solvers.block_gptq import input_factor, output_factor, solve_blocks
 from halka.solvers.equalize import awq_scales
 from halka.solvers.refit import agreed
@@ -33,13 +33,16 @@ def loss(error, inputs, outputs=None):
 @KINDS
 def test_the_gguf_package_decodes_exactly_the_solvers_values(kind):
     weight, inputs = torch.randn(6, 512), hessian(512)
-    by_gptq, rounded = (solve_blocks(weight, kind, factor) for factor in (input_factor(inputs, 10**5), None))
+    by_gptq, rounded = (
+        solve_blocks(weight, kind, factor) for factor in (input_factor(inputs, 10**5, kind), None)
+    )
     assert gguf.GGML_QUANT_SIZES[ggml(kind)] == (kind.block, kind.block_bytes)
     for blocks in (by_gptq, rounded):
         assert torch.equal(decoded(blocks), blocks.values())
         assert torch.equal(from_bytes(to_bytes(blocks), kind).values(), blocks.values())
         assert torch.equal(blocks.plain().dequantize(), blocks.values())
-    assert (rounded.values() - weight).std() < 1.4 / 2**kind.bits * (1.3 if kind.bits > 5 else 1)
+    bits = kind.lattice.bits_per_vector / 8 if kind.lattice else kind.bits
+    assert (rounded.values() - weight).std() < 1.4 / 2**bits * (1.3 if bits > 5 else 1)
     assert loss(by_gptq.values() - weight, inputs) < 0.3 * loss(rounded.values() - weight, inputs)
 
 
@@ -55,11 +58,12 @@ def test_zero_constant_tiny_and_huge_rows_stay_finite(kind):
     weight = torch.tensor([0, 0.5, -0.5, 1e-6, 1e9])[:, None] * torch.ones(256)
     inputs = hessian(256)
     inputs[3], inputs[:, 3] = 0, 0  # a dead input
-    for factor in (None, input_factor(inputs, 4)):
+    for factor in (None, input_factor(inputs, 4, kind)):
         values = decoded(solve_blocks(weight, kind, factor))
         assert values.isfinite().all()
         assert not values[0].any()
-        torch.testing.assert_close(values[1:4], weight[1:4], atol=0.02, rtol=0)
+        # A lattice has few points whose coordinates are all alike.
+        torch.testing.assert_close(values[1:4], weight[1:4], atol=0.4 if kind.lattice else 0.02, rtol=0)
 
 
 def test_rows_make_up_for_each_other():
@@ -88,10 +92,10 @@ def test_a_correction_keeps_what_both_halves_show():
 def test_the_estimate_foretells_the_solvers_loss():
     weight, inputs, rows = 0.05 * torch.randn(96, 256), hessian(256, rank=200), torch.rand(96) ** 3
     factor = input_factor(inputs, 10**6)
-    foretold = dict(zip(BLOCK_TYPES, type_errors(weight, rows, factor.costs, torch.zeros(256)), strict=True))
-    for name in ("q3_k", "iq4_nl", "q5_1", "q8_0"):
-        error = solve_blocks(weight, BLOCK_TYPES[name], factor).values() - weight
-        assert loss(error, inputs, rows.diag()) / 2 == pytest.approx(float(foretold[name]), rel=0.2)
+    sample = Sample.of(weight, rows, factor.costs, torch.zeros(256))
+    for kind in map(BLOCK_TYPES.get, ("iq2_xs", "q2_k", "iq3_s", "q3_k", "iq4_nl", "q5_1", "q8_0")):
+        error = solve_blocks(weight, kind, input_factor(inputs, 10**6, kind)).values() - weight
+        assert loss(error, inputs, rows.diag()) / 2 == pytest.approx(sample.error(kind), rel=0.2), kind.name
 
 
 def test_bytes_of_the_wrong_length_are_refused():

@@ -51,6 +51,7 @@ def compress(
     seq_len: int | None = None,
     threads: int | None = None,
     profile: str | os.PathLike[str] | None = None,
+    template: str | os.PathLike[str] | None = None,
     checkpoint: str | os.PathLike[str] | None = None,
     trust: bool = False,
     text_column: str | None = None,
@@ -69,14 +70,15 @@ def compress(
     `nearest`. Ctrl-C ends a search early, with the best so far.
 
     Args:
-        model: A module, which is left as it was; or a Hugging Face or timm name, a folder or an ONNX file.
+        model: A module, which is left as it was; or a Hugging Face or timm name, a folder, a LoRA adapter's
+            folder or an ONNX file.
         data: Calibration data: a path, a list of texts or records, a DataFrame, a `datasets.Dataset`, or any
-            iterable of batches. Labels are optional.
+            iterable of batches. Labels are optional. A model for llama.cpp or vLLM can write its own.
         eval_data: Data to measure quality on. Without it, part of `data` is held out.
         metric: `metric(predict, eval_data)` returns a score where higher is better. `predict` takes a
             batch, or the model's own arguments, and returns what the model returns.
         target: "onnx" or "openvino"; "executorch" for a phone; "torch" for a checkpoint that runs on halka's
-            kernels; or "gguf" for a language model that is to run in llama.cpp.
+            kernels; or for a language model, "gguf" for llama.cpp and "compressed-tensors" for vLLM.
         recipe: A name, a YAML file or a `Recipe`. By default int8, or q8_0 for GGUF, backed off as far
             as the floor on quality needs.
         max_drop: The most points of accuracy, percent of perplexity or units of `metric` to lose.
@@ -97,6 +99,7 @@ def compress(
             These two are also the most that a .pte file takes.
         threads: The runtime's threads. By default, as many as PyTorch uses.
         profile: A file from `halka bench --save-profile`. Latencies are then predicted for its device.
+        template: For GGUF, the model's unquantized file, if halka does not know its family.
         checkpoint: A folder in which a search, training or a GGUF run is saved, and from which it resumes.
         trust: Allow remote code, and files that can unpickle.
         text_column, pair_column, image_column, audio_column, label_column: The columns to read from a table.
@@ -146,6 +149,7 @@ def compress(
         device=checked_device(device),
         threads=threads,
         profile=profile,
+        template=template,
         checkpoint=checkpoint_folder(checkpoint),
         out=out,
         trust=trust,

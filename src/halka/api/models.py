@@ -124,7 +124,7 @@ def export(
     check_counts(max_batch=max_batch, max_length=max_length)
     path, backends = (
         Path(path),
-        {Path(x.target.file_name).suffix: x for x in BACKENDS.values() if not x.eager},
+        {Path(x.target.file_name).suffix: x for x in BACKENDS.values() if x.standalone},
     )
     if (backend := backends.get(suffix := path.suffix.lower())) is None:
         raise ExportError(f"Cannot tell the runtime from '{path.name}'. End it with {_either(backends)}.")

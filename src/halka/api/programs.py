@@ -95,6 +95,8 @@ def bench(
     backend: Backend, models: list[Subject], seq_len: int | None, threads: int, trust: bool
 ) -> Benchmark:
     """A float model is timed as a float file."""
+    if backend.handicap:
+        raise HalkaError(backend.handicap)
     if backend.missing:
         raise HalkaError(f"These files are timed in their runtime. {backend.missing}")
     if others := [subject for subject in models if subject.folder and not subject.program]:

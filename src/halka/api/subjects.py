@@ -107,9 +107,14 @@ class Subject:
         if not isinstance(self.source, str):
             return None
         file = Path(self.source).expanduser()
-        if self.folder and file.is_dir():
-            file = _backend_of(self.folder).path_in(self.folder)
-        for backend in (each for each in BACKENDS.values() if each.program):
+        if self.folder:
+            backend = _backend_of(self.folder)
+            return (
+                (backend, backend.path_in(self.folder))
+                if backend.program and backend.paths_in(self.folder)
+                else None
+            )
+        for backend in (each for each in BACKENDS.values() if each.program and each.standalone):
             if file.suffix.lower() == Path(backend.target.file_name).suffix and file.is_file():
                 return backend, file
         return None

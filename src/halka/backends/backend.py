@@ -3,11 +3,13 @@
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
+import torch
 from torch import nn
 
 from halka.backends.encoder_decoder import EncoderDecoderRunner
@@ -15,13 +17,16 @@ from halka.backends.runner import Runner
 from halka.backends.timing import Timings
 from halka.calibration import Batch, Forward
 from halka.decoders import Decoder
-from halka.errors import ExportError
+from halka.errors import ExportError, RecipeError
 from halka.graph.kv_cache import generates, is_encoder_decoder
 from halka.lifting import OnnxModel
 from halka.numerics import Format
+from halka.quantization.decoder.footprint import Footprint, Types
 from halka.spec import Target
 from halka.tasks import Task
 from halka.tasks.processors import Tokenizer
+
+Sampler = Callable[[str, int, int], list[str]]  # (prompt, texts, the most tokens of each) -> those texts
 
 
 @dataclass(frozen=True)
@@ -77,6 +82,7 @@ class ExportOptions:
     title: str = ""
     tokenizer: Callable[[], Any] | None = None  # for a file that holds its own
     threads: int | None = None
+    device: torch.device | None = None  # on which a language model's file is checked
 
     @classmethod
     def of(cls, task: Task, threads: int, extent: Extent | None = None) -> Self:
@@ -92,6 +98,7 @@ class Backend(ABC):
     program: whether its runners are `ProgramRunner`s.
     bounded: whether its files have an `Extent`.
     kv_cache: whether a language model's file can have one.
+    standalone: whether a file works without its folder.
     edits_onnx: whether it writes a model that came from an ONNX file.
     halves: the names of an encoder's file and its decoder's, if it traces models with their KV cache.
     predicts_time: whether it has `timings` and `storage`, the cost model that a search for speed needs.
@@ -103,7 +110,7 @@ class Backend(ABC):
     eager = program = bounded = kv_cache = edits_onnx = False
     halves: tuple[str, ...] = ()
     optimum: Optimum | None = None
-    predicts_time = True
+    predicts_time = standalone = True
     process_seconds = 0.0
 
     @property
@@ -136,6 +143,21 @@ class Backend(ABC):
                 f"The target {self.target.name} starts from a PyTorch model. An ONNX file can be "
                 "compressed for the targets onnx and openvino."
             )
+
+    def with_template(self, path: Path) -> "Backend":
+        """One that takes the layout of its files from this one."""
+        raise RecipeError(f"A template is a GGUF file, for the target gguf and not {self.target.name}.")
+
+    def check_class(self, name: str, settings: dict[str, Any]) -> None:  # noqa: B027
+        """Refuse a language model by its class and its settings, before its weights are fetched."""
+
+    def footprints(self, decoder: Decoder) -> list[Footprint]:
+        """The ways in which a language model can lie in its files. The first has no padding."""
+        return [Footprint.of_module(decoder)]
+
+    def longest(self, decoder: Decoder) -> int:
+        """The most tokens that a language model's file takes."""
+        return decoder.context
 
     def accept(self, task: Task) -> None:  # noqa: B027
         """Refuse at once a model that it cannot hold, and fit the task's inputs to what its files take."""
@@ -206,15 +228,24 @@ class Backend(ABC):
 
 
 class BlockBackend(Backend):
-    """One whose target has `only_blocks`. A file's size is known exactly before its weights are."""
+    """One whose files mix block types. A file's size is known exactly before its weights are."""
 
     @abstractmethod
-    def layer_bytes(self, decoder: Decoder, layer: str, kind: str | None) -> int:
-        """What one of `decoder.matrices` adds to the file in a block type, or in float."""
+    def footprint(self, decoder: Decoder) -> Footprint:
+        """That of a decoder which has its types."""
 
     @abstractmethod
-    def file_bytes(self, decoder: Decoder, types: Mapping[str, str], options: ExportOptions) -> int: ...
+    def header_bytes(self, decoder: Decoder, options: ExportOptions) -> int:
+        """What a file has beside its tensors."""
 
     @abstractmethod
     def metadata(self, decoder: Decoder, options: ExportOptions) -> object:
-        """What the file holds beside the weights and the configuration, such as the tokenizer."""
+        """What the file holds beside the weights, such as the tokenizer."""
+
+    @abstractmethod
+    def mix_types(self, decoder: Decoder, name: str) -> Types:
+        """Those that the runtime's own quantizer gives under the name of a mix."""
+
+    @abstractmethod
+    def sampling(self, decoder: Decoder, options: ExportOptions) -> AbstractContextManager[Sampler]:
+        """Lets a float model write texts in the runtime, from a plainly rounded file."""

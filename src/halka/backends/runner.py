@@ -129,6 +129,8 @@ class LibraryRunner(Runner):
 class ProgramRunner(Runner):
     """A language model whose runtime gives no tensors, and so scores and times it by itself."""
 
+    device = torch.device("cpu")  # for one that is built on PyTorch
+
     @property
     @abstractmethod
     def vocabulary(self) -> int: ...

@@ -1,6 +1,7 @@
 """The backends, by their targets' names."""
 
 from halka.backends.backend import Backend
+from halka.backends.compressed_tensors.backend import CompressedTensorsBackend
 from halka.backends.executorch.backend import ExecuTorchBackend
 from halka.backends.gguf.backend import GgufBackend
 from halka.backends.onnx.backend import OnnxBackend
@@ -17,12 +18,15 @@ BACKENDS: dict[str, Backend] = {
         TorchBackend(),
         ExecuTorchBackend(),
         OpenVinoBackend(),
+        CompressedTensorsBackend(),
     )
 }
 DEFAULT_BACKEND = next(iter(BACKENDS.values()))
 
 
-def get_backend(name: str) -> Backend:
+def get_backend(name: str | Backend) -> Backend:
+    if isinstance(name, Backend):
+        return name
     if name not in BACKENDS:
         raise RecipeError(f"Unknown target '{name}'. The targets are: {', '.join(BACKENDS)}.")
     return BACKENDS[name]

@@ -20,32 +20,36 @@ _SMALL, _IN_MEMORY = 2**16, 2**24  # bytes: of a value for which a file is slow,
 class ActivationCache:
     """A tensor, or a list of them, for each key. Each reading gives a copy, on `device` or else on the CPU.
 
-    Without a `folder` it is temporary, until `close`, and a few small values stay in memory.
+    Without a `folder` it is temporary, until `close`, and a few small values stay in memory. With `room`,
+    values of any size do, on the device, until they take so many bytes.
     """
 
-    def __init__(self, folder: Path | None = None, device: torch.device | None = None) -> None:
+    def __init__(self, folder: Path | None = None, device: torch.device | None = None, room: int = 0) -> None:
         self._scratch, self._device = None, device or "cpu"
         if folder is None:
             self._scratch = Scratch()
             folder = self._scratch.path
         folder.mkdir(exist_ok=True)
-        self._folder, self._room = folder, _IN_MEMORY if self._scratch else 0
+        self._folder, self._room = folder, room or (_IN_MEMORY if self._scratch else 0)
+        self._largest, self._home = (room, self._device) if room else (_SMALL, "cpu")
         self._small: dict[int | str, Tensor | list[Tensor]] = {}
 
     def __setitem__(self, key: int | str, value: Tensor | list[Tensor]) -> None:
         self._forget(key)
-        if _bytes(value) < min(_SMALL, self._room):
-            self._small[key] = map_tensors(value, lambda _, x: x.detach().to("cpu", copy=True))
+        if _bytes(value) < min(self._largest, self._room):
+            self._small[key] = map_tensors(value, lambda _, x: x.detach().to(self._home, copy=True))
             self._room -= _bytes(value)
             return
-        value = map_tensors(value, lambda _, x: _alone(x))
+        value = map_tensors(value, lambda _, x: _alone(x.cpu()))
         with writing_in(self._folder):  # the zip format's checksums take four times as long as the writing
             torch.save(value, self._folder / str(key), _use_new_zipfile_serialization=False)
 
     def __getitem__(self, key: int | str) -> Any:
         if key in self._small:
             return map_tensors(self._small[key], lambda _, x: x.to(self._device, copy=True))
-        return torch.load(self._folder / str(key), self._device, weights_only=True)
+        return map_tensors(
+            torch.load(self._folder / str(key), weights_only=True), lambda _, x: x.to(self._device)
+        )
 
     def __contains__(self, key: int | str) -> bool:
         return key in self._small or (self._folder / str(key)).exists()

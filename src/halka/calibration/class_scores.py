@@ -39,7 +39,8 @@ def variance_under(p: Tensor, values: Tensor) -> float:
 
 def direction_under(p: Tensor, generator: torch.Generator | None = None) -> Tensor:
     """A random one whose product with any values has, on average, the square `variance_under` them."""
-    noise = torch.randn(p.shape, generator=generator).to(p.device).mul_(p.sqrt())
+    home = "cpu" if generator is None else generator.device
+    noise = torch.randn(p.shape, generator=generator, device=home).to(p.device).mul_(p.sqrt())
     return noise.addcmul_(p, noise.sum(1, keepdim=True), value=-1)
 
 

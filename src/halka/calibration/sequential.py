@@ -17,9 +17,12 @@ class Activations(NamedTuple):
     """What one model has at a group, for one batch. A field that the model's layout lacks is None."""
 
     input: Tensor | None = None
-    output: Tensor | None = None  # of a layer that is a group of its own
+    output: Tensor | None = None  # of a layer that is a group of its own, or of the group's branch
     residual: Tensor | None = None  # the stream that the group's branch is added to
     result: Tensor | None = None  # that stream, after the branch
+    routing: tuple[
+        Tensor, ...
+    ] = ()  # for a mixture's experts: those that each token goes to, and its weights
 
 
 class Replay(Protocol):

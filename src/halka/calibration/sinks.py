@@ -32,8 +32,9 @@ def excess_norm(stream: Tensor, sinks: Tensor) -> Tensor:
 class SinkHessian:
     """Of one input. Sinks are kept apart, so that each reader can count them by their `worth` to it."""
 
-    def __init__(self) -> None:
-        self._usual, self._sinks = HessianAccumulator(), list[Tensor]()
+    def __init__(self, dtype: torch.dtype) -> None:
+        """`dtype` is that of each window's products."""
+        self._usual, self._sinks, self._dtype = HessianAccumulator(dtype), list[Tensor](), dtype
         self._crosses: dict[int, Tensor] = {}
         self._sink_misses: list[Tensor] = []
 
@@ -44,15 +45,16 @@ class SinkHessian:
     def add(self, x: Tensor, sinks: Tensor, misses: Tensor | None = None) -> None:
         """One window. x: [tokens, inputs]. misses: [tokens, n], what a correction should add."""
         # Most windows have no sink but their first token, and a slice needs no copy.
-        others: Tensor | slice = ~sinks if sinks[1:].any() else slice(1, None)
+        others: Tensor | slice = slice(1, None) if sinks[0] and not sinks[1:].any() else ~sinks
         usual, half = x[others], len(self._sinks) % 2
-        self._usual.update(usual[None])
+        if len(usual):
+            self._usual.update(usual[None])
         self._sinks.append(x[sinks])
         if misses is not None:
             self._sink_misses.append(misses[sinks])
             if half not in self._crosses:
                 self._crosses[half] = x.new_zeros(misses.shape[1], x.shape[1])
-            self._crosses[half].addmm_(misses[others].T, usual)
+            self._crosses[half] += misses[others].to(self._dtype).T @ usual.to(self._dtype)
 
     def hessian(self, worth: float) -> Tensor:
         sinks = torch.cat(self._sinks)

@@ -75,10 +75,13 @@ class Mean:
 
 
 class HessianAccumulator:
-    """The weighted means, and second moments about them, of a layer's inputs x and wanted outputs y."""
+    """The weighted means, and second moments about them, of a layer's inputs x and wanted outputs y.
 
-    def __init__(self) -> None:
-        self.rows, self._weight = 0, 0.0
+    Each update's products of x are taken in `dtype`, and summed in x's own.
+    """
+
+    def __init__(self, dtype: torch.dtype = torch.float32) -> None:
+        self.rows, self._weight, self._dtype = 0, 0.0, dtype
         self._sums: dict[str, Tensor] = {}
 
     def update(self, x: Tensor, y: Tensor | None = None, weights: Tensor | None = None) -> None:
@@ -91,9 +94,15 @@ class HessianAccumulator:
         weighted = x if weights is None else x * weights[:, None]
         self.rows += x.shape[1]
         self._weight += x.shape[1] if weights is None else float(weights.sum())
+        left, right = weighted.mT, x
+        if narrow := self._dtype != torch.float32:
+            left, right = (each.to(self._dtype).mT.contiguous() for each in (weighted, x))
         for start in range(0, x.shape[2], _BAND):  # it is symmetric, so `hessian` fills in the lower half
-            band = slice(start, start + _BAND)
-            self._sums["xx"][:, band, start:].baddbmm_(weighted[..., band].mT, x[..., start:])
+            sums, band = self._sums["xx"][:, start : start + _BAND, start:], left[:, start : start + _BAND]
+            if narrow:
+                sums += band @ right[:, start:].mT
+            else:
+                sums.baddbmm_(band, right[..., start:])
         terms = {"x": weighted.sum(1, keepdim=True)}
         if y is not None:
             total = y.sum(1) if weights is None else weights @ y

@@ -12,9 +12,9 @@ from halka.errors import DataError
 from halka.progress import track
 
 
-def windows_of(batches: Iterable[Batch], decoder: Decoder) -> list[Tensor]:
-    """Each row of tokens without its padding, cut where it is longer than the model's context."""
-    windows, count = list[Tensor](), decoder.config.vocab_size
+def windows_of(batches: Iterable[Batch], decoder: Decoder, longest: int | None = None) -> list[Tensor]:
+    """Each row of tokens without its padding, cut at the model's context, or at `longest`."""
+    windows, count = list[Tensor](), decoder.vocabulary
     for batch in batches:
         if (ids := batch.inputs.get("input_ids")) is None or ids.is_floating_point() or ids.ndim != 2:
             raise DataError("A language model's batches need input_ids: whole numbers, [rows, tokens].")
@@ -23,7 +23,9 @@ def windows_of(batches: Iterable[Batch], decoder: Decoder) -> list[Tensor]:
             raise DataError(f"The data has the token {wrong}, and the model knows 0 to {count - 1}.")
         for number, row in enumerate(ids.long()):
             row = row if batch.mask is None else row[batch.mask[number]]
-            windows += [part.to(decoder.device) for part in row.split(decoder.context) if len(part) > 1]
+            windows += [
+                part.to(decoder.device) for part in row.split(longest or decoder.context) if len(part) > 1
+            ]
     return windows
 
 
@@ -38,6 +40,6 @@ def predictions(model: Streamed, windows: Sequence[Tensor], start: int = 0) -> I
             for number in numbers:
                 streams[number] = block(streams[number])
             del block  # before the next is read
-        with model.head() as (norm, head):
+        with model.head() as head:
             for number in numbers:
-                yield head(norm(streams[number][start:]))
+                yield head(streams[number][start:])

@@ -21,9 +21,11 @@ from halka.layers import (
     rounds_windows,
     stores_of,
 )
+from halka.layers.experts import Experts
 
 VERSION = 2
 _IN_VERSION_2 = {"factored", "merged", "resized"}  # edits that an older reader would pass over
+_UNSAVED = "diagnosis", "settled"
 METADATA_KEY = "halka"
 # Its name in a folder. transformers would open a model.safetensors, and fill in at random what it lacks.
 CHECKPOINT = "halka.safetensors"
@@ -68,11 +70,19 @@ def save_checkpoint(
         raise CheckpointError(f"Cannot write {path}: {brief(error)}") from error
 
 
+def _has_newer_blocks(module: nn.Module) -> bool:
+    """A type of under 3 bits or with a lattice, or padded rows."""
+    if not isinstance(module, BlockStore):
+        return False
+    return bool(module.kind.lattice or module.kind.bits < 3 or module.shape[1] % module.kind.block)
+
+
 def _plan(model: nn.Module) -> dict[str, Any]:
     """Stores and quantizers are described once, at their first path, and layers refer to them by it."""
     paths = {module: name for name, module in model.named_modules()}
     newer = any(_IN_VERSION_2 & edit.keys() for edit in manifest_of(model).edits)
     newer |= any(map(rounds_windows, paths)) or (isinstance(model, StaticModel) and bool(model.folded_affine))
+    newer |= any(isinstance(module, Experts) or _has_newer_blocks(module) for module in paths)
     plan: dict[str, Any] = {
         "version": VERSION if newer else 1,
         "architecture": model.original_name if isinstance(model, StaticModel) else type(model).__name__,
@@ -80,7 +90,7 @@ def _plan(model: nn.Module) -> dict[str, Any]:
         "layers": {},
         "stores": {},
         "quantizers": {},
-        "ledger": {key: value for key, value in asdict(manifest_of(model)).items() if key != "diagnosis"},
+        "ledger": {key: value for key, value in asdict(manifest_of(model)).items() if key not in _UNSAVED},
     }
     for module, name in paths.items():
         if isinstance(module, WeightStore):

@@ -87,7 +87,7 @@ def compress(
         Option(
             metavar="NAME|FILE",
             help="A YAML file, or a name such as int8, int8-dynamic, int8-weights, int4-weights or fp16; "
-            "for a language model, q4_0, iq4_nl, q4_k, q8_0 and the like.  "
+            "for a language model, q4_0, q4_k_m, iq3_xxs, q8_0, fp8 and the like.  "
             "[default: int8, or q8_0 for gguf, backed off to hold a floor on quality]",
         ),
     ] = None,
@@ -126,9 +126,15 @@ def compress(
     target: Annotated[
         str,
         Option(
-            metavar="NAME", help="The file to write: onnx, openvino, executorch, gguf (llama.cpp) or torch."
+            metavar="NAME",
+            help="The file to write: onnx, openvino, executorch, gguf (llama.cpp), "
+            "compressed-tensors (vLLM) or torch.",
         ),
     ] = "onnx",
+    template: Annotated[
+        Path | None,
+        Option(metavar="FILE", help="For gguf: the model's unquantized file, for any other family."),
+    ] = None,
     profile: Annotated[
         Path | None, Option(metavar="FILE", help="Predict latencies for the device that bench saved this on.")
     ] = None,

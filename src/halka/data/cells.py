@@ -1,8 +1,10 @@
 """What a cell of a table means, and the column names that halka knows."""
 
+import json
 import math
 import re
 import unicodedata
+from contextlib import suppress
 from functools import lru_cache
 from typing import Any
 
@@ -12,6 +14,7 @@ from halka.errors import DataError
 NAMES = {
     "text": (
         {"text", "sentence", "review", "tweet", "content", "document", "messages", "utterance"},
+        {"conversations", "conversation"},
         {"texts", "sentences", "body", "comment", "message", "prompt", "question", "query", "input"},
     ),
     "image": (
@@ -60,6 +63,7 @@ ROW_NUMBERS = {"", "id", "idx", "index", "unnamed0", "indexlevel0"}
 LABELS = {name for rank in NAMES["label"] for name in rank}
 KNOWN = {name for ranks in (*NAMES.values(), PAIRS) for rank in ranks for name in rank}
 
+_SHAREGPT_ROLES = {"human": "user", "gpt": "assistant"}
 _SURROGATE = re.compile("[\\ud800-\\udfff]")
 _NUMBER = re.compile(r"[+-]?(\d+[.,]?\d*|[.,]\d+)(e[+-]?\d+)?", re.IGNORECASE)
 _GROUPED = re.compile(r"[+-]?\d{1,3}([., '])\d{3}(\1\d{3})*((?!\1)[.,]\d+)?")
@@ -75,9 +79,36 @@ def text(cell: Any) -> str:
     """A cell as trimmed text, empty for a missing value. A chat becomes its messages, one to a line."""
     if cell is None or (isinstance(cell, float) and math.isnan(cell)):
         return ""
-    if isinstance(cell, list) and all(isinstance(turn, dict) and "content" in turn for turn in cell):
-        return "\n".join(text(turn["content"]) for turn in cell)
+    if isinstance(cell, list) and (chat := chat_in(cell)) is not None:
+        return "\n".join(text(turn["content"]) for turn in chat)
     return str(cell).strip()
+
+
+def chat_in(cell: Any) -> list[dict[str, Any]] | None:
+    """The messages, each with its role and its text, of a cell in OpenAI's form or ShareGPT's; else None."""
+    if isinstance(cell, str) and cell.lstrip().startswith("[{"):  # as a CSV file holds one
+        with suppress(ValueError):
+            cell = json.loads(cell)
+    if not (isinstance(cell, list) and all(isinstance(turn, dict) for turn in cell)):
+        return None
+    if all("from" in turn and "value" in turn for turn in cell):
+        cell = [{"role": _SHAREGPT_ROLES.get(x["from"], x["from"]), "content": x["value"]} for x in cell]
+    if not all("content" in turn or "tool_calls" in turn for turn in cell):
+        return None
+    return [
+        {key: value for key, value in turn.items() if value is not None}
+        | {"content": _said(turn.get("content"))}
+        for turn in cell
+    ]
+
+
+def _said(content: Any) -> str:
+    """A message may be a list of parts, of which some are text."""
+    if isinstance(content, list):
+        return "".join(
+            str(part.get("text") or "") if isinstance(part, dict) else str(part) for part in content
+        )
+    return "" if content is None else str(content)
 
 
 def checked(value: str, place: str) -> str:

@@ -5,7 +5,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any, TypeGuard
 
-from halka.data.cells import checked, number, text
+from halka.data.cells import chat_in, checked, number, text
 from halka.data.columns import find_column, label_column, text_columns
 from halka.data.folders import list_files, sample_folder
 from halka.data.labels import Classes
@@ -78,8 +78,13 @@ def _sampled(table: Table, columns: list[int], label: int | None, limit: int, se
     )
 
 
-def read_corpus(path: Source, options: ReadOptions, characters: int) -> Samples:
-    """Blocks of running text, about `characters` in all. A table's texts are joined by blank lines."""
+def read_corpus(
+    path: Source, options: ReadOptions, characters: int, template: Callable[[list[Any]], str] | None = None
+) -> Samples:
+    """Blocks of running text, about `characters` in all. A table's texts are joined by blank lines.
+
+    Chats go through `template`, whose own tokens part them.
+    """
     notes: list[str] = []
     pieces: Callable[[], Iterator[str]]
     if isinstance(path, Table) or (_has_tables(path, options) if path.is_dir() else suffix(path) in READERS):
@@ -89,7 +94,12 @@ def read_corpus(path: Source, options: ReadOptions, characters: int) -> Samples:
 
         def pieces() -> Iterator[str]:
             for line, cells in table.rows():
-                if document := text_in(table, line, cells[column]):
+                if template and (chat := chat_in(cells[column])):
+                    try:
+                        yield checked(template(chat), "a message")
+                    except DataError as error:
+                        raise DataError(f"{table.place(line)}: {str(error).rstrip('.')}.") from error
+                elif document := text_in(table, line, cells[column]):
                     yield from (document[at : at + _BLOCK] for at in range(0, len(document), _BLOCK))
                     yield "\n\n"
 

@@ -1,8 +1,7 @@
-"""Decoder-only language models, whose own layers are read and run one block at a time."""
+"""Decoder-only language models of any family, whose own layers are read and run one block at a time."""
 
-from halka.decoders.block import Block
+from halka.decoders.block import Block, Branch, Group
 from halka.decoders.decoder import Decoder, Weights
-from halka.decoders.families import EMBEDDING, HEAD, Branch, check_family
 from halka.decoders.streaming import Streamed
 
-__all__ = ["EMBEDDING", "HEAD", "Block", "Branch", "Decoder", "Streamed", "Weights", "check_family"]
+__all__ = ["Block", "Branch", "Decoder", "Group", "Streamed", "Weights"]

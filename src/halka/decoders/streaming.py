@@ -1,105 +1,200 @@
 """Running a decoder's own code in float32, with only a part of its weights in memory at a time."""
 
 import copy
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from functools import lru_cache, partial
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import cached_property, lru_cache, partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from halka.decoders.block import Arguments, Block, arguments_at
-from halka.decoders.decoder import Decoder, Weights
-from halka.decoders.families import EMBEDDING, HEAD
-from halka.layers import make_plain, stores_of
-from halka.layers.source import attach_source
+from halka.decoders.block import PROBE_TOKENS, Arguments, Block, arguments_at, replaced_forward
+from halka.decoders.decoder import Decoder, Weights, hollow
+from halka.decoders.precision import has_bfloat16
+from halka.errors import ModelError, brief
 from halka.layers.surgery import hollow_copy
 from halka.memory import release_memory
 
+_ALIKE = 1e-3  # of the logits' size
 
-def hollow(decoder: Decoder) -> Any:
-    """A copy of the model with plain float32 layers, all on the meta device."""
-    shells: dict[nn.Module, nn.Module] = {}
-    for name, path in decoder.layers.items():
-        if stores := stores_of(layer := decoder.model.get_submodule(path)):
-            rows, columns = stores["weight"].shape
-            shells[layer] = (
-                nn.Embedding(rows, columns, device="meta")
-                if name.endswith("_embd")
-                else nn.Linear(columns, rows, bias=layer.bias is not None, device="meta")
-            )
-    model: Any = make_plain(hollow_copy(decoder.model, shells))
-    attach_source(model, None)
-    model.config.dtype = torch.float32
+
+def empty_model(decoder: Decoder, device: torch.device) -> Any:
+    """The decoder's outline with its buffers on `device`, ready to be filled."""
+    model = hollow(decoder.outline)
     if decoder.rotary is not None:
-        model.base_model.rotary_emb = copy.deepcopy(decoder.rotary).cpu()
+        model.base_model.rotary_emb = copy.deepcopy(decoder.rotary)
+    for module in model.modules():
+        module._buffers |= {name: x.to(device) for name, x in module._buffers.items() if x is not None}
+    if getattr(
+        model.config, "attn_logit_softcapping", None
+    ):  # which transformers' faster attention leaves out
+        model.config._attn_implementation = "eager"
+    elif model.config._attn_implementation != "eager":
+        model.config._attn_implementation = "sdpa"  # which takes float32 on any device
     return model
 
 
-def fill(layer: nn.Module, tensors: Weights) -> None:
-    for part, tensor in tensors.items():
-        layer.register_parameter(part, nn.Parameter(tensor, requires_grad=False))
+def fill(module: nn.Module, tensors: Mapping[str, Tensor]) -> None:
+    """Replace parameters, by their paths."""
+    for name, tensor in tensors.items():
+        path, _, part = name.rpartition(".")
+        module.get_submodule(path).register_parameter(part, nn.Parameter(tensor, requires_grad=False))
 
 
 class Streamed:
     """A decoder whose layers are read when they are wanted. Windows are [tokens]."""
 
     def __init__(self, decoder: Decoder) -> None:
-        self.decoder, self._model = decoder, hollow(decoder)
-        self._model.config._attn_implementation = "sdpa"  # which takes float32 on any device
-        if decoder.rotary is not None:
-            self._model.base_model.rotary_emb = decoder.rotary
-        self._blocks = self._model.get_submodule(decoder.family.blocks)
+        self.decoder, self._model = decoder, empty_model(decoder, decoder.device)
+        self._blocks = self._model.get_submodule(decoder.blocks)
+        self._table, self._head = f"{decoder.embedding}.weight", f"{decoder.output}.weight"
+        small = decoder.shapes.keys() - {self._table, self._head}
+        fill(self._model, {x: decoder.read(x) for x in small if not x.startswith(f"{decoder.blocks}.")})
         self._arguments = lru_cache(8)(self._find_arguments)
 
-    def layer(self, name: str) -> nn.Module:
-        return self._model.get_submodule(self.decoder.layers[name])
+    @property
+    def width(self) -> int:
+        """Of the stream."""
+        return self._entry[0].shape[-1]
 
-    def block(self, index: int) -> Block:
-        """A copy that holds its weights. They may be the model's own, to be replaced but not written to."""
+    def layer(self, path: str) -> nn.Module:
+        """Hooks on it run in the blocks that are read afterwards."""
+        return self._model.get_submodule(path)
+
+    def block(self, index: int, fast: bool = False) -> Block:
+        """A copy that holds its weights. They may be the model's own, to be replaced but not written to.
+
+        It is `fast` only on a device where that is faster.
+        """
         release_memory()
-        block = Block(hollow_copy(self._blocks[index], {}), self.decoder.family, self._arguments)
-        for name in self.decoder.family.inner:
-            fill(block.layer(name), self.decoder.tensors(f"blk.{index}.{name}"))
-        return block
+        fill(module := hollow_copy(self._blocks[index], {}), self._weights_of(index))
+        return Block(
+            module,
+            lambda tokens: self._arguments(tokens)[index],
+            fast=fast and has_bfloat16(self.decoder.device),
+        )
+
+    def dissected(self, index: int, fast: bool = False) -> Block:
+        """As `block`, with its branches."""
+        prefix = self.decoder.in_block(index)
+        matrices = [path.removeprefix(prefix) for path in self.decoder.matrix_of if path.startswith(prefix)]
+        return self.block(index, fast).dissected(matrices, self.width)
 
     def embed(self, windows: Sequence[Tensor], table: Tensor | None = None) -> Iterator[Tensor]:
         """The stream that enters the first block, with the embedding's own `table` or another."""
-        tables = self._positions() | {
-            EMBEDDING: self.decoder.tensors(EMBEDDING) if table is None else {"weight": table}
-        }
-        with self._holding(tables):
+        with self._holding({self._table: self.decoder.read(self._table) if table is None else table}):
             for window in windows:
-                yield self._enter(input_ids=window[None].to(self.decoder.device))[0][0][0]
+                run = partial(self._model, input_ids=window[None].to(self.decoder.device), use_cache=False)
+                yield _split(arguments_at(self._blocks[0], run))[0][0]
 
     @contextmanager
-    def head(self) -> Iterator[tuple[nn.Module, nn.Module]]:
-        """The last norm, and the layer that gives the logits."""
+    def head(self) -> Iterator[Callable[[Tensor], Tensor]]:
+        """A function from the stream that leaves the last block to the logits."""
+
+        def logits(stream: Tensor) -> Tensor:
+            with self._bypassed(lambda *_: stream[None]):
+                return self._run_on_zeros(len(stream)).logits[0]
+
         release_memory()
-        with self._holding({name: self.decoder.tensors(name) for name in ("output_norm", HEAD)}):
-            yield self.layer("output_norm"), self.layer(HEAD)
+        with self._holding({self._head: self.decoder.read(f"{self.decoder.head}.weight")}):
+            yield logits
+
+    def check(self) -> None:
+        """Refuse a model whose blocks pass each other more than the residual stream."""
+        window = torch.arange(PROBE_TOKENS, device=self.decoder.device) % self.decoder.vocabulary
+        cause = "its logits differ"
+        try:
+            [stream], whole = self.embed([window]), self._run_whole(window)
+            for index in range(self.decoder.depth):
+                stream = self.block(index)(stream)
+            with self.head() as head:
+                if (head(stream) - whole).norm() <= _ALIKE * whole.norm():
+                    return
+        except (RuntimeError, TypeError, ValueError, LookupError, AttributeError) as error:
+            cause = brief(error)
+        raise ModelError(
+            f"halka cannot run this {type(self._model).__name__} one block at a time ({cause}). The target "
+            "'onnx' runs a model whole, with a recipe such as int4-weights."
+        )
+
+    def _run_whole(self, window: Tensor) -> Tensor:
+        """The model's own loop, in which each block has its weights while it runs."""
+
+        def run(index: int, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+            with self._holding(
+                {self.decoder.in_block(index, k): x for k, x in self._weights_of(index).items()}
+            ):
+                return forward(*args, **kwargs)
+
+        tables = {
+            name: self.decoder.read(f"{name}.weight") for name in {self.decoder.embedding, self.decoder.head}
+        }
+        outer = {self._table: tables[self.decoder.embedding], self._head: tables[self.decoder.head]}
+        with self._holding(outer), ExitStack() as stack:
+            for index, block in enumerate(self._blocks):
+                stack.enter_context(replaced_forward(block, partial(run, index, block.forward)))
+            return self._model(input_ids=window[None], use_cache=False).logits[0]
+
+    def _weights_of(self, index: int) -> Weights:
+        names = (name for name, _ in self._blocks[index].named_parameters())
+        return {name: self.decoder.read(self.decoder.in_block(index, name)) for name in names}
 
     @contextmanager
-    def _holding(self, layers: Mapping[str, Weights]) -> Iterator[None]:
-        """Give these layers these tensors for the length of the block."""
-        for name, tensors in layers.items():
-            fill(self.layer(name), tensors)
+    def _holding(self, tensors: Weights) -> Iterator[None]:
+        """Give the model these parameters for the length of the block."""
+        fill(self._model, tensors)
         try:
             yield
         finally:
-            for name in layers:
-                fill(self.layer(name), {part: x.to("meta") for part, x in layers[name].items()})
+            fill(self._model, {name: torch.empty(x.shape, device="meta") for name, x in tensors.items()})
 
-    def _positions(self) -> dict[str, Weights]:
-        return {name: self.decoder.tensors(name) for name in self.decoder.paths.keys() & {"position_embd"}}
+    def _run_on_zeros(self, tokens: int) -> Any:
+        embedded = torch.zeros(1, tokens, self.decoder.width, device=self.decoder.device)
+        return self._model(inputs_embeds=embedded, use_cache=False)
 
-    def _enter(self, **inputs: Tensor) -> Arguments:
-        return arguments_at(self._blocks[0], partial(self._model, **inputs, use_cache=False))
+    @cached_property
+    def _entry(self) -> tuple[Tensor, Arguments]:
+        """The first block's call."""
+        with torch.no_grad():
+            return _split(arguments_at(self._blocks[0], partial(self._run_on_zeros, 2)))
 
-    def _find_arguments(self, tokens: int) -> Arguments:
-        """Within `context`, all blocks get the first one's positions and mask."""
-        stream = torch.zeros(1, tokens, self.decoder.config.hidden_size, device=self.decoder.device)
-        with self._holding(self._positions()), torch.no_grad():
-            args, kwargs = self._enter(inputs_embeds=stream)
-        return args[1:], kwargs
+    @cached_property
+    def _extras(self) -> tuple[Any, ...] | None:
+        """What a block returns after the stream, if it returns a tuple."""
+        stream, (args, kwargs) = self._entry
+        with torch.no_grad():
+            output = self.block(0).module(stream, *args, **kwargs)
+        return None if isinstance(output, Tensor) else tuple(output[1:])
+
+    @contextmanager
+    def _bypassed(self, answer: Callable[[Tensor, Arguments], Tensor]) -> Iterator[None]:
+        """Let each block give the `answer` to its call, without running."""
+        extras = self._extras
+
+        def forward(*args: Any, **kwargs: Any) -> Any:
+            stream = answer(*_split((args, kwargs)))
+            return stream if extras is None else (stream, *extras)
+
+        with ExitStack() as stack:
+            for block in self._blocks:
+                stack.enter_context(replaced_forward(block, forward))
+            yield
+
+    def _find_arguments(self, tokens: int) -> list[Arguments]:
+        """Each block's positions and mask."""
+        found: list[Arguments] = []
+
+        def record(stream: Tensor, arguments: Arguments) -> Tensor:
+            found.append(arguments)
+            return stream
+
+        with torch.no_grad(), self._bypassed(record):
+            arguments_at(self.layer(self.decoder.output), partial(self._run_on_zeros, tokens))
+        return found
+
+
+def _split(call: Arguments) -> tuple[Tensor, Arguments]:
+    """A block's stream, and its other arguments."""
+    args, kwargs = call[0], dict(call[1])
+    return args[0] if args else kwargs.pop("hidden_states"), (args[1:], kwargs)

@@ -38,7 +38,7 @@ class Parts(NamedTuple):
         """Checked, since its tensors may have come from a file."""
         rows, columns = self.shape[0], math.prod(self.shape[1:])
         if self.weights in BLOCK_TYPES:
-            blocks = from_bytes(self.data, BLOCK_TYPES[self.weights])
+            blocks = from_bytes(self.data, BLOCK_TYPES[self.weights]).cropped(columns)
             if blocks.codes.shape != (rows, columns):
                 raise HalkaError(
                     f"Its blocks hold {list(blocks.codes.shape)} weights, not {[rows, columns]}."

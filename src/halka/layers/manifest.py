@@ -38,6 +38,8 @@ class Manifest:
     origin: dict[str, Any] | None = None  # how to rebuild a hub model's architecture
     # Each quantized layer's own error and histograms, for the report. Checkpoints leave it out.
     diagnosis: dict[str, dict[str, Any]] = field(default_factory=dict, compare=False, repr=False)
+    # Fields of the last step that it settled as it ran. They move to `recipe`, so checkpoints leave them out.
+    settled: dict[str, Any] = field(default_factory=dict, compare=False, repr=False)
 
     def note(self, message: str, layers: list[str] | None = None) -> None:
         """Add a note, about `layers` if given; an empty list of layers adds nothing."""

@@ -9,6 +9,7 @@ from torch.nn.utils.spectral_norm import SpectralNorm
 from torch.nn.utils.weight_norm import WeightNorm
 
 from halka.layers.attention import MultiheadAttention, as_parameter, linear_from
+from halka.layers.experts import Experts, is_stacked
 from halka.layers.kinds import CONVS, TRANSPOSED_CONVS
 from halka.layers.surgery import carry_hooks, recast, replace_modules
 
@@ -16,7 +17,7 @@ _WEIGHTED = (nn.Linear, nn.Embedding, *CONVS, *TRANSPOSED_CONVS)
 
 
 def make_plain(model: nn.Module, paths: Collection[str] | None = None) -> nn.Module:
-    """Rewrite a working copy's attention, GPT-2 `Conv1D` and reparametrized layers. Returns the root.
+    """Rewrite a working copy's attention, experts, `Conv1D` and reparametrized layers. Returns the root.
 
     With `paths`, only the modules at those paths are rewritten.
     """
@@ -52,6 +53,8 @@ def hiding(model: nn.Module, layers: Collection[str]) -> list[str]:
 def _plain(module: nn.Module) -> nn.Module | None:
     if isinstance(module, nn.MultiheadAttention):
         return MultiheadAttention(module) if type(module).forward is nn.MultiheadAttention.forward else None
+    if is_stacked(module):
+        return Experts(module)
     if type(module).__name__ == "Conv1D" and hasattr(module, "nf"):
         layer = linear_from(module.get_parameter("weight").T, module.get_parameter("bias"))
         carry_hooks(module, layer)

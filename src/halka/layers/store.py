@@ -11,7 +11,7 @@ from halka.kernels import describe, forget
 from halka.layers.kinds import swap_channels, transposed_groups
 from halka.numerics import CompressedTensor, Format, Grid
 from halka.numerics.block_bytes import from_bytes
-from halka.numerics.blocks import BlockType
+from halka.numerics.blocks import Blocks, BlockType
 
 _DECODED_AT_ONCE = 2**20  # weights. A whole embedding's temporaries would be several times its size
 
@@ -103,21 +103,18 @@ class WeightStore(GridHolder):
 
 
 class BlockStore(WeightStore):
-    """A weight in one of GGUF's block types, as the bytes that the file holds."""
+    """A weight in one of GGUF's block types, as the bytes that the file holds. Its rows may be padded."""
 
     def __init__(self, data: Tensor, kind: BlockType, layer: nn.Module, name: str = "weight") -> None:
         shape = tuple(getattr(layer, name).shape)
-        if (
-            tuple(data.shape) != (shape[0], shape[1] // kind.block * kind.block_bytes)
-            or shape[1] % kind.block
-        ):
+        if tuple(data.shape) != (shape[0], kind.row_bytes(shape[1])) or shape[1] % kind.group:
             raise HalkaError(f"Bytes of shape {list(data.shape)} are no {kind.name} matrix of {list(shape)}.")
         super().__init__(CompressedTensor(data, Grid(kind.format), shape), layer, name)
         self.kind, self.description = kind, kind.name
 
     @property
     def matrix(self) -> CompressedTensor:
-        return from_bytes(self.data, self.kind).plain()
+        return self._blocks(self.data).plain()
 
     @property
     def nbytes(self) -> int:
@@ -127,11 +124,14 @@ class BlockStore(WeightStore):
         values = self.data.new_empty(self.shape, dtype=torch.float32)
         rows = max(1, _DECODED_AT_ONCE // self.shape[1])
         for part, data in zip(values.split(rows), self.data.split(rows), strict=True):
-            part.copy_(from_bytes(data, self.kind).values())
+            part.copy_(self._blocks(data).values())
         return self.arrange(values)
 
     def _rows(self, index: Tensor) -> Tensor:
-        return from_bytes(self.data.index_select(0, index), self.kind).values()
+        return self._blocks(self.data.index_select(0, index)).values()
+
+    def _blocks(self, data: Tensor) -> Blocks:
+        return from_bytes(data, self.kind).cropped(self.shape[1])
 
     def extra_repr(self) -> str:
         return self.kind.name

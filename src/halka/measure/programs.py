@@ -81,7 +81,7 @@ class WindowEvaluation(Evaluation):
 
     def measure(self, runner: Runner, model: nn.Module, confidence: float | None = None) -> Outcome:
         assert isinstance(runner, ProgramRunner)
-        reference = partial(predictions, Streamed(self._original))
+        reference, runner.device = partial(predictions, Streamed(self._original)), self._original.device
         if self._installed:
             tally = tally_of(runner, self._windows, reference)
         else:

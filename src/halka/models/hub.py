@@ -13,6 +13,7 @@ from typing import Any
 from halka.errors import HalkaError, ModelError, brief, require
 
 NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
+ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 _SMALL_FILES = {".json", ".txt", ".model", ".spm", ".jinja", ".tiktoken", ".codes"}
 _WEIGHTS = r"model([.-].*)?(?<!fp16)\.safetensors", r"pytorch_model(-.*)?\.bin"  # in order of preference
 _GRAPHS = [
@@ -76,15 +77,15 @@ def fetch(name: str, weights: bool = True, trust: bool = False) -> Path:
         try:  # unlike a download, this does not retry for half a minute when there is no network
             files = [entry.rfilename for entry in hub.model_info(name, timeout=10).siblings]
         except Exception as error:
-            cached = hub.try_to_load_from_cache(name, "config.json")
-            if isinstance(cached, str):
-                return Path(cached).parent
+            for settings in ("config.json", ADAPTER_CONFIG):
+                if isinstance(cached := hub.try_to_load_from_cache(name, settings), str):
+                    return Path(cached).parent
             raise ModelError(
                 f"There is no file or folder {name}, and the Hugging Face hub gave no model of that name "
                 f"({_cause(error)}). Check the spelling and the connection; for a private model, "
                 "run `hf auth login`."
             ) from error
-        if "config.json" not in files:
+        if (settings := ADAPTER_CONFIG if ADAPTER_CONFIG in files else "config.json") not in files:
             raise ModelError(f"{name} has no config.json, so it is not a whole transformers or timm model.")
         small, large = _wanted(files, trust)
         if weights and not large and any(file.endswith(".onnx") for file in files):
@@ -93,7 +94,7 @@ def fetch(name: str, weights: bool = True, trust: bool = False) -> Path:
             )
         try:
             with without_bars():
-                folder = Path(hub.hf_hub_download(name, "config.json")).parent
+                folder = Path(hub.hf_hub_download(name, settings)).parent
             for file in small + (large if weights else []):
                 if not (folder / file).exists():
                     with without_bars() if file in small else nullcontext():
@@ -115,7 +116,7 @@ def _wanted(files: list[str], trust: bool) -> tuple[list[str], list[str]]:
     """Settings and weights, from the top folder and from sentence-transformers' numbered ones."""
     paths = _settings_and_weights(files)
     small = [str(path) for path in paths if path.suffix in _SMALL_FILES or (trust and path.suffix == ".py")]
-    large = weights_among(files)
+    large = [ADAPTER_WEIGHTS] if {ADAPTER_CONFIG, ADAPTER_WEIGHTS} <= set(files) else weights_among(files)
     if not large and (graph := onnx_among(files)):
         large = [
             graph,

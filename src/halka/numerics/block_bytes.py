@@ -7,6 +7,7 @@ from torch import Tensor
 
 from halka.errors import HalkaError
 from halka.numerics.blocks import Blocks, BlockType
+from halka.numerics.lattice_bytes import lattice_from_bytes, lattice_to_bytes
 
 
 class _Plane(NamedTuple):
@@ -38,18 +39,21 @@ _LAYOUTS = {
         _Plane("multiples", 4, 2, 4),
         _UNITS,
     ),
+    "q2_k": (_Plane("multiples", 0, 4), _Plane("codes", 0, 2, 32), _UNITS),
 }
 
 
 def to_bytes(blocks: Blocks) -> Tensor:
     """uint8 [rows, the bytes of a row]"""
     kind, units = blocks.kind, blocks.units.flatten(0, 1)
+    if kind.lattice:
+        return lattice_to_bytes(blocks)
     parts = {"codes": _signed(blocks.codes, kind.bits == 8).reshape(len(units), -1)}
-    parts["units"] = _negated(units, kind).contiguous().view(torch.uint8)
+    parts["units"] = _negated(units, kind).flatten().view(torch.uint8).view(len(units), -1)
     if kind.multiples and blocks.multiples is not None:
         unsigned = (blocks.multiples - kind.multiples[0]).byte().reshape(len(units), -1)
         parts["multiples"] = (
-            _folded(unsigned) if kind.offsets else _signed(unsigned, kind.multiples[0] == -128)
+            _folded(unsigned) if _is_folded(kind) else _signed(unsigned, kind.multiples[0] == -128)
         )
     planes = []
     for part, shift, width, stride in _LAYOUTS[kind.name]:
@@ -62,11 +66,13 @@ def from_bytes(data: Tensor, kind: BlockType) -> Blocks:
     """The inverse of `to_bytes`."""
     if data.dtype != torch.uint8 or data.ndim != 2 or data.shape[1] % kind.block_bytes:
         raise HalkaError(f"Rows of {kind.name} are not {data.dtype} of shape {list(data.shape)}.")
+    if kind.lattice:
+        return lattice_from_bytes(data, kind)
     shape, count = (len(data), data.shape[1] // kind.block_bytes), 1 + kind.offsets
     lengths = {
         "codes": kind.block,
         "units": 2 * count,
-        "multiples": 12 if kind.offsets else 256 // kind.group,
+        "multiples": 12 if _is_folded(kind) else count * 256 // kind.group,
     }
     layout, parts = _LAYOUTS[kind.name], dict[str, Tensor]()
     sizes = [lengths[plane.part] * plane.width // 8 for plane in layout]
@@ -84,7 +90,7 @@ def from_bytes(data: Tensor, kind: BlockType) -> Blocks:
     blocks = Blocks(kind, codes, units.view(*shape, count))
     if kind.multiples:
         stored, groups = parts["multiples"], shape[1] * kind.block // kind.group
-        unsigned = _unfolded(stored) if kind.offsets else _signed(stored, kind.multiples[0] == -128)
+        unsigned = _unfolded(stored) if _is_folded(kind) else _signed(stored, kind.multiples[0] == -128)
         blocks.multiples = unsigned.reshape(len(data), groups, count).float() + kind.multiples[0]
     return blocks
 
@@ -101,6 +107,10 @@ def _signed(values: Tensor, whole_bytes: bool) -> Tensor:
 def _negated(units: Tensor, kind: BlockType) -> Tensor:
     """K-quants subtract their offsets."""
     return units * units.new_tensor([1, -1]) if kind.offsets and kind.multiples else units
+
+
+def _is_folded(kind: BlockType) -> bool:
+    return kind.multiples == (0, 63)
 
 
 def _folded(multiples: Tensor) -> Tensor:

@@ -83,7 +83,7 @@ def claim_destination(request: Request, plan: Plan) -> Iterator[Destination]:
         if state and writes and not (output and state.resolve() == output.folder.resolve()):
             stack.enter_context(claimed(state))
             stack.enter_context(writing_in(state))
-        elif output and not state and (plan.budget or plan.backend.target.only_blocks):
+        elif output and not state and (plan.budget or plan.backend.target.blockwise):
             state = output.state()
         destination = Destination(Scratch(), output, state)
         try:

@@ -26,7 +26,7 @@ CHECKSUMS = "halka_files.json"
 RECIPE, PAGE = "recipe.yaml", "report.html"
 NEAREST = "nearest"  # the folder, inside an output, for a search that missed its budget
 _STATE = ".search"
-_IN_STATE = re.compile(r"(search|sensitivity|study|solve)-[0-9a-f]{16}|training-\d+\.safetensors")
+_IN_STATE = re.compile(r"(search|sensitivity|study|solve|text)-[0-9a-f]{16}|training-\d+\.safetensors")
 
 
 class Checksums(BaseModel):

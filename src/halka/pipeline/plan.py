@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from halka.backends.backend import Backend
+from halka.backends.backend import Backend, BlockBackend
 from halka.backends.table import get_backend
 from halka.calibration import Forward
 from halka.data.options import ReadOptions
@@ -41,6 +41,7 @@ class Request:
     device: torch.device | None
     threads: int | None
     profile: PathLike | None
+    template: PathLike | None
     checkpoint: Path | None
     out: PathLike | None
     trust: bool
@@ -63,17 +64,23 @@ def make_plan(request: Request) -> Plan:
     backend = get_backend(request.target)
     target, limits, time_limit = backend.target, dict(request.limits), None
     recipe = Recipe.load(target.default_recipe if request.recipe is None else request.recipe)
-    if target.only_blocks and limits.keys() == {"time_limit"}:
+    if target.blockwise and limits.keys() == {"time_limit"}:
         time_limit = validated(_TimeLimit, limits).time_limit
         limits.clear()
     budget = _budget(limits, backend, request.recipe is not None)
-    if target.only_blocks and request.recipe is not None:
+    if target.blockwise and request.recipe is not None:
         recipe = _ending_in_types(recipe, budget, target)
     check_recipe(recipe, target)
     _check_backend(request, backend, budget)
-    if budget and request.data is None:
+    if request.template is not None:
+        if len(recipe.steps) > 1:
+            raise RecipeError(
+                "A template has the original's shapes and values, so its recipe may only quantize."
+            )
+        backend = backend.with_template(Path(request.template).expanduser())
+    if budget and request.data is None and not target.blockwise:
         raise DataError("A search measures the model on data: give some with --data (data= in Python).")
-    _check_data(recipe, request.data, request.eval_data, request.metric)
+    _check_data(recipe.needs_data and not target.blockwise, request.data, request.eval_data, request.metric)
     if not isinstance(request.model, nn.Module) and not is_path(request.model):
         found = type(request.model).__name__
         raise ModelError(f"Expected a torch.nn.Module, a model's name or a folder, got {found}.")
@@ -87,18 +94,15 @@ class _TimeLimit(Strict):
 def _budget(limits: dict[str, Any], backend: Backend, has_recipe: bool) -> Budget | None:
     if not limits:
         return None
-    if has_recipe and not backend.target.only_blocks:
+    if has_recipe and not backend.target.blockwise:
         raise RecipeError(
             f"Give a recipe or a budget ({', '.join(limits)}), not both: a budget finds its own recipe."
         )
     budget = validated(Budget, limits)
     if backend.predicts_time:
         return budget
-    if budget.speedup:
-        raise RecipeError(
-            f"halka cannot predict speed in {backend.target.kernels}, so speedup is no budget for this "
-            "target. Give max_size, max_memory, max_drop or min_agreement."
-        )
+    if not isinstance(backend, BlockBackend):
+        raise RecipeError(f"The target {backend.target.name} takes no budget. Use {backend.target.advice}.")
     return budget.model_copy(update={"prefer": "size"}) if budget.limits_quality else budget
 
 
@@ -116,19 +120,21 @@ def _check_backend(request: Request, backend: Backend, budget: Budget | None) ->
     kernels = backend.target.kernels
     if budget and backend.handicap:
         raise HalkaError(f"{backend.handicap} A search would time the wrong thing; a recipe needs no times.")
-    if budget and budget.max_memory and backend.missing:
-        raise HalkaError(f"max_memory is measured in the runtime. {backend.missing}")
+    if budget and (budget.max_memory or budget.speedup) and backend.missing:
+        raise HalkaError(
+            f"{'speedup' if budget.speedup else 'max_memory'} is measured in the runtime. {backend.missing}"
+        )
     if request.metric is not None and backend.program:
         raise RecipeError(f"A metric cannot run in {kernels}. The report has perplexity and KL divergence.")
     if request.profile is not None and not backend.predicts_time:
         name = backend.target.name
         raise RecipeError(
-            f"A profile steers a search for speed, and the target {name} has none. Leave it out."
+            f"A profile predicts the speed of another device, and the target {name} has none. Leave it out."
         )
 
 
-def _check_data(recipe: Recipe, data: Any, eval_data: Any, metric: UserMetric | None) -> None:
-    if data is None and recipe.needs_data:
+def _check_data(needed: bool, data: Any, eval_data: Any, metric: UserMetric | None) -> None:
+    if data is None and needed:
         raise DataError(
             "This recipe calibrates on data: give a few hundred typical inputs with --data (data= in "
             "Python), or choose a recipe that needs none, such as int8-weights."

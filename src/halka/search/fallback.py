@@ -4,7 +4,6 @@ Which layers give way is decided by their error on calibration data. The evaluat
 fails each file, and says how far off it was.
 """
 
-import math
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
@@ -23,7 +22,6 @@ from halka.layers import (
     is_table,
     make_plain,
     manifest_of,
-    stores_of,
     unpack_sparse,
     weight_names,
     working_copy,
@@ -63,7 +61,7 @@ def hold_floor(session: Session, solution: Solution, build: Callable[[Recipe], S
     notes, seconds = list[str](), solution.seconds
     first, reasons = settled_step(session, solution.model), manifest_of(solution.model).left_in_float
     try:
-        choices = _of_blocks(solution.model) if target.only_blocks else _measure(session, solution.model)
+        choices = _of_blocks(solution.model) if target.blockwise else _measure(session, solution.model)
     except DiskFullError:
         raise
     except Exception as error:  # the formats for all layers alike need no gradient
@@ -79,7 +77,7 @@ def hold_floor(session: Session, solution: Solution, build: Callable[[Recipe], S
         floats = {
             name: Option(last.get(name, each.options[0]).weights) for each in choices for name in each.layers
         }
-        if target.narrow_floats and not target.only_blocks and floats and floats != last:
+        if target.narrow_floats and not target.blockwise and floats and floats != last:
             yield _with_overrides(first, floats), floats
         yield from (({"weights": name}, {}) for name in target.last_resorts)
 
@@ -103,14 +101,10 @@ def hold_floor(session: Session, solution: Solution, build: Callable[[Recipe], S
 
 def _of_blocks(model: nn.Module) -> list[_Choices]:
     """By the errors that the solver found. A cost is a number of weights in fp16."""
-    found = []
-    for name, each in manifest_of(model).diagnosis.items():
-        store = stores_of(model.get_submodule(name))["weight"]
-        options = [Option(store.description), Option("fp16")]
-        found.append(
-            _Choices([name], options, [each["kl"][store.description], 0], [0, math.prod(store.shape)])
-        )
-    return found
+    return [
+        _Choices([name], [Option(each["type"]), Option("fp16")], [each["kl"], 0], [0, each["weights"]])
+        for name, each in manifest_of(model).diagnosis.items()
+    ]
 
 
 def _measure(session: Session, int8: nn.Module) -> list[_Choices]:
@@ -173,7 +167,7 @@ def _within(choices: list[_Choices], allowed: float) -> dict[str, Option]:
 def settled_step(session: Session, small: nn.Module) -> dict[str, Any]:
     """The quantize step that made `small`, with the slow findings of its float fallback spelled out."""
     step = (manifest_of(small).recipe or {})["steps"][-1]["quantize"]
-    if session.target.only_blocks or step.get("max_error", "auto") is None:
+    if session.target.blockwise or step.get("max_error", "auto") is None:
         return step
     known = dict(make_plain(working_copy(session.task.model)).named_modules())
     layers = {name: layer for name, layer in small.named_modules() if name in known}
@@ -193,7 +187,7 @@ def settled_step(session: Session, small: nn.Module) -> dict[str, Any]:
 def _with_overrides(step: dict[str, Any], formats: dict[str, Option]) -> dict[str, Any]:
     by_option = defaultdict(list)
     for name, option in formats.items():
-        by_option[option].append(selector_for(name))
+        by_option[option].append(name if ".*." in name else selector_for(name))  # all of a block's experts
     overrides = [
         {"layers": names, "weights": option.weights, "activations": option.activations}
         for option, names in by_option.items()

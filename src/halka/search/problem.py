@@ -8,6 +8,7 @@ import numpy as np
 from torch import nn
 
 from halka.backends.runner import Runner
+from halka.measure.results import Latency
 from halka.search.clock import Clock
 from halka.search.record import Attempt, Record
 from halka.search.space import Plan
@@ -32,9 +33,11 @@ class Problem(ABC):
     distills: whether training can give a candidate a second chance.
     resumes: whether building goes on where a time limit stopped it. What was built is then always measured.
     notes: on what went wrong.
+    float_ms: the original's time in the units of the plans', if that is known before any is built.
     """
 
     exact = distills = resumes = False
+    float_ms: float | None = None
 
     def __init__(self, session: Session, budget: Budget, clock: Clock) -> None:
         self.session, self.budget, self.clock = session, budget, clock
@@ -60,6 +63,10 @@ class Problem(ABC):
     @abstractmethod
     def build(self, plan: Plan | None, new: bool = True, distill: bool = False) -> nn.Module | None:
         """Without a plan, the default recipe's. None if that would be a model which has been tried."""
+
+    def latencies(self, plan: Plan, runner: Runner) -> tuple[Latency, Latency] | None:
+        """The original's and a candidate's, where a program runs them and the budget minds speed."""
+        return None
 
     def check(self, attempt: Attempt, model: nn.Module, runner: Runner) -> None:  # noqa: B027
         """Add to the summary of a candidate that has passed so far what further data shows."""

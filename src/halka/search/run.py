@@ -45,7 +45,7 @@ def search(session: Session, budget: Budget, recipe: Recipe, folder: Path) -> So
         metrics = _check_budget(session, budget)
         session.export_original()
         try:
-            if session.target.only_blocks:
+            if session.target.blockwise:
                 problem: Problem = BlockProblem(session, budget, clock, recipe)
             else:
                 if budget.max_memory:  # so that it fails now, if it is to
@@ -66,7 +66,7 @@ def search(session: Session, budget: Budget, recipe: Recipe, folder: Path) -> So
 
 
 def out_of_time(session: Session, limit: float | None) -> BudgetError:
-    if not session.target.only_blocks:
+    if not session.target.blockwise:
         exporting = f"Each export alone takes about {session.export_seconds:,.0f} s, on any data. "
         return BudgetError(
             f"The time limit of {limit:,.0f} s is too short to build, measure and report even one file. "
@@ -78,7 +78,7 @@ def out_of_time(session: Session, limit: float | None) -> BudgetError:
 
 
 def _is_one_solve(session: Session, budget: Budget) -> bool:
-    return session.target.only_blocks and not (budget.limits_quality or budget.max_memory)
+    return session.target.blockwise and not (budget.limits_quality or budget.max_memory or budget.speedup)
 
 
 def _check_budget(session: Session, budget: Budget) -> tuple[Metric | None, Metric | None]:

@@ -34,6 +34,7 @@ class Plan(BaseModel):
     drop: list[str] = []
     formats: dict[str, Option]
     reduction: Reduction | None = None
+    pad: list[str] = []
     totals: tuple[float, float, float, float]
 
     @property

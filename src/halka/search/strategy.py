@@ -16,7 +16,7 @@ _FAR, _NEAR = (5.0, 1.6), (2.0, 1.2)
 _LEAST_GAIN, _LEAST_GROWTH = 1.04, 1.3  # in cost, and in error
 _MILDER = 0.95  # of the error of a candidate that failed: with more, another would fail too
 _TELLING, _AIM = 0.25, 0.9  # shares of the budget: the least that says more than chance, and the one to use
-_SIZE_MARGIN, _SPEED_MARGIN, _MEMORY_MARGIN = 0.004, 0.05, 0.03
+_SIZE_MARGIN, SPEED_MARGIN, _MEMORY_MARGIN = 0.004, 0.05, 0.03
 
 
 class Strategy:
@@ -30,7 +30,7 @@ class Strategy:
         budget, self._exact, self._space = problem.budget, problem.exact, problem.space
         self._budget, self._expected = budget, expected
         self.plain, self.strides = problem.space(expected, 0, cuts=False).plain(), 1.0
-        self._float_ms, self._other_bytes = self.plain.totals[MS], 0.0
+        self._float_ms, self._other_bytes = problem.float_ms or self.plain.totals[MS], 0.0
         self._memories: list[tuple[float, int]] = []  # of the files so far: by the tables, and measured
         self.most_memory: float | None = None  # that a file with narrow weights is to need, if it can be had
         self._cost = np.array(
@@ -130,7 +130,7 @@ class Strategy:
         return np.array(
             [
                 error,
-                self._float_ms / speedup / (1 + caution * _SPEED_MARGIN) if speedup else math.inf,
+                self._float_ms / speedup / (1 + caution * SPEED_MARGIN) if speedup else math.inf,
                 size * (1 - caution * size_margin) - self._other_bytes if size else math.inf,
                 self._memory_by_tables(memory * (1 - caution * _MEMORY_MARGIN)) if memory else math.inf,
             ]

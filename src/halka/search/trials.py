@@ -200,7 +200,7 @@ class Trials:
             predicted_error=plan.totals[ERROR] ** 0.5,
         )
         with self._phase("timing"):
-            self._add_costs(summary, model, folder)
+            self._add_costs(summary, plan, model, folder)
         if summary.latency:
             predicted = self._strategy.predict(plan) if position else (summary.bytes, summary.speedup)
             summary.predicted_bytes, summary.predicted_speedup = predicted
@@ -232,7 +232,7 @@ class Trials:
         say(candidate_text(summary))
         return attempt
 
-    def _add_costs(self, summary: CandidateSummary, model: nn.Module, folder: Path) -> None:
+    def _add_costs(self, summary: CandidateSummary, plan: Plan, model: nn.Module, folder: Path) -> None:
         session = self._session
         original, runner = session.open_original(), session.open(folder)
         if isinstance(original, LibraryRunner) and isinstance(runner, LibraryRunner):
@@ -243,6 +243,8 @@ class Trials:
             summary.lead = best[0].median_ms / after.median_ms if best else None
             summary.original_latency = session.latency(before, session.task.model)
             summary.latency = session.latency(after, model)
+        elif latencies := self._problem.latencies(plan, runner):
+            summary.original_latency, summary.latency = latencies
         if self._budget.max_memory:
             summary.working_memory_bytes = working_memory(runner, session.timed)
         elif self._budget.minds_memory and (memory := runner.memory(session.timed)):

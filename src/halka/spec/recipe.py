@@ -14,6 +14,7 @@ from pydantic import (
 
 from halka.errors import RecipeError, brief
 from halka.numerics.blocks import BLOCK_TYPES
+from halka.spec.blocks import MIXES
 from halka.spec.steps import (
     Count,
     FactorStep,
@@ -37,7 +38,9 @@ NAMED_RECIPES: dict[str, dict[str, Any]] = {
     "int4-weights": {"weights": "int4"},
     "fp16": {"weights": "fp16"},
     "bf16": {"weights": "bf16"},
+    "fp8": {"weights": "fp8", "activations": "dynamic", "activation_format": "fp8"},
     **{name: {"weights": name} for name in BLOCK_TYPES},
+    **{name: {"mix": name} for name in MIXES},
 }
 
 

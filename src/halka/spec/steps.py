@@ -9,6 +9,7 @@ from pydantic import (
     BeforeValidator,
     ConfigDict,
     Field,
+    NonNegativeInt,
     PlainSerializer,
     PlainValidator,
     model_validator,
@@ -17,6 +18,7 @@ from pydantic import (
 from halka.errors import RecipeError
 from halka.numerics import Format, Pattern, check_calibration
 from halka.numerics.blocks import BLOCK_TYPES
+from halka.spec.blocks import MIXES
 
 
 def _format(value: object) -> str | Format:
@@ -35,6 +37,12 @@ def _format(value: object) -> str | Format:
 
 def _weights(value: object) -> str | Format:
     return value.lower() if isinstance(value, str) and value.lower() in BLOCK_TYPES else _format(value)
+
+
+def _mix(value: object) -> str:
+    if (name := str(value).lower()) not in MIXES:
+        raise ValueError(f"expected one of {', '.join(MIXES)}")
+    return name
 
 
 def _calibration(value: Any) -> str | tuple[float, float]:
@@ -96,11 +104,28 @@ class QuantizeStep(Settings):
     overrides: list[Override] = []
     io: Literal["uint8", "int8"] | None = None
     samples: Count | None = None
+    mix: Annotated[str, PlainValidator(_mix)] | None = None
+    pad: list[Literal["neurons", "features"]] | None = None
+    tune: NonNegativeInt | list[NonNegativeInt] | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _mix_as_weights(cls, fields: Any) -> Any:
+        """A mix's name may stand for the weights, unless it is a type's too."""
+        name = str(fields.get("weights")).lower() if isinstance(fields, Mapping) else ""
+        if name in MIXES and name not in BLOCK_TYPES:
+            return {key: value for key, value in fields.items() if key != "weights"} | {"mix": name}
+        return fields
 
     @model_validator(mode="after")
-    def _io_needs_static(self) -> "QuantizeStep":
-        if self.io and self.activations != "static":
-            raise ValueError("8-bit inputs and outputs (io) need 'activations: static'")
+    def _consistent(self) -> "QuantizeStep":
+        named = self.mix and any("weights" in x.model_fields_set for x in (self, *self.overrides))
+        problems = {
+            "8-bit inputs and outputs (io) need 'activations: static'": self.io
+            and self.activations != "static",
+            "a mix chooses the types, so leave out weights": named,
+        }
+        refuse_first(problems)
         return self
 
     def settings(self, overrides: Sequence[Override] = ()) -> Settings:

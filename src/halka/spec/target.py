@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 
 from halka.errors import RecipeError
 from halka.numerics import Format
-from halka.spec.steps import PruneStep
+from halka.spec.steps import PruneStep, Settings
 
 # Without VNNI, x86 adds pairs of uint8 × int8 products in 16 bits: 2 × 255 × 64 is the most that fits.
 SAFE_INT8_LIMIT = 64
@@ -95,6 +95,7 @@ class Target:
         best_weights: (name, role, activations) -> the best weight grid of that name.
         best_activations: (name, activations, weights) -> the best activation grid of that name.
         refusal: (activation grid, activations, weights) -> why it cannot hold them, or None.
+        schemes: (weights, activation grid or None) -> whether a `blockwise` target holds those formats.
         advice: what to ask for instead.
         float_roles: (role, activations) -> why such a layer computes in float.
         width_multiple: a layer's width -> the multiple to prune it to, which is also its least width.
@@ -112,6 +113,7 @@ class Target:
     best_weights: Callable[[str, str, str | None], Format] = usual_weights
     best_activations: Callable[[str, str, Format], Format] = usual_activations
     refusal: Callable[[Format, str, Format], str | None] = lambda grid, activations, weights: None
+    schemes: Callable[[Format, Format | None], object] = lambda weights, inputs: True
     advice: str = "'activation_format: int8'"
     float_roles: Mapping[tuple[str, str], str] = field(default_factory=dict)
     width_multiple: Callable[[int], int] = usual_multiple
@@ -128,10 +130,23 @@ class Target:
     dynamic_windows: bool = False  # a wide Conv1d can have a scale for each window of its input
     block_types: bool = True  # it holds GGUF's block types
     block_offsets: bool = True  # those with offsets too
-    only_blocks: bool = False  # and nothing else, so a model is solved a block at a time, and can resume
+    blockwise: bool = (
+        False  # it holds only language models, which are solved a block at a time and can resume
+    )
+    float_tables: str = ""  # why such a model's embedding and head stay in float, if they do
+    float_values: str = "float32"  # the type whose values its other tensors are rounded to
 
     def activations_for(self, role: str, asked: str | None) -> str | None:
         return "dynamic" if asked and role == "linear" and not self.static_linears else asked
+
+    def refusal_of(self, settings: Settings) -> str | None:
+        """Why it cannot hold a linear layer with these settings, if it holds only some `schemes`."""
+        mode = self.activations_for("linear", settings.activations)
+        weights = self.weight_format(settings.weights, "linear", mode)
+        inputs = self.activation_format(settings.activation_format, mode, weights) if mode else None
+        if self.schemes(weights, inputs):
+            return None
+        return f"{self.kernels} has no kernel for {weights} weights" + f" with {inputs} inputs" * bool(inputs)
 
     def takes_windows(self, weight: Sequence[int], groups: int) -> bool:
         """Whether a convolution with a weight of this shape can have dynamic int8 activations."""

@@ -11,7 +11,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from halka.backends.table import get_target
+from halka.backends.backend import Backend
+from halka.backends.table import get_backend
 from halka.calibration import Batch, CalibrationData, Forward, check_same_data, iter_batches
 from halka.calibration.cache import BatchCache, Recording
 from halka.errors import DataError, ExportError, ModelError, RecipeError, brief, warn
@@ -42,7 +43,7 @@ def run_recipe(
     data: Any,
     recipe: Recipe,
     *,
-    target: str = "onnx",
+    target: str | Backend = "onnx",
     layers: Selectors = None,
     skip: Selectors = None,
     forward: Forward | None = None,
@@ -64,7 +65,8 @@ def run_recipe(
         raise ModelError(
             f"Expected a torch.nn.Module, got {type(model).__name__}. halka.compress takes names."
         )
-    model, rules, place = frozen(model), get_target(target), checked_device(device)
+    model, backend, place = frozen(model), get_backend(target), checked_device(device)
+    rules = backend.target
     training_data = training_data or TrainingData()
     recipe = restricted(Recipe.load(recipe), model, layers, skip)
     if exportable:
@@ -107,7 +109,7 @@ def run_recipe(
             teacher=model if training_data.teacher is None else training_data.teacher,
         )
         train = partial(train_model, training_data=training_data, forward=forward, device=place)
-        model = _run_steps(model, batches, recipe, rules, place, example, train, prunables, state)
+        model = _run_steps(model, batches, recipe, backend, place, example, train, prunables, state)
     _record(model, recipe, earlier, origin)
     return model
 
@@ -129,6 +131,9 @@ def _record(model: nn.Module, recipe: Recipe, earlier: Manifest, origin: dict[st
     manifest = manifest_of(model)
     manifest.origin = origin
     manifest.recipe = recipe.to_dict()
+    if manifest.settled:
+        manifest.recipe["steps"][-1]["quantize"] |= manifest.settled
+        manifest.settled = {}
     manifest.recipe["steps"][:0] = earlier.recipe["steps"] if earlier.recipe else []
 
 
@@ -156,13 +161,15 @@ def _run_steps(
     model: nn.Module,
     batches: CalibrationData | None,
     recipe: Recipe,
-    target: Target,
+    backend: Backend,
     device: torch.device | None,
     example: Batch | None,
     train: Callable[[nn.Module, FinetuneStep], nn.Module],
     prunables: Prunables | None,
     state: Path | None,
 ) -> nn.Module:
+    target = backend.target
+
     def prune(model: nn.Module, cut: PruneStep) -> nn.Module:
         return prune_model(model, batches and batches.head(cut.samples), example, cut, target, device)
 
@@ -183,7 +190,7 @@ def _run_steps(
             example = example_for(model) if data is None and example is None else example
             model = reshape_model(model, data, example, step.reshaping, target, device)
         elif step.quantize and takes_blocks(step.quantize, target):
-            model = quantize_blocks(model, data, step.quantize, device, state)
+            model = quantize_blocks(model, data, step.quantize, backend, device, state)
         elif step.quantize:
             try:
                 model = quantize_model(model, data, step.quantize, target, device)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,6 +18,7 @@ from halka.data.texts import read_corpus
 from halka.errors import DataError
 from halka.graph.kv_cache import MASK, POSITIONS, Step
 from halka.tasks import reading
+from halka.tasks.chats import rendered
 from halka.tasks.dataset import Dataset
 from halka.tasks.display import Change, Prediction, changed_answer
 from halka.tasks.greedy import ENDED, greedy_search
@@ -134,7 +136,9 @@ class CausalLM(Task):
     def read_raw(self, path: Source, options: ReadOptions) -> Dataset:
         size = self.tokenizer.length(options.seq_len or WINDOW)
         least, most = _CORPUS_CHARACTERS
-        corpus = read_corpus(path, options, min(max(least, 8 * size * options.limit), most))
+        words = self.tokenizer.tokenizer
+        template = partial(rendered, words) if words.chat_template else None
+        corpus = read_corpus(path, options, min(max(least, 8 * size * options.limit), most), template)
         windows = self.tokenizer.windows(corpus.inputs, size) if any(map(str.strip, corpus.inputs)) else []
         total = len(windows) * corpus.total // max(len(corpus.inputs), 1)  # a guess if some was not read
         indices = spread(len(windows), options.limit, options.seed)

@@ -1,11 +1,12 @@
 """The task of a language model that is to get block types."""
 
 import os
+from collections.abc import Callable
+from typing import Any
 
-from halka.decoders import check_family
 from halka.errors import ModelError
-from halka.models import embedding, hf, hub
-from halka.models.shards import streamed
+from halka.models import adapters, embedding, hf, hub
+from halka.models.shards import language_model_in, streamed
 from halka.tasks.loading import hf_task, is_output_folder, load_task, locate, title_of
 from halka.tasks.processors import Tokenizer
 from halka.tasks.task import Task
@@ -18,17 +19,25 @@ def with_literal_tokenizer(task: Task) -> Task:
     return task
 
 
-def load_decoder(source: str | os.PathLike[str], trust: bool, whole: bool = False) -> Task:
-    """Another family is refused before its weights are fetched. Unless `whole`, they stay in their files."""
+def load_decoder(
+    source: str | os.PathLike[str],
+    trust: bool,
+    whole: bool = False,
+    check: Callable[[str, dict[str, Any]], None] = lambda name, settings: None,
+) -> Task:
+    """`check` gets its class and settings before its weights are fetched.
+
+    Unless `whole`, those stay in their files.
+    """
     name = os.fspath(source)
     folder = locate(name, trust, weights=False)
     settings = folder and hub.read_json(folder / "config.json")
-    plain = folder and not is_output_folder(folder) and not (folder / "adapter_config.json").is_file()
+    plain = folder and not is_output_folder(folder) and not adapters.is_adapter(folder)
     if folder and plain and isinstance(settings, dict):
         hf.check_settings(settings, name, trust)
         if modules := [kind for kind, _ in embedding.modules_of(folder)]:
             raise ModelError(
-                f"{name} is a sentence-transformers model ({', '.join(modules)}). A GGUF file from halka "
+                f"{name} is a sentence-transformers model ({', '.join(modules)}). This target's file "
                 "would hold only its language model, which answers otherwise. Use a target such as onnx."
             )
         architecture = (settings.get("architectures") or [settings.get("architecture")])[0]
@@ -36,7 +45,8 @@ def load_decoder(source: str | os.PathLike[str], trust: bool, whole: bool = Fals
             raise ModelError(
                 f'The config.json of {name} names no class. Add one: "architectures": ["LlamaForCausalLM"].'
             )
-        check_family(str(architecture), settings)
+        architecture, settings = language_model_in(str(architecture), settings)
+        check(architecture, settings)
         folder = locate(name, trust) or folder
         if not whole and (model := streamed(folder, name, architecture)):
             task = hf_task(model, model, folder, trust)

@@ -14,7 +14,7 @@ from torch import nn
 from halka.checkpoint import checkpoint_in, read_plan
 from halka.errors import ModelError
 from halka.lifting import OnnxModel, Ports, is_onnx, lift
-from halka.models import embedding, hf, hub, own, timm_models
+from halka.models import adapters, embedding, hf, hub, own, timm_models
 from halka.tasks.classification import ImageClassification
 from halka.tasks.generating import Generating
 from halka.tasks.generic import Generic
@@ -35,6 +35,7 @@ from halka.tasks.table import TASKS, recognised
 from halka.tasks.task import GENERATION_FILE, OPTIONAL_FIELDS, SAVED_FIELDS, TASK_FILE, VERSION, Task
 
 _MODALITIES: dict[str, Modality] = {"input_ids": "text", "pixel_values": "image"}
+_PREPROCESSING = "tokenizer_config.json", "preprocessor_config.json", "processor_config.json"
 _FILE_SUFFIXES = {".pt", ".pth", ".pt2", ".bin", ".ckpt", ".onnx", ".safetensors", ".gguf", ".py", ".pkl"}
 
 
@@ -172,8 +173,8 @@ def _from_folder(folder: Path, name: str, trust: bool, open_onnx: OpenOnnx) -> T
     if file := file_in(folder, name):
         return _from_onnx(file, trust, open_onnx)
     config = hub.read_json(folder / "config.json")
-    if (folder / "adapter_config.json").is_file():  # transformers applies it only if PEFT is installed
-        raise ModelError(f"{name} holds an adapter. Merge it into its base model, and save that.")
+    if adapters.is_adapter(folder):
+        return _from_adapter(folder, name, trust)
     if embedding.is_embedder(folder, name):
         embedder = embedding.load(folder, name, trust)
         task = hf_task(embedder, embedder.encoder, embedding.modules_of(folder)[0][1], trust)
@@ -193,6 +194,24 @@ def _from_folder(folder: Path, name: str, trust: bool, open_onnx: OpenOnnx) -> T
             "For a model of your own, give package.module:function."
         )
     return _with_text_settings(task, folder)
+
+
+def _from_adapter(folder: Path, name: str, trust: bool) -> Task:
+    """Its tokenizer or processor is its own if it has one, or else its base's."""
+    if embedding.modules_of(folder):
+        raise ModelError(
+            f"{name} is a sentence-transformers adapter. Merge it into its model, and save that."
+        )
+    try:
+        base = locate(base_name := adapters.base_of(folder, name), trust)
+    except ModelError as error:
+        raise ModelError(f"{name} is an adapter, and needs its base model. {error}") from error
+    if base is None or adapters.is_adapter(base) or not (base / "config.json").is_file():
+        raise ModelError(f"{name} is an adapter, and its base {base_name} is no whole transformers model.")
+    model = adapters.load(folder, base, name, trust)
+    source = folder if any((folder / file).is_file() for file in _PREPROCESSING) else base
+    model.config.name_or_path = str(source)
+    return hf_task(model, model, source, trust)
 
 
 def _from_onnx(path: Path, trust: bool, open_onnx: OpenOnnx) -> Task:

@@ -98,6 +98,7 @@ class Tokenizer:
             encoded = self.tokenizer("".join(blocks[at : at + 64]), add_special_tokens=False, verbose=False)
             parts.append(np.array(encoded[TOKENS], np.int32))
         tokens, step = np.concatenate(parts), size - len(start)
+        tokens = tokens[int(tokens[:1].tolist() == start != []) :]  # a chat's template has put it there
         rows = (np.insert(tokens[at : at + step], 0, start) for at in range(0, len(tokens), step))
         return [row for row in rows if len(row) > 1]
 

@@ -284,6 +284,15 @@ def test_version_1_files_still_open():
     assert "The trade" in str(report)
 
 
+def test_version_2_files_with_experts_lattices_and_padding_still_open():
+    folder = FIXTURES.with_name("gguf-v2")
+    case, model = load_file(folder / "case.safetensors"), halka.load(folder)
+    torch.testing.assert_close(model(case["input"]).logits, case["output"], rtol=0, atol=1e-4)
+    assert model.get_submodule("model.layers.0.mlp.experts.1.down_proj").store.kind.name == "iq2_xs"
+    step = halka.Recipe.load(folder / "recipe.yaml").steps[0].quantize
+    assert (step.pad, step.tune) == (["neurons"], [2])
+
+
 def test_refusals_come_before_any_calibration(home, tmp_path, monkeypatch):
     monkeypatch.setattr("halka.quantization.decoder.run.measure_blocks", None)
     data = home / "train.txt"
@@ -301,7 +310,8 @@ def test_refusals_come_before_any_calibration(home, tmp_path, monkeypatch):
     with pytest.raises(BudgetError, match=r"smallest GGUF file of this model has [\d,]+ bytes"):
         halka.compress(home / "llama", data, target="gguf", max_size="20kB")
     for options, message in [
-        ({"speedup": 2}, "speedup is no budget"),
+        ({"recipe": "q4_k_m", "target": "onnx"}, "llama.cpp's mixes"),
+        ({"recipe": "q4_k_m", "max_size": "1MB"}, "may only prune"),
         ({"recipe": "int8"}, "q8_0"),
         ({"recipe": "q4_0", "max_size": "1MB"}, "may only prune"),
         ({"recipe": {"steps": [{"prune": {"structure": "heads", "amount": 0.5}}]}}, "'neurons' or 'layers'"),

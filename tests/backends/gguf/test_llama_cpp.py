@@ -1,21 +1,20 @@
 """Files in the real llama.cpp, against transformers."""
 
 import subprocess
+from dataclasses import replace
 
 import pytest
 import torch
 import torch.nn.functional as F
-from tiny_decoders import FAMILIES, decoder_model, narrow, pack, text, tokenizer, write
+from tiny_decoders import FAMILIES, decoder_model, layout_of, matrices, narrow, pack, text, tokenizer, write
 
-from halka.backends.gguf import divergence, programs, settings, tensors, verify
-from halka.backends.gguf.backend import GgufRunner
+from halka.backends.gguf import divergence, families, programs, verify
+from halka.backends.gguf.header import read_header
 from halka.backends.gguf.llama_cpp import LlamaCpp
+from halka.backends.gguf.runner import GgufRunner
 from halka.backends.gguf.verify import verify_gguf
-from halka.backends.gguf.vocabulary import vocabulary_of
-from halka.backends.gguf.write import write_gguf
 from halka.backends.memory import status_bytes
 from halka.deadline import OutOfTime, within
-from halka.decoders import Decoder
 from halka.errors import DataError, ExportError
 from halka.measure.programs import time_programs
 from halka.numerics.block_bytes import from_bytes, to_bytes
@@ -31,6 +30,8 @@ ROPES = {
     "yarn": LONG | {"rope_type": "yarn"},
     "yarn with a gain": LONG | {"rope_type": "yarn", "attention_factor": 0.9},
 }
+LONGROPE = {"rope_type": "longrope", "rope_theta": 100.0, "partial_rotary_factor": 0.5}
+LONGROPE |= {"short_factor": [1.0, 1.5, 2.0, 3.0], "long_factor": [2.0, 4.0, 8.0, 16.0]}
 
 
 def windows_for(family, count=2, length=64):
@@ -39,11 +40,12 @@ def windows_for(family, count=2, length=64):
 
 
 def logits_of(model):
+    model.set_attn_implementation("eager")  # the others leave out Gemma 2's cap on the scores
     return lambda windows, start: (model(window[None]).logits[0, start:] for window in windows)
 
 
 def verdict_on(file, model, family="llama"):
-    return verify_gguf(file, Decoder(model), tokenizer(FAMILIES[family][1]), windows_for(family), LLAMA, 1)
+    return verify_gguf(file, layout_of(model), tokenizer(FAMILIES[family][1]), windows_for(family), LLAMA, 1)
 
 
 @pytest.mark.parametrize(
@@ -54,6 +56,21 @@ def verdict_on(file, model, family="llama"):
         ("qwen2", {"tie_word_embeddings": True, "vocab_size": 515}),
         ("qwen3", {"tie_word_embeddings": False, "rope_parameters": ROPES["yarn"]}),
         ("gpt2", {"tie_word_embeddings": False, "max_position_embeddings": 64}),
+        (
+            "gemma3",
+            {"rope_parameters": {"full_attention": ROPES["linear"], "sliding_attention": ROPES["theta"]}},
+        ),
+        ("gemma2", {"attn_logit_softcapping": None, "final_logit_softcapping": None}),
+        (
+            "phi3",
+            {
+                "rope_parameters": LONGROPE,
+                "max_position_embeddings": 4096,
+                "original_max_position_embeddings": 512,
+            },
+        ),
+        ("smollm3", {"num_hidden_layers": 4}),
+        ("olmo2", {"tie_word_embeddings": True}),
         *(("llama", {"rope_parameters": rope}) for rope in ROPES.values()),
     ],
     ids=str,
@@ -65,40 +82,41 @@ def test_logits_are_those_of_transformers(tmp_path, family, config):
     assert found.loss.mean().item() == pytest.approx(found.reference_loss.mean().item(), abs=2e-3)
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", ["mistral", "gpt2", "mixtral"])
 def test_every_block_type_is_verified(tmp_path, family):
-    model = decoder_model(family, hidden_size=256, num_hidden_layers=3 if family == "gpt2" else 2)
-    types = dict(zip(Decoder(model).matrices, [*BLOCK_TYPES] * 2, strict=False))
+    few = {"num_local_experts": 2} if family == "mixtral" else {}
+    model = decoder_model(family, hidden_size=256, num_hidden_layers=4 if family == "gpt2" else 3, **few)
+    types = dict(zip(matrices(model), [*BLOCK_TYPES] * 2, strict=False))
+    assert set(types.values()) == BLOCK_TYPES.keys()
     verdict = verdict_on(write(tmp_path, pack(model, types), family), model, family)
-    assert verdict.verified and 0 < verdict.kl < verify._LARGEST_KL / 4
-    # llama.cpp puts a space after a special token, as SentencePiece itself does and transformers no longer.
-    assert ["'▁a'" in note for note in verdict.notes] == [True] * (family == "mistral")
+    assert verdict.verified and 0 < verdict.kl < verify._LARGEST_KL / (1 if few else 4)
 
 
-@pytest.mark.parametrize("family", ["llama", "qwen2", "qwen3", "gpt2"])
-def test_blocks_of_different_widths_are_padded(tmp_path, family, monkeypatch):
-    model = decoder_model(family, intermediate_size=288, num_hidden_layers=3)
-    del model.get_submodule(Decoder(model).family.blocks)[2]
+def test_blocks_of_different_widths_are_padded(tmp_path):
+    model = decoder_model(intermediate_size=288, num_hidden_layers=3, mlp_bias=True)
+    del model.model.layers[2]
     pack(
         narrow(model, 0, 256), {"blk.0.ffn_down": "q4_k", "blk.0.ffn_up": "iq4_nl", "blk.1.ffn_down": "q5_1"}
     )
-    decoder, file = Decoder(model), tmp_path / "model.gguf"
-    vocabulary = vocabulary_of(tokenizer(FAMILIES[family][1]), decoder)
-    [note] = write_gguf(file, decoder, vocabulary, "tiny")
-    assert "256 to 288 were padded with zeros to 512" in note
-    assert verdict_on(file, model, family).verified
+    assert "256 to 288 were padded with zeros to 512" in layout_of(model).notes[0]
+    assert verdict_on(write(tmp_path, model), model).verified
 
-    # The reason for padding: the format has room for a width for each block, and llama.cpp does not use it.
-    monkeypatch.setattr(settings, "mlp_width", settings.mlp_widths)
-    monkeypatch.setattr(tensors, "_padded_shape", lambda decoder, name: decoder.shapes[name])
-    write_gguf(file, decoder, vocabulary, "tiny")
-    with pytest.raises(ExportError, match=r"llama-perplexity ended.*blk\.1\.ffn_.*wrong shape"):
-        LLAMA.compare(file, windows_for(family), None, 1)
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_rows_that_are_padded_to_whole_blocks_leave_the_logits_as_they_were(tmp_path, family):
+    sizes = {"moe_intermediate_size" if family == "qwen3_moe" else "intermediate_size": 160}
+    model = decoder_model(family, hidden_size=128, **sizes)
+    names = [name for name in matrices(model) if name.startswith("blk.1.ffn_down")]
+    if widens := families.FAMILIES[type(model).__name__].widens:
+        names += ["token_embd", "blk.0.attn_k"]
+    file = write(tmp_path, pack(model, dict(zip(names, ("iq3_s", "q6_k", "q2_k"), strict=False))), family)
+    assert read_header(file).tensors[f"{names[0]}.weight"].shape[-2:] == (256 if widens else 128, 256)
+    assert LLAMA.compare(file, windows_for(family), logits_of(model), 1).kl.mean() < 1e-3
 
 
 def test_a_wrong_order_of_rows_is_caught(tmp_path, monkeypatch):
-    for module in (tensors, verify):
-        monkeypatch.setattr(module, "row_order", lambda decoder, name: None)
+    wrong = replace(families.FAMILIES["LlamaForCausalLM"], interleaves=False)
+    monkeypatch.setitem(families.FAMILIES, "LlamaForCausalLM", wrong)
     model = pack(decoder_model(), {"blk.0.attn_q": "q4_0"})
     with pytest.raises(ExportError, match="does not compute what the model does"):
         verdict_on(write(tmp_path, model), model)
@@ -125,7 +143,7 @@ def test_a_wrong_vocabulary_is_caught(tmp_path):
 def test_a_file_is_verified_without_data(tmp_path):
     model = decoder_model("gpt2", max_position_embeddings=32)
     assert verify_gguf(
-        write(tmp_path, model, "gpt2"), Decoder(model), tokenizer("gpt-2"), [], LLAMA, 1
+        write(tmp_path, model, "gpt2"), layout_of(model), tokenizer("gpt-2"), [], LLAMA, 1
     ).verified
 
 

@@ -3,14 +3,14 @@ from functools import cache
 
 import gguf
 import pytest
-from tiny_decoders import CHAT_TEMPLATE, VOCABULARY, decoder_model, text, tokenizer
-from tokenizers import Tokenizer
+from tiny_decoders import CHAT_TEMPLATE, VOCABULARY, decoder_model, text, tokenizer, write
+from tokenizers import AddedToken, Tokenizer
 from transformers import PreTrainedTokenizerFast
 
+from halka.backends.gguf.header import read_header
 from halka.backends.gguf.llama_cpp import LlamaCpp
-from halka.backends.gguf.verify import AWKWARD
+from halka.backends.gguf.token_check import AWKWARD, check_tokens
 from halka.backends.gguf.vocabulary import vocabulary_of
-from halka.backends.gguf.write import write_gguf
 from halka.decoders import Decoder
 from halka.errors import ModelError
 
@@ -19,6 +19,7 @@ needs_llama = pytest.mark.skipif(LLAMA is None, reason="llama.cpp is not install
 SPACES = {"type": "Replace", "pattern": {"String": " "}, "content": "▁"}
 LEGACY = {"type": "Sequence", "normalizers": [{"type": "Prepend", "prepend": "▁"}, SPACES]}
 METASPACE = {"type": "Metaspace", "replacement": "▁", "prepend_scheme": "never", "split": False}
+GEMMAS = {"type": "Split", "pattern": {"String": " "}, "behavior": "MergedWithPrevious", "invert": False}
 BYTES = {"type": "ByteLevel", "add_prefix_space": True, "trim_offsets": True, "use_regex": True}
 
 
@@ -36,10 +37,8 @@ def changed(kind, model=None, **parts):
     return PreTrainedTokenizerFast(tokenizer_object=core, **original.special_tokens_map)
 
 
-def written(folder, words, model=None):
-    model = model or decoder()
-    write_gguf(folder / "model.gguf", model, vocabulary_of(words, model), "tiny")
-    return folder / "model.gguf"
+def written(folder, words, model=None, title="tiny"):
+    return write(folder, (model or decoder()).model, words=words, title=title)
 
 
 def fields(file):
@@ -54,6 +53,8 @@ def fields(file):
         ("llama-bpe", {"model": {"ignore_merges": False}}, "smaug-bpe"),
         ("sentencepiece", {"normalizer": LEGACY, "pre_tokenizer": None}, None),
         ("sentencepiece", {"pre_tokenizer": METASPACE}, None),
+        ("sentencepiece", {"normalizer": SPACES, "pre_tokenizer": GEMMAS}, None),
+        ("gpt-4o", {}, "gpt-4o"),
     ],
 )
 def test_llama_cpp_tokenizes_alike(tmp_path, kind, changes, pre):
@@ -61,6 +62,49 @@ def test_llama_cpp_tokenizes_alike(tmp_path, kind, changes, pre):
     assert vocabulary_of(words, decoder()).pre == pre
     sample = f"{AWKWARD}{text(1500, 1)}<|im_start|>user\nthe song <|im_end|>\n"
     assert LLAMA.tokenize(written(tmp_path, words), sample) == words.encode(sample)
+
+
+def differences(file, words):
+    return check_tokens(file, read_header(file), words, [], LLAMA)
+
+
+@needs_llama
+def test_mistrals_chats_and_leading_spaces_match_and_the_rest_is_told(tmp_path):
+    words = tokenizer("sentencepiece")
+    words.chat_template = "{{ bos_token }}" + CHAT_TEMPLATE
+    chat = words.apply_chat_template([{"role": "user", "content": "the song"}], tokenize=False)
+    file = written(tmp_path, words)
+    assert LLAMA.tokenize(file, " the") == words.encode(" the")
+    assert LLAMA.tokenize(file, chat.removeprefix("<s>")) == words.encode(chat, add_special_tokens=False)
+    [note] = differences(file, words)
+    assert "running text" in note and "at the start" in note
+
+    words.chat_template = None  # so its texts begin with a word
+    file = written(tmp_path, words)
+    assert LLAMA.tokenize(file, "the song") == words.encode("the song")
+    assert any("begins with a space" in note for note in differences(file, words))
+
+
+@needs_llama
+def test_a_chat_that_differs_is_told(tmp_path):
+    words = tokenizer("qwen2")
+    words.add_tokens([AddedToken("<|im_end|>", rstrip=True, special=True, normalized=False)], True)
+    assert any(
+        "a chat" in note and "<|im_end|>" in note for note in differences(written(tmp_path, words), words)
+    )
+
+
+@needs_llama
+@pytest.mark.parametrize(("strips", "title"), [(True, "mine"), (False, "my-Phi-3")])
+def test_spaces_are_stripped_as_the_tokenizer_has_it_whatever_the_models_name(tmp_path, strips, title):
+    words = changed("sentencepiece", normalizer=LEGACY, pre_tokenizer=None)
+    ends = [
+        AddedToken(x, rstrip=strips and x != "<|endoftext|>", normalized=False)
+        for x in ("<|end|>", "<|endoftext|>")
+    ]
+    words.add_tokens(ends, special_tokens=True)
+    sample = "the<|end|>\n\nsong"
+    assert LLAMA.tokenize(written(tmp_path, words, title=title), sample) == words.encode(sample)
 
 
 @needs_llama

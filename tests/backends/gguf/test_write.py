@@ -3,21 +3,27 @@
 import gguf
 import pytest
 import torch
-from tiny_decoders import FAMILIES, decoder_model, narrow, pack, save_decoder, tokenizer, write
+from tiny_decoders import (
+    FAMILIES,
+    decoder_model,
+    layout_of,
+    matrices,
+    narrow,
+    pack,
+    save_decoder,
+    tokenizer,
+    write,
+)
 
 from halka.backends.gguf.programs import HOW_TO_INSTALL
-from halka.backends.gguf.settings import check_decoder
-from halka.backends.gguf.tensors import tensor_bytes
 from halka.backends.gguf.verify import verify_gguf
 from halka.backends.gguf.vocabulary import vocabulary_of
-from halka.backends.gguf.write import file_bytes, write_gguf
-from halka.decoders import Decoder
-from halka.errors import ExportError
+from halka.backends.gguf.write import header_bytes
+from halka.errors import ExportError, HalkaError
 from halka.layers import WeightStore, compress_layer, pack_sparse
-from halka.layers.source import attach_source
-from halka.models.shards import Shards
 from halka.numerics import CompressedTensor, Format, Grid
 from halka.numerics.blocks import BLOCK_TYPES
+from halka.tasks.decoders import load_decoder
 
 
 def tensors_in(file):
@@ -25,20 +31,20 @@ def tensors_in(file):
 
 
 def read_back(file, model):
-    return verify_gguf(file, Decoder(model), None, [], None, 1)
+    return verify_gguf(file, layout_of(model), None, [], None, 1)
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", ["llama", "mistral", "gpt2", "olmo2"])
 def test_the_size_is_known_beforehand(tmp_path, family):
-    model = narrow(decoder_model(family, vocab_size=515, intermediate_size=288), 0, 256)
+    model = narrow(
+        decoder_model(family, vocab_size=515, intermediate_size=288, tie_word_embeddings=family != "mistral"),
+        0,
+        256,
+    )
     types = {"token_embd": "q8_0", "blk.0.ffn_down": "q3_k", "blk.1.ffn_down": "q5_0", "blk.0.ffn_up": "q4_1"}
-    decoder = Decoder(model)
-    vocabulary = vocabulary_of(tokenizer(FAMILIES[family][1]), decoder)
-    sizes = [file_bytes(decoder, vocabulary, "tiny", chosen) for chosen in ({}, types)]
-    shares = [
-        sum(tensor_bytes(decoder, x, chosen.get(x)) for x in decoder.matrices) for chosen in ({}, types)
-    ]
-    assert sizes[0] - shares[0] == sizes[1] - shares[1]
+    layout, paths = layout_of(model), matrices(model)
+    header = header_bytes(layout, vocabulary_of(tokenizer(FAMILIES[family][1]), layout.decoder), "tiny")
+    sizes = [header + layout.footprint.total({paths[x]: each[x] for x in each}) for each in ({}, types)]
     assert write(tmp_path, model, family).stat().st_size == sizes[0]
     assert write(tmp_path, pack(model, types), family).stat().st_size == sizes[1] < sizes[0]
 
@@ -46,7 +52,7 @@ def test_the_size_is_known_beforehand(tmp_path, family):
 @pytest.mark.parametrize("kind", BLOCK_TYPES)
 def test_blocks_keep_their_bytes(tmp_path, kind):
     model = decoder_model(hidden_size=256, num_hidden_layers=1)
-    file = write(tmp_path, pack(model, dict.fromkeys(Decoder(model).matrices, kind)))
+    file = write(tmp_path, pack(model, dict.fromkeys(matrices(model), kind)))
     reader = gguf.GGUFReader(file)
     tensors = {tensor.name: tensor for tensor in reader.tensors}
     assert {x.tensor_type.name for x in reader.tensors} == {kind.upper(), "F32"}
@@ -61,17 +67,14 @@ def test_blocks_keep_their_bytes(tmp_path, kind):
     assert not verdict.verified and HOW_TO_INSTALL in verdict.notes[0]
 
 
-@pytest.mark.parametrize("family", ["mistral", "gpt2"])
+@pytest.mark.parametrize("family", ["mistral", "gpt2", "gemma3", "mixtral", "qwen3_moe"])
 def test_shards_give_the_same_file_as_the_module(tmp_path, family):
-    model, folder = decoder_model(family), save_decoder(tmp_path / "model", family, shard=True)
-    with torch.device("meta"):
-        empty = type(model)(model.config)
-    attach_source(empty, Shards(empty, folder.glob("*.safetensors")))
-    decoder = Decoder(empty)
-    write_gguf(
-        tmp_path / "shards.gguf", decoder, vocabulary_of(tokenizer(FAMILIES[family][1]), decoder), "tiny"
+    empty = load_decoder(save_decoder(tmp_path / "model", family, shard=True), False).model
+    assert all(parameter.is_meta for parameter in empty.parameters())
+    assert (
+        write(tmp_path / "a", empty, family).read_bytes()
+        == write(tmp_path, decoder_model(family), family).read_bytes()
     )
-    assert (tmp_path / "shards.gguf").read_bytes() == write(tmp_path, model, family).read_bytes()
 
 
 def test_floats_are_halved_unless_they_overflow(tmp_path):
@@ -80,8 +83,9 @@ def test_floats_are_halved_unless_they_overflow(tmp_path):
     file = write(tmp_path, model, "gpt2")
     wide = {name for name, x in tensors_in(file).items() if x.tensor_type.name == "F32" and len(x.shape) == 2}
     assert wide == {"position_embd.weight", "blk.1.ffn_up.weight"}
-    decoder = Decoder(model)
-    assert file.stat().st_size == file_bytes(decoder, vocabulary_of(tokenizer("gpt-2"), decoder), "tiny", {})
+    layout = layout_of(model)
+    header = header_bytes(layout, vocabulary_of(tokenizer("gpt-2"), layout.decoder), "tiny")
+    assert file.stat().st_size == header + layout.footprint.total({})
 
 
 def test_a_sparse_float_layer_is_written_as_float(tmp_path):
@@ -154,13 +158,17 @@ _LONG = {"rope_theta": 1e4, "factor": 4.0, "original_max_position_embeddings": 1
         (
             "qwen3",
             {"rope_parameters": _LONG | {"rope_type": "llama3", "low_freq_factor": 1, "high_freq_factor": 4}},
-            "only for Llama",
+            "rope_type='llama3'",
         ),
+        ("gemma2", {"tie_word_embeddings": False}, "tied to its embedding"),
+        ("gemma3", {"layer_types": ["full_attention", "sliding_attention"]}, "layer_types"),
+        ("smollm3", {"no_rope_layers": [0, 1]}, "no_rope_layers"),
+        ("qwen3_moe", {"norm_topk_prob": False}, "norm_topk_prob=False"),
     ],
 )
 def test_what_llama_cpp_cannot_compute_is_refused(family, config, cause):
-    with pytest.raises(ExportError, match=f"{cause}.*'onnx'"):
-        check_decoder(Decoder(decoder_model(family, **config)))
+    with pytest.raises(HalkaError, match=f"{cause}.*'onnx'"):
+        layout_of(decoder_model(family, **config))
 
 
 def test_pruned_heads_are_refused(tmp_path):
@@ -170,6 +178,6 @@ def test_pruned_heads_are_refused(tmp_path):
         write(tmp_path, model)
 
 
-def test_a_type_must_fit_the_rows():
+def test_a_type_must_fit_the_rows(tmp_path):
     with pytest.raises(ExportError, match="rows of 64 weights, and q4_k needs a multiple of 256"):
-        tensor_bytes(Decoder(decoder_model()), "blk.0.ffn_up", "q4_k")
+        write(tmp_path, pack(decoder_model("qwen2"), {"blk.0.ffn_up": "q4_k"}), "qwen2")

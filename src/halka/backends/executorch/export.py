@@ -23,6 +23,7 @@ from halka.graph.axes import Member
 from halka.graph.calls import Inputs
 from halka.graph.guards import Guards
 from halka.layers import convolve_in_float, make_plain, working_copy
+from halka.layers.experts import Experts
 
 
 def export_pte(
@@ -31,7 +32,11 @@ def export_pte(
     library.check()
     check_model(model := convolve_in_float(working_copy(model, temporary=True)))
     model = in_float32(make_plain(model))
+    mixtures = [module for module in model.modules() if isinstance(module, Experts)]
+    for experts in mixtures:
+        experts.every_token = True
     probed, notes = probe_example(model, example, forward)
+    notes += ["Every expert runs on every token, since the delegate plans for fixed shapes."] * bool(mixtures)
     wanted, most, interface = bounded(model, probed, extent)
 
     failures: list[Exception] = []

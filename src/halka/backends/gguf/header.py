@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from halka.decoders import EMBEDDING
 from halka.errors import ExportError, brief, require
 
 
@@ -19,15 +18,12 @@ class Stored(NamedTuple):
 
 class Header(NamedTuple):
     fields: dict[str, Any]  # all but the arrays
-    tensors: dict[str, Stored]
+    tensors: dict[str, Stored]  # of a split file, those of this part
+    vocabulary: int
 
     @property
     def context(self) -> int:
         return self.fields[f"{self.fields['general.architecture']}.context_length"]
-
-    @property
-    def vocabulary(self) -> int:
-        return self.tensors[f"{EMBEDDING}.weight"].shape[0]
 
     @property
     def first_token(self) -> int | None:
@@ -52,10 +48,11 @@ def read_header(file: Path) -> Header:
                 end += count * np.dtype(self.gguf_scalar_to_np[item]).itemsize
             for _ in range(count if item == kinds.STRING else 0):
                 end += 8 + struct.unpack_from("<Q", data, end)[0]
-            return end - start, [], [], [kinds.ARRAY]
+            return end - start, [np.array(count)], [], [kinds.ARRAY]
 
     try:
         reader = Reader(file)
+        vocabulary = int(reader.fields["tokenizer.ggml.tokens"].parts[-1])
     except (OSError, ValueError, LookupError, struct.error) as error:
         raise ExportError(f"{file} is missing, truncated or no GGUF file ({brief(error)}).") from error
     return Header(
@@ -64,4 +61,5 @@ def read_header(file: Path) -> Header:
             x.name: Stored(x.tensor_type, tuple(x.shape[::-1].tolist()), int(x.data_offset), int(x.n_bytes))
             for x in reader.tensors
         },
+        vocabulary,
     )

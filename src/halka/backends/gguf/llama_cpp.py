@@ -94,6 +94,37 @@ class LlamaCpp:
             raise ExportError(f"llama-bench gave no result: {output.complaint}")
         return Speed(rates[False], rates[True], output.peak_bytes, _buffer_bytes(output.log))
 
+    def generation_rates(self, files: Sequence[Path], threads: int, tokens: int) -> list[float]:
+        """Tokens a second, for files in one scratch folder."""
+        options = "-t", threads, *_ON_CPU, "-ngl", 0, "-p", 0, "-n", tokens, "-r", 1, "-o", "jsonl"
+        output = run(
+            self.folder,
+            "llama-bench",
+            *(x for file in files for x in ("-m", file)),
+            *options,
+            threads=threads,
+        )
+        rates = [json.loads(line)["avg_ts"] for line in output.text.splitlines() if line.startswith("{")]
+        if len(rates) != len(files):
+            raise ExportError(f"llama-bench gave no result: {output.complaint}")
+        return rates
+
+    def sample(self, file: Path, prompt: str, count: int, tokens: int, threads: int) -> list[str]:
+        """So many texts that begin with `prompt`, drawn as the model predicts, of at most `tokens`.
+
+        They are not seeded, since llama-batched would give each of them the same seed.
+        """
+        drawing = "--temp", 1, "--top-k", 0, "--top-p", 1
+        sizes = "-np", count, "-n", tokens, "--kv-unified", "--no-escape"
+
+        def texts(output: Output) -> list[str]:
+            found = re.split(r"^sequence \d+:\n\n", output.text, flags=re.MULTILINE)[1:]
+            return [text.removesuffix("\n\n") for text in found] if len(found) >= count else []
+
+        with _scratch_file(prompt) as path:
+            options = "-m", file, "-t", threads, "-tb", threads, *_ON_CPU, "-bf", path, *drawing, *sizes
+            return texts(run(self.folder, "llama-batched", *options, threads=threads, whole=texts))
+
     def generate(self, file: Path, prompt: str, tokens: int, threads: int) -> str:
         """The greedy continuation of `prompt`, to which no chat template is applied.
 

@@ -11,6 +11,7 @@ _START, _SPACES = r"[^\r\n\p{L}\p{N}]?", r"\s*[\r\n]+|\s+(?!\S)|\s+"
 _WORDS, _SIGNS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|" + _START + r"\p{L}+", r" ?[^\s\p{L}\p{N}]+"
 _UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
 _CASED = f"{_START}{_UPPER}*{_LOWER}+|{_START}{_UPPER}+{_LOWER}*"
+_CASED_WORDS = "|".join(f"{each}(?i:'s|'t|'re|'ve|'m|'ll|'d)?" for each in _CASED.split("|"))
 _DIGIT = r"\p{N}"
 _GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
 _LLAMA3 = rf"{_WORDS}|{_DIGIT}{{1,3}}|{_SIGNS}[\r\n]*|{_SPACES}"
@@ -21,9 +22,12 @@ _NAMES = {  # by the patterns in turn, and whether a piece that is a token alrea
     ((_LLAMA3,), True): "llama-bpe",
     ((_LLAMA3,), False): "smaug-bpe",
     ((rf"{_CASED}|{_DIGIT}|{_SIGNS}[\r\n/]*|{_SPACES}",), True): "tekken",
+    ((rf"{_CASED_WORDS}|{_DIGIT}{{1,3}}|{_SIGNS}[\r\n/]*|{_SPACES}",), False): "gpt-4o",
 }
 _MARK_SPACES = {"type": "Replace", "pattern": {"String": " "}, "content": "▁"}
 _MARK_START = {"type": "Prepend", "prepend": "▁"}
+# Gemma's. It comes after the spaces have been replaced, so it finds none.
+_IDLE_SPLIT = {"type": "Split", "pattern": {"String": " "}, "behavior": "MergedWithPrevious", "invert": False}
 
 
 def refusal(cause: str) -> ModelError:
@@ -53,7 +57,7 @@ def pre_tokenizer_name(tokenizer: Part) -> str:
 def adds_space(tokenizer: Part) -> bool:
     """For SentencePiece's BPE: whether a space goes before the text."""
     steps = _steps(tokenizer["normalizer"]) + _steps(tokenizer["pre_tokenizer"])
-    if steps in ([_MARK_SPACES], [_MARK_START, _MARK_SPACES]):
+    if steps in ([_MARK_SPACES], [_MARK_SPACES, _IDLE_SPLIT], [_MARK_START, _MARK_SPACES]):
         return _MARK_START in steps
     if len(steps) == 1 and steps[0].get("replacement") == "▁":
         # llama.cpp does not split at spaces, which shows only if a token reaches across one.

@@ -1,10 +1,8 @@
 """Checking a written file: its values with the `gguf` package, its tokens and logits with llama.cpp."""
 
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
-from itertools import zip_longest
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -14,24 +12,20 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from halka.backends.gguf.header import Header, Stored, read_header
+from halka.backends.gguf.layout import Entry, Layout, block_types
 from halka.backends.gguf.llama_cpp import LlamaCpp, prepared
 from halka.backends.gguf.programs import HOW_TO_INSTALL
-from halka.backends.gguf.tensors import block_stores, row_order
+from halka.backends.gguf.token_check import AWKWARD, check_tokens
 from halka.calibration.windows import predictions
-from halka.decoders import EMBEDDING, HEAD, Decoder, Streamed
+from halka.decoders import Decoder, Streamed
 from halka.errors import ExportError, require
+from halka.layers import stores_of
+from halka.numerics.blocks import BLOCK_TYPES
 from halka.progress import track
 
-AWKWARD = (
-    "It's 1984, and they'll pay $1,234,567.89 (or 100000%); I'M sure we DON'T mind.\n\n"
-    "Three   spaces,\ta tab,  12 apples\r\nand a space at the end \n\n\n 7 naïve cafés in Zürich… "
-    "«Привет», 東京は晴れ。안녕 مرحبا नमस्ते 🙂👍🏽\n"
-    'def halfOf(x_1):\n    if x_1 >= 0x1F:\n        return {"a/b": x_1[::2]}  # \\n is no newline\n'
-)
 _LARGEST_KL = 0.02  # SmolLM2 in Q4_0 has 0.002 to 0.005
 _MARGIN = 2  # over the cost of rounding, as imitated here
 _BATCH = 16  # few enough for the integer kernels, which generation runs on
-_WIDESPREAD = 0.1  # the share of tokens
 _WINDOWS, _SHORTEST, _LONGEST = 2, 16, 128
 _WEIGHTS_AT_ONCE = 2**20
 
@@ -45,21 +39,33 @@ class Verdict:
 
 def verify_gguf(
     file: Path,
-    decoder: Decoder,
+    layout: Layout,
     tokenizer: Any,
     windows: Sequence[Tensor],
     llama: LlamaCpp | None,
     threads: int,
 ) -> Verdict:
-    """Raises `ExportError` if the file is not the model. A fixed text makes up for too few `windows`."""
-    header = read_header(file)
-    _check_values(file, header, decoder)
+    """Raises `ExportError` if the file is not the model."""
+    _check_values(file, read_header(file), layout)
     if llama is None:
         return Verdict(False, None, [f"The file is not verified: llama.cpp was not found. {HOW_TO_INSTALL}"])
+    return run_beside(file, layout.decoder, tokenizer, windows, llama, threads)
+
+
+def run_beside(
+    file: Path,
+    decoder: Decoder,
+    tokenizer: Any,
+    windows: Sequence[Tensor],
+    llama: LlamaCpp,
+    threads: int,
+) -> Verdict:
+    """Compare llama.cpp's tokens and predictions with the model's. `windows` may be empty."""
+    header = read_header(file)
     windows = [window[:_LONGEST] for window in windows if len(window) >= _SHORTEST][:_WINDOWS]
-    notes = _check_tokens(file, header, tokenizer, windows, llama)
+    notes = check_tokens(file, header, tokenizer, windows, llama)
     windows = [*(x.cpu() for x in windows), torch.tensor(tokenizer.encode(AWKWARD)[:_LONGEST])][:_WINDOWS]
-    length = min(decoder.context, *map(len, windows))
+    length = min(header.context, *map(len, windows))
     windows = prepared([window[:length] for window in windows], header)
     found = llama.compare(file, windows, partial(predictions, Streamed(decoder)), threads, _BATCH)
     assert found.kl is not None
@@ -82,74 +88,43 @@ def _rounding_kl(decoder: Decoder, windows: Sequence[Tensor]) -> float:
     """What llama.cpp's rounding should cost. Outliers, such as GPT-2's, make it more than a fixed limit."""
     model, start = Streamed(decoder), len(windows[0]) // 2
     exact = torch.cat(list(predictions(model, windows, start))).log_softmax(1)
-    stores = block_stores(decoder)
-    for name in decoder.layers.keys() - {EMBEDDING}:
-        if store := stores.get(decoder.head if name == HEAD else name):
-            model.layer(name).register_forward_pre_hook(partial(_round_input, store.kind.block))
+    types, matrices = block_types(decoder), decoder.matrix_of | {decoder.output: decoder.head}
+    for layer, matrix in matrices.items():
+        if layer != decoder.embedding and matrix in types:
+            model.layer(layer).register_forward_pre_hook(
+                partial(_round_input, BLOCK_TYPES[types[matrix]].block)
+            )
     rounded = torch.cat(list(predictions(model, windows, start))).log_softmax(1)
     return F.kl_div(rounded, exact, reduction="batchmean", log_target=True).item()
 
 
 def _round_input(block: int, _: nn.Module, args: tuple[Tensor]) -> Tensor:
     """To 8 bits, in the weights' blocks."""
-    x = args[0].unflatten(-1, (-1, block))
+    columns = args[0].shape[-1]
+    x = F.pad(args[0], (0, -columns % block)).unflatten(-1, (-1, block))
     step = x.abs().amax(-1, keepdim=True).clamp_min(1e-30) / 127
-    return ((x / step).round() * step).flatten(-2)
+    return ((x / step).round() * step).flatten(-2)[..., :columns]
 
 
-def _check_values(file: Path, header: Header, decoder: Decoder) -> None:
-    # A half-precision model rounds what its stores decode.
-    dtypes = {f"{layer}.weight": store.like.dtype for layer, store in block_stores(decoder).items()}
+def _check_values(file: Path, header: Header, layout: Layout) -> None:
     with Path(file).open("rb") as opened:  # a mapping would count as memory in use
-        for name in track(decoder.shapes, "Reading the file back"):
-            stored = header.tensors.get(name)
-            if stored is None or not _holds(opened, stored, decoder, name, dtypes.get(name)):
-                raise ExportError(f"{Path(file).name} does not hold the model's values in {name}.")
+        for entry in track(layout.entries, "Reading the file back"):
+            stored = header.tensors.get(entry.name)
+            if stored is None or stored.shape != entry.shape or not _holds(opened, stored, layout, entry):
+                raise ExportError(f"{Path(file).name} does not hold the model's values in {entry.name}.")
 
 
-def _holds(file: BinaryIO, stored: Stored, decoder: Decoder, name: str, dtype: torch.dtype | None) -> bool:
-    gguf, values = require("gguf", "gguf"), decoder.read(name).cpu()
-    if len(stored.shape) != values.ndim or any(np.less(stored.shape, values.shape)):
-        return False
-    if (order := row_order(decoder, name)) is not None:
-        values = values[order]
-    values, (rows, columns) = torch.atleast_2d(values), (1, *stored.shape)[-2:]
-    step, row_bytes = max(1, _WEIGHTS_AT_ONCE // columns), stored.nbytes // rows
+def _holds(file: BinaryIO, stored: Stored, layout: Layout, entry: Entry) -> bool:
+    gguf, values, dtype = require("gguf", "gguf"), layout.values(entry), torch.float32
+    if stored.type.name == "F16":
+        values = values.half().float()
+    elif stored.type.name != "F32":  # a half-precision model rounds what its stores decode
+        dtype = stores_of(layout.decoder.layer(entry.sources[0].removesuffix(".weight")))["weight"].like.dtype
+    row_bytes = stored.nbytes // len(values)
     file.seek(stored.offset)
-    for start in range(0, rows, step):
-        data = np.fromfile(file, np.uint8, min(step, rows - start) * row_bytes).reshape(-1, row_bytes)
-        found, expected = torch.from_numpy(gguf.dequantize(data, stored.type)), values[start : start + step]
-        expected = F.pad(expected, (0, columns - expected.shape[1], 0, len(found) - len(expected)))
-        if dtype is not None:
-            found = found.to(dtype).float()
-        elif stored.type.name == "F16":
-            expected = expected.half().float()
-        if not torch.equal(found, expected):
+    for expected in values.split(max(1, _WEIGHTS_AT_ONCE // values.shape[1])):
+        data = np.fromfile(file, np.uint8, len(expected) * row_bytes).reshape(-1, row_bytes)
+        found = torch.from_numpy(gguf.dequantize(data, stored.type))[:, : expected.shape[1]]
+        if not torch.equal(found.to(dtype).float(), expected):
             return False
     return True
-
-
-def _check_tokens(
-    file: Path, header: Header, tokenizer: Any, windows: Sequence[Tensor], llama: LlamaCpp
-) -> list[str]:
-    added = [
-        str(token) for index, token in tokenizer.added_tokens_decoder.items() if index < header.vocabulary
-    ]
-    decoded = [tokenizer.decode(window, skip_special_tokens=True) for window in windows]
-    # Special tokens come last, so that a known difference after them hides no other.
-    text = "".join([AWKWARD, *decoded, *(f"{token}a word\n" for token in added[:3] + added[3:][-2:])])
-    first = [] if header.first_token is None else [header.first_token]
-    expected = first + tokenizer.encode(text, add_special_tokens=False, verbose=False)
-    found = llama.tokenize(file, text)
-    if found == expected:
-        return []
-    place = next(index for index, (x, y) in enumerate(zip_longest(found, expected)) if x != y)
-    theirs, ours = (tokenizer.convert_ids_to_tokens(ids[place : place + 3]) for ids in (found, expected))
-    before = tokenizer.decode(expected[max(0, place - 4) : place])
-    where = f"after {before!r} it has {theirs}, where the tokenizer has {ours}"
-    if (Counter(expected) - Counter(found)).total() > _WIDESPREAD * len(expected):
-        raise ExportError(
-            f"llama.cpp does not tokenize as the model's tokenizer does: {where}. The target 'onnx' works "
-            f"with any tokenizer."
-        )
-    return [f"llama.cpp tokenizes a little differently: {where}."]

@@ -1,14 +1,18 @@
 """A transformers tokenizer as the entries that llama.cpp builds its own from."""
 
 import json
+import re
 from dataclasses import dataclass
 from typing import Any
 
 from halka.backends.gguf.splitting import Part, adds_space, is_byte_level, pre_tokenizer_name, refusal
-from halka.decoders import EMBEDDING, Decoder
+from halka.decoders import Decoder
 from halka.errors import require
+from halka.tasks.chats import sample_chat
 
 _BYTES = {f"<0x{byte:02X}>" for byte in range(256)}
+# llama.cpp strips the spaces after special tokens if the model's name has this, and then needs these tokens.
+_PHI3, _OF_PHI3 = re.compile("(phi)-?(3)", re.IGNORECASE), {"<unk>", "<s>", "</s>", "<|endoftext|>"}
 
 
 @dataclass(frozen=True, repr=False)
@@ -20,6 +24,7 @@ class Vocabulary:
         merges: for byte-level BPE. SentencePiece's has `scores` instead.
         special: ids by GGUF's name for their role, such as "bos".
         templates: the chat templates by name. The usual one is "default".
+        strips: whether special tokens take in the spaces after them, as Phi-3's do.
     """
 
     pre: str | None
@@ -31,6 +36,13 @@ class Vocabulary:
     add_bos: bool
     add_space_prefix: bool
     templates: dict[str, str]
+    strips: bool
+
+    def named(self, title: str) -> str:
+        """The model's name in the file, which is GGUF's only setting for `strips`."""
+        if not self.strips:
+            return _PHI3.sub(r"\1 \2", title)
+        return title if _PHI3.search(title) else f"{title} (Phi-3's tokenizer)"
 
     def add_to(self, writer: Any) -> None:
         writer.add_tokenizer_model("gpt2" if self.pre else "llama")
@@ -56,7 +68,7 @@ def vocabulary_of(tokenizer: Any, decoder: Decoder) -> Vocabulary:
     parts = json.loads(tokenizer.backend_tokenizer.to_str())
     _check_bpe(parts)
     pre = pre_tokenizer_name(parts) if is_byte_level(parts) else None
-    tokens, types = _tokens(parts, decoder.shapes[f"{EMBEDDING}.weight"][0], pre is None)
+    tokens, types = _tokens(parts, decoder.vocabulary, pre is None)
     pairs = [pair.split(" ") if isinstance(pair, str) else pair for pair in parts["model"]["merges"]]
     first = _first_token(tokenizer)
     templates = tokenizer.chat_template or {}
@@ -68,9 +80,20 @@ def vocabulary_of(tokenizer: Any, decoder: Decoder) -> Vocabulary:
         scores=[] if pre else _scores(tokens, pairs),
         special=_special(tokenizer, decoder, first, len(tokens)),
         add_bos=first is not None,
-        add_space_prefix=pre is None and adds_space(parts),
+        add_space_prefix=pre is None and adds_space(parts) and not _chats_get_no_space(tokenizer),
         templates={"default": templates} if isinstance(templates, str) else dict(templates),
+        strips=_OF_PHI3.issubset(tokens) and any(added["rstrip"] for added in parts["added_tokens"]),
     )
+
+
+def _chats_get_no_space(tokenizer: Any) -> bool:
+    """llama.cpp puts a space before a text and after each special token, or nowhere.
+
+    A tokenizer such as Mistral's puts one only before a text that begins with a word. Without the space, its
+    chats and its texts that begin with a space then match, and those are what a chat model gets.
+    """
+    chat = sample_chat(tokenizer)
+    return chat is not None and "".join(tokenizer.tokenize(chat)).count("▁") == chat.count(" ")
 
 
 def _check_bpe(parts: Part) -> None:
@@ -93,6 +116,8 @@ def _tokens(parts: Part, rows: int, sentencepiece: bool) -> tuple[list[str], lis
     if max(found) >= rows:
         raise refusal(f"it has {max(found) + 1:,} tokens, and the model's embedding has {rows:,} rows")
     for added in parts["added_tokens"]:
+        if added["id"] in found and "▁" in added["content"] and not added["special"]:
+            continue  # Gemma's runs of spaces, which merges make; as added tokens they would be printed as is
         found[added["id"]] = added["content"], kinds.CONTROL if added["special"] else kinds.USER_DEFINED
     if sentencepiece:
         roles = dict.fromkeys(_BYTES, kinds.BYTE) | {parts["model"]["unk_token"]: kinds.UNKNOWN}

@@ -119,6 +119,7 @@ class TorchRunner(LibraryRunner):
 
 class TorchBackend(Backend):
     target, usage, eager, process_seconds = TARGET, ANY_FILE, True, 10.0
+    standalone = False
 
     @property
     def label(self) -> str:
