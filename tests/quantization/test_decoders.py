@@ -14,7 +14,9 @@ from halka.calibration.block_replay import BlockReplay
 from halka.calibration.sequential import sequential
 from halka.calibration.sinks import find_sinks
 from halka.calibration.windows import predictions
+from halka.deadline import within
 from halka.decoders import Decoder, Streamed
+from halka.decoders.precision import in_bfloat16
 from halka.decoders.streaming import fill
 from halka.errors import HalkaError, ModelError
 from halka.layers import make_plain, manifest_of, stores_of
@@ -301,3 +303,39 @@ def test_missing_and_truncated_shards_are_named(tmp_path):
     shard.write_bytes(shard.read_bytes()[:-9])
     with pytest.raises(ModelError, match=f"{shard.name} is missing, truncated"):
         load_decoder(folder, False)
+
+
+def test_tuning_gains_on_plain_rounding_and_a_time_limit_settles_its_steps():
+    model = decoder_model(num_hidden_layers=1, intermediate_size=64)
+    data, unseen = windows(model, 16, 32) % 16, windows(model) % 16  # few tokens, so that it sees them all
+    recipe = {"steps": [{"quantize": {"weights": "q4_0", "method": "round"}}]}
+    plain = halka.quantize(model, [data], recipe=halka.Recipe.load(recipe), target="gguf")
+    with within(3600):
+        tuned = halka.quantize(model, [data], recipe=halka.Recipe.load(recipe), target="gguf")
+    assert divergence(tuned, model, unseen) < 0.9 * divergence(plain, model, unseen)
+    assert "tune" not in manifest_of(plain).recipe["steps"][0]["quantize"]
+    assert manifest_of(tuned).recipe["steps"][0]["quantize"]["tune"] == [256]
+    again = halka.quantize(model, [data], recipe=halka.Recipe.load(manifest_of(tuned).recipe), target="gguf")
+    assert torch.equal(again(unseen).logits, tuned(unseen).logits)
+
+
+@pytest.mark.parametrize(("queries", "keys"), [(150, 150), (1, 37)])
+def test_attention_in_bfloat16_is_pytorchs(queries, keys):
+    q, k, v = torch.randn(2, 6, queries, 16), torch.randn(2, 2, keys, 16), torch.randn(2, 2, keys, 16)
+    options = {"is_causal": queries > 1, "enable_gqa": True, "scale": 0.2}
+    with in_bfloat16(torch.device("cpu"), True):
+        found = F.scaled_dot_product_attention(q, k, v, **options)
+    torch.testing.assert_close(
+        found.float(), F.scaled_dot_product_attention(q, k, v, **options), atol=0.03, rtol=0
+    )
+
+
+def test_a_model_that_bfloat16_ruins_is_calibrated_in_float32(monkeypatch):
+    monkeypatch.setattr("halka.decoders.streaming.has_bfloat16", lambda _: True)
+    model, window = decoder_model("qwen2", num_hidden_layers=1), torch.arange(3, 35)
+    with torch.no_grad():
+        assert Streamed(Decoder(model)).suits_bfloat16(window)
+        model.model.layers[0].self_attn.v_proj.bias += 1e4  # which the next layer takes out again
+        output = model.model.layers[0].self_attn.o_proj
+        output.weight -= output.weight.mean(1, keepdim=True)
+        assert not Streamed(Decoder(model)).suits_bfloat16(window)

@@ -53,3 +53,14 @@ def test_experts_are_quantized_reloaded_and_routed_in_onnx_runtime(tmp_path):
     for tokens in (data[:1, :1], data[2:5, :7]):  # one token leaves an expert with none
         [logits] = session.run(None, {"input_ids": tokens.numpy()})
         torch.testing.assert_close(torch.from_numpy(logits), small(tokens).logits, atol=0.05, rtol=0)
+
+
+def test_a_mixtures_neurons_are_pruned_and_refitted():
+    model = decoder_model("mixtral", num_hidden_layers=1, num_local_experts=3, use_cache=False)
+    data, unseen = torch.randint(40, (8, 4, 32)), torch.randint(40, (4, 32))
+    errors = []
+    for repair in (True, False):
+        pruned = halka.prune(model, list(data), structure="neurons", amount=0.25, repair=repair)
+        assert sum(x.numel() for x in pruned.parameters()) < sum(x.numel() for x in model.parameters())
+        errors.append((pruned(unseen).logits - model(unseen).logits).norm())
+    assert errors[0] < 0.95 * errors[1]

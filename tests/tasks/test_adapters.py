@@ -7,7 +7,7 @@ import pytest
 import tiny_hub
 import torch
 import transformers
-from tiny_decoders import save_decoder, tokenizer
+from tiny_decoders import decoder_model, save_decoder, tokenizer
 
 import halka
 from halka.errors import ModelError
@@ -82,3 +82,21 @@ def test_an_adapter_without_its_base_or_for_another_is_refused(base, tmp_path):
         )
         with pytest.raises(ModelError, match=message):
             load_task(tmp_path / "lora")
+
+
+def test_an_adapter_of_a_model_that_also_sees_gives_its_language_model(tmp_path):
+    text = decoder_model("gemma3").config
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    config = transformers.Gemma3Config(
+        text_config=text.to_dict(),
+        vision_config=sizes | {"image_size": 28, "patch_size": 14},
+        mm_tokens_per_image=4,
+    )
+    transformers.Gemma3ForConditionalGeneration(config).save_pretrained(base := tmp_path / "base")
+    tokenizer("sentencepiece").save_pretrained(base)
+    model = transformers.Gemma3ForConditionalGeneration.from_pretrained(base)
+    adapted = adapt(model, tmp_path / "lora", target_modules=["v_proj"], task_type="CAUSAL_LM")
+    plain = {"steps": [{"quantize": {"weights": "q8_0", "method": "round"}}]}
+    halka.compress(tmp_path / "lora", target="gguf", recipe=plain, out=tmp_path / "out")
+    wanted = adapted(TOKENS).logits
+    assert (halka.load(tmp_path / "out")(TOKENS).logits - wanted).norm() < 0.03 * wanted.norm()

@@ -223,3 +223,36 @@ def test_a_text_file_may_have_a_line_longer_than_the_csv_module_takes(write):
     csv.field_size_limit(131_072)  # as in a new process
     line = "good " * 30_000 + "film"
     assert read(write("long.txt", f"{line}\na dull plot\n")) == [(line, None), ("a dull plot", None)]
+
+
+ASKED, ANSWER = CHAT = [{"role": "user", "content": "it's hot"}, {"role": "assistant", "content": "yes"}]
+
+
+def as_csv(cell):
+    return 'messages\n"{}"\n'.format(cell.replace('"', '""'))
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("a.json", CHAT),
+        ("a.json", [CHAT]),
+        ("a.json", {"id": 1, "chat": CHAT}),
+        ("a.json", {"id": 1, "prompt": [ASKED], "completion": [ANSWER]}),
+        ("a.json", {"prompt": "it's hot", "chosen": CHAT, "rejected": [ASKED]}),
+        ("a.json", {"prompt": "it's hot", "chosen": [ANSWER], "rejected": [ASKED]}),
+        ("a.json", {"prompt": [ASKED], "completion": [ANSWER]}),
+        ("a.csv", as_csv(json.dumps(CHAT, indent=1))),
+        ("a.csv", as_csv(str(CHAT))),
+        ("a.csv", as_csv(f"[{ASKED}\n {ANSWER}]")),
+    ],
+)
+def test_a_chat_reaches_the_template_whole(write, name, content):
+    path = write(name, content if name == "a.csv" else json.dumps(content))
+    assert read_corpus(path, ReadOptions(), 10**6, lambda *chat: str(chat)).inputs == [str((CHAT, None))]
+
+
+def test_a_chat_gets_its_rows_system_message_and_tools(write):
+    path = write("a.json", json.dumps({"messages": CHAT, "system": "Be brief.", "tools": '[{"name": "f"}]'}))
+    wanted = [{"role": "system", "content": "Be brief."}, *CHAT], [{"name": "f"}]
+    assert read_corpus(path, ReadOptions(), 10**6, lambda *chat: str(chat)).inputs == [str(wanted)]

@@ -45,7 +45,9 @@ class GraphReplay:
 
     def through(self, group: LayerGroup) -> Iterator[Activations]:
         node = self.node(group[0])
-        return self._advance(node.next, output=node, residual=bypass_of(node, self._model))
+        return self._advance(
+            node.next, input=operands(node)[0], output=node, residual=bypass_of(node, self._model)
+        )
 
     def close(self) -> None:
         self._cache.close()

@@ -9,7 +9,10 @@ from torch.nn.utils.rnn import pad_sequence
 
 from halka.deadline import check_deadline
 from halka.errors import require
+from halka.memory import release_memory
 from halka.progress import stage
+
+_STEPS_TO_RELEASE = 8
 
 
 def sample_texts(model: Any, prompts: Sequence[Tensor], length: int, rows: int, seed: int) -> list[Tensor]:
@@ -27,6 +30,10 @@ def sample_texts(model: Any, prompts: Sequence[Tensor], length: int, rows: int, 
     def draw(tokens: Tensor, scores: Tensor) -> Tensor:
         check_deadline()
         advance()
+        if (
+            tokens.shape[1] % _STEPS_TO_RELEASE == 0
+        ):  # each step's KV cache is too large for the last one's room
+            release_memory()
         shares = scores.softmax(1).cumsum(1)
         marks = torch.rand(len(scores), 1, generator=generator, device="cpu").to(shares) * shares[:, -1:]
         chosen = torch.searchsorted(shares, marks).clamp_(max=scores.shape[1] - 1)

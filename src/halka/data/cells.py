@@ -1,5 +1,6 @@
 """What a cell of a table means, and the column names that halka knows."""
 
+import ast
 import json
 import math
 import re
@@ -58,11 +59,15 @@ PAIRS = (
     ("query", "document"),
     ("query", "positive"),
 )
+CHATS = "messages", "conversations", "conversation", "chat", "chosen", "completion"  # the best first
 BLANKS = {"", "-", "?", "na", "n/a", "#n/a", "nan", "null", "none", "\\n"}  # ways to write "no value"
 ROW_NUMBERS = {"", "id", "idx", "index", "unnamed0", "indexlevel0"}
 LABELS = {name for rank in NAMES["label"] for name in rank}
 KNOWN = {name for ranks in (*NAMES.values(), PAIRS) for rank in ranks for name in rank}
 
+Turn = dict[str, Any]
+
+_RECORDS = re.compile(r"""\s*\[\s*\{\s*["']""")
 _SHAREGPT_ROLES = {"human": "user", "gpt": "assistant"}
 _SURROGATE = re.compile("[\\ud800-\\udfff]")
 _NUMBER = re.compile(r"[+-]?(\d+[.,]?\d*|[.,]\d+)(e[+-]?\d+)?", re.IGNORECASE)
@@ -84,12 +89,18 @@ def text(cell: Any) -> str:
     return str(cell).strip()
 
 
-def chat_in(cell: Any) -> list[dict[str, Any]] | None:
+def records_in(cell: Any) -> list[dict[str, Any]] | None:
+    """A list of objects. A CSV file has it as JSON, or as Python or NumPy prints it."""
+    if isinstance(cell, str) and _RECORDS.match(cell):
+        for parse in (json.loads, lambda x: ast.literal_eval(x.strip().replace("}\n {", "}, {"))):
+            with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+                return records_in(parse(cell))
+    return cell if isinstance(cell, list) and all(isinstance(each, dict) for each in cell) else None
+
+
+def chat_in(cell: Any) -> list[Turn] | None:
     """The messages, each with its role and its text, of a cell in OpenAI's form or ShareGPT's; else None."""
-    if isinstance(cell, str) and cell.lstrip().startswith("[{"):  # as a CSV file holds one
-        with suppress(ValueError):
-            cell = json.loads(cell)
-    if not (isinstance(cell, list) and all(isinstance(turn, dict) for turn in cell)):
+    if (cell := records_in(cell)) is None:
         return None
     if all("from" in turn and "value" in turn for turn in cell):
         cell = [{"role": _SHAREGPT_ROLES.get(x["from"], x["from"]), "content": x["value"]} for x in cell]

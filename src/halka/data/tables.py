@@ -8,7 +8,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any, TypeGuard
 
-from halka.data.cells import KNOWN, key, listing
+from halka.data.cells import CHATS, KNOWN, chat_in, key, listing
 from halka.data.delimited import find_delimiter, read_delimited
 from halka.data.options import MAX_BINARY_BYTES, MAX_JSON_BYTES, ReadOptions, check_size
 from halka.data.splits import tables_in
@@ -184,11 +184,13 @@ def _unwrap(values: list[Any]) -> list[Any]:
     if isinstance(document, list):
         return document
     lists = {name: value for name, value in document.items() if isinstance(value, list)}
+    if any(key(name) in CHATS and chat_in(value) for name, value in lists.items()):
+        return values
     if len(lists) == 1:
         [(name, items)] = lists.items()
         if key(name) not in KNOWN:
             return items
-    if "messages" not in lists and len(lists) == len(document) and len(set(map(len, lists.values()))) == 1:
+    if len(lists) == len(document) and len(set(map(len, lists.values()))) == 1:
         return [dict(zip(lists, cells, strict=True)) for cells in zip(*lists.values(), strict=True)]
     return values
 
@@ -197,6 +199,8 @@ def table_of_records(path: Path, records: Callable[[], Iterator[tuple[int, Any]]
     def fields(record: Any) -> dict[str, Any]:
         if isinstance(record, dict):
             return record
+        if isinstance(record, list) and chat_in(record):
+            return {"messages": record}
         return {str(i): cell for i, cell in enumerate(record if isinstance(record, list) else [record], 1)}
 
     spellings = dict.fromkeys(name for _, record in islice(records(), 1000) for name in fields(record))

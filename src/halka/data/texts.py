@@ -5,7 +5,8 @@ from itertools import islice
 from pathlib import Path
 from typing import Any, TypeGuard
 
-from halka.data.cells import chat_in, checked, number, text
+from halka.data.cells import checked, number, text
+from halka.data.chats import Chat, documents
 from halka.data.columns import find_column, label_column, text_columns
 from halka.data.folders import list_files, sample_folder
 from halka.data.labels import Classes
@@ -79,27 +80,26 @@ def _sampled(table: Table, columns: list[int], label: int | None, limit: int, se
 
 
 def read_corpus(
-    path: Source, options: ReadOptions, characters: int, template: Callable[[list[Any]], str] | None = None
+    path: Source, options: ReadOptions, characters: int, template: Callable[..., str] | None = None
 ) -> Samples:
     """Blocks of running text, about `characters` in all. A table's texts are joined by blank lines.
 
-    Chats go through `template`, whose own tokens part them.
+    A `Chat`'s fields go through `template`, whose own tokens part them.
     """
     notes: list[str] = []
     pieces: Callable[[], Iterator[str]]
     if isinstance(path, Table) or (_has_tables(path, options) if path.is_dir() else suffix(path) in READERS):
         table = read_table(path, options)
-        [column] = text_columns(table, options, pairs=False)
         notes = table.notes
 
         def pieces() -> Iterator[str]:
-            for line, cells in table.rows():
-                if template and (chat := chat_in(cells[column])):
+            for line, cell in documents(table, options):
+                if template and isinstance(cell, Chat):
                     try:
-                        yield checked(template(chat), "a message")
+                        yield checked(template(*cell), "a message")
                     except DataError as error:
                         raise DataError(f"{table.place(line)}: {str(error).rstrip('.')}.") from error
-                elif document := text_in(table, line, cells[column]):
+                elif document := text_in(table, line, cell.turns if isinstance(cell, Chat) else cell):
                     yield from (document[at : at + _BLOCK] for at in range(0, len(document), _BLOCK))
                     yield "\n\n"
 
@@ -115,7 +115,7 @@ def read_corpus(
                 yield from file.pieces(_BLOCK)
 
     stream, total = sample(lambda: _blocks(pieces()), max(1, characters // _BLOCK), options.seed)
-    return Samples(list(stream), total, notes)
+    return Samples(list(stream), total, list(dict.fromkeys(notes)))
 
 
 def _documents(folder: Path, options: ReadOptions, labelled: bool) -> Samples:

@@ -3,20 +3,24 @@
 import copy
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from functools import cached_property, lru_cache, partial
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from halka.decoders.block import PROBE_TOKENS, Arguments, Block, arguments_at, replaced_forward
 from halka.decoders.decoder import Decoder, Weights, hollow
-from halka.decoders.precision import has_bfloat16
+from halka.decoders.precision import has_bfloat16, in_bfloat16
 from halka.errors import ModelError, brief
 from halka.layers.surgery import hollow_copy
 from halka.memory import release_memory
 
 _ALIKE = 1e-3  # of the logits' size
+# In bfloat16, SmolLM2's KL divergence from itself is 0.001, GPT-2's 0.02 and Pythia's 2.
+_TRIED_TOKENS, _BEARABLE_KL = 128, 0.03
 
 
 def empty_model(decoder: Decoder, device: torch.device) -> Any:
@@ -63,17 +67,10 @@ class Streamed:
         return self._model.get_submodule(path)
 
     def block(self, index: int, fast: bool = False) -> Block:
-        """A copy that holds its weights. They may be the model's own, to be replaced but not written to.
-
-        It is `fast` only on a device where that is faster.
-        """
+        """A copy that holds its weights. They may be the model's own, to be replaced but not written to."""
         release_memory()
         fill(module := hollow_copy(self._blocks[index], {}), self._weights_of(index))
-        return Block(
-            module,
-            lambda tokens: self._arguments(tokens)[index],
-            fast=fast and has_bfloat16(self.decoder.device),
-        )
+        return Block(module, lambda tokens: self._arguments(tokens)[index], fast=fast)
 
     def dissected(self, index: int, fast: bool = False) -> Block:
         """As `block`, with its branches."""
@@ -117,6 +114,19 @@ class Streamed:
             f"halka cannot run this {type(self._model).__name__} one block at a time ({cause}). The target "
             "'onnx' runs a model whole, with a recipe such as int4-weights."
         )
+
+    def suits_bfloat16(self, window: Tensor) -> bool:
+        """Whether its products are faster so, and predict almost the same."""
+        if not has_bfloat16(device := self.decoder.device):
+            return False
+        [exact] = [coarse] = list(self.embed([window[:_TRIED_TOKENS]]))
+        for block in map(self.block, range(self.decoder.depth)):
+            exact, coarse = block(exact), replace(block, fast=True)(coarse)
+        with self.head() as head:
+            exact = head(exact).log_softmax(1)
+            with in_bfloat16(device, True):
+                coarse = head(coarse).float().log_softmax(1)
+        return bool(F.kl_div(coarse, exact, reduction="batchmean", log_target=True) <= _BEARABLE_KL)
 
     def _run_whole(self, window: Tensor) -> Tensor:
         """The model's own loop, in which each block has its weights while it runs."""

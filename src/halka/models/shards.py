@@ -1,5 +1,6 @@
 """A transformers model whose weights stay in their safetensors files, to be read one layer at a time."""
 
+import copy
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -14,6 +15,8 @@ from halka.layers.experts import Place, expert_places
 from halka.layers.source import Source, attach_source
 from halka.models import hf, hub
 from halka.models.stored_keys import stored_keys
+
+_ONLY_TEXT = "The model also takes images or sound. The file has only its language model."
 
 
 class _Stored(NamedTuple):
@@ -132,11 +135,25 @@ def streamed(folder: Path, name: str, architecture: str) -> Any:
             raise
         return None
     if config is not whole:
-        attach_manifest(
-            model,
-            Manifest(notes=["The model also takes images or sound. The file has only its language model."]),
-        )
+        attach_manifest(model, Manifest(notes=[_ONLY_TEXT]))
     return model
+
+
+def language_model_of(whole: Any) -> Any:
+    """Of a loaded model that takes images too, the part that reads text. Else `whole` itself."""
+    own, transformers = type(whole).__name__, require("transformers", "text")
+    architecture, _ = language_model_in(own, whole.config.to_dict())
+    if architecture == own or whole.get_output_embeddings() is None:
+        return whole
+    config = copy.deepcopy(whole.config.get_text_config())
+    config.architectures, config.name_or_path = [architecture], whole.config.name_or_path
+    model = _without_weights(hf.own_class(transformers, architecture), config)
+    setattr(model, model.base_model_prefix, whole.get_decoder())
+    model.set_output_embeddings(whole.get_output_embeddings())
+    model.generation_config = whole.generation_config
+    hf.drop_cache(model)
+    attach_manifest(model, Manifest(notes=[_ONLY_TEXT]))
+    return model.eval()
 
 
 def _without_weights(model_class: Any, config: Any) -> Any:

@@ -27,7 +27,7 @@ from halka.session import Session
 from halka.steps.block_types import takes_blocks
 from halka.tasks import Task, load_task, task_for
 from halka.tasks.causal_lm import WINDOW, CausalLM
-from halka.tasks.decoders import load_decoder
+from halka.tasks.decoders import load_decoder, text_only
 from halka.tasks.preparing import Data, is_raw, prepare_data, usual_length
 from halka.tasks.processors import TOKENS
 from halka.training import frozen
@@ -88,7 +88,8 @@ def _open_task(request: Request, plan: Plan, stack: ExitStack) -> Task:
         name = save_sentence_transformer(request.model, folder := stack.enter_context(scratch_folder()))
         return replace(load_task(folder, trust=request.trust), name=name)
     if isinstance(request.model, nn.Module):
-        return task_for(frozen(request.model))
+        task = task_for(frozen(request.model))
+        return text_only(task, request.trust) if plan.backend.target.blockwise else task
     with stage("Loading the model"):
         if not plan.backend.target.blockwise:
             return load_task(request.model, trust=request.trust)

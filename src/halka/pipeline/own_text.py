@@ -15,7 +15,7 @@ from halka.backends.backend import Backend, BlockBackend, ExportOptions
 from halka.calibration.sampling import sample_texts
 from halka.calibration.windows import predictions
 from halka.decoders import Decoder, Streamed
-from halka.decoders.precision import has_bfloat16, in_bfloat16
+from halka.decoders.precision import in_bfloat16
 from halka.errors import DataError
 from halka.journal import Journal
 from halka.memory import release_memory, total_bytes
@@ -53,9 +53,10 @@ def own_windows(
     if _FILE not in (journal := Journal(state, "text", identity)):
         (count, size), length = shape, min(_TEXT, shape[1])
         with torch.no_grad():
-            Streamed(decoder).check()
+            (model := Streamed(decoder)).check()
             prompts = _prompts(decoder, tokenizer, -(-count * size // length), seed)
-            dtype = torch.bfloat16 if has_bfloat16(decoder.device) else torch.float32
+            fast = model.suits_bfloat16(torch.cat(prompts)[:size])
+            dtype = torch.bfloat16 if fast else torch.float32
             if decoder.parameters * dtype.itemsize < total_bytes(decoder.device) / 2:
                 texts = _in_pytorch(decoder, prompts, length, dtype, seed)
             else:

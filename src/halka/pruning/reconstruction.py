@@ -18,6 +18,7 @@ from halka.graph import StaticModel
 from halka.graph.lift import batch_norm_after
 from halka.graph.rules import arguments
 from halka.layers import weight_matrix
+from halka.layers.experts import Expert
 from halka.progress import track
 from halka.pruning.statistics import REFIT_DAMPING, LayerStatistics
 from halka.solvers import damped, refit_masked, regress, ridge
@@ -39,6 +40,7 @@ class Reconstruction:
     constrain: Constraint | None = None
     old_names: Mapping[str, str] = field(default_factory=dict)  # where a layer's path has changed
     kept_outputs: Mapping[str, Tensor] = field(default_factory=dict)
+    kept_inputs: Mapping[str, Tensor] = field(default_factory=dict)
 
     def run(self, student: nn.Module, changed: Collection[str]) -> None:
         """Write to the student's tensors. Layers that come before all of `changed` are left alone."""
@@ -93,7 +95,13 @@ class Reconstruction:
         seen, held = HessianAccumulator(), HessianAccumulator()
         linear, kept = isinstance(layer, nn.Linear), self.kept_outputs.get(name, slice(None))
         numbers = own_numbers(range(len(stats.batches)), stats.generator)
+        routed = isinstance(stats.model.get_submodule(old.rpartition(".")[0]), Expert)
         for number, (exact, now) in zip(numbers, pairs, strict=True):
+            if routed:  # the two models send it other tokens, so it makes up for its own error only
+                assert exact.input is not None
+                if not len(exact.input):
+                    continue
+                now = Activations(exact.input[:, self.kept_inputs.get(name, slice(None))])
             assert now.input is not None and exact.output is not None
             mask = stats.batches.mask(number) if linear else None
 

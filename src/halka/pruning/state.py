@@ -115,11 +115,14 @@ class Run:
         tensors = ((name.removesuffix(".weight"), dims) for name, dims in edits[0].get("tensors", {}).items())
         cuts = {new_names[name]: dict(dims) for name, dims in tensors if name in new_names}
         device = next(self.model.parameters()).device
-        kept = {
-            name: torch.tensor(edits[0]["kept"][dims[0]]["positions"], device=device)
-            for name, dims in cuts.items()
-            if 0 in dims
-        }
+        kept = [
+            {
+                name: torch.tensor(edits[0]["kept"][dims[axis]]["positions"], device=device)
+                for name, dims in cuts.items()
+                if axis in dims
+            }
+            for axis in (0, 1)
+        ]
         readers = [name for name, dims in cuts.items() if 1 in dims]
         old_names = {new: old for old, new in new_names.items()}
         self.manifest.note(
@@ -130,7 +133,11 @@ class Run:
             new_names[old] for old in dropwhile(new_names.__contains__, stats.layers) if old in new_names
         ]
         repair = Reconstruction(
-            stats, {*self.names(self.selected), *readers}, old_names=old_names, kept_outputs=kept
+            stats,
+            {*self.names(self.selected), *readers},
+            old_names=old_names,
+            kept_outputs=kept[0],
+            kept_inputs=kept[1],
         )
         repair.run(self.capture(self.model).lift(fold=False), [*readers, *later])
         self.reestimate_norms(stats)

@@ -217,8 +217,9 @@ def gguf_facts(report: Results) -> list[str]:
     if ours and plain and (theirs := plain.tokens_per_second):
         times = (summary.plain_estimated_kl or 0) / (summary.estimated_kl or math.inf)
         what = "the KL divergence that rounding adds" if report.original_totals else "this KL divergence"
+        ratio = f"{times:.2f}" if times < 1 else f"{times:.1f}" if times < 10 else "over 10"
         facts.append(
-            f"The trade: --recipe q4_0 would have {size_text(plain.bytes)} and, by estimate, {times:.2g}× "
+            f"The trade: --recipe q4_0 would have {size_text(plain.bytes)} and, by estimate, {ratio}× "
             f"{what}. It would generate {theirs.generation / ours.generation:.2f}× as fast, and "
             f"read a prompt {theirs.prompt / ours.prompt:.2f}× as fast."
         )

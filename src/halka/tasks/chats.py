@@ -13,12 +13,14 @@ _SAMPLE = [
 ]
 
 
-def rendered(tokenizer: Any, chat: Chat, to_answer: bool = False) -> str:
+def rendered(tokenizer: Any, chat: Chat, tools: Any = None, to_answer: bool = False) -> str:
     """With `to_answer`, it ends where the model's answer begins."""
     if not all("role" in turn for turn in chat):
         raise DataError("a message of this chat has no role")
     try:
-        return tokenizer.apply_chat_template(chat, tokenize=False, add_generation_prompt=to_answer)
+        return tokenizer.apply_chat_template(
+            chat, tools=tools, tokenize=False, add_generation_prompt=to_answer
+        )
     except Exception as error:  # a template raises what it likes
         raise DataError(f"the model's chat template refuses this chat ({brief(error)})") from error
 

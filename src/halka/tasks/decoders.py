@@ -6,7 +6,7 @@ from typing import Any
 
 from halka.errors import ModelError
 from halka.models import adapters, embedding, hf, hub
-from halka.models.shards import language_model_in, streamed
+from halka.models.shards import language_model_in, language_model_of, streamed
 from halka.tasks.loading import hf_task, is_output_folder, load_task, locate, title_of
 from halka.tasks.processors import Tokenizer
 from halka.tasks.task import Task
@@ -52,4 +52,15 @@ def load_decoder(
             task = hf_task(model, model, folder, trust)
             task.name = title_of(name)
             return task
-    return load_task(name, trust=trust)
+    return text_only(load_task(name, trust=trust), trust)
+
+
+def text_only(task: Task, trust: bool) -> Task:
+    """Of a model that takes images too, the language model's task."""
+    if not (hf.is_hf(task.model) and isinstance(task.processor, Tokenizer)):
+        return task
+    if (model := language_model_of(task.model)) is task.model:
+        return task
+    found = hf_task(model, model, model.config.name_or_path, trust)
+    found.name, found.processor = task.name, task.processor
+    return found

@@ -130,3 +130,10 @@ def test_what_vllm_cannot_run_is_refused_before_calibration(home, tmp_path, monk
             compressed(home, tmp_path, recipe, model)
     with pytest.raises(HalkaError, match="takes no budget"):
         halka.compress(home / "llama", target="compressed-tensors", max_size="1MB")
+
+
+def test_a_model_that_reads_a_layers_weight_is_refused_at_once(tmp_path):
+    config = transformers.MambaConfig(vocab_size=64, hidden_size=32, num_hidden_layers=1, use_cache=False)
+    model, data = transformers.MambaForCausalLM(config), [torch.randint(64, (2, 32))]
+    with pytest.raises(HalkaError, match=r"reads the weight of .*dt_proj"):
+        halka.compress(model, data, target="compressed-tensors", recipe="int8-weights", out=tmp_path)

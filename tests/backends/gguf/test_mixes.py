@@ -125,7 +125,7 @@ def test_a_speedup_gets_the_most_accurate_mix_that_is_so_fast(tmp_path, monkeypa
     def products(llama, threads, asked):
         return [costs.get(each.weights, 2.5) * each.work / 1e5 for each in asked]
 
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.setenv("HALKA_CACHE", str(tmp_path))
     monkeypatch.setattr(GgufRunner, "speed", speed)
     monkeypatch.setattr("halka.backends.gguf.backend.measure_products", products)
     folder = save_decoder(tmp_path / "model", num_hidden_layers=1)

@@ -37,7 +37,7 @@ export_with_cache = partial(export_decoder, DIALECT)
 
 
 def block_bytes(weight, kind):
-    if not (kind.multiples or kind.curved):
+    if not (kind.multiples or kind.table):
         return torch.from_numpy(gguf.quantize(weight.numpy(), gguf.GGMLQuantizationType[kind.name.upper()]))
     # The gguf package encodes none of these, so they get random weights of the same size.
     rows, columns = weight.shape

@@ -73,6 +73,18 @@ class CompressedTensorsBackend(Backend):
                 f"transformers saves the experts of a {type(task.model).__name__} as one tensor, which "
                 "compressed-tensors cannot hold. Use the target gguf."
             )
+        with torch.no_grad():
+            called = {name for group in Streamed(decoder).dissected(0).groups for name in group}
+        first = decoder.in_block(0)
+        if direct := [
+            x
+            for x in decoder.layers
+            if x.startswith(first) and "*" not in x and x.removeprefix(first) not in called
+        ]:
+            raise ModelError(
+                f"A {type(task.model).__name__} reads the weight of {direct[0]} without calling the layer, "
+                "which compressed-tensors cannot serve. Use the target gguf or onnx."
+            )
         if (needed := DTYPE.itemsize * decoder.parameters) > total_bytes():
             raise ModelError(
                 f"The file is checked in transformers, which needs {size_text(needed)} of memory for this "

@@ -85,7 +85,7 @@ class Solver:
             )
         elif self.settings and tokens < (widest := max(columns for _, columns in decoder.matrices.values())):
             self.manifest.note(
-                f"{tokens:,} tokens are few for layers with {widest:,} inputs. Give more text."
+                f"{tokens:,} tokens are few for layers with {widest:,} inputs. Calibrate on more."
             )
         self.fingerprint = fingerprint(decoder)
 
@@ -170,8 +170,13 @@ class Solver:
         entries = list(map(stage.mapped, [TABLES, *range(decoder.depth)]))
         tensors = {key: x for entry in entries for key, x in entry.items()}
         model = assemble(decoder, tensors, choices)
-        unreached = [key.removesuffix(f".{UNREACHED}") for key in tensors if key.endswith(f".{UNREACHED}")]
-        manifest.note("reached by no calibration token, so rounded without data.", unreached)
+        unreached = [layer for layer in decoder.matrix_of if f"{layer}.{UNREACHED}" in tensors]
+        idle = [name for name in unreached if decoder.matrix_of[name] != name]  # experts
+        manifest.note("reached by no calibration token, so rounded without data.", idle)
+        manifest.note(
+            "not called once for each token, so rounded without data.",
+            [x for x in unreached if x not in idle],
+        )
         manifest.made_plain = [
             *manifest_of(decoder.model).made_plain,
             *hiding(decoder.model, decoder.matrix_of),

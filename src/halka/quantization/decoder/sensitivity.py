@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from halka.calibration import ActivationCache, BackwardPass, HessianAccumulator
 from halka.calibration.sensitivity import fisher
 from halka.decoders import Streamed, Weights
-from halka.decoders.precision import has_bfloat16, in_bfloat16
+from halka.decoders.precision import in_bfloat16
 from halka.memory import release_memory
 from halka.progress import track
 from halka.quantization.decoder.block_sensitivity import GROUP, BlockSensitivity, Equalizing
@@ -30,15 +30,18 @@ def measure_blocks(model: Streamed, stage: Stage, equalizing: Equalizing, seed: 
     if "head" not in stage or f"gradient-{left}" not in journal:
         left = depth
         model.check()
-    _record_inputs(model, stage, left)
+    fast = model.suits_bfloat16(stage.windows[0])
+    _record_inputs(model, stage, left, fast)
     if left == depth:
         streams = stage.stream(f"input-{depth}"), stage.stream(f"gradient-{depth}")
-        stage.save("head", _measure_head(model, *streams, len(stage.windows), seed), f"gradient-{depth}")
+        stage.save(
+            "head", _measure_head(model, *streams, len(stage.windows), seed, fast), f"gradient-{depth}"
+        )
     for index in track(range(left)[::-1], "Measuring sensitivity"):
         inputs, incoming, outgoing = map(
             stage.stream, (f"input-{index}", f"gradient-{index + 1}", f"gradient-{index}")
         )
-        block = model.dissected(index, fast=True)
+        block = model.dissected(index, fast)
         seen = BlockSensitivity(model, block, equalizing.within(model.decoder.in_block(index)))
         for number in range(len(stage.windows)):
             outgoing[number] = seen.add(inputs[number], incoming[number])
@@ -49,19 +52,19 @@ def measure_blocks(model: Streamed, stage: Stage, equalizing: Equalizing, seed: 
     journal.discard("input-0", "gradient-0")
 
 
-def _record_inputs(model: Streamed, stage: Stage, blocks: int) -> None:
+def _record_inputs(model: Streamed, stage: Stage, blocks: int, fast: bool) -> None:
     outputs = stage.stream("input-0")
     for number, stream in enumerate(model.embed(stage.windows)):
         outputs[number] = stream
     for index in track(range(blocks), "Running the original"):
-        block, inputs, outputs = model.block(index, fast=True), outputs, stage.stream(f"input-{index + 1}")
+        block, inputs, outputs = model.block(index, fast), outputs, stage.stream(f"input-{index + 1}")
         for number in range(len(stage.windows)):
             outputs[number] = block(inputs[number])
         del block  # before the next is read
 
 
 def _measure_head(
-    model: Streamed, streams: ActivationCache, gradients: ActivationCache, count: int, seed: int
+    model: Streamed, streams: ActivationCache, gradients: ActivationCache, count: int, seed: int, fast: bool
 ) -> Weights:
     """The Hessian of the head's inputs, and each token's share of the variance of the predictions."""
     device, vocabulary = model.decoder.device, model.decoder.vocabulary
@@ -76,7 +79,7 @@ def _measure_head(
         calls.append((args[0].detach().float(), y.detach()[0, -1].float().norm()))
 
     def predict(stream: Tensor) -> list[Tensor]:
-        with in_bfloat16(device, has_bfloat16(device)):
+        with in_bfloat16(device, fast):
             logits, (x, size) = head(backward.watch(stream, found.append)).float(), calls.pop()
         gain = (logits.detach()[-1].norm() / size).nan_to_num(1)  # some models scale what the head gives
         variance = (p := logits.detach().softmax(1)).addcmul_(p, p, value=-1)

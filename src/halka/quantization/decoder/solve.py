@@ -42,7 +42,8 @@ def solve(
         _solve_tables(model, stage, findings, choices, floats)
     if done:
         say(f"Resuming after {done} of {depth} blocks.")
-    fast = any(each.kind.bits < 8 for each in choices.values())  # bfloat16 is not much finer than 8 bits
+    coarse = any(each.kind.bits < 8 for each in choices.values())  # bfloat16 is not much finer than 8 bits
+    fast = coarse and findings is not None and done < depth and model.suits_bfloat16(stage.windows[0])
     for index in track(range(done, depth), "Solving each block"):
         prefix, started = decoder.in_block(index), time.monotonic()
         own = {

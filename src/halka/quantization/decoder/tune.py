@@ -7,6 +7,7 @@ error in the block's output counts by what it costs in KL divergence.
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from itertools import cycle
 from typing import NamedTuple
 
 import torch
@@ -22,10 +23,8 @@ from halka.solvers.block_scales import to_fp16
 
 _FEWEST_STEPS, _MOST_STEPS = 32, 256
 _HELD_BACK = 8  # one window in so many
-_CODE_TRAVEL, _SCALE_TRAVEL = (
-    1.0,
-    0.1,
-)  # the furthest that all steps together can go: in codes, and as a share
+# The first step: in codes, and as a share of a scale. Three times these lost accuracy on GPT-2 and SmolLM2.
+_CODE_RATE, _SCALE_RATE = 6e-4, 8e-4
 _MOMENTUM, _DAMPING = 0.9, 0.1
 # In units of the time that solving a block took for each window: a step; and what is kept free, for each
 # window and block, to write and measure the file.
@@ -51,20 +50,24 @@ class Schedule(NamedTuple):
 class _Tuned:
     """A matrix whose codes and units have continuous stand-ins. A lattice's codes stay as they are."""
 
-    def __init__(self, start: Blocks, columns: int) -> None:
+    def __init__(self, start: Blocks, columns: int, moves_codes: bool) -> None:
+        self._moves_codes = moves_codes and not start.kind.lattice
         self.blocks, self._columns = start, columns
         self._codes, self._units, self._sizes = (
             start.codes.float(),
             start.units.float(),
             start.units.float().abs(),
         )
+        # Scattered within their ranges, codes change a few at a time, and not all of a row together.
+        noise = torch.rand(self._codes.shape, generator=torch.Generator().manual_seed(0), device="cpu")
+        self._codes += 0.98 * (noise.to(self._codes.device) - 0.5)
         self._momentum: list[Tensor | float] = [0.0, 0.0]
 
     def weight(self) -> Tensor:
         return self.blocks.cropped(self._columns).values()
 
     def step(self, gradient: Tensor, rate: float) -> None:
-        """gradient: at the weight. rate: this step's share of the whole way."""
+        """gradient: at the weight. rate: as a share of the first step's."""
         blocks, kind = self.blocks, self.blocks.kind
         gradient = torch.nn.functional.pad(gradient, (0, blocks.codes.shape[1] - self._columns))
         by_group = gradient.unflatten(1, (-1, kind.group))
@@ -72,12 +75,13 @@ class _Tuned:
         of_units = torch.stack(of_scales + [by_group.sum(2)] * kind.offsets, 2)
         if blocks.multiples is not None:
             of_units = (of_units * blocks.multiples).unflatten(1, (blocks.units.shape[1], -1)).sum(2)
-        self._units -= self._direction(0, of_units) * self._sizes * (_SCALE_TRAVEL * rate)
+        self._units -= self._direction(0, of_units) * self._sizes * (_SCALE_RATE * rate)
         units = to_fp16(self._units.bfloat16().float() if kind.bfloat16_scales else self._units).half()
-        if not kind.lattice:
+        if self._moves_codes:
             of_codes = (by_group * blocks.scales()[..., :1]).flatten(1)
-            self._codes.sub_(self._direction(1, of_codes), alpha=_CODE_TRAVEL * rate)
-            self._codes.clamp_(0 if kind.table else kind.ends[0] + kind.zero, 2**kind.bits - 1)
+            self._codes.sub_(self._direction(1, of_codes), alpha=_CODE_RATE * rate)
+            lowest = 0 if kind.table else kind.ends[0] + kind.zero
+            self._codes.clamp_(lowest - 0.49, 2**kind.bits - 0.51)
         self.blocks = replace(blocks, codes=self._codes.round().byte(), units=units)
 
     def _direction(self, part: int, gradient: Tensor) -> Tensor:
@@ -96,6 +100,7 @@ def tune_block(
 ) -> dict[str, Blocks]:
     """The new solution, which `block` then holds; or nothing, if it is no better on windows held back.
 
+    Half of the steps move the scales alone. The others move the codes too, which after GPTQ seldom gains.
     hessian: [features, features], of the block's output.
     """
     if not (steps and solved and count > 1):
@@ -103,25 +108,28 @@ def tune_block(
     held = range(count)[1::_HELD_BACK]
     training = [number for number in range(count) if number not in held]
     metric = hessian + _DAMPING * hessian.diagonal().mean() * torch.eye(len(hessian), device=hessian.device)
-    start = {f"{name}.weight": block.layer(name).weight.detach() for name in solved}
-    tuned = {name: _Tuned(blocks, block.layer(name).weight.shape[1]) for name, blocks in solved.items()}
 
     def loss(number: int) -> Tensor:
         x, y = inputs[number], wanted[number]
         errors = (block(x) - y) / excess_norm(y, find_sinks(x, y))
         return (errors @ metric * errors).sum()
 
-    before = sum(map(loss, held))
-    for step in range(steps):
-        check_deadline()
-        with torch.enable_grad():
-            weights = [block.layer(name).weight.requires_grad_() for name in tuned]
-            gradients = torch.autograd.grad(loss(training[step % len(training)]), weights, allow_unused=True)
-        for (name, each), gradient in zip(tuned.items(), gradients, strict=True):
-            if gradient is not None:
-                each.step(gradient, 2 * (1 - step / steps) / steps)
-            fill(block.layer(name), {"weight": each.weight()})
-    if sum(map(loss, held)) < before:
-        return {name: each.blocks for name, each in tuned.items()}
-    fill(block.module, start)
-    return {}
+    best, least, order = dict(solved), sum(map(loss, held)), cycle(training)
+    for moves_codes in (False, True):
+        start = {f"{name}.weight": block.layer(name).weight.detach() for name in solved}
+        tuned = {name: _Tuned(x, block.layer(name).weight.shape[1], moves_codes) for name, x in best.items()}
+        half = -(-steps // 2)
+        for step in range(half):
+            check_deadline()
+            with torch.enable_grad():
+                weights = [block.layer(name).weight.requires_grad_() for name in tuned]
+                gradients = torch.autograd.grad(loss(next(order)), weights, allow_unused=True)
+            for (name, each), gradient in zip(tuned.items(), gradients, strict=True):
+                if gradient is not None:
+                    each.step(gradient, 1 - step / half)
+                fill(block.layer(name), {"weight": each.weight()})
+        if (found := sum(map(loss, held))) < least:
+            best, least = {name: each.blocks for name, each in tuned.items()}, found
+        else:
+            fill(block.module, start)
+    return {name: blocks for name, blocks in best.items() if blocks is not solved[name]}
