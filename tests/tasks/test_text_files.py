@@ -237,6 +237,7 @@ def as_csv(cell):
     [
         ("a.json", CHAT),
         ("a.json", [CHAT]),
+        ("a.json", [[{**ASKED, "role": "Human "}, {**ANSWER, "role": "Assistant"}]]),
         ("a.json", {"id": 1, "chat": CHAT}),
         ("a.json", {"id": 1, "prompt": [ASKED], "completion": [ANSWER]}),
         ("a.json", {"prompt": "it's hot", "chosen": CHAT, "rejected": [ASKED]}),

@@ -68,7 +68,7 @@ KNOWN = {name for ranks in (*NAMES.values(), PAIRS) for rank in ranks for name i
 Turn = dict[str, Any]
 
 _RECORDS = re.compile(r"""\s*\[\s*\{\s*["']""")
-_SHAREGPT_ROLES = {"human": "user", "gpt": "assistant"}
+_ROLES = {"human": "user", "gpt": "assistant"} | {x: x for x in ("system", "user", "assistant", "tool")}
 _SURROGATE = re.compile("[\\ud800-\\udfff]")
 _NUMBER = re.compile(r"[+-]?(\d+[.,]?\d*|[.,]\d+)(e[+-]?\d+)?", re.IGNORECASE)
 _GROUPED = re.compile(r"[+-]?\d{1,3}([., '])\d{3}(\1\d{3})*((?!\1)[.,]\d+)?")
@@ -103,14 +103,20 @@ def chat_in(cell: Any) -> list[Turn] | None:
     if (cell := records_in(cell)) is None:
         return None
     if all("from" in turn and "value" in turn for turn in cell):
-        cell = [{"role": _SHAREGPT_ROLES.get(x["from"], x["from"]), "content": x["value"]} for x in cell]
+        cell = [{"role": x["from"], "content": x["value"]} for x in cell]
     if not all("content" in turn or "tool_calls" in turn for turn in cell):
         return None
     return [
         {key: value for key, value in turn.items() if value is not None}
         | {"content": _said(turn.get("content"))}
+        | ({"role": _role(turn["role"])} if turn.get("role") else {})
         for turn in cell
     ]
+
+
+def _role(name: Any) -> str:
+    """A template may leave out a message whose role it does not know."""
+    return _ROLES.get(key(str(name)), str(name))
 
 
 def _said(content: Any) -> str:

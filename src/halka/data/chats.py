@@ -7,6 +7,7 @@ from halka.data.cells import CHATS, Turn, chat_in, key, records_in, text
 from halka.data.columns import text_columns, top_cells
 from halka.data.options import ReadOptions
 from halka.data.tables import Table
+from halka.errors import DataError
 
 _LONGEST = 16_384  # characters, of a chat that is made of rows
 
@@ -26,8 +27,10 @@ def documents(table: Table, options: ReadOptions) -> Iterator[tuple[int, Chat | 
     if column is None:
         [column] = text_columns(table, options, pairs=False)
     for line, cells in table.rows():
-        turns = chat_in(cells[column])
-        yield line, _completed(turns, dict(zip(keys, cells, strict=True))) if turns else cells[column]
+        turns, row = chat_in(cells[column]), dict(zip(keys, cells, strict=True))
+        if turns and isinstance(row.get("prompt"), list) and chat_in(row["prompt"]) is None:
+            raise DataError(f"{table.place(line)}: a message of the prompt has no content.")
+        yield line, _completed(turns, row) if turns else cells[column]
 
 
 def _chat_column(table: Table, keys: list[str]) -> int | None:
