@@ -11,12 +11,16 @@ import torch
 
 
 def auto_round(model, windows, out, kind, iterations):
+    """From a new copy of the model: its converter refuses the masks that GPT-2's own files hold."""
     from auto_round import AutoRound
+    from transformers import AutoModelForCausalLM, AutoTokenizer
 
+    for part in (AutoModelForCausalLM, AutoTokenizer):
+        part.from_pretrained(model).save_pretrained(copy := f"{out}-original")
     data = [torch.tensor([window]) for window in windows]
     sizes = {"nsamples": len(data), "seqlen": len(windows[0]), "batch_size": 2}
     tool = AutoRound(
-        model, scheme=f"GGUF:{kind}", iters=int(iterations), dataset=data, device_map="cpu", **sizes
+        copy, scheme=f"GGUF:{kind}", iters=int(iterations), dataset=data, device_map="cpu", **sizes
     )
     tool.quantize_and_save(out, format=f"gguf:{kind.lower()}")
 

@@ -99,7 +99,8 @@ def _entry(
         rows = _padded(rows.view(1 + gated, -1), neurons).flatten()
     elif role in ("attn_output", "ffn_down", *_STREAM_NORMS):
         rows = _padded(rows, features)
-        if role in _STREAM_NORMS and not family.like_gemma:  # Gemma's whole stream grows to match
+        # Zeros make a norm's output grow. Gemma's embedding grows alike, and so must what is added to it.
+        if role in _STREAM_NORMS and not (family.like_gemma and role.startswith("post_")):
             factor = math.sqrt(decoder.width / features)
     if columns and role != "attn_output":
         columns = [neurons if role == "ffn_down" else features]
