@@ -27,7 +27,8 @@ def cost_misses(budget: Budget, candidate: CandidateSummary) -> list[str]:
     if budget.max_memory and (memory := candidate.working_memory_bytes or 0) > budget.max_memory:
         misses.append(f"{size_text(memory)} of working memory is over {size_text(budget.max_memory)}")
     if budget.speedup and candidate.speedup < budget.speedup:
-        misses.append(f"{candidate.speedup:.2f}× as fast is under {budget.speedup:g}×")
+        shown = math.floor(100 * candidate.speedup) / 100  # rounded up, it could read as the limit
+        misses.append(f"{shown:.2f}× as fast is under {budget.speedup:g}×")
     return misses
 
 
