@@ -37,6 +37,8 @@ from halka.tasks.metrics import Quality
 ONNX = get_target("onnx")
 pytestmark = pytest.mark.usefixtures("unmeasured")
 
+UNMEASURED = {"exact": False, "float_ms": None}  # of a `Problem`
+
 
 def test_only_the_classes_in_contention_count():
     exact = torch.randn(200, 50)
@@ -197,7 +199,7 @@ def test_the_next_candidate_is_aimed_by_what_the_last_one_lost():
         return Plan(formats={}, totals=(error, 1 / (1 + error), 1, 1))
 
     space = SimpleNamespace(solve=solve, plain=lambda: solve(None, [0]))
-    problem = SimpleNamespace(budget=Budget(max_drop=1), exact=False, space=lambda *_, **__: space)
+    problem = SimpleNamespace(budget=Budget(max_drop=1), space=lambda *_, **__: space, **UNMEASURED)
     strategy, last = Strategy(problem, expected=0.01), solve(None, [0.2])
     assert [strategy.above(last, used).totals[0] for used in (0.3, 0.6)] == pytest.approx([0.6, 0.3])
 
@@ -210,7 +212,7 @@ def test_half_way_back_is_never_the_candidate_that_failed_again():
         return min(allowed, key=lambda plan: prices @ plan.totals, default=None)
 
     space = SimpleNamespace(solve=solve, plain=lambda: plans[0])
-    problem = SimpleNamespace(budget=Budget(max_drop=1), exact=False, space=lambda *_, **__: space)
+    problem = SimpleNamespace(budget=Budget(max_drop=1), space=lambda *_, **__: space, **UNMEASURED)
     strategy = Strategy(problem, expected=0.1)
     assert strategy.between(plans[0], plans[2]) is plans[1] and strategy.between(*plans[1:]) is None
 
@@ -232,7 +234,7 @@ def test_memory_that_a_file_left_unused_goes_to_a_milder_one_even_if_that_needs_
         return SimpleNamespace(latency=None, bytes=size, working_memory_bytes=memory)
 
     budget = Budget(max_drop=1, max_size="22MB", max_memory="50MB")
-    strategy = Strategy(SimpleNamespace(budget=budget, exact=False, space=space), expected=0.1)
+    strategy = Strategy(SimpleNamespace(budget=budget, space=space, **UNMEASURED), expected=0.1)
     strategy.learn(plain, file(1e8, 1e8))
     assert strategy.first() is bold and strategy.below(bold) is None
     strategy.learn(bold, file(2e7, 3.5e7))
