@@ -56,6 +56,7 @@ class Candidate(BaseModel):
     export_error: float
     operators: dict[str, int]
     notes: list[str]
+    facts: list[str] = []
     outcome: Outcome | None  # None without evaluation data
 
     @property
@@ -161,6 +162,7 @@ class Session:
             export_error=exported.error,
             operators=exported.operators,
             notes=[*exported.notes, *(outcome.notes if outcome else ())],
+            facts=list(exported.facts),
             outcome=outcome,
         )
 

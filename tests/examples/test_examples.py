@@ -2,8 +2,10 @@ import re
 import runpy
 from pathlib import Path
 
+import numpy as np
 import onnxruntime
 import pytest
+import soundfile
 import tiny_hub
 import transformers
 
@@ -70,3 +72,18 @@ def test_training_loop(run, capsys):
     layers = summarize(script["small"])
     assert [row.weights[:4] for row in layers] == ["int4"] * 3
     assert [row.sparsity for row in layers] == pytest.approx([0.9] * 3, abs=0.005)
+
+
+def test_keyword_spotter(run, capsys):
+    random, time = np.random.default_rng(0), np.arange(6000) / 8000
+    for word, pitch in (("low", 400), ("high", 1500)):
+        Path("clips", word).mkdir(parents=True)
+        for index in range(30):
+            tone = np.sin(2 * np.pi * pitch * random.uniform(0.9, 1.1) * time) * np.sin(12 * time + index) ** 2
+            soundfile.write(f"clips/{word}/{index}.wav", tone / 2 + random.normal(0, 0.01, len(time)), 8000)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("halka.search.integer_problem._ENOUGH_SAMPLES", 0)
+        run("keyword_spotter.py", "clips", "--epochs", 12, "--max-size", "18kB", "--max-memory", "20kB")
+    assert "100.0% right" in capsys.readouterr().out
+    assert Path("out/spotter/model.tflite").stat().st_size <= 18_000
+    assert "spotter_model[" in Path("out/spotter/model.h").read_text()

@@ -37,7 +37,7 @@ from halka.tasks.metrics import Quality
 ONNX = get_target("onnx")
 pytestmark = pytest.mark.usefixtures("unmeasured")
 
-UNMEASURED = {"exact": False, "float_ms": None}  # of a `Problem`
+UNMEASURED = {"exact": False, "exact_costs": False, "float_ms": None}  # of a `Problem`
 
 
 def test_only_the_classes_in_contention_count():
@@ -231,7 +231,7 @@ def test_memory_that_a_file_left_unused_goes_to_a_milder_one_even_if_that_needs_
         return SimpleNamespace(solve=solve, plain=lambda: plain)
 
     def file(size, memory):
-        return SimpleNamespace(latency=None, bytes=size, working_memory_bytes=memory)
+        return SimpleNamespace(latency=None, multiplications=None, bytes=size, working_memory_bytes=memory)
 
     budget = Budget(max_drop=1, max_size="22MB", max_memory="50MB")
     strategy = Strategy(SimpleNamespace(budget=budget, space=space, **UNMEASURED), expected=0.1)

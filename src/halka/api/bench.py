@@ -70,6 +70,8 @@ def bench(
     tasks = [subject.open(trust, threads) for subject in subjects]
     files = (task.model.backend for task in tasks if isinstance(task.model, ExportedModel))
     backend = asked if target else next(files, asked)
+    if save_profile is not None and not backend.predicts_time:
+        raise HalkaError(f"{backend.target.kernels} has no profile: its files are not timed.")
     threads = backend.start(threads)
     share_length(tasks, seq_len)
     names = [subject.name for subject in subjects]
@@ -139,7 +141,7 @@ def _side_by_side(
             runner = usual.open(folder, threads, task.model)
             assert isinstance(runner, LibraryRunner)
             files.append((runner, batch))
-            if not usual.eager:
+            if not usual.eager and runner.multiplications is None:
                 modules[index] = task.model, batch
         measurements, latencies = measure(files, list(modules.values()), threads)
 

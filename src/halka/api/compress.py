@@ -77,15 +77,17 @@ def compress(
         eval_data: Data to measure quality on. Without it, part of `data` is held out.
         metric: `metric(predict, eval_data)` returns a score where higher is better. `predict` takes a
             batch, or the model's own arguments, and returns what the model returns.
-        target: "onnx" or "openvino"; "executorch" for a phone; "torch" for a checkpoint that runs on halka's
-            kernels; or for a language model, "gguf" for llama.cpp and "compressed-tensors" for vLLM.
+        target: "onnx" or "openvino"; "executorch" for a phone; "litert" for a watch or a microcontroller;
+            "torch" for a checkpoint that runs on halka's kernels; or for a language model, "gguf" for
+            llama.cpp and "compressed-tensors" for vLLM.
         recipe: A name, a YAML file or a `Recipe`. By default int8, or q8_0 for GGUF, backed off as far
             as the floor on quality needs.
         max_drop: The most points of accuracy, percent of perplexity or units of `metric` to lose.
         min_agreement: The least percentage of answers that equal the original's. It needs no labels.
         max_size: The file's most bytes, or a size such as "40MB".
-        max_memory: The most working memory that opening and running the file may take, likewise.
-        speedup: How many times as fast as the float file it must run.
+        max_memory: The most working memory that opening and running the file may take, likewise. For
+            litert, the tensor arena.
+        speedup: How many times as fast as the float file it must run. For litert, by multiplications.
         prefer: "size" for the smallest model within the budget.
         confidence: Such as 0.95: the interval's bound must fit the budget, and not just the measured figure.
         time_limit: Seconds, or a time such as "30m". What the search leaves of it goes to distillation.

@@ -107,7 +107,7 @@ def export(
     max_batch: int | None = None,
     max_length: int | None = None,
 ) -> ExportInfo:
-    """Write `model` for the runtime that the suffix names (.onnx, .xml, .gguf, .pte), atomically.
+    """Write `model` for the runtime that the suffix names (.onnx, .xml, .gguf, .pte, .tflite), atomically.
 
     The file is first run in that runtime, on `example` (one batch) and at other sizes, and must answer
     like `model`. Otherwise `ExportError` is raised and nothing is written.
@@ -129,9 +129,9 @@ def export(
     if (backend := backends.get(suffix := path.suffix.lower())) is None:
         raise ExportError(f"Cannot tell the runtime from '{path.name}'. End it with {_either(backends)}.")
     backend.check_source(model)
-    if (max_batch or max_length) and not backend.bounded:
-        bounded = _either(key for key, each in backends.items() if each.bounded)
-        raise ExportError(f"max_batch and max_length are for {bounded} files. The others take any size.")
+    bounded = [key for key, each in backends.items() if each.bounded and not each.target.all_integer]
+    if (max_batch or max_length) and suffix not in bounded:
+        raise ExportError(f"max_batch and max_length are for {_either(bounded)} files.")
     if cache and not backend.kv_cache:
         cached = _either(key for key, each in backends.items() if each.kv_cache)
         raise ExportError(f"A {suffix} file has no KV cache. For one, export to {cached}.")

@@ -34,6 +34,7 @@ def finetune(
     time_limit: float | str | None = None,
     distill: float = 1.0,
     hidden: bool = False,
+    retrain: bool = False,
     lr: float | None = None,
     batch_size: int | None = None,
     precision: Literal["float32", "bfloat16"] = "float32",
@@ -62,6 +63,8 @@ def finetune(
             is seconds, or a string such as "30m".
         distill: the weight of distillation beside `loss`.
         hidden: distill hidden states too.
+        retrain: for a small float network that was cut far, and has minutes to learn anew: higher rates,
+            BatchNorm's statistics learned too, and shifted and mixed samples for the teacher to label.
         lr: Adam's peak rate for all weights. By default each tensor's follows from its size and format.
         batch_size: the samples in a step. By default 32, or fewer large ones.
         precision: "bfloat16" does the products in that, which is faster on a GPU and on some CPUs.
@@ -86,6 +89,7 @@ def finetune(
         "loss": "custom" if callable(loss) else loss,
         "distill": 0.0 if teacher is None else None if distill == 1 else distill,
         "hidden": hidden or None,
+        "retrain": retrain or None,
         "lr": lr,
         "batch_size": batch_size,
         "precision": None if precision == "float32" else precision,

@@ -7,6 +7,7 @@ from typing import Any, Literal
 import torch
 from torch import nn
 
+from halka.backends.table import get_target
 from halka.calibration import Forward
 from halka.checkpoint import guard_save_pretrained
 from halka.errors import RecipeError, warn
@@ -67,6 +68,8 @@ def quantize(
         samples: stop reading `data` after this many. The default is about 450 images or 130,000 tokens.
         inplace: turn `model` itself into the result, once that is complete.
     """
+    if recipe is None and get_target(target).all_integer:
+        activations = activations or "static"
     options = {
         "weights": weights,
         "activations": activations,

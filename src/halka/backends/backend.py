@@ -13,6 +13,7 @@ import torch
 from torch import nn
 
 from halka.backends.encoder_decoder import EncoderDecoderRunner
+from halka.backends.inventory import Inventory
 from halka.backends.runner import Runner
 from halka.backends.timing import Timings
 from halka.calibration import Batch, Forward
@@ -35,6 +36,7 @@ class ExportInfo:
     error: float  # the largest relative difference between an output of the file and of the model
     notes: list[str]
     operators: dict[str, int]  # what the runtime runs, after its own fusions
+    facts: Sequence[str] = ()  # for the report's notes, and no cause for a warning
 
 
 def _together(parts: Sequence[ExportInfo]) -> ExportInfo:
@@ -133,6 +135,11 @@ class Backend(ABC):
         """For a program that is not installed: how to get it. Its files are then written unverified."""
         return None
 
+    @property
+    def unknown_memory(self) -> str | None:
+        """Why a file's memory cannot be measured here, if so."""
+        return self.missing
+
     def start(self, threads: int) -> int:
         """Returns the threads that it can have. Raises HalkaError if it is missing, or does not work."""
         return threads
@@ -141,7 +148,7 @@ class Backend(ABC):
         if isinstance(model, OnnxModel) and not self.edits_onnx:
             raise ExportError(
                 f"The target {self.target.name} starts from a PyTorch model. An ONNX file can be "
-                "compressed for the targets onnx and openvino."
+                "compressed for the targets onnx, openvino and litert."
             )
 
     def with_template(self, path: Path) -> "Backend":
@@ -225,6 +232,17 @@ class Backend(ABC):
 
     def storage(self, grid: Format, role: str, activations: str | None, columns: int) -> Storage:
         raise NotImplementedError
+
+
+class IntegerBackend(Backend):
+    """One for microcontrollers. Its files take one sample, and their shapes give their costs exactly."""
+
+    bounded = edits_onnx = True
+    predicts_time = False
+
+    @abstractmethod
+    def inventory(self, model: nn.Module, example: Batch) -> Inventory:
+        """Of a float model, once it is quantized."""
 
 
 class BlockBackend(Backend):

@@ -58,7 +58,9 @@ class EncoderDecoderRunner(LibraryRunner):
         encoder, decoder = self._encoder.memory(Batch(source_in(batch.inputs))), self._decoder.memory(given)
         if encoder is None or decoder is None:
             return None
-        return Memory(encoder.process + decoder.working, encoder.working + decoder.working)
+        return Memory(
+            encoder.process and encoder.process + decoder.working, encoder.working + decoder.working
+        )
 
     def profile(self, batch: Batch, layers: Collection[str]) -> dict[str, LayerRun]:
         found = self._decoder.profile(self._for_decoder(batch), layers)

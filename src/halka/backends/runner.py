@@ -62,6 +62,11 @@ class Runner(ABC):
         return None
 
     @property
+    def multiplications(self) -> int | None:
+        """For one sample, if they stand for its time. It is then not timed."""
+        return None
+
+    @property
     def notes(self) -> list[str]:
         return []
 

@@ -4,6 +4,7 @@ from halka.backends.backend import Backend
 from halka.backends.compressed_tensors.backend import CompressedTensorsBackend
 from halka.backends.executorch.backend import ExecuTorchBackend
 from halka.backends.gguf.backend import GgufBackend
+from halka.backends.litert.backend import LiteRtBackend
 from halka.backends.onnx.backend import OnnxBackend
 from halka.backends.openvino.backend import OpenVinoBackend
 from halka.backends.pytorch.backend import TorchBackend
@@ -19,6 +20,7 @@ BACKENDS: dict[str, Backend] = {
         ExecuTorchBackend(),
         OpenVinoBackend(),
         CompressedTensorsBackend(),
+        LiteRtBackend(),
     )
 }
 DEFAULT_BACKEND = next(iter(BACKENDS.values()))

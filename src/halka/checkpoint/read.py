@@ -160,7 +160,7 @@ def _recapture(
         interface = Interface(graph["tensors"], graph["constants"])
         static = (
             model.as_static()
-            if isinstance(model, OnnxModel)
+            if isinstance(model, OnnxModel) and not interface.tensors
             else StaticModel(model, interface, marked).lift().fold_affine(graph.get("folded", ()))
         )
     except Exception as error:

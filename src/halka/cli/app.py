@@ -127,8 +127,8 @@ def compress(
         str,
         Option(
             metavar="NAME",
-            help="The file to write: onnx, openvino, executorch, gguf (llama.cpp), "
-            "compressed-tensors (vLLM) or torch.",
+            help="The file to write: onnx, openvino, executorch, litert (microcontrollers), "
+            "gguf (llama.cpp), compressed-tensors (vLLM) or torch.",
         ),
     ] = "onnx",
     template: Annotated[

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from torch.fx import Graph, Node
 
 from halka.graph.rules import Rule, operands, rule_of
+from halka.numerics import Calibration
 
 
 @dataclass
@@ -16,6 +17,8 @@ class Placement:
     owners: dict[str, str] = field(default_factory=dict)
     # Each convolution whose input arrives quantized -> the edge whose grid that is.
     sources: dict[str, str] = field(default_factory=dict)
+    # The grids whose range is not their convolution's to choose.
+    ranges: dict[str, Calibration] = field(default_factory=dict)
 
 
 def place_edges(graph: Graph, integer: Collection[str], given: Collection[str] = ()) -> Placement:

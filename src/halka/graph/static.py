@@ -221,17 +221,22 @@ def _within(shape: torch.Size, limits: list[tuple[int, int | None]]) -> bool:
     )
 
 
-def to_static(model: nn.Module, calls: list[Inputs], any_size: bool = True) -> StaticModel:
+def to_static(
+    model: nn.Module, calls: list[Inputs], any_size: bool = True, batch_alone: bool = False
+) -> StaticModel:
     """Capture a copy of `model`, and check that the graph answers like it on `calls`.
 
     With `any_size`, the graph is for every size that the model takes, and is checked at others too. Without,
-    it is for the sizes among `calls`, which is quicker. Raises ModelError, with a clause that says why.
+    it is for the sizes among `calls`, which is quicker. With `batch_alone`, only the batch may change.
+    Raises ModelError, with a clause that says why.
     """
     calls = [without_cache(model, inputs) for inputs in calls]
     for name, value in calls[0].items() if any_size else ():
         if not isinstance(value, Tensor) and tensors_of([value]):  # a graph is for one length of it
             raise ModelError(f"its argument '{name}' is a {type(value).__name__}, not a tensor")
     shapes = probe_shapes(model, calls[0]) if any_size else varying_shapes(calls)
+    if batch_alone:
+        shapes = shapes.only(axis for axis in shapes.axes[:1] if axis.members[0][1] == 0)
     failures = []
     for attempt in shapes.fallbacks()[:2] if any_size else [shapes]:
         try:

@@ -31,6 +31,12 @@ def _clip(x: Tensor, low: Tensor | None = None, high: Tensor | None = None) -> T
     return x if low is None and high is None else x.clamp(low, high)
 
 
+def _hard_sigmoid(x: Tensor, alpha: float = 0.2, beta: float = 0.5) -> Tensor:
+    if math.isclose(alpha, 1 / 6, rel_tol=1e-6) and beta == 0.5:
+        return F.hardsigmoid(x)
+    return F.hardsigmoid(6 * alpha * x + (6 * beta - 3))
+
+
 def _softmax(function: Callable[..., Tensor], x: Tensor, axis: int | None = None, *, opset: int) -> Tensor:
     """Before opset 13 it spans all the axes from `axis` on."""
     axis = (-1 if opset >= 13 else 1) if axis is None else axis
@@ -279,7 +285,7 @@ OPERATORS: dict[str, Callable[..., Any]] = {
     "Gemm": _gemm,
     "GlobalAveragePool": lambda x: x.mean(list(range(2, x.ndim)), keepdim=True),
     "GlobalMaxPool": lambda x: x.amax(list(range(2, x.ndim)), keepdim=True),
-    "HardSigmoid": lambda x, alpha=0.2, beta=0.5: (alpha * x + beta).clamp(0, 1),
+    "HardSigmoid": _hard_sigmoid,
     "Identity": lambda x: x,
     "InstanceNormalization": lambda x, scale, bias, epsilon=1e-5: F.instance_norm(
         x, weight=scale, bias=bias, eps=epsilon

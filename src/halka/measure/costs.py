@@ -29,22 +29,25 @@ def measure(
     files: Sequence[tuple[LibraryRunner, Batch]], modules: Sequence[tuple[nn.Module, Batch]], threads: int
 ) -> tuple[list[Measurement], list[Latency]]:
     """Measure each file on its batch. The modules are timed in PyTorch, in the same rounds."""
-    latencies, rates = time_runners(files, modules, threads)
+    timed = [file for file in files if file[0].multiplications is None]
+    latencies, rates = time_runners(timed, modules, threads) if timed or modules else ([], [])
+    times = {runner: (latencies[at], rates[at]) for at, (runner, _) in enumerate(timed)}
     measurements = []
-    for index, (runner, batch) in enumerate(track(files, "Measuring size and memory")):
+    for runner, batch in track(files, "Measuring size and memory"):
         _close(files)
-        memory = runner.memory(batch)
+        memory, (latency, rate) = runner.memory(batch), times.get(runner, (None, None))
         measurements.append(
             Measurement(
                 bytes=runner.bytes,
                 gzip_bytes=gzip_bytes(runner.files, threads),
-                latency=latencies[index],
+                latency=latency,
                 working_memory_bytes=memory.working if memory else None,
                 peak_memory_bytes=memory.process if memory else None,
-                tokens_per_second=rates[index],
+                tokens_per_second=rate,
+                multiplications=runner.multiplications,
             )
         )
-    return measurements, latencies[len(files) :]
+    return measurements, latencies[len(timed) :]
 
 
 def _close(files: Sequence[tuple[LibraryRunner, Batch]]) -> None:

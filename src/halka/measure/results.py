@@ -41,6 +41,7 @@ class Measurement(BaseModel):
     working_memory_bytes: int | None = None  # the model's part of the peak
     peak_memory_bytes: int | None = None  # of the whole process
     tokens_per_second: Throughput | None = None
+    multiplications: int | None = None  # for one sample, where they stand for the latency
 
     @property
     def ms(self) -> float:
@@ -122,6 +123,7 @@ class CandidateSummary(BaseModel):
     bytes: int
     latency: Latency | None = None  # None if the search does not go by speed
     original_latency: Latency | None = None  # in the same rounds
+    multiplications: tuple[int, int] | None = None  # the original's and its own, in place of those
     lead: float | None = None  # how many times as fast as the best before it, in those rounds too
     working_memory_bytes: int | None = None  # measured if the budget limits or minds it
     hungry: bool = False  # whether it is smaller than int8's file, and needs more memory
@@ -137,6 +139,8 @@ class CandidateSummary(BaseModel):
 
     @property
     def speedup(self) -> float:
+        if self.multiplications:
+            return self.multiplications[0] / self.multiplications[1]
         if self.latency is None or self.original_latency is None:
             return math.nan
         return self.original_latency.median_ms / self.latency.median_ms
@@ -215,8 +219,10 @@ class Results(BaseModel):
     def speedup(self) -> float:
         """How many times faster the compressed file runs than the float file, in the same runtime.
 
-        NaN if either was not timed.
+        NaN if either was not timed. For a microcontroller it is an estimate, by multiplications.
         """
+        if self.original.multiplications and self.compressed.multiplications:
+            return self.original.multiplications / self.compressed.multiplications
         return self.original.ms / self.compressed.ms
 
     @property

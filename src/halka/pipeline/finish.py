@@ -32,7 +32,8 @@ from halka.tasks import describe
 def finish(session: Session, plan: Plan, solution: Solution, folder: Path) -> Report:
     """`folder` holds the solution's exported files."""
     task, manifest, candidate = session.task, manifest_of(solution.model), solution.candidate
-    notes = [*session.data.notes, *manifest.notes, *candidate.notes, *[HELD_OUT] * session.held_out]
+    notes = [*session.data.notes, *manifest.notes, *candidate.notes, *candidate.facts]
+    notes += [HELD_OUT] * session.held_out
     if session.backend.program:
         measured = measure_block_mix(session, plan.budget, solution, folder, notes)
     else:
@@ -68,7 +69,8 @@ def _measure(session: Session, solution: Solution, folder: Path, notes: list[str
     before, after = session.open_original(), session.open(folder)
     assert isinstance(before, LibraryRunner) and isinstance(after, LibraryRunner)
     timed, traced = (session.batch_for(after, size) for size in (session.batch_size, 2))
-    modules = [] if backend.eager or session.forecast or task.ports else [(task.model, timed)]
+    untimed = backend.eager or session.forecast or task.ports or after.multiplications is not None
+    modules = [] if untimed else [(task.model, timed)]
     with processes.in_turn():
         (original, compressed), pytorch = measure([(before, timed), (after, timed)], modules, session.threads)
     timing = timing_of(timed, session.threads, backend)

@@ -134,7 +134,7 @@ def _with_own_text(request: Request, backend: Backend, task: Task, state: Path, 
 def _read_data(request: Request, plan: Plan, task: Task, stack: ExitStack) -> Data:
     backend, draw = plan.backend, plan.recipe.draw
     if plan.budget and not backend.target.blockwise:
-        draw = draw_for(task, request.reading.samples)
+        draw = draw_for(task, request.reading.samples, backend.target)
     if draw or backend.target.blockwise:
         # A loader that shuffles must give a rerun, and the recipe, the same batches.
         stack.enter_context(torch.random.fork_rng(devices=[]))

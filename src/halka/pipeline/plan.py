@@ -68,6 +68,8 @@ def make_plan(request: Request) -> Plan:
         time_limit = validated(_TimeLimit, limits).time_limit
         limits.clear()
     budget = _budget(limits, backend, request.recipe is not None)
+    if target.all_integer and not any(step.quantize for step in recipe.steps):
+        recipe = _with_default(recipe, target)
     if target.blockwise and request.recipe is not None:
         recipe = _ending_in_types(recipe, budget, target)
     check_recipe(recipe, target)
@@ -99,7 +101,7 @@ def _budget(limits: dict[str, Any], backend: Backend, has_recipe: bool) -> Budge
             f"Give a recipe or a budget ({', '.join(limits)}), not both: a budget finds its own recipe."
         )
     budget = validated(Budget, limits)
-    if backend.predicts_time:
+    if backend.predicts_time or backend.target.all_integer:
         return budget
     if not isinstance(backend, BlockBackend):
         raise RecipeError(f"The target {backend.target.name} takes no budget. Use {backend.target.advice}.")
@@ -109,21 +111,24 @@ def _budget(limits: dict[str, Any], backend: Backend, has_recipe: bool) -> Budge
 def _ending_in_types(recipe: Recipe, budget: Budget | None, target: Target) -> Recipe:
     """A search over block types does not prune or train, so a recipe beside its budget may."""
     if not recipe.steps[-1].quantize:
-        steps = [*recipe.steps, *Recipe.load(target.default_recipe).steps]
-        return recipe.model_copy(update={"steps": steps})
+        return _with_default(recipe, target)
     if budget:
         raise RecipeError("A budget chooses the types, so a recipe beside it may only prune and train.")
     return recipe
+
+
+def _with_default(recipe: Recipe, target: Target) -> Recipe:
+    return recipe.model_copy(update={"steps": [*recipe.steps, *Recipe.load(target.default_recipe).steps]})
 
 
 def _check_backend(request: Request, backend: Backend, budget: Budget | None) -> None:
     kernels = backend.target.kernels
     if budget and backend.handicap:
         raise HalkaError(f"{backend.handicap} A search would time the wrong thing; a recipe needs no times.")
-    if budget and (budget.max_memory or budget.speedup) and backend.missing:
-        raise HalkaError(
-            f"{'speedup' if budget.speedup else 'max_memory'} is measured in the runtime. {backend.missing}"
-        )
+    if budget and budget.speedup and backend.missing:
+        raise HalkaError(f"speedup is measured in the runtime. {backend.missing}")
+    if budget and budget.max_memory and backend.unknown_memory:
+        raise HalkaError(f"max_memory is measured in the runtime. {backend.unknown_memory}")
     if request.metric is not None and backend.program:
         raise RecipeError(f"A metric cannot run in {kernels}. The report has perplexity and KL divergence.")
     if request.profile is not None and not backend.predicts_time:

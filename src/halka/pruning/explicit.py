@@ -5,6 +5,7 @@ from functools import cached_property
 
 import numpy as np
 import torch
+from torch import nn
 
 from halka.calibration import Probe
 from halka.errors import RecipeError
@@ -12,6 +13,7 @@ from halka.graph import Bypass, ChannelGroup, find_bypasses, map_channels
 from halka.layers import Edit, Manifest
 from halka.progress import track
 from halka.pruning.depth import bypass_error, removable, removal_edit
+from halka.pruning.editing import edited
 from halka.pruning.group_edits import edit_for
 from halka.pruning.ranking import Curve, Ranking, in_passes, rank, rank_without_data
 from halka.pruning.state import Run, known
@@ -111,6 +113,11 @@ class Prunables:
         edits = [edit_for(self.model, removal, self._policies)] if removal else []
         edits += [removal_edit(self.model, self.blocks, dropped, self.example)] if dropped else []
         run.apply(edits, self.stats)
+
+    def narrowed(self, widths: dict[str, int]) -> nn.Module:
+        """A model that has these widths, and is good for nothing but its shapes."""
+        removal = {group: np.arange(count) for group, count in self._counts(widths).items()}
+        return edited(self.model, edit_for(self.model, removal, self._policies)) if removal else self.model
 
     def _counts(self, widths: dict[str, int]) -> dict[ChannelGroup, int]:
         groups, counts = {group.name: group for group in self.levels}, {}

@@ -1,6 +1,6 @@
 """Making the activation quantizers: inside layers, and on the edges of a captured graph."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from halka.calibration import CalibrationData, Watcher, observe, own_batches, sum_up
 from halka.errors import RecipeError
 from halka.graph import Placement, StaticModel, place_edges
+from halka.graph.integer import IntegerGraph
 from halka.layers import ActivationQuantizer
 from halka.numerics import Calibration, Format, RangeObserver, grid_for_range
 from halka.quantization.groups import Group
@@ -25,14 +26,16 @@ class Edges:
     quantizers: dict[str, ActivationQuantizer] = field(default_factory=dict)
     boundary: list[str] = field(default_factory=list)  # the model's 8-bit inputs and outputs
 
-    def placement(self, model: nn.Module, jobs: Iterable[Job]) -> Placement:
+    def placement(self, model: nn.Module, jobs: Collection[Job]) -> Placement:
         if not isinstance(model, StaticModel):
             return Placement()
+        if any(job.all_integer for job in jobs):
+            return IntegerGraph(model).placement()
         return place_edges(
             model.captured_graph, {job.name for job in jobs if job.is_integer_conv}, self.boundary
         )
 
-    def install(self, model: nn.Module, jobs: Iterable[Job]) -> None:
+    def install(self, model: nn.Module, jobs: Collection[Job]) -> None:
         """Quantize exactly the edges that these jobs need."""
         if isinstance(model, StaticModel):
             edges = self.placement(model, jobs).edges
@@ -74,7 +77,10 @@ def make_quantizers(
     jobs = {job.name: job for group in groups for job in group}
     edges = Edges(boundary=boundary)
     placement = edges.placement(model, jobs.values())
-    on_edges = {address: _site(jobs[name]) for address, name in placement.owners.items()}
+    sites = {placement.edges[address]: _site(jobs[name]) for address, name in placement.owners.items()}
+    for address, calibration in placement.ranges.items():
+        sites[address].calibration = calibration
+    on_edges = {address: sites[placement.edges[address]] for address in placement.owners}
     on_edges |= {address: _Site(_IO_FORMAT, "minmax") for address in boundary}
     static = [group for group in groups if group[0].activations == "static"]
     inputs = {group[0]: _site(group[0]) for group in static if group[0].name not in placement.sources}
@@ -98,7 +104,7 @@ def make_quantizers(
         }
     if watchers and batches is not None:
         observe(model, own_batches(batches), watchers, "Calibrating ranges")
-        sum_up(site.observer for sites in (inputs, outputs, on_edges) for site in sites.values())
+        sum_up(x.observer for x in dict.fromkeys([*inputs.values(), *outputs.values(), *on_edges.values()]))
     if isinstance(model, StaticModel):
         model.edge_quantizers.clear()
 

@@ -8,8 +8,9 @@ import torch
 from torch import nn
 
 from halka.calibration import CalibrationData, run_checked
-from halka.errors import ModelError
-from halka.graph import named_outputs, to_static
+from halka.errors import ExportError, ModelError
+from halka.graph import StaticModel, named_outputs, to_static
+from halka.graph.integer import IntegerGraph, Kind
 from halka.layers import (
     CONVS,
     Manifest,
@@ -45,17 +46,8 @@ def captured(
     generates = getattr(model, "can_generate", bool)()  # which is worth more than its few convolutions
     if not step.io and (generates or not (hidden or convs + norms > 1)):
         return model
-    calls = batches.distinct_calls(next(model.parameters()).device)
     try:
-        if not all(calls):
-            raise ModelError("forward= does not call the model itself")
-        if not list(model.children()):
-            raise ModelError("it is a single layer; wrap it in nn.Sequential")
-        if any(stores_of(module) for module in model.modules()):
-            raise ModelError("some of its layers are already compressed")
-        if watched := list(hooked(model)):  # they must see what they saw, with nothing folded or rescaled
-            raise ModelError(f"it has forward hooks, on {name_some(watched)}")
-        static = to_static(model, calls).lift().fold_affine()
+        static = _captured(model, batches, chosen)
     except ModelError as error:
         if step.io:
             raise ModelError(
@@ -66,10 +58,43 @@ def captured(
             "on its own and BatchNorm is not folded. That is slower."
         )
         return model
-    chosen |= {name: chosen[source] for name, source in static.copied_layers.items() if source in chosen}
     static.io_dtype = step.io
     if hasattr(model, "generate"):
         manifest.note("This static model runs a captured graph: it keeps .config, but has no generate().")
+    return static
+
+
+def captured_whole(model: nn.Module, batches: CalibrationData, chosen: dict[str, Settings]) -> StaticModel:
+    """For a target with no floats. `chosen` is left with the layers that the graph calls."""
+    try:
+        static = _captured(model, batches, chosen, batch_alone=True)
+    except ModelError as error:
+        raise ExportError(f"An all-integer file needs the model's graph, but {error}.") from error
+    called = [str(node.target) for node, kind in IntegerGraph(static).kinds.items() if kind is Kind.LAYER]
+    if left := [name for name in called if name not in chosen]:
+        raise ExportError(
+            f"An all-integer file cannot leave {name_some(left)} in float. Quantize every layer."
+        )
+    for name in chosen.keys() - set(called):
+        del chosen[name]
+    return static
+
+
+def _captured(
+    model: nn.Module, batches: CalibrationData, chosen: dict[str, Settings], batch_alone: bool = False
+) -> StaticModel:
+    """`chosen` gets the copies of layers that are called again. Raises ModelError, with a clause."""
+    calls = batches.distinct_calls(next(model.parameters()).device)
+    if not all(calls):
+        raise ModelError("forward= does not call the model itself")
+    if not list(model.children()):
+        raise ModelError("it is a single layer; wrap it in nn.Sequential")
+    if any(stores_of(module) for module in model.modules()):
+        raise ModelError("some of its layers are already compressed")
+    if watched := list(hooked(model)):  # they must see what they saw, with nothing folded or rescaled
+        raise ModelError(f"it has forward hooks, on {name_some(watched)}")
+    static = to_static(model, calls, batch_alone=batch_alone).lift().fold_affine()
+    chosen |= {name: chosen[source] for name, source in static.copied_layers.items() if source in chosen}
     return static
 
 

@@ -42,6 +42,7 @@ class Job:
     weights: Format
     activations: str | None = None  # "static" or "dynamic"
     activation_format: Format | None = None
+    all_integer: bool = False  # whether it hands on integers whatever its role, as a convolution may
     tied: list["Job"] = field(default_factory=list)  # the other users of its weight
     # Filled in by calibration and solving:
     rows: int = 0  # input vectors seen
@@ -56,7 +57,13 @@ class Job:
         return self.activations == "static" and isinstance(self.layer, CONVS)
 
     @property
+    def has_integer_bias(self) -> bool:
+        return self.is_integer_conv or self.all_integer
+
+    @property
     def may_equalize(self) -> bool:
+        if self.all_integer and self.role == "linear":  # its gain would be a float operator
+            return False
         # A fixed range describes the inputs as they are, and a tied weight cannot absorb one user's gain.
         wanted = self.settings.equalize and isinstance(self.settings.calibration, str) and not self.tied
         return wanted and self.activation_format is not None and self.activation_format.kind == "int"
@@ -147,6 +154,7 @@ def plan_jobs(model: nn.Module, chosen: dict[str, Settings], target: Target, man
         if role not in _COMPUTING_ROLES or name in manifest.left_in_float:
             activations = None
         job = Job(name, layer, settings, role, target.weight_format(settings.weights, role, activations))
+        job.all_integer = target.all_integer
         job.set_activations(activations, target)
         jobs.append(job)
     _tie(jobs, target, manifest)

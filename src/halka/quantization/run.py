@@ -22,7 +22,7 @@ from halka.layers import (
 )
 from halka.numerics import Format
 from halka.quantization.activations import check_activation_format, make_quantizers
-from halka.quantization.capturing import boundary_of, captured, read_by_parents
+from halka.quantization.capturing import boundary_of, captured, captured_whole, read_by_parents
 from halka.quantization.diagnosis import diagnose
 from halka.quantization.equalize import equalize_convolutions
 from halka.quantization.float_fallback import assemble, fall_back
@@ -34,6 +34,11 @@ from halka.spec import QuantizeStep, Target
 
 def check_target(step: QuantizeStep, target: Target) -> None:
     """Refuse, before any work, a step whose result the target could not hold."""
+    if target.all_integer and (step.io == "uint8" or not all(each.activations for each in step.variants)):
+        raise ExportError(
+            f"The target {target.name} has int8 inputs, outputs and activations, and no float operator. "
+            f"Use {target.advice}."
+        )
     if step.io and not target.integer_io:
         raise ExportError("8-bit inputs and outputs (io) are for ONNX files. Leave out io.")
     narrow = not target.narrow_floats and target.weight_format(step.weights, "linear", None).bits < 32
@@ -79,6 +84,8 @@ def quantize_model(
     """A quantized copy of `model`. It draws on PyTorch's global random numbers."""
     if isinstance(model, StaticModel):
         raise ModelError("This model is already statically quantized. Start from the float model.")
+    if target.all_integer:  # what it cannot hold cannot be simulated on its grids either
+        check_target(step, target)
     for settings in step.variants:
         given = settings.activation_format
         check_activation_format(Format(given) if isinstance(given, str) else given)
@@ -92,8 +99,11 @@ def quantize_model(
     boundary: list[str] = []
     if batches is not None:
         run_checked(work, batches[0], 1)
-        work = captured(work, batches, chosen, step, manifest)
-        boundary = boundary_of(work, batches) if step.io else []
+        if target.all_integer:
+            work = captured_whole(work, batches, chosen)
+        else:
+            work = captured(work, batches, chosen, step, manifest)
+            boundary = boundary_of(work, batches) if step.io else []
     jobs = plan_jobs(work, chosen, target, manifest)
     given_batches = batches
     if not any(job.activations or uses_data(job) for job in jobs):
@@ -113,7 +123,8 @@ def quantize_model(
                 job.weights = target.weight_format(job.settings.weights, job.role, job.activations)
             solve_weights(work, batches, [[job] for job in chosen], generator, manifest)
 
-        jobs = fall_back(work, batches, jobs, edges, target, manifest, solve_again)
+        if not target.all_integer:
+            jobs = fall_back(work, batches, jobs, edges, target, manifest, solve_again)
     if not jobs:
         name = next(iter(chosen))
         raise ModelError(

@@ -161,7 +161,7 @@ def _weight_calibration(job: Job) -> Calibration:
 
 
 def _bias_step(job: Job, grid: Grid) -> Tensor | None:
-    return bias_step(job.input_quantizer, grid) if job.is_integer_conv else None
+    return bias_step(job.input_quantizer, grid) if job.has_integer_bias else None
 
 
 def _with_room_for_bias(grid: Grid, job: Job) -> Grid:

@@ -99,6 +99,10 @@ def _headlines(report: Results) -> list[tuple[str, str | Text, str]]:
             f"{latency_text(old.latency)} → {latency_text(new.latency)}",
         ),
     ]
+    if old.multiplications and new.multiplications:
+        fewer = change_text(old.multiplications, new.multiplications, "fewer", "more", terminal.SAME_SIZE)
+        counts = (terminal.number_text(each) for each in (old.multiplications, new.multiplications))
+        found[1] = "Multiplications", fewer, " → ".join(counts)
     quality = report.quality
     if quality is None or not (quality.scores or quality.agreement):
         return [*found, ("Quality", "not measured", "no data to measure it on")]

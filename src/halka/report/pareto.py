@@ -42,7 +42,7 @@ class Plot:
 class _File:
     label: str
     kind: Kind
-    ms: float
+    ms: float  # or millions of multiplications
     bytes: int
     drop: Estimate | None = None
     agreement: Estimate | None = None
@@ -56,15 +56,18 @@ def pareto_plots(report: Results) -> list[Plot]:
     """Each measure of quality against latency and against size; with none, size against latency."""
     files, budget = _files(report), report.search and report.search.budget
     unit, factor = ("MB", 1e6) if report.original.bytes >= 1e6 else ("kB", 1e3)
-    slowest = report.original.ms / budget.speedup if budget and budget.speedup else None
+    slowest = files[0].ms / budget.speedup if budget and budget.speedup else None
     largest = budget.max_size / factor if budget and budget.max_size else None
     latency = "Predicted latency" if report.timing.predicted_for else "Latency"
+    time, label = "latency", f"{latency} (ms)"
+    if report.original.multiplications:
+        time, label = "multiplications", "Multiplications (millions)"
     costs = {
-        "latency": (Axis(f"{latency} (ms)", slowest), [file.ms for file in files]),
+        time: (Axis(label, slowest), [file.ms for file in files]),
         "size": (Axis(f"Size ({unit})", largest), [file.bytes / factor for file in files]),
     }
     if any(math.isnan(file.ms) for file in files):
-        del costs["latency"]
+        del costs[time]
     measures = _score(report, files)
     if not measures or (budget and budget.min_agreement):
         measures |= _agreement(files, budget.min_agreement if budget else None)
@@ -86,9 +89,10 @@ def _point(file: _File, x: float, measured: tuple[float | None, tuple[float, flo
 
 
 def _files(report: Results) -> list[_File]:
-    original = _File("original", "original", report.original.ms, report.original.bytes)
+    old, new = ((x.multiplications or 0) / 1e6 or x.ms for x in (report.original, report.compressed))
+    original = _File("original", "original", old, report.original.bytes)
     if report.search is None:
-        file = _File("compressed", "within", report.compressed.ms, report.compressed.bytes)
+        file = _File("compressed", "within", new, report.compressed.bytes)
         return [original, replace(file, drop=_drop_of(report), agreement=_agreement_of(report), chosen=True)]
     return [original] + [
         _File(

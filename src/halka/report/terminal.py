@@ -33,6 +33,9 @@ _SAME_MEMORY = 1e6  # bytes
 # Fewer zeros than this are there by chance, or an embedding's padding row.
 _LEAST_SPARSITY = 0.0005
 _MOST_NAMES = 12
+_AN_ESTIMATE = (
+    "Speed is an estimate, by the multiplications for one sample: time here says nothing of a device's."
+)
 
 
 def number_text(number: int) -> str:
@@ -124,6 +127,8 @@ def shortfalls(report: Results) -> list[str]:
     before, after = (each.working_memory_bytes for each in (report.original, report.compressed))
     if before and after and after > max(SAME_SPEED * before, before + _SAME_MEMORY):
         found.append(f"The compressed file takes {after / before:.2f}× the original's working memory.")
+    if report.compressed.multiplications is not None:  # which say nothing of what integers gain
+        return found
     where = "on the profile's device, by prediction" if report.timing.predicted_for else "here"
     if report.speedup <= 1 / SAME_SPEED:
         found.append(f"The compressed file is {1 / report.speedup:.2f}× slower than the original {where}.")
@@ -171,6 +176,15 @@ def file_rows(old: Measurement, new: Measurement, pytorch: Latency | None) -> li
     def speed(before: float) -> Text:
         return change_text(before, new.ms, "faster", "slower", SAME_SPEED)
 
+    if old.multiplications is not None and new.multiplications is not None:
+        counts = old.multiplications, new.multiplications
+        arena = size_row("Tensor arena", old.working_memory_bytes, new.working_memory_bytes)
+        fewer = change_text(*counts, "fewer", "more", SAME_SIZE)
+        return [
+            size_row("Flash", old.bytes, new.bytes),
+            arena,
+            ["Multiplications", *map(number_text, counts), fewer],
+        ]
     rows = [size_row("Size on disk", old.bytes, new.bytes)]
     if new.gzip_bytes:
         rows.append(size_row("Gzipped", old.gzip_bytes, new.gzip_bytes))
@@ -227,6 +241,8 @@ def gguf_facts(report: Results) -> list[str]:
 
 
 def timing_text(report: Results) -> str:
+    if report.compressed.multiplications is not None:
+        return f"Run in {report.timing.runtime}. {_AN_ESTIMATE}"
     if report.compressed.latency is None:
         return "Speed was not measured."
     timing = report.timing
@@ -276,6 +292,8 @@ def render_search(search: SearchSummary) -> list[RenderableType]:
             cells["Predicted\nspeed" if candidate.latency.predicted else "Speed"] = (
                 f"{candidate.speedup:.2f}×"
             )
+        elif candidate.multiplications:
+            cells["Estimated\nspeed"] = f"{candidate.speedup:.2f}×"
         cells["Drop"] = format(drop.value, METRICS[drop.name].drop_form) if drop else ""
         cells["Agrees"] = f"{agreement.value:.1f}%" if agreement else ""
         cells[""] = ("chosen" if search.met else "nearest") if chosen else "over" * bool(candidate.misses)
@@ -286,7 +304,8 @@ def render_search(search: SearchSummary) -> list[RenderableType]:
 
 def comparison_rows(report: Results) -> list[list[str | Text]]:
     rows = file_rows(report.original, report.compressed, report.pytorch_latency)
-    rows += pruning_rows(report.original_totals, report.totals)
+    pruned = pruning_rows(report.original_totals, report.totals)
+    rows += [row for row in pruned if row[0] != "FLOPs" or report.compressed.multiplications is None]
     return rows + (quality_rows(report.quality) if report.quality else [])
 
 
@@ -330,6 +349,14 @@ def render_bench(
     machine: Machine,
 ) -> Group:
     """A row for each file; `pytorch` has the latency in PyTorch of those that were float modules."""
+    if all(each.multiplications for each in measurements):
+        counted = (
+            [name, size_text(x.bytes), size_text(x.working_memory_bytes), number_text(x.multiplications or 0)]
+            for name, x in zip(names, measurements, strict=True)
+        )
+        return Group(
+            table(["Model", "Flash", "Tensor arena", "Multiplications"], counted), "", Text(_AN_ESTIMATE)
+        )
     rows = []
     for index, (name, each) in enumerate(zip(names, measurements, strict=True)):
         cells = size_text(each.bytes), size_text(each.gzip_bytes), size_text(each.working_memory_bytes)
@@ -337,7 +364,7 @@ def render_bench(
         latencies += [("  in PyTorch", ("", "", ""), pytorch[index])] if index in pytorch else []
         for label, sizes, latency in latencies:
             speed = measurements[0].ms / (latency.median_ms if latency else math.nan)
-            rows.append([label, *sizes, latency_text(latency), f"{speed:.2f}×"])
+            rows.append([label, *sizes, latency_text(latency), "" if math.isnan(speed) else f"{speed:.2f}×"])
     shapes = list(dict.fromkeys(shapes_text(timing.inputs) for timing in timings))
     runtimes = " and ".join(dict.fromkeys(filter(None, (timing.runtime for timing in timings))))
     where = machine_text(machine, timings[0].threads, runtimes or None)

@@ -55,9 +55,11 @@ class Builder:
             self._prunables = Prunables(self.start_pruning())
         return self._prunables
 
-    def int8(self) -> nn.Module:
-        step = {"weights": "int8", "activations": "static", **self._quantize_step(), **self.selection}
-        return self._run(self.original, "quantize", step)
+    def int8(self, model: nn.Module | None = None) -> nn.Module:
+        """Of the original by default. Where no layer can stay in float, all are selected."""
+        step = {"weights": "int8", "activations": "static", **self._quantize_step()}
+        step |= {} if self.target.all_integer else self.selection
+        return self._run(self.original if model is None else model, "quantize", step)
 
     def prune(self, plan: Plan, samples: int) -> nn.Module:
         if not plan.prunes:
@@ -129,10 +131,10 @@ class Builder:
         return small
 
     def distill(
-        self, model: nn.Module, plan: Plan, seconds: float, half: bool, folder: Path
+        self, model: nn.Module, plan: Plan, seconds: float, half: bool, folder: Path, **settings: Any
     ) -> nn.Module | None:
         """None if it did not help, or was given up. The recipe records the steps that there was time for."""
-        step = {"hidden": plan.prunes and not plan.reduction, **self._spared(model, plan)}
+        step = {"hidden": plan.prunes and not plan.reduction, **self._spared(model, plan), **settings}
         step |= {"precision": "bfloat16"} if half else {}
         training_data = TrainingData(self.training, self.original, checkpoint=folder, paced=True)
         try:

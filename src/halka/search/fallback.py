@@ -34,7 +34,7 @@ from halka.solvers.knapsack import Knapsack
 from halka.spec import Option, Recipe, Target
 from halka.text import count_text
 
-_MEASURED_TRIES = 3
+_MEASURED_TRIES, _QAT_STEPS = 3, 500
 _SAMPLES, _VALUES = 64, 2**23  # to measure the layers' errors on, at the most
 _AIM = 0.5  # of the error that would be just within the floor
 _LEAST_KEPT = 0.02  # of the error, by one try
@@ -60,6 +60,8 @@ def hold_floor(session: Session, solution: Solution, build: Callable[[Recipe], S
     say(f"With {target.default_recipe}, {missed[0].text}. Backing off.")
     notes, seconds = list[str](), solution.seconds
     first, reasons = settled_step(session, solution.model), manifest_of(solution.model).left_in_float
+    if target.all_integer:
+        return _trained(solution, build)
     try:
         choices = _of_blocks(solution.model) if target.blockwise else _measure(session, solution.model)
     except DiskFullError:
@@ -97,6 +99,18 @@ def hold_floor(session: Session, solution: Solution, build: Callable[[Recipe], S
     solution.default_misses, solution.seconds = missed, seconds
     solution.candidate.notes += notes
     return solution
+
+
+def _trained(solution: Solution, build: Callable[[Recipe], Solution]) -> Solution:
+    """With no float to fall back on, QAT is all that is left."""
+    steps = [(manifest_of(solution.model).recipe or {})["steps"][-1], {"finetune": {"steps": _QAT_STEPS}}]
+    trained = build(Recipe.load({"steps": steps}))
+    trained.default_misses, trained.given_up = (
+        solution.candidate.floor_misses,
+        "it was trained on its grids (QAT)",
+    )
+    trained.seconds += solution.seconds
+    return trained
 
 
 def _of_blocks(model: nn.Module) -> list[_Choices]:

@@ -30,13 +30,14 @@ class Space(Protocol):
 class Problem(ABC):
     """Attributes:
     exact: whether sizes are known beforehand. If not, the default recipe is measured first, to learn them.
+    exact_costs: whether a plan has its file's very costs, and so needs no margin.
     distills: whether training can give a candidate a second chance.
     resumes: whether building goes on where a time limit stopped it. What was built is then always measured.
     notes: on what went wrong.
     float_ms: the original's time in the units of the plans', if that is known before any is built.
     """
 
-    exact = distills = resumes = False
+    exact = exact_costs = distills = resumes = False
     float_ms: float | None = None
 
     def __init__(self, session: Session, budget: Budget, clock: Clock) -> None:

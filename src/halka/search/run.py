@@ -19,6 +19,7 @@ from halka.progress import say
 from halka.search.block_problem import BlockProblem
 from halka.search.clock import Clock
 from halka.search.fixed_sequence import fixed_sequence
+from halka.search.integer_problem import IntegerProblem
 from halka.search.layer_problem import LayerProblem
 from halka.search.problem import Problem
 from halka.search.record import Record
@@ -47,6 +48,8 @@ def search(session: Session, budget: Budget, recipe: Recipe, folder: Path) -> So
         try:
             if session.target.blockwise:
                 problem: Problem = BlockProblem(session, budget, clock, recipe)
+            elif session.target.all_integer:
+                problem = IntegerProblem(session, budget, clock, stack)
             else:
                 if budget.max_memory:  # so that it fails now, if it is to
                     working_memory(session.open_original(), session.timed)

@@ -62,7 +62,7 @@ class Sensitivity:
         enough = sum(batch.size for batch in batches) >= _FEWEST_TO_VERIFY
         return self.probe(self._builder.plain, batches) if enough else None
 
-    def _reductions(self, refused: dict[str, str]) -> tuple[list[Reduction], bool]:
+    def reductions(self, refused: dict[str, str]) -> tuple[list[Reduction], bool]:
         """And whether there was time for all. Whoever names some layers wants the rest left alone."""
         found: list[Reduction] = []
         if self._budget.whole_input or "layers" in self._builder.selection:
@@ -123,7 +123,7 @@ class Sensitivity:
         builder, clock, zeros = self._builder, self._clock, self._builder.session.target.skips_zeros
         share = _SHARE_FOR_EACH if zeros else _SHARE_FOR_CUTS
         refused: dict[str, str] = {}
-        reductions, in_time = self._reductions(refused)
+        reductions, in_time = self.reductions(refused)
         class_shares: list[float] = []
         with clock.phase("measuring sensitivity", share * self._room()):
             try:

@@ -28,7 +28,7 @@ class Strategy:
     def __init__(self, problem: Problem, expected: float) -> None:
         """`expected` is about the error that the budget allows."""
         budget, self._exact, self._space = problem.budget, problem.exact, problem.space
-        self._budget, self._expected = budget, expected
+        self._budget, self._expected, self._margins = budget, expected, not problem.exact_costs
         self.plain, self.strides = problem.space(expected, 0, cuts=False).plain(), 1.0
         self._float_ms, self._other_bytes = problem.float_ms or self.plain.totals[MS], 0.0
         self._memories: list[tuple[float, int]] = []  # of the files so far: by the tables, and measured
@@ -41,7 +41,7 @@ class Strategy:
 
     def learn(self, plan: Plan, candidate: CandidateSummary) -> None:
         """Make the tables agree with the file that was built last."""
-        if candidate.latency:
+        if candidate.latency or candidate.multiplications:
             self._float_ms = candidate.speedup * plan.totals[MS]
         self._other_bytes = candidate.bytes - plan.totals[BYTES]
         if candidate.working_memory_bytes is not None:
@@ -125,7 +125,7 @@ class Strategy:
         return self._space(error, error, cuts).solve(self._cost, self._limits(error, misses))
 
     def _limits(self, error: float, misses: int = 0) -> np.ndarray:
-        speedup, size, caution = self._budget.speedup, self._budget.max_size, 1 + misses
+        speedup, size, caution = self._budget.speedup, self._budget.max_size, self._margins + misses
         memory, size_margin = self._budget.max_memory or self.most_memory, 0 if self._exact else _SIZE_MARGIN
         return np.array(
             [

@@ -201,7 +201,7 @@ class Trials:
         )
         with self._phase("timing"):
             self._add_costs(summary, plan, model, folder)
-        if summary.latency:
+        if summary.latency or summary.multiplications:
             predicted = self._strategy.predict(plan) if position else (summary.bytes, summary.speedup)
             summary.predicted_bytes, summary.predicted_speedup = predicted
         summary.misses = cost_misses(self._budget, summary)
@@ -235,7 +235,9 @@ class Trials:
     def _add_costs(self, summary: CandidateSummary, plan: Plan, model: nn.Module, folder: Path) -> None:
         session = self._session
         original, runner = session.open_original(), session.open(folder)
-        if isinstance(original, LibraryRunner) and isinstance(runner, LibraryRunner):
+        if original.multiplications and runner.multiplications:
+            summary.multiplications = original.multiplications, runner.multiplications
+        elif isinstance(original, LibraryRunner) and isinstance(runner, LibraryRunner):
             # Speed-ups from different minutes can differ by a fifth, so the best so far runs again.
             rivals = [session.open(self._record.folder(self.best))] if self._has_rival else []
             files = [(x, session.timed) for x in (original, runner, *rivals) if isinstance(x, LibraryRunner)]

@@ -220,6 +220,8 @@ def candidate_text(candidate: CandidateSummary) -> str:
         costs.append(f"{size_text(candidate.working_memory_bytes)} of memory")
     if candidate.latency:
         costs.append(f"{candidate.speedup:.2f}× as fast" + " (predicted)" * candidate.latency.predicted)
+    elif candidate.multiplications:
+        costs.append(f"{candidate.speedup:.2f}× fewer multiplications")
     verdict = (
         "; ".join(candidate.misses)
         or "within the budget" + ", but needs more memory than int8" * candidate.hungry

@@ -237,6 +237,7 @@ class FinetuneStep(Strict):
     loss: Literal["labels", "custom"] | None = None
     distill: Annotated[float, Field(ge=0, allow_inf_nan=False)] = 1.0
     hidden: bool = False
+    retrain: bool = False
     lr: Positive | None = None
     batch_size: Count | None = None
     precision: Literal["float32", "bfloat16"] = "float32"

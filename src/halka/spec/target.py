@@ -122,6 +122,7 @@ class Target:
     float_overhead: float = 0
     export_warning: str = ""
     uniform: bool = False  # all blocks of a model must be whole, dense, and of one shape
+    all_integer: bool = False  # its files have no float operator, so no layer can stay in float
     skips_zeros: bool = False  # zeros save it time, so that a search may choose them
     static_linears: bool = True  # a linear layer that returns floats can have a static range
     narrow_floats: bool = True  # a layer that computes in float can keep narrow weights

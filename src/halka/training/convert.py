@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from halka.errors import ModelError
 from halka.graph import matching
+from halka.graph.integer import whole_placement
 from halka.layers import (
     ActivationQuantizer,
     BlockStore,
@@ -64,7 +65,7 @@ def thaw(model: nn.Module, selected: Collection[str]) -> None:
     vars(model)[_FLAGS] = {name: parameter.requires_grad for name, parameter in model.named_parameters()}
     if not any(vars(model)[_FLAGS].values()):  # it was loaded for inference, which says nothing of any layer
         model.requires_grad_()
-    fixed: set[nn.Module] = set()
+    fixed = _pinned_quantizers(model)
     for name in layers_in(model, None, []) - set(selected):
         fixed |= {*stores_of(modules[name]).values(), *modules[name].children()}
         for parameter in modules[name].parameters(recurse=False):
@@ -79,6 +80,16 @@ def thaw(model: nn.Module, selected: Collection[str]) -> None:
             TrainableQuantizer.thaw(module)
     if not any(parameter.requires_grad for parameter in model.parameters()):
         raise ModelError("Nothing to train: no selected layer has a weight that may change.")
+
+
+def _pinned_quantizers(model: nn.Module) -> set[nn.Module]:
+    """Of an all-integer model: those of its inputs and outputs, and those whose grid a kernel prescribes."""
+    placement = whole_placement(model)
+    return (
+        {model.get_submodule("edge_quantizers").get_submodule(x) for x in placement.ranges}
+        if placement
+        else set()
+    )
 
 
 def trainable_copy(model: nn.Module, layers: Sequence[str] | None, skip: Sequence[str]) -> nn.Module:

@@ -19,6 +19,7 @@ from halka.training.precision import computing_in
 
 _TEMPERATURE = 2.0
 _SQUARES_BESIDE_KL = 0.1  # KL alone leaves the level of the logits free
+_LEAST_PROBABILITY = 1e-3  # about what int8 rounds to zero
 _HIDDEN, _HIDDEN_WEIGHT = "hidden ", 8
 
 
@@ -34,7 +35,7 @@ class Teacher:
         self, model: nn.Module, student: nn.Module, held: list[Batch], step: FinetuneStep, cache: BatchCache
     ) -> None:
         self._device = first_tensor(student).device
-        self._model, self._cache = working_copy(model).to(self._device), cache
+        self.model, self._cache = working_copy(model).to(self._device), cache
         self._precision = step.precision
         self._places: dict[object, int] = {}
         batch = held[0]
@@ -48,9 +49,14 @@ class Teacher:
             ours = named_outputs(batch.run(student))
         self._names = _matched(ours, theirs)
         if step.hidden:
-            self.pairs = pair_states(student, self._model, batch, self._as_its_own(batch))
+            self.pairs = pair_states(student, self.model, batch, self._as_its_own(batch))
             self._names |= {_HIDDEN + path: _HIDDEN + other for path, other in self.pairs.items()}
         answers = [(self._answers(each, None), each.mask) for each in held[:4]]
+        self._probabilities = {
+            name
+            for name, other in self._names.items()
+            if all(are_probabilities(x[other]) for x, _ in answers)
+        }
         self._spreads = {
             name: _spread([without_padding(found[other], mask) for found, mask in answers])
             for name, other in self._names.items()
@@ -63,7 +69,7 @@ class Teacher:
 
     def _as_its_own(self, batch: Batch) -> Batch:
         """In the teacher's precision, and under its own argument names if it has others."""
-        dtype, names = first_tensor(self._model).dtype, signature_of(self._model).parameters
+        dtype, names = first_tensor(self.model).dtype, signature_of(self.model).parameters
         if names.keys().isdisjoint(batch.inputs) and not {"args", "kwargs"} & names.keys():
             batch = replace(batch, inputs=dict(zip(names, batch.inputs.values(), strict=False)))
         return batch.map(lambda x: x.to(dtype) if x.is_floating_point() else x)
@@ -72,8 +78,8 @@ class Teacher:
     def _answers(self, batch: Batch, key: object) -> dict[str, Tensor]:
         if key in self._places:
             return {name: y.to(self._device) for name, y in self._cache[self._places[key]].inputs.items()}
-        with computing_in(self._precision, self._model):
-            output, states = recorded(self._model, self._as_its_own(batch), set(self.pairs.values()))
+        with computing_in(self._precision, self.model):
+            output, states = recorded(self.model, self._as_its_own(batch), set(self.pairs.values()))
         found = named_outputs(output) | {_HIDDEN + path: state for path, state in states.items()}
         if key is not None and not self._cache.full:
             self._places[key] = len(self._cache)
@@ -88,11 +94,23 @@ class Teacher:
             found, wanted = _finite(ours[name], theirs[other])
             errors = _squares(found, wanted) / self._spreads[name]
             logits = name == "logits" or (name == "output" and self._classes and found.ndim == 2)
-            if logits and found.ndim in (2, 3) and found.shape[-1] > 1:
+            if name in self._probabilities:
+                errors = _SQUARES_BESIDE_KL * errors + _divergence(as_logits(found), as_logits(wanted))
+            elif logits and found.ndim in (2, 3) and found.shape[-1] > 1:
                 errors = _SQUARES_BESIDE_KL * errors + _divergence(found, wanted)
             weight = _HIDDEN_WEIGHT / len(self.pairs) if name.startswith(_HIDDEN) else 1
             terms.append(weight * _by_row(errors, batch))
         return torch.stack(terms).sum()
+
+
+def are_probabilities(y: Tensor) -> bool:
+    """Whether it is [rows, classes] after a softmax, which may have been rounded."""
+    y = y.detach().float()
+    return y.ndim == 2 and y.shape[1] > 1 and bool((y >= 0).all() and ((y.sum(1) - 1).abs() < 0.05).all())
+
+
+def as_logits(probabilities: Tensor) -> Tensor:
+    return (probabilities.clamp(min=0) + _LEAST_PROBABILITY).log()
 
 
 def _matched(ours: dict[str, Tensor], theirs: dict[str, Tensor]) -> dict[str, str]:

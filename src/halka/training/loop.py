@@ -85,7 +85,8 @@ class Loop:
         self._file, self._started, self._seed = file, started, torch.initial_seed() % 2**31
         self._steps = step.steps or (math.inf if step.time_limit else DEFAULT_STEPS)
         self._seconds = step.time_limit or math.inf
-        self._own_rates, self._paced = step.lr is None, paced
+        # Retraining leaves the best state far behind at first, and comes back as the rates fall.
+        self._backs_off, self._gives_up = step.lr is None and not step.retrain, paced and not step.retrain
         before = time.monotonic()
         loss = self._held_loss()
         self._reserve = processes.gathered(1.5 * (time.monotonic() - before))[0]  # for the last check
@@ -99,7 +100,7 @@ class Loop:
         for name, module in model.named_modules() if self._ramp else ():
             if isinstance(module, TrainableStore) and module.kept is not None:
                 state[f"{name}.kept"] = module.kept
-        return state
+        return state | self._objective.statistics
 
     def _snapshot(self) -> dict[str, Tensor]:
         return {name: tensor.to("cpu", copy=True) for name, tensor in self._state().items()}
@@ -164,7 +165,9 @@ class Loop:
     def _is_futile(self) -> bool:
         """Whether a search's run has gained so little that its time is better spent on candidates."""
         at = self.at
-        return self._paced and at.checks >= _FAIR_TRIAL and at.best_loss > (1 - _LEAST_GAIN) * at.first_loss
+        return (
+            self._gives_up and at.checks >= _FAIR_TRIAL and at.best_loss > (1 - _LEAST_GAIN) * at.first_loss
+        )
 
     def _train_on(self, batch: Batch, number: int | None) -> None:
         at, rank, count = self.at, processes.rank(), processes.count()
@@ -177,7 +180,7 @@ class Loop:
             share = part.size / batch.size
         torch.default_generator.manual_seed(self._seed + at.step)
         with torch.enable_grad():
-            loss = self._objective(part, number) * share if share else torch.zeros(())
+            loss = self._objective.for_step(part, number, at.step) * share if share else torch.zeros(())
             if loss.requires_grad:
                 loss.backward()
         facts = processes.gathered((float(loss.detach()), time.monotonic() - self._started))
@@ -195,7 +198,7 @@ class Loop:
         at.diverged = not math.isfinite(loss) or not all(x.isfinite().all() for x in self._state().values())
         if not at.diverged and (loss < at.best_loss or at.stage > at.best_stage):
             self._best, at.best_loss, at.best_step, at.best_stage = self._snapshot(), loss, at.step, at.stage
-        elif not at.diverged and self._own_rates and loss > _SETBACK * at.best_loss:
+        elif not at.diverged and self._backs_off and loss > _SETBACK * at.best_loss:
             self._restore(self._best, at.best_stage)
             self._optimizer.follow_model()
             at.caution *= _BACK_OFF

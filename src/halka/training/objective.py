@@ -8,17 +8,20 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from halka import processes
 from halka.calibration import Batch
 from halka.errors import DataError
 from halka.graph import named_outputs
 from halka.spec import FinetuneStep
-from halka.training.distillation import Teacher
+from halka.training.augment import augmented, can_augment
+from halka.training.distillation import Teacher, are_probabilities, as_logits
 from halka.training.hidden import recorded
 from halka.training.precision import computing_in
 
 Loss = Callable[[Any, Any], Tensor]
 Binary = Literal["logits", "probabilities"] | None
 
+_FEWEST_FOR_STATISTICS = 8  # rows
 _RESHAPES = ("View", "Reshape", "Squeeze", "Unsqueeze", "Select", "Permute", "Transpose", "ToCopy")
 
 
@@ -39,21 +42,48 @@ class Objective:
         name = getattr(model, "original_name", type(model).__name__)
         causal = name.endswith(("ForCausalLM", "LMHeadModel"))
         by_labels = partial(
-            label_loss, causal=causal, binary=_binary(model, held) if step.loss == "labels" else None
+            label_loss,
+            causal=causal,
+            binary=_binary(model, held) if step.loss == "labels" else None,
+            of_probabilities=step.loss == "labels" and are_probabilities(main_output(held[0].run(model))),
         )
+        self._augments = step.retrain and teacher is not None and can_augment(held[0])
+        self._norms = [x for x in model.modules() if step.retrain and _can_learn_statistics(x)]
         self._loss = loss if step.loss == "custom" else by_labels if step.loss else None
 
-    def __call__(self, batch: Batch, key: object = None) -> Tensor:
+    @property
+    def statistics(self) -> dict[str, Tensor]:
+        """Those of the BatchNorms, if training changes them."""
+        named = ((path, x) for path, x in self.model.named_modules() if x in self._norms)
+        return {name: x for path, norm in named for name, x in norm.named_buffers(path)}
+
+    def for_step(self, batch: Batch, key: object, step: int) -> Tensor:
+        """When retraining, every other batch is made up, and BatchNorm normalizes by the batch."""
+        made_up = self._augments and step % 2 == 1
+        for norm in self._norms:
+            norm.train(batch.size >= _FEWEST_FOR_STATISTICS)
+        try:
+            return self(augmented(batch), by_teacher=True) if made_up else self(batch, key)
+        finally:
+            for norm in self._norms:
+                norm.eval()
+
+    def __call__(self, batch: Batch, key: object = None, by_teacher: bool = False) -> Tensor:
         """`key` is the same whenever the batch is."""
         with computing_in(self._precision, self.model):
             output, states = recorded(self.model, batch, self.teacher.pairs if self.teacher else ())
         terms = [self._weight * self.teacher.distance(output, states, batch, key)] if self.teacher else []
-        if self._loss is not None:
+        if self._loss is not None and not by_teacher:
             main = main_output(output)
             label = batch.map(lambda x: x.to(main.device)).label
             takes_tensors = getattr(self._loss, "__module__", "").startswith("torch.")
             terms.append(self._loss(main if takes_tensors else output, label).float().mean())
         return torch.stack(terms).sum()
+
+
+def _can_learn_statistics(module: nn.Module) -> bool:
+    is_norm = isinstance(module, nn.modules.batchnorm._BatchNorm)
+    return is_norm and all(x.requires_grad for x in module.parameters()) and processes.count() == 1
 
 
 def main_output(output: Any) -> Tensor:
@@ -77,7 +107,9 @@ def _binary(model: nn.Module, held: Sequence[Batch]) -> Binary:
     )
 
 
-def label_loss(output: Any, label: Any, causal: bool, binary: Binary = None) -> Tensor:
+def label_loss(
+    output: Any, label: Any, causal: bool, binary: Binary = None, of_probabilities: bool = False
+) -> Tensor:
     """Cross-entropy for classes, of rows, tokens or pixels, and for labels of 0 and 1; else squared error."""
     if not isinstance(label, Tensor):
         raise DataError(
@@ -100,7 +132,7 @@ def label_loss(output: Any, label: Any, causal: bool, binary: Binary = None) -> 
     if label.is_floating_point():
         raise DataError(f"Float labels {list(label.shape)} do not fit the output {list(scores.shape)}.")
     if label.numel() == len(scores) and scores.ndim == 2:
-        label = label.flatten()
+        scores, label = as_logits(scores) if of_probabilities else scores, label.flatten()
     elif label.shape == scores.shape[:-1] and scores.ndim == 3:
         if causal or "CausalLM" in type(output).__name__:  # each input is the label of the one before it
             scores, label = scores[:, :-1], label[:, 1:]

@@ -1,11 +1,11 @@
-"""Mixed precision: products in bfloat16, which some CPUs do three times as fast, and weights in float32."""
+"""Faster steps: products in bfloat16, which some CPUs do three times as fast, and channels last."""
 
 import math
 import time
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from halka.calibration import Batch, run_checked
 from halka.calibration.batches import first_tensor
@@ -37,3 +37,21 @@ def gains_from_bfloat16(model: nn.Module, batch: Batch) -> bool:
             return False
     alike = output_error(found["bfloat16"], found["float32"]) < _HARMLESS_ERROR
     return alike and seconds["float32"] > _CLEARLY_FASTER * seconds["bfloat16"]
+
+
+def channels_last(model: nn.Module, batch: Batch) -> ExitStack:
+    """Narrow convolutions train a third faster so. A model that flattens by `view` cannot have it."""
+
+    def rearranged(_: nn.Module, args: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+        return (
+            tuple(x.to(memory_format=torch.channels_last) if x.ndim == 4 else x for x in args[:1]) + args[1:]
+        )
+
+    hooks = ExitStack()
+    for conv in (module for module in model.modules() if isinstance(module, nn.Conv2d)):
+        hooks.enter_context(conv.register_forward_pre_hook(rearranged))
+    try:
+        run_checked(model, batch, 1)
+    except HalkaError:
+        hooks.close()
+    return hooks

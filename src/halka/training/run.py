@@ -25,10 +25,12 @@ from halka.training.gradual import Ramp, with_stores
 from halka.training.loop import Loop, Position
 from halka.training.objective import Loss, Objective
 from halka.training.optimizer import Optimizer
+from halka.training.precision import channels_last
 from halka.training.resume import TrainingFile
 
 _LARGE_TABLE = 2**20  # values
 _GREAT_ERROR, _LEAST_BOLDNESS = 0.2, 0.03
+_TO_RETRAIN = 10  # times the rates
 
 
 @dataclass(frozen=True)
@@ -70,11 +72,14 @@ def train_model(
         if training_data.teacher is not None and step.distill:
             teacher = Teacher(training_data.teacher, work, feed.held, step, stack.enter_context(BatchCache()))
         thaw(work, selected)
+        for each in [work, *([teacher.model] if teacher else [])] * step.retrain:
+            stack.enter_context(channels_last(each, feed.held[0]))
         objective = Objective(work, step, teacher, training_data.loss, feed.held)
         _try_a_step(objective, feed)
         # Adam's noise grows with its rate, and would drown a small error.
         error = teacher.error if teacher and not (step.prune or step.loss) else math.inf
-        optimizer = Optimizer(work, step.lr, max(_LEAST_BOLDNESS, min(1.0, error / _GREAT_ERROR)))
+        boldness = max(_LEAST_BOLDNESS, min(1.0, error / _GREAT_ERROR))
+        optimizer = Optimizer(work, step.lr, boldness * (_TO_RETRAIN if step.retrain else 1))
         file = None
         if training_data.checkpoint is not None:
             settings = step.model_dump(mode="json", exclude_defaults=True)

@@ -1,0 +1,1 @@
+"""LiteRT and TensorFlow Lite Micro: all-integer .tflite files for microcontrollers and watches."""

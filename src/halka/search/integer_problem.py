@@ -1,0 +1,152 @@
+"""The search for a microcontroller: cut to its flash and its arena, train anew, quantize, and train again.
+
+Such networks are small enough that every candidate is trained, and far beyond what a refit could mend.
+"""
+
+import math
+from contextlib import suppress
+
+from pydantic import BaseModel
+from torch import nn
+
+from halka.backends.backend import IntegerBackend
+from halka.backends.inventory import Inventory
+from halka.errors import ExportError, HalkaError, ModelError
+from halka.layers import manifest_of
+from halka.pruning.editing import edited
+from halka.search.clock import MEASURING
+from halka.search.cuts import Cuts, measure_cuts
+from halka.search.integer_space import IntegerSpace
+from halka.search.module_problem import ModuleProblem
+from halka.search.record import Record
+from halka.search.reductions import Reduction
+from halka.search.space import Plan
+from halka.training.precision import gains_from_bfloat16
+
+_LEFT_BY_TRAINING = 0.1  # of the error that a cut has at once
+_SHARE_FOR_CUTS, _SHARE_FOR_A_TRIAL, _SHARE_FOR_QAT = 0.25, 0.2, 0.1  # of the time
+_USUAL_SECONDS, _SHORTEST_TRAINING = 600, 1
+_ENOUGH_PASSES, _ENOUGH_SAMPLES = 400, 3e6
+_PASSES_IN_A_STEP, _SECONDS_FOR_A_SAMPLE = 2, 3e-5  # runs of the original; and the loop's own time
+_ENTRY, _TRAINING = "schedule", "training"
+
+
+class _Schedule(BaseModel):
+    """Of the candidate that is under way, so that a rerun goes on with its training."""
+
+    plan: Plan
+    seconds: float
+    half: bool
+
+
+class IntegerProblem(ModuleProblem):
+    exact_costs = True
+
+    def start(self, record: Record) -> None:
+        super().start(record)
+        self._cuts, self._inventories = record.get("cuts", Cuts), dict[str, Inventory]()
+        self._spaces = {False: IntegerSpace(self._inventory)}
+
+    def space(self, allowed: float, most: float, cuts: bool) -> IntegerSpace:
+        if cuts not in self._spaces:
+            self._cuts = self._cuts or self._record.put("cuts", self._measure_cuts())
+            self._spaces[cuts] = IntegerSpace(self._inventory, self._cuts.groups, self._cuts.reductions)
+        return self._spaces[cuts]
+
+    def build(self, plan: Plan | None, new: bool = True, distill: bool = False) -> nn.Module | None:
+        builder, clock = self._builder, self.clock
+        if plan is None:
+            with clock.phase("quantizing", clock.left(*MEASURING)):
+                return builder.int8()
+        if not new and self._seconds(distill) < 1.5 * self._trained_for(plan):
+            return None
+        with clock.phase("pruning", clock.left("quantizing", *MEASURING)):
+            model = builder.prune(plan, builder.prune_samples)
+        schedule = self._record.get(_ENTRY, _Schedule)
+        if schedule is None or not schedule.plan.same_as(plan):
+            half = self.session.device is None and gains_from_bfloat16(builder.plain, builder.batches[0])
+            schedule = self._record.put(
+                _ENTRY, _Schedule(plan=plan, seconds=self._seconds(distill), half=half)
+            )
+        if plan.prunes:
+            seconds = (1 - _SHARE_FOR_QAT) * schedule.seconds
+            model = self._trained(model, plan, seconds, schedule.half, retrain=True)
+        with clock.phase("quantizing", clock.left(*MEASURING)):
+            model = builder.int8(model)
+        return self._trained(model, plan, _SHARE_FOR_QAT * schedule.seconds, half=False)
+
+    def describe(self, plan: Plan, model: nn.Module | None = None) -> str:
+        before = len(manifest_of(self._builder.original).training)
+        return str(plan) + ", trained" * (model is not None and len(manifest_of(model).training) > before)
+
+    @property
+    def mends(self) -> float:
+        return 1.5
+
+    def end_candidate(self) -> None:
+        self._record.forget(_ENTRY)
+        self._record.journal.discard(_TRAINING)
+
+    def _seconds(self, last: bool) -> float:
+        """To train a candidate for. Under a limit on quality, each before the `last` has a share."""
+        clock, builder = self.clock, self._builder
+        whole = self.budget.time_limit or _USUAL_SECONDS
+        known = getattr(builder.training, "samples", None) or builder.batches.samples
+        samples = min(_ENOUGH_PASSES * known, _ENOUGH_SAMPLES)
+        enough = samples * (_PASSES_IN_A_STEP * self._pace + _SECONDS_FOR_A_SAMPLE)
+        share = _SHARE_FOR_A_TRIAL if self.budget.limits_quality and not last else 1
+        return min(share * min(whole, enough), clock.left("quantizing", *MEASURING))
+
+    def _trained_for(self, plan: Plan) -> float:
+        """How long an earlier candidate of this plan was trained."""
+        return self._seconds(last=False) * plan.prunes
+
+    def _trained(
+        self, model: nn.Module, plan: Plan, seconds: float, half: bool, **settings: bool
+    ) -> nn.Module:
+        """Or `model` itself, if training does not help."""
+        builder, left = self._builder, self.clock.left(*MEASURING)
+        if min(seconds, left) < _SHORTEST_TRAINING:
+            return model
+        more: dict[str, object] = {"hidden": False, **settings}
+        more |= (
+            {"loss": "labels"}
+            if self._classes and self.budget.min_agreement is None and self._labelled
+            else {}
+        )
+        try:
+            with self.clock.phase("training", math.inf):
+                folder = self._record.journal[_TRAINING]
+                trained = builder.distill(model, plan, min(seconds, left), half, folder, **more)
+        except HalkaError as error:
+            self.notes.append(f"The model could not be trained. {error}")
+            return model
+        return model if trained is None else trained
+
+    @property
+    def _labelled(self) -> bool:
+        return self._builder.batches[0].label is not None
+
+    def _measure_cuts(self) -> Cuts:
+        refused: dict[str, str] = {}
+        reductions, _ = self._sensitivity.reductions(refused)
+        with self.clock.phase("measuring sensitivity", _SHARE_FOR_CUTS * self.clock.left()):
+            try:
+                cuts = measure_cuts(self._builder.prunables, 1)
+            except ModelError as error:
+                cuts = Cuts(frozen={"": str(error).rstrip(".")})
+        cuts.scale(_LEFT_BY_TRAINING)
+        for each in reductions:
+            with suppress(ExportError):  # at that size, a pool may have no kernel
+                self._inventory({}, each)
+                cuts.reductions.append(each.model_copy(update={"error": _LEFT_BY_TRAINING * each.error}))
+        return cuts
+
+    def _inventory(self, widths: dict[str, int], reduction: Reduction | None) -> Inventory:
+        backend = self.session.backend
+        assert isinstance(backend, IntegerBackend)
+        if (key := repr((widths, reduction and reduction.edit))) not in self._inventories:
+            model = self._builder.prunables.narrowed(widths) if widths else self._builder.plain
+            model = edited(model, reduction.edit) if reduction else model
+            self._inventories[key] = backend.inventory(model, self.session.example)
+        return self._inventories[key]
