@@ -12,8 +12,7 @@ import torch.nn.functional as F
 from scipy import fft, signal
 from torch import Tensor, nn
 
-from halka.calibration import Batch
-from halka.training.precision import gains_from_bfloat16
+from halka.decoders.precision import has_bfloat16
 
 FASHION = Path("/usr/share/datasets/fashion-mnist")
 _BATCH, _RATE, _DECAY = 64, 6e-3, 0.05
@@ -108,8 +107,8 @@ CASES = {
 
 
 def fit(model: nn.Sequential, case: Case, x: Tensor, y: Tensor, seconds: float) -> None:
-    """AdamW, with a warm-up and then a linear decay over the time. In bfloat16 where that is faster."""
-    half = gains_from_bfloat16(model.eval(), Batch({"input": x[:_BATCH]}))
+    """AdamW, with a warm-up and then a linear decay over the time. In bfloat16 where the CPU has it."""
+    half = has_bfloat16(x.device)
     model.train().to(memory_format=torch.channels_last)
     optimizer = torch.optim.AdamW(model.parameters(), weight_decay=_DECAY, fused=True)
     started, logits = time.monotonic(), model[:-1]

@@ -5,7 +5,8 @@
 
 CLIPS has a folder of one-second recordings for each word, as the Speech Commands data set has. The features
 are those of TensorFlow Lite Micro's audio front end, which pymicro-features wraps. Firmware can compute the
-same: 16 kHz, windows of 30 ms every 10 ms, and 40 bands from 125 to 7,500 Hz. Every other window is read.
+same: 16 kHz, windows of 30 ms every 10 ms, 40 bands from 125 to 7,500 Hz, noise reduction and gain control,
+and its integers divided by 25.6. Every other window is read.
 """
 
 import argparse

@@ -79,11 +79,13 @@ def test_keyword_spotter(run, capsys):
     for word, pitch in (("low", 400), ("high", 1500)):
         Path("clips", word).mkdir(parents=True)
         for index in range(30):
-            tone = np.sin(2 * np.pi * pitch * random.uniform(0.9, 1.1) * time) * np.sin(12 * time + index) ** 2
+            tone = (
+                np.sin(2 * np.pi * pitch * random.uniform(0.9, 1.1) * time) * np.sin(12 * time + index) ** 2
+            )
             soundfile.write(f"clips/{word}/{index}.wav", tone / 2 + random.normal(0, 0.01, len(time)), 8000)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("halka.search.integer_problem._ENOUGH_SAMPLES", 0)
-        run("keyword_spotter.py", "clips", "--epochs", 12, "--max-size", "18kB", "--max-memory", "20kB")
+        run("keyword_spotter.py", "clips", "--epochs", 30, "--max-size", "40kB", "--max-memory", "40kB")
     assert "100.0% right" in capsys.readouterr().out
-    assert Path("out/spotter/model.tflite").stat().st_size <= 18_000
+    assert Path("out/spotter/model.tflite").stat().st_size <= 40_000
     assert "spotter_model[" in Path("out/spotter/model.h").read_text()

@@ -5,10 +5,21 @@ from torch import Tensor
 
 _MOST_SURE = 0.8
 _HALVINGS = 12
+_LEAST_PROBABILITY = 1e-3  # about what int8 rounds to zero
 
 
 def are_scores(output: Tensor) -> bool:
     return output.ndim == 2 and output.shape[1] > 1
+
+
+def are_probabilities(y: Tensor) -> bool:
+    """Whether it is [rows, classes] after a softmax, which may have been rounded."""
+    y = y.detach().float()
+    return are_scores(y) and bool((y >= 0).all() and ((y.sum(1) - 1).abs() < 0.05).all())
+
+
+def as_logits(probabilities: Tensor) -> Tensor:
+    return (probabilities.clamp(min=0) + _LEAST_PROBABILITY).log()
 
 
 def by_token(scores: Tensor) -> Tensor:

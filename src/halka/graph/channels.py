@@ -142,6 +142,8 @@ def _follow(graph: Graph) -> Tracker:
         if node.op == "output":
             freeze(step, node.all_input_nodes, OUTPUT)
         elif node.op == "call_function" and (node.meta["tensor"] or node.meta["shapes"]):
+            if name.endswith("softmax") and all(user.op == "output" for user in node.users):
+                freeze(step, node.all_input_nodes, OUTPUT)
             layout = RULES[name](step) if name in RULES else None
             if layout is None:
                 freeze(step, operands(node), f"{describe(node)}, which has no rule")

@@ -24,6 +24,7 @@ from halka.quantization.decoder.choose import is_rounded
 from halka.scratch import scratch_folder
 from halka.search import draw_for
 from halka.session import Session
+from halka.spec import FinetuneStep
 from halka.steps.block_types import takes_blocks
 from halka.tasks import Task, load_task, task_for
 from halka.tasks.causal_lm import WINDOW, CausalLM
@@ -135,6 +136,7 @@ def _read_data(request: Request, plan: Plan, task: Task, stack: ExitStack) -> Da
     backend, draw = plan.backend, plan.recipe.draw
     if plan.budget and not backend.target.blockwise:
         draw = draw_for(task, request.reading.samples, backend.target)
+    retrains = plan.budget is not None and backend.target.all_integer
     if draw or backend.target.blockwise:
         # A loader that shuffles must give a rerun, and the recipe, the same batches.
         stack.enter_context(torch.random.fork_rng(devices=[]))
@@ -149,6 +151,6 @@ def _read_data(request: Request, plan: Plan, task: Task, stack: ExitStack) -> Da
         for_metric=request.metric is not None,
         forward=request.forward,
         stack=stack,
-        training=plan.recipe.training,
+        training=[FinetuneStep(loss="labels")] if retrains else plan.recipe.training,
         draw=draw,
     )

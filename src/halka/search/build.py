@@ -55,6 +55,11 @@ class Builder:
             self._prunables = Prunables(self.start_pruning())
         return self._prunables
 
+    @property
+    def training_samples(self) -> int:
+        """As far as they are known."""
+        return getattr(self.training, "samples", None) or self.batches.samples
+
     def int8(self, model: nn.Module | None = None) -> nn.Module:
         """Of the original by default. Where no layer can stay in float, all are selected."""
         step = {"weights": "int8", "activations": "static", **self._quantize_step()}

@@ -50,13 +50,9 @@ class Distiller:
         return builder.session.device is None and gains_from_bfloat16(builder.plain, builder.batches[0])
 
     @property
-    def _known_samples(self) -> int:
-        return getattr(self._builder.training, "samples", None) or self._builder.batches.samples
-
-    @property
     def _is_ample(self) -> bool:
         """Whether there are many samples, and there is time to train on them."""
-        enough = self._known_samples >= _AMPLE_SAMPLES
+        enough = self._builder.training_samples >= _AMPLE_SAMPLES
         return enough and self._clock.left(*BUILDING) >= self._seconds_for(_AMPLE_SAMPLES)
 
     def distillation(self, plan: Plan) -> Distillation:
@@ -74,7 +70,7 @@ class Distiller:
         if distillation.seconds is None:
             if left < max(self._seconds_for(_FEWEST_SAMPLES), _SHORTEST_TRAINING):
                 return None
-            known, distillation.half = self._known_samples, plan.prunes and self._half
+            known, distillation.half = self._builder.training_samples, plan.prunes and self._half
             enough = max(self._seconds_for(min(_ENOUGH_SAMPLES, _ENOUGH_PASSES * known)), _SHORTEST_TRAINING)
             room_for_another = left > 2 * enough + clock.forecast(*BUILDING)
             distillation.seconds = enough if room_for_another else min(0.97 * left, 2 * enough)

@@ -5,12 +5,17 @@ Such networks are small enough that every candidate is trained, and far beyond w
 
 import math
 from contextlib import suppress
+from functools import cached_property
+from typing import Any
 
+import numpy as np
 from pydantic import BaseModel
 from torch import nn
 
 from halka.backends.backend import IntegerBackend
 from halka.backends.inventory import Inventory
+from halka.calibration import run_checked
+from halka.calibration.class_scores import are_scores
 from halka.errors import ExportError, HalkaError, ModelError
 from halka.layers import manifest_of
 from halka.pruning.editing import edited
@@ -21,13 +26,16 @@ from halka.search.module_problem import ModuleProblem
 from halka.search.record import Record
 from halka.search.reductions import Reduction
 from halka.search.space import Plan
+from halka.tasks.tally import class_ids, label_of
+from halka.training.objective import main_output
 from halka.training.precision import gains_from_bfloat16
 
-_LEFT_BY_TRAINING = 0.1  # of the error that a cut has at once
+_LEFT_BY_TRAINING, _OF_HALF_THE_WIDTH = 0.1, 0.01
 _SHARE_FOR_CUTS, _SHARE_FOR_A_TRIAL, _SHARE_FOR_QAT = 0.25, 0.2, 0.1  # of the time
 _USUAL_SECONDS, _SHORTEST_TRAINING = 600, 1
 _ENOUGH_PASSES, _ENOUGH_SAMPLES = 400, 3e6
 _PASSES_IN_A_STEP, _SECONDS_FOR_A_SAMPLE = 2, 3e-5  # runs of the original; and the loop's own time
+_BATCH = 64  # where there are many samples
 _ENTRY, _TRAINING = "schedule", "training"
 
 
@@ -64,13 +72,16 @@ class IntegerProblem(ModuleProblem):
             model = builder.prune(plan, builder.prune_samples)
         schedule = self._record.get(_ENTRY, _Schedule)
         if schedule is None or not schedule.plan.same_as(plan):
-            half = self.session.device is None and gains_from_bfloat16(builder.plain, builder.batches[0])
+            half = self.session.device is None and gains_from_bfloat16(
+                builder.plain, builder.batches[0], True
+            )
             schedule = self._record.put(
                 _ENTRY, _Schedule(plan=plan, seconds=self._seconds(distill), half=half)
             )
         if plan.prunes:
             seconds = (1 - _SHARE_FOR_QAT) * schedule.seconds
-            model = self._trained(model, plan, seconds, schedule.half, retrain=True)
+            batches = {"batch_size": _BATCH} if self._builder.training_samples >= _BATCH**2 else {}
+            model = self._trained(model, plan, seconds, schedule.half, retrain=True, **batches)
         with clock.phase("quantizing", clock.left(*MEASURING)):
             model = builder.int8(model)
         return self._trained(model, plan, _SHARE_FOR_QAT * schedule.seconds, half=False)
@@ -89,10 +100,8 @@ class IntegerProblem(ModuleProblem):
 
     def _seconds(self, last: bool) -> float:
         """To train a candidate for. Under a limit on quality, each before the `last` has a share."""
-        clock, builder = self.clock, self._builder
-        whole = self.budget.time_limit or _USUAL_SECONDS
-        known = getattr(builder.training, "samples", None) or builder.batches.samples
-        samples = min(_ENOUGH_PASSES * known, _ENOUGH_SAMPLES)
+        clock, whole = self.clock, self.budget.time_limit or _USUAL_SECONDS
+        samples = min(_ENOUGH_PASSES * self._builder.training_samples, _ENOUGH_SAMPLES)
         enough = samples * (_PASSES_IN_A_STEP * self._pace + _SECONDS_FOR_A_SAMPLE)
         share = _SHARE_FOR_A_TRIAL if self.budget.limits_quality and not last else 1
         return min(share * min(whole, enough), clock.left("quantizing", *MEASURING))
@@ -102,18 +111,13 @@ class IntegerProblem(ModuleProblem):
         return self._seconds(last=False) * plan.prunes
 
     def _trained(
-        self, model: nn.Module, plan: Plan, seconds: float, half: bool, **settings: bool
+        self, model: nn.Module, plan: Plan, seconds: float, half: bool, **settings: Any
     ) -> nn.Module:
         """Or `model` itself, if training does not help."""
         builder, left = self._builder, self.clock.left(*MEASURING)
         if min(seconds, left) < _SHORTEST_TRAINING:
             return model
-        more: dict[str, object] = {"hidden": False, **settings}
-        more |= (
-            {"loss": "labels"}
-            if self._classes and self.budget.min_agreement is None and self._labelled
-            else {}
-        )
+        more = {"hidden": False, **settings} | ({"loss": "labels"} if self._has_labels else {})
         try:
             with self.clock.phase("training", math.inf):
                 folder = self._record.journal[_TRAINING]
@@ -123,9 +127,17 @@ class IntegerProblem(ModuleProblem):
             return model
         return model if trained is None else trained
 
-    @property
-    def _labelled(self) -> bool:
-        return self._builder.batches[0].label is not None
+    @cached_property
+    def _has_labels(self) -> bool:
+        """Classes that the original mostly gets right, and which are thus numbered as its own are."""
+        right, builder = list[bool](), self._builder
+        for batch in builder.batches.head(builder.quantize_samples) if not self.budget.min_agreement else ():
+            scores, label = main_output(run_checked(builder.plain, batch, 1)), label_of(batch)
+            ids = class_ids(label, len(scores)) if label is not None and are_scores(scores) else None
+            if ids is None or ids.min() < 0 or ids.max() >= scores.shape[1]:
+                return False
+            right += (scores.argmax(1).cpu() == ids).tolist()
+        return 2 * sum(right) > len(right)
 
     def _measure_cuts(self) -> Cuts:
         refused: dict[str, str] = {}
@@ -135,11 +147,14 @@ class IntegerProblem(ModuleProblem):
                 cuts = measure_cuts(self._builder.prunables, 1)
             except ModelError as error:
                 cuts = Cuts(frozen={"": str(error).rstrip(".")})
-        cuts.scale(_LEFT_BY_TRAINING)
+        for group in cuts.groups:
+            shares = np.divide(group.units, group.units[0])
+            group.error = _after_training(np.array(group.error), shares, len(cuts.groups)).tolist()
         for each in reductions:
             with suppress(ExportError):  # at that size, a pool may have no kernel
                 self._inventory({}, each)
-                cuts.reductions.append(each.model_copy(update={"error": _LEFT_BY_TRAINING * each.error}))
+                share = each.edit["resized"]["size"] / each.edit["resized"]["of"]
+                cuts.reductions.append(each.model_copy(update={"error": _after_training(each.error, share)}))
         return cuts
 
     def _inventory(self, widths: dict[str, int], reduction: Reduction | None) -> Inventory:
@@ -150,3 +165,8 @@ class IntegerProblem(ModuleProblem):
             model = edited(model, reduction.edit) if reduction else model
             self._inventories[key] = backend.inventory(model, self.session.example)
         return self._inventories[key]
+
+
+def _after_training(error: Any, kept: Any, among: int = 1) -> Any:
+    """A part of what a cut does at once, and a price for the capacity that it takes, which no trial shows."""
+    return _LEFT_BY_TRAINING * error + _OF_HALF_THE_WIDTH * (1 / kept - 1) / among

@@ -6,7 +6,7 @@ from typing import ClassVar, Self
 from torch import Tensor
 
 from halka.calibration import Batch
-from halka.calibration.class_scores import are_scores
+from halka.calibration.class_scores import are_probabilities, are_scores, as_logits
 from halka.data.labels import Classes
 from halka.tasks.display import Change, Prediction, changed_answer
 from halka.tasks.inputs import ModelInputs
@@ -72,7 +72,8 @@ class ClassTally(Tally):
         return None
 
     def add_classes(self, logits: list[Tensor], ids: Tensor | None) -> None:
-        """logits: [batch, classes] for each model."""
+        """logits: [batch, classes] for each model. They may be probabilities."""
+        logits = list(map(as_logits, logits)) if are_probabilities(logits[-1]) else logits
         if len(logits) == 2:
             self.add_mean(TOP1.name, same := logits[0].argmax(-1) == logits[1].argmax(-1))
             self.paired.add(TOP1, same)
@@ -161,6 +162,7 @@ def class_names(found: ModelInputs) -> list[str]:
 def changed_classes(labels: list[str] | None, batch: Batch, new: Tensor, old: Tensor) -> Iterator[Change]:
     names, label = dict(enumerate(labels or ())), label_of(batch)
     ids = None if label is None else class_ids(label, len(new))
+    new, old = (as_logits(new), as_logits(old)) if are_probabilities(old) else (new, old)
     for row in (new.argmax(-1) != old.argmax(-1)).nonzero()[:, 0].tolist():
         truth = None if ids is None or ids[row] < 0 else int(ids[row])
         size, describe = changed_answer(new[row], old[row], truth, lambda n: names.get(n, f"class {n}"))

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from halka.calibration import Batch, without_padding
 from halka.calibration.batches import first_tensor
 from halka.calibration.cache import BatchCache
+from halka.calibration.class_scores import are_probabilities, as_logits
 from halka.errors import ModelError, brief
 from halka.graph import named_outputs, signature_of
 from halka.layers import working_copy
@@ -19,7 +20,6 @@ from halka.training.precision import computing_in
 
 _TEMPERATURE = 2.0
 _SQUARES_BESIDE_KL = 0.1  # KL alone leaves the level of the logits free
-_LEAST_PROBABILITY = 1e-3  # about what int8 rounds to zero
 _HIDDEN, _HIDDEN_WEIGHT = "hidden ", 8
 
 
@@ -101,16 +101,6 @@ class Teacher:
             weight = _HIDDEN_WEIGHT / len(self.pairs) if name.startswith(_HIDDEN) else 1
             terms.append(weight * _by_row(errors, batch))
         return torch.stack(terms).sum()
-
-
-def are_probabilities(y: Tensor) -> bool:
-    """Whether it is [rows, classes] after a softmax, which may have been rounded."""
-    y = y.detach().float()
-    return y.ndim == 2 and y.shape[1] > 1 and bool((y >= 0).all() and ((y.sum(1) - 1).abs() < 0.05).all())
-
-
-def as_logits(probabilities: Tensor) -> Tensor:
-    return (probabilities.clamp(min=0) + _LEAST_PROBABILITY).log()
 
 
 def _matched(ours: dict[str, Tensor], theirs: dict[str, Tensor]) -> dict[str, str]:

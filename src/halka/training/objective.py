@@ -10,11 +10,12 @@ from torch import Tensor, nn
 
 from halka import processes
 from halka.calibration import Batch
+from halka.calibration.class_scores import are_probabilities, as_logits
 from halka.errors import DataError
 from halka.graph import named_outputs
 from halka.spec import FinetuneStep
 from halka.training.augment import augmented, can_augment
-from halka.training.distillation import Teacher, are_probabilities, as_logits
+from halka.training.distillation import Teacher
 from halka.training.hidden import recorded
 from halka.training.precision import computing_in
 

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from halka.calibration import Batch, run_checked
 from halka.calibration.batches import first_tensor
 from halka.calibration.probe import answers, output_error
+from halka.decoders.precision import has_bfloat16
 from halka.errors import HalkaError
 
 _CLEARLY_FASTER, _EMULATED = 1.3, 4  # ratios of times
@@ -22,8 +23,11 @@ def computing_in(precision: str, model: nn.Module) -> AbstractContextManager[obj
     return torch.autocast(first_tensor(model).device.type, getattr(torch, precision))
 
 
-def gains_from_bfloat16(model: nn.Module, batch: Batch) -> bool:
-    """Whether it runs so on this machine, with like answers, and faster."""
+def gains_from_bfloat16(model: nn.Module, batch: Batch, retrains: bool = False) -> bool:
+    """Whether it runs so on this machine, with like answers, and faster.
+
+    A network that `retrains` gains in its backward pass, which is not timed, so the CPU's instructions tell.
+    """
     seconds, found = dict.fromkeys(("float32", "bfloat16"), math.inf), {}
     for precision in [*seconds] * 2:  # the first call warms up
         started = time.perf_counter()
@@ -36,6 +40,8 @@ def gains_from_bfloat16(model: nn.Module, batch: Batch) -> bool:
         if _EMULATED * seconds["float32"] < seconds["bfloat16"] < math.inf:
             return False
     alike = output_error(found["bfloat16"], found["float32"]) < _HARMLESS_ERROR
+    if retrains and any(isinstance(module, nn.Conv2d) for module in model.modules()):
+        return alike and has_bfloat16(first_tensor(model).device)
     return alike and seconds["float32"] > _CLEARLY_FASTER * seconds["bfloat16"]
 
 

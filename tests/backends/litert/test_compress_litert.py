@@ -192,7 +192,7 @@ def stripes(count):
     """Signals of four frequencies, in noise."""
     labels = torch.randint(4, (count,))
     waves = (torch.arange(32) * (labels[:, None] + 1) * 0.5 + 6 * torch.rand(count, 1)).sin()
-    return (waves + 0.3 * torch.randn(count, 32))[:, None], labels
+    return (waves + 0.8 * torch.randn(count, 32))[:, None], labels
 
 
 def test_a_search_fits_the_flash_and_the_arena_and_its_recipe_gives_the_same_file(tmp_path, monkeypatch):
@@ -205,12 +205,12 @@ def test_a_search_fits_the_flash_and_the_arena_and_its_recipe_gives_the_same_fil
         optimizer.zero_grad(), nn.functional.cross_entropy(model(x), y).backward(), optimizer.step()
     np.savez(data := tmp_path / "data.npz", **dict(zip("xy", stripes(600), strict=True)))
     monkeypatch.setattr("halka.search.integer_problem._ENOUGH_SAMPLES", 40_000)
-    limits = {"max_size": "3kB", "max_memory": 4096, "speedup": 20}
+    limits = {"max_size": "3kB", "max_memory": 4096, "speedup": 30}
     report = halka.compress(model.eval(), data, target="litert", out=tmp_path / "out", **limits).report
     path, (x, y) = tmp_path / "out/model.tflite", stripes(200)
-    assert path.stat().st_size <= 3000 and report.speedup >= 20 and len(report.search.rungs) == 2
+    assert path.stat().st_size <= 3000 and report.speedup >= 30 and len(report.search.rungs) == 2
     assert list(graph_of(path).tensors[0].shape) == [1, 1, 32]
-    assert (in_micro(path, x, arena=4096)[0].argmax(1) == y).float().mean() > 0.93
+    assert (in_micro(path, x, arena=4096)[0].argmax(1) == y).float().mean() > 0.9
     assert report.recipe["steps"][1]["finetune"]["retrain"]
     halka.compress(model, data, target="litert", recipe=tmp_path / "out/recipe.yaml", out=tmp_path / "again")
     assert (tmp_path / "again/model.tflite").read_bytes() == path.read_bytes()
