@@ -33,6 +33,8 @@ from halka.training.precision import gains_from_bfloat16
 _LEFT_BY_TRAINING, _OF_HALF_THE_WIDTH = 0.1, 0.01
 _SHARE_FOR_CUTS, _SHARE_FOR_A_TRIAL, _SHARE_FOR_QAT = 0.25, 0.2, 0.1  # of the time
 _USUAL_SECONDS, _SHORTEST_TRAINING = 600, 1
+# A candidate gets a second chance if it can be trained so much longer, and missed by so little.
+_MUCH_LONGER, _MENDED = 1.5, 1.5
 _ENOUGH_PASSES, _ENOUGH_SAMPLES = 400, 3e6
 _PASSES_IN_A_STEP, _SECONDS_FOR_A_SAMPLE = 2, 3e-5  # runs of the original; and the loop's own time
 _BATCH = 64  # where there are many samples
@@ -66,37 +68,40 @@ class IntegerProblem(ModuleProblem):
         if plan is None:
             with clock.phase("quantizing", clock.left(*MEASURING)):
                 return builder.int8()
-        if not new and self._seconds(distill) < 1.5 * self._trained_for(plan):
+        seconds = self._seconds(last=distill) if self._is_within_costs(plan) else 0
+        if not new and (seconds <= 0 or (plan.prunes and seconds < _MUCH_LONGER * self._seconds(last=False))):
             return None
         with clock.phase("pruning", clock.left("quantizing", *MEASURING)):
             model = builder.prune(plan, builder.prune_samples)
-        schedule = self._record.get(_ENTRY, _Schedule)
-        if schedule is None or not schedule.plan.same_as(plan):
-            half = self.session.device is None and gains_from_bfloat16(
-                builder.plain, builder.batches[0], True
-            )
-            schedule = self._record.put(
-                _ENTRY, _Schedule(plan=plan, seconds=self._seconds(distill), half=half)
-            )
+        schedule = self._schedule(plan, min(seconds, self._seconds(last=distill)))
         if plan.prunes:
             seconds = (1 - _SHARE_FOR_QAT) * schedule.seconds
-            batches = {"batch_size": _BATCH} if self._builder.training_samples >= _BATCH**2 else {}
+            batches = {"batch_size": _BATCH} if builder.training_samples >= _BATCH**2 else {}
             model = self._trained(model, plan, seconds, schedule.half, retrain=True, **batches)
         with clock.phase("quantizing", clock.left(*MEASURING)):
             model = builder.int8(model)
-        return self._trained(model, plan, _SHARE_FOR_QAT * schedule.seconds, half=False)
+        model = self._trained(model, plan, _SHARE_FOR_QAT * schedule.seconds, half=False)
+        return model if new or self._was_trained(model) else None
 
     def describe(self, plan: Plan, model: nn.Module | None = None) -> str:
-        before = len(manifest_of(self._builder.original).training)
-        return str(plan) + ", trained" * (model is not None and len(manifest_of(model).training) > before)
+        return str(plan) + ", trained" * (model is not None and self._was_trained(model))
 
     @property
     def mends(self) -> float:
-        return 1.5
+        return _MENDED
 
     def end_candidate(self) -> None:
         self._record.forget(_ENTRY)
         self._record.journal.discard(_TRAINING)
+
+    def _was_trained(self, model: nn.Module) -> bool:
+        return len(manifest_of(model).training) > len(manifest_of(self._builder.original).training)
+
+    def _is_within_costs(self, plan: Plan) -> bool:
+        """One that is not only shows how far off the limits are, and no training would mend that."""
+        budget, whole = self.budget, self._inventory({}, None).multiplications
+        limits = budget.speedup and whole / budget.speedup, budget.max_size, budget.max_memory
+        return all(cost <= (most or math.inf) + 0.01 for cost, most in zip(plan.totals[1:], limits, strict=True))
 
     def _seconds(self, last: bool) -> float:
         """To train a candidate for. Under a limit on quality, each before the `last` has a share."""
@@ -104,11 +109,15 @@ class IntegerProblem(ModuleProblem):
         samples = min(_ENOUGH_PASSES * self._builder.training_samples, _ENOUGH_SAMPLES)
         enough = samples * (_PASSES_IN_A_STEP * self._pace + _SECONDS_FOR_A_SAMPLE)
         share = _SHARE_FOR_A_TRIAL if self.budget.limits_quality and not last else 1
-        return min(share * min(whole, enough), clock.left("quantizing", *MEASURING))
+        left = min(clock.left("quantizing", *MEASURING), whole - clock.spent.get("training", 0))
+        return min(share * min(whole, enough), left)
 
-    def _trained_for(self, plan: Plan) -> float:
-        """How long an earlier candidate of this plan was trained."""
-        return self._seconds(last=False) * plan.prunes
+    def _schedule(self, plan: Plan, seconds: float) -> _Schedule:
+        if (begun := self._record.get(_ENTRY, _Schedule)) and begun.plan.same_as(plan) and begun.seconds > 0:
+            return begun
+        builder = self._builder
+        half = self.session.device is None and gains_from_bfloat16(builder.plain, builder.batches[0], retrains=True)
+        return self._record.put(_ENTRY, _Schedule(plan=plan, seconds=seconds, half=half))
 
     def _trained(
         self, model: nn.Module, plan: Plan, seconds: float, half: bool, **settings: Any
@@ -140,8 +149,7 @@ class IntegerProblem(ModuleProblem):
         return 2 * sum(right) > len(right)
 
     def _measure_cuts(self) -> Cuts:
-        refused: dict[str, str] = {}
-        reductions, _ = self._sensitivity.reductions(refused)
+        reductions, _ = self._sensitivity.reductions({})
         with self.clock.phase("measuring sensitivity", _SHARE_FOR_CUTS * self.clock.left()):
             try:
                 cuts = measure_cuts(self._builder.prunables, 1)

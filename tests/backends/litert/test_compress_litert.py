@@ -219,4 +219,4 @@ def test_a_search_fits_the_flash_and_the_arena_and_its_recipe_gives_the_same_fil
 def test_limits_that_no_width_meets_fail_without_training():
     with pytest.raises(BudgetError, match="over 500 B") as caught:
         halka.compress(mlp(), batches(32, 64), target="litert", max_size=500)
-    assert not caught.value.nearest.report.training
+    assert "training" not in caught.value.nearest.report.search.seconds

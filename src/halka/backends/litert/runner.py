@@ -58,7 +58,7 @@ class TfliteRunner(LibraryRunner):
             check_deadline()
             answers.append(self.opened(sample))
         return {
-            port.name: torch.from_numpy(port.decode(np.concatenate([np.atleast_1d(x[at]) for x in answers])))
+            port.name: torch.as_tensor(port.decode(_joined([each[at] for each in answers])))
             for at, port in enumerate(self.network.outputs)
         }
 
@@ -99,3 +99,10 @@ class TfliteRunner(LibraryRunner):
             *["output = np.moveaxis(output, -1, 1)"] * self.network.outputs[0].channels_last,
         ]
         return script([IMPORT, *imports], [*body, *ending])
+
+
+def _joined(rows: list[np.ndarray]) -> np.ndarray:
+    """A model that squeezes its result gives one sample no batch axis."""
+    if len(rows) == 1:
+        return np.asarray(rows[0])
+    return np.concatenate(rows) if rows[0].shape[:1] == (1,) else np.stack(rows)
