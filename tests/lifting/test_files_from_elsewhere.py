@@ -9,6 +9,7 @@ from support import SmallResNet, stock_openvino, with_statistics
 
 import halka
 from halka.calibration.waveforms import as_heard
+from halka.layers import manifest_of
 
 pytestmark = pytest.mark.usefixtures("unmeasured")
 
@@ -374,3 +375,13 @@ def test_a_file_is_fine_tuned_after_rounding(tmp_path):
         halka.export(each, tmp_path / "small.onnx", torch.ones(2, 32))
         errors.append(error(answers(tmp_path / "small.onnx", x=x)[0], answers(path, x=x)[0]))
     assert errors[1] < 0.9 * errors[0]
+
+
+def test_a_file_whose_inner_values_are_watched_can_be_trained(tmp_path):
+    text = (
+        "(float[N, 4, 4, 4] x) => (float[N, 6] y) { c = Conv(x, w) p = GlobalAveragePool(c) y = Flatten(p) }"
+    )
+    model = halka.load(saved(graph(text, w=weights(6, 4, 3, 3)), tmp_path))
+    assert model(torch.zeros(1, 4, 4, 4)).watched
+    trained = halka.finetune(model, [(torch.randn(40, 4, 4, 4), torch.zeros(40).long())], steps=10)
+    assert manifest_of(trained).training[0]["steps"] == 10

@@ -7,6 +7,7 @@ from torch import nn
 
 import halka
 from halka.layers import manifest_of
+from halka.training.objective import label_loss
 
 
 def test_a_static_model_and_its_teacher_both_go_through_forward():
@@ -98,3 +99,22 @@ def test_a_calls_selectors_reach_pruning_inside_training_and_are_refused_where_n
     steps = [{"prune": {"structure": "layers", "amount": 0.2}}, {"quantize": {}}]
     with pytest.raises(halka.HalkaError, match="renumbers"):
         halka.quantize(Stack(), recipe={"steps": steps}, skip="blocks.2")
+
+
+def test_a_model_that_ends_in_a_softmax_is_judged_and_trained_by_its_logits():
+    logits, labels = 3 * torch.randn(64, 5), torch.randint(5, (64,))
+    smoothed = (logits.softmax(1) + 1e-3).log()
+    found = label_loss(logits.softmax(1), labels, causal=False, of_probabilities=True)
+    assert found == pytest.approx(nn.functional.cross_entropy(smoothed, labels))
+    ours, theirs = (nn.Sequential(nn.Linear(4, 3), nn.Softmax(1)) for _ in range(2))
+    x = torch.randn(64, 4)
+    exact = nn.functional.kl_div(ours(x).log(), theirs(x), reduction="batchmean").item()
+    assert halka.evaluate(ours, [x], against=theirs).agreement["kl"] == pytest.approx(exact, rel=0.05)
+
+
+def test_retraining_learns_batch_norms_statistics_and_a_stopped_run_resumes_with_them(tmp_path):
+    teacher, data = SmallResNet(), [torch.randn(32, 3, 16, 16) for _ in range(3)]
+    settings = {"teacher": teacher, "retrain": True, "steps": 20, "checkpoint": tmp_path}
+    first, again = (halka.finetune(student, data, **settings) for student in [SmallResNet()] * 2)
+    assert first.stem[1].num_batches_tracked == 12 and not first.stem[1].training
+    torch.testing.assert_close(again.state_dict(), first.state_dict(), rtol=0, atol=0)

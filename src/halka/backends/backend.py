@@ -241,6 +241,10 @@ class IntegerBackend(Backend):
     predicts_time = False
 
     @abstractmethod
+    def check(self, model: nn.Module, example: Batch) -> None:
+        """Refuse a float model that its files cannot hold."""
+
+    @abstractmethod
     def inventory(self, model: nn.Module, example: Batch) -> Inventory:
         """Of a float model, once it is quantized."""
 

@@ -44,11 +44,11 @@ _NAMES = {
     Kind.CLAMPS: "relu relu6 hardtanh clamp clamp_min",
     Kind.COMPUTES: f"mean matmul hardswish {' '.join(FIXED_RANGES)}",
     Kind.BLENDS: f"{AVERAGES} upsample_bilinear2d",
-    Kind.MOVES: f"{RESHAPES} {MAXIMA} amax max pad slice select narrow",
+    Kind.MOVES: f"{RESHAPES} {MAXIMA} amax max expand expand_as pad slice select narrow",
     Kind.JOINS: "cat concat concatenate",
 }
 _KINDS = {name: kind for kind, names in _NAMES.items() for name in names.split()}
-_SUPPORTED = (
+SUPPORTED = (
     "It takes 1-D and 2-D convolutions, linear layers, BatchNorm, pooling, means, add, multiply, "
     "concatenate, pad, reshape, ReLU, ReLU6, hard-swish, sigmoid, tanh and softmax."
 )
@@ -76,8 +76,13 @@ class IntegerGraph:
                 self.kinds[node] = self._kind(node)
                 if self.kinds[node] is None:
                     refused.append(f"{self._title(node)} ({self.place_of(node)})")
+        refused += (f"{name_of(x)} in place on a view ({self.place_of(x)})" for x in _writes_to_views(graph))
         if refused:
-            raise ExportError(f"An all-integer file cannot hold {name_some(refused)}. {_SUPPORTED}")
+            advice = " A last log_softmax changes no answer, so take it out." * (
+                "log_softmax" in str(refused)
+            )
+            listed = name_some(list(dict.fromkeys(refused)))
+            raise ExportError(f"An all-integer file cannot hold {listed}. {SUPPORTED}{advice}")
         self.outputs: list[Node] = [x for x in graph.output_node().args[0] if isinstance(x, Node)]  # type: ignore[union-attr]
         if not all(node in self.kinds for node in self.outputs):
             raise ExportError("An all-integer file cannot hold an output that depends on no input.")
@@ -100,7 +105,9 @@ class IntegerGraph:
         if path := node.meta["modules"][-1]:
             return f"in {path}"
         layer = self.layer_before(node)
-        return "before the first layer" if layer is None else f"after {layer}"
+        if layer is not None:
+            return f"after {layer}"
+        return f"as step {node.meta['position'] + 1} of the graph"
 
     def layer_before(self, node: Node) -> str | None:
         while node.op != "call_module":
@@ -112,7 +119,12 @@ class IntegerGraph:
     def _title(self, node: Node) -> str:
         if node.op == "call_module":
             return type(self._model.get_submodule(str(node.target))).__name__
-        return name_of(node) or getattr(node.target, "__name__", str(node.target))
+        name = name_of(node) or getattr(node.target, "__name__", str(node.target))
+        if name in ("linear", "conv1d", "conv2d"):
+            return f"{name} with a weight that is not one layer's own"
+        if name in _KINDS:
+            return f"{name} with alpha" if "alpha" in node.kwargs else f"{name} of these operands"
+        return name
 
     def _kind(self, node: Node) -> Kind | None:
         if node.op == "call_module":
@@ -162,6 +174,25 @@ class IntegerGraph:
             if kind is None or node in self.outputs:
                 placement.ranges.setdefault(leader(own[node]), "minmax")
         return placement
+
+
+def _writes_to_views(graph: Graph) -> list[Node]:
+    """The operators in place whose result is later read under another name. No edge shows that."""
+    bases: dict[Node, Node] = {}
+    stale: dict[Node, Node] = {}  # what was made before a write to its memory, and that write
+    found = []
+    for node in graph.nodes:
+        found += [
+            stale[each] for each in node.all_input_nodes if each in stale and "sym_" not in name_of(node)
+        ]
+        returns = getattr(getattr(node.target, "_schema", None), "returns", None)
+        alias, first = returns[0].alias_info if returns else None, next(iter(node.args), None)
+        shares = isinstance(first, Node) and (alias is not None or name_of(node) == "getitem")
+        base = bases[first] if shares else node  # type: ignore[index]
+        if alias is not None and alias.is_write:
+            stale |= {each: node for each, own in bases.items() if own is base}
+        bases[node] = base
+    return found
 
 
 def _needed(graph: Graph) -> set[Node]:

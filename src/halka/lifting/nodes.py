@@ -104,7 +104,8 @@ class Operator:
                 result = result.to(device, inputs[0].dtype) if self._kind == "Range" else result
                 return result if isinstance(result, tuple) else [result]
         if torch.compiler.is_exporting():
-            raise ModelError(f"only ONNX Runtime runs its {self._node.op_type} node")
+            named = f" '{self._node.name}'" if self._node.name else ""
+            raise ModelError(f"only ONNX Runtime runs its {self._node.op_type} node{named}")
         return self._in_runtime(inputs)
 
     def _operand(self, position: int, value: Any, device: torch.device) -> Any:

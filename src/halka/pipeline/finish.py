@@ -68,7 +68,7 @@ def _measure(session: Session, solution: Solution, folder: Path, notes: list[str
     task, small, backend, outcome = session.task, solution.model, session.backend, solution.candidate.outcome
     before, after = session.open_original(), session.open(folder)
     assert isinstance(before, LibraryRunner) and isinstance(after, LibraryRunner)
-    timed, traced = (session.batch_for(after, size) for size in (session.batch_size, 2))
+    timed, traced = (session.batch_for(after, size) for size in (session.batch_size, task.fixed_rows or 2))
     untimed = backend.eager or session.forecast or task.ports or after.multiplications is not None
     modules = [] if untimed else [(task.model, timed)]
     with processes.in_turn():

@@ -101,7 +101,9 @@ class IntegerProblem(ModuleProblem):
         """One that is not only shows how far off the limits are, and no training would mend that."""
         budget, whole = self.budget, self._inventory({}, None).multiplications
         limits = budget.speedup and whole / budget.speedup, budget.max_size, budget.max_memory
-        return all(cost <= (most or math.inf) + 0.01 for cost, most in zip(plan.totals[1:], limits, strict=True))
+        return all(
+            cost <= (most or math.inf) + 0.01 for cost, most in zip(plan.totals[1:], limits, strict=True)
+        )
 
     def _seconds(self, last: bool) -> float:
         """To train a candidate for. Under a limit on quality, each before the `last` has a share."""
@@ -116,7 +118,9 @@ class IntegerProblem(ModuleProblem):
         if (begun := self._record.get(_ENTRY, _Schedule)) and begun.plan.same_as(plan) and begun.seconds > 0:
             return begun
         builder = self._builder
-        half = self.session.device is None and gains_from_bfloat16(builder.plain, builder.batches[0], retrains=True)
+        half = self.session.device is None and gains_from_bfloat16(
+            builder.plain, builder.batches[0], retrains=True
+        )
         return self._record.put(_ENTRY, _Schedule(plan=plan, seconds=seconds, half=half))
 
     def _trained(
@@ -134,6 +138,8 @@ class IntegerProblem(ModuleProblem):
         except HalkaError as error:
             self.notes.append(f"The model could not be trained. {error}")
             return model
+        if trained is None and settings:
+            self.notes.append(f"Retraining a candidate ({plan}) for {seconds:,.0f} s did not lower its loss.")
         return model if trained is None else trained
 
     @cached_property

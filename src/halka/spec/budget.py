@@ -7,7 +7,7 @@ from pydantic import BeforeValidator, Field, model_validator
 
 from halka.spec.steps import Positive, Seconds, Strict, refuse_first
 
-_PAGE = 4096  # bytes; memory is measured in whole ones
+_LEAST_MEMORY = 1000  # bytes. Not even a microcontroller's interpreter runs in less
 _UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "ki": 2**10, "mi": 2**20, "gi": 2**30}
 
 
@@ -66,7 +66,9 @@ class Budget(Strict):
             f"prefer chooses among the models within a limit on quality, so give {quality} too": self.prefer
             != "speed"
             and not self.limits_quality,
-            "max_memory is in bytes, so give its unit, as in 20MB": (self.max_memory or _PAGE) < _PAGE,
+            "max_memory is in bytes, so give its unit, as in 20MB": 0
+            < (self.max_memory or 0)
+            < _LEAST_MEMORY,
             "min_agreement is in percent, so write 98 rather than 0.98": (self.min_agreement or 100) <= 1,
         }
         refuse_first(problems)

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from halka.backends.backend import Backend
+from halka.backends.backend import Backend, IntegerBackend
 from halka.backends.table import get_backend
 from halka.calibration import Batch, CalibrationData, Forward, check_same_data, iter_batches
 from halka.calibration.cache import BatchCache, Recording
@@ -100,6 +100,9 @@ def run_recipe(
         if data is not None and batches is None and calibrates:
             batches = stack.enter_context(CalibrationData(model, data, forward, samples))
         check_same_data(batches or ())
+        quantizes = any(step.quantize for step in recipe.steps)
+        if isinstance(backend, IntegerBackend) and quantizes and batches and example is None:
+            backend.check(model, batches[0])  # a session, which gives an example, has exported the original
         data = data if training_data.data is None else training_data.data
         if isinstance(data, Iterator) and batches is not None and recipe.training:
             data = Recording(batches, iter_batches(model, data, forward), stack.enter_context(BatchCache()))

@@ -180,7 +180,11 @@ class Loop:
             share = part.size / batch.size
         torch.default_generator.manual_seed(self._seed + at.step)
         with torch.enable_grad():
-            loss = self._objective.for_step(part, number, at.step) * share if share else torch.zeros(())
+            loss = (
+                self._objective.for_step(part, number, at.step, self._progress()) * share
+                if share
+                else torch.zeros(())
+            )
             if loss.requires_grad:
                 loss.backward()
         facts = processes.gathered((float(loss.detach()), time.monotonic() - self._started))

@@ -22,7 +22,7 @@ from halka.training.precision import computing_in
 Loss = Callable[[Any, Any], Tensor]
 Binary = Literal["logits", "probabilities"] | None
 
-_FEWEST_FOR_STATISTICS = 8  # rows
+_FEWEST_FOR_STATISTICS, _STATISTICS_UNTIL = 8, 0.6  # rows; and a share of the run
 _RESHAPES = ("View", "Reshape", "Squeeze", "Unsqueeze", "Select", "Permute", "Transpose", "ToCopy")
 
 
@@ -58,11 +58,14 @@ class Objective:
         named = ((path, x) for path, x in self.model.named_modules() if x in self._norms)
         return {name: x for path, norm in named for name, x in norm.named_buffers(path)}
 
-    def for_step(self, batch: Batch, key: object, step: int) -> Tensor:
-        """When retraining, every other batch is made up, and BatchNorm normalizes by the batch."""
+    def for_step(self, batch: Batch, key: object, step: int, progress: float) -> Tensor:
+        """When retraining, every other batch is made up, and BatchNorm at first normalizes by the batch.
+
+        That bears higher rates, but is noisy. So the weights end by settling on fixed statistics.
+        """
         made_up = self._augments and step % 2 == 1
         for norm in self._norms:
-            norm.train(batch.size >= _FEWEST_FOR_STATISTICS)
+            norm.train(batch.size >= _FEWEST_FOR_STATISTICS and progress < _STATISTICS_UNTIL)
         try:
             return self(augmented(batch), by_teacher=True) if made_up else self(batch, key)
         finally:

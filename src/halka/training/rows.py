@@ -64,7 +64,7 @@ class Batcher:
         """Whether the shortest row, alone and with other padding, gets the answer that it got before."""
 
         def answer(batch: Batch) -> list[Tensor]:
-            return answers(run_checked(model, batch, 1), batch)
+            return answers(named_outputs(run_checked(model, batch, 1)), batch)
 
         samples = list(self.split(example))
         row = min(range(len(samples)), key=lambda index: samples[index].length)

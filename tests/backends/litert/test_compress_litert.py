@@ -124,7 +124,7 @@ def test_a_users_names_stay_harmless_in_c(tmp_path):
     model, data = Named(nn.Linear(4, 2)), batches(8, 4)
     small, task = (
         halka.quantize(model, data, target="litert"),
-        replace(task_for(model), name='/x/9"; \\ é-k.py:f'),
+        replace(task_for(model), name='/x/"; \\ é-k.py:f'),
     )
     BACKENDS["litert"].export(task, small, tmp_path, Batch({"x": data[0]}), ExportOptions())
     outputs = re.findall(r"k_test_output\w*", (tmp_path / "model.h").read_text())
@@ -161,6 +161,15 @@ def test_an_onnx_operator_without_a_kernel_is_named_with_its_place(tmp_path):
     text = "(float[N, 8] x) => (float[N, 8] y) { [dense] a = MatMul(x, w) y = Elu(a) }"
     with pytest.raises(ExportError, match=r"elu \(after dense\)"):
         halka.compress(saved(graph(text, w=weights(8, 8)), tmp_path), {"x": noise(16, 8)}, target="litert")
+
+
+def test_a_squeezed_result_has_a_value_for_each_sample():
+    class Regressor(nn.Sequential):
+        def forward(self, x):
+            return super().forward(x).squeeze()
+
+    result = halka.compress(Regressor(nn.Linear(8, 1)), batches(16, 8), target="litert", recipe="int8")
+    assert result.report.quality.agreement["relative_error"] < 0.03
 
 
 def test_without_the_micro_interpreter_a_limit_on_the_arena_is_refused(monkeypatch):

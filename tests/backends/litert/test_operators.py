@@ -103,7 +103,7 @@ def test_activations_arithmetic_and_moves(tmp_path):
         return [
             *(f(y) for f in (F.hardswish, torch.sigmoid, torch.tanh, F.relu, F.relu6)),
             y.softmax(1),
-            y * gate,
+            y * gate.expand_as(y),
             (y - x).relu(),
             (y - 1) * scale / 2 + shift,
             1 - y,
@@ -186,7 +186,7 @@ def test_pruned_and_trained_it_reloads_and_gives_the_same_file(tmp_path):
 def test_a_wrong_operator_is_caught_by_name(tmp_path, monkeypatch):
     monkeypatch.setitem(halka.backends.litert.lower._ACTIVATIONS, (0, 6), "RELU")
     model = Calling(lambda x, linear: (linear(x), F.relu6(x)), nn.Linear(4, 4))
-    with pytest.raises(ExportError, match=r"relu6 \(before the first layer\) differs .* by \d+ codes"):
+    with pytest.raises(ExportError, match=r"relu6 \(as step \d of the graph\) differs .* by \d+ codes"):
         written(model, [8 * torch.randn(64, 4)], tmp_path)
     assert not (tmp_path / "model.tflite").exists()
 
@@ -205,6 +205,21 @@ def test_other_operators_are_refused_by_name_before_calibration(layer, named, mo
     monkeypatch.setattr("halka.session.Session.apply", None)
     with pytest.raises(ExportError, match=named):
         halka.compress(nn.Sequential(nn.Conv1d(4, 4, 1), layer).eval(), batches(4, 4, 8), target="litert")
+
+
+@pytest.mark.parametrize(
+    ("forward", "said"),
+    [
+        (lambda x, linear: [y := linear(x), y[:, 0].clamp_(max=9)][0], "clamp in place on a view"),
+        (lambda x, linear: [(y := linear(x)).view(-1, 2, 2), y.relu_()][0], "relu in place on a view"),
+        (lambda x, linear: linear(x - x.mean(0)), "one sample at a time"),
+        (lambda x, linear: F.pad(linear(x), (1, 1), value=2), r"pad \(after layers.0\)"),
+    ],
+)
+def test_what_the_file_would_compute_otherwise_is_refused_before_calibration(forward, said, monkeypatch):
+    monkeypatch.setattr("halka.steps.run.quantize_model", None)
+    with pytest.raises(ExportError, match=said):
+        halka.quantize(Calling(forward, nn.Linear(4, 4)), batches(8, 4), target="litert")
 
 
 def test_what_would_leave_a_float_is_refused(tmp_path):

@@ -10,7 +10,7 @@ from torch import nn
 
 from halka.backends.backend import ExportInfo, ExportOptions, IntegerBackend
 from halka.backends.inventory import Inventory
-from halka.backends.litert.export import export_tflite, take_inventory
+from halka.backends.litert.export import check_model, export_tflite, take_inventory
 from halka.backends.litert.firmware import HEADER, SOURCE, write_firmware
 from halka.backends.litert.flatbuffer import EXTRA
 from halka.backends.litert.interpreters import has_micro
@@ -67,6 +67,9 @@ class LiteRtBackend(IntegerBackend):
             folder, task.name, path.read_bytes(), runner.network, runner.arena, runner.opened
         )
         return replace(info, files=[*info.files, *files])
+
+    def check(self, model: nn.Module, example: Batch) -> None:
+        check_model(model, example)
 
     def inventory(self, model: nn.Module, example: Batch) -> Inventory:
         return take_inventory(model, example)

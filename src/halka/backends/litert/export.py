@@ -22,11 +22,13 @@ from halka.errors import ExportError, ModelError
 from halka.files import staged_file
 from halka.graph import StaticModel, tensors_of, to_static, without_cache
 from halka.graph.calls import Inputs
-from halka.graph.integer import whole_placement
+from halka.graph.integer import SUPPORTED, whole_placement
 from halka.layers import CompressedLayer, make_plain, stores_of, unpack_sparse, working_copy
+from halka.layers.quantizer import activation_quantizers
 from halka.text import size_text
 
 _SAMPLES = 8  # that a file is checked on, at the most
+_SAME, _TIPPED = 2e-3, 0.05  # relative differences from float rounding; and where that tips some codes
 _ADVICE = 'This would work: halka.quantize(model, data, target="litert").'
 
 
@@ -62,10 +64,14 @@ def export_tflite(
 
 
 @torch.no_grad()
+def check_model(model: nn.Module, example: Batch) -> None:
+    lower(_traced_on(model, example), {})
+
+
+@torch.no_grad()
 def take_inventory(model: nn.Module, example: Batch) -> Inventory:
     """From a file in int8 whose grids are made up. They change neither its size nor its arena."""
-    model = in_float32(working_copy(model, temporary=True))
-    traced = _traced(model, _samples(model, example_batch(model, example, None), Extent())[:1])
+    traced = _traced_on(model, example)
     placement = traced.graph.placement()
     grids = {address: Grid(1 + at / 64, 0) for at, address in enumerate(placement.owners)}
     for address, ends in placement.ranges.items():
@@ -76,6 +82,11 @@ def take_inventory(model: nn.Module, example: Batch) -> Inventory:
     return Inventory(
         network.multiplications, len(file), arena, network.layer_costs(), network.alive_by_layer()
     )
+
+
+def _traced_on(model: nn.Module, example: Batch) -> Traced:
+    model = in_float32(working_copy(model, temporary=True))
+    return _traced(model, _samples(model, example_batch(model, example, None), Extent())[:1])
 
 
 def _samples(model: nn.Module, batch: Batch, extent: Extent) -> list[Inputs]:
@@ -94,7 +105,21 @@ def _samples(model: nn.Module, batch: Batch, extent: Extent) -> list[Inputs]:
                 f"dimension {dim}. Pad or cut the samples to the size that the device will have."
             )
     rows = range(min(batch.size, _SAMPLES))
-    return [without_cache(model, batch.map(lambda x, row=row: x[row, None]).inputs) for row in rows]  # type: ignore[misc]
+    samples = [without_cache(model, batch.map(lambda x, row=row: x[row, None]).inputs) for row in rows]  # type: ignore[misc]
+    _check_rows_apart(model, without_cache(model, batch.map(lambda x: x[:_SAMPLES]).inputs), samples)
+    return samples
+
+
+def _check_rows_apart(model: nn.Module, together: Inputs, samples: list[Inputs]) -> None:
+    alone = [outputs_of(model, each) for each in samples]
+    most = _TIPPED if activation_quantizers(model) else _SAME
+    for name, wanted in outputs_of(model, together).items():
+        found, wanted = torch.cat([each[name].flatten() for each in alone]), wanted.flatten()
+        if found.shape != wanted.shape or (found - wanted).norm() > most * wanted.norm():
+            raise ExportError(
+                f"The file takes one sample at a time, and the model's '{name}' is then not what it is in a "
+                "batch. Keep the batch on the first axis, and take no mean or softmax over it."
+            )
 
 
 def _traced(model: nn.Module, samples: list[Inputs]) -> Traced:
@@ -105,7 +130,9 @@ def _traced(model: nn.Module, samples: list[Inputs]) -> Traced:
         try:
             model = to_static(model, samples, any_size=False).lift().fold_affine()
         except ModelError as error:
-            raise ExportError(f"An all-integer file needs the model's graph, but {error}.") from error
+            raise ExportError(
+                f"An all-integer file needs the model's graph, but {error}. {SUPPORTED}"
+            ) from error
     return Traced(model, samples[0])
 
 
@@ -133,7 +160,7 @@ def _replayed(network: Network, answers: Sequence[np.ndarray]) -> Callable[[Inpu
     """Gives the outputs of each sample in turn."""
     rows = zip(*answers, strict=True)
     return lambda _: {
-        port.name: torch.from_numpy(port.decode(x))
+        port.name: torch.as_tensor(port.decode(x))
         for port, x in zip(network.outputs, next(rows), strict=True)
     }
 
@@ -169,5 +196,5 @@ def _peak(network: Network) -> str:
     where = (
         f"{'in' if network.operators[position].layer else 'after'} {layers[-1]}" if layers else "at the input"
     )
-    shapes = ", ".join("×".join(map(str, x.shape[1:] or x.shape)) for x in network.alive()[position])
-    return f"The activations peak {where}, where {shapes} are alive together and take {size_text(size)}."
+    shapes = " and ".join("×".join(map(str, x.shape[1:] or x.shape)) for x in network.alive()[position])
+    return f"The activations peak {where}, with {size_text(size)} alive together: {shapes}."

@@ -15,7 +15,7 @@ from halka.backends.litert.network import Network, Port
 from halka.lifting.simplify import unused
 
 HEADER, SOURCE = "model.h", "model.c"
-_LONGEST_NAME = 24
+_LONGEST_NAME = 40
 _SPREADS = 128, 32, 8, 2  # of a made-up input's codes, around zero
 
 Run = Callable[[Sequence[np.ndarray]], list[np.ndarray]]
@@ -28,7 +28,8 @@ def identifier(name: str, usual: str) -> str:
 
 def prefix_for(title: str) -> str:
     """The last part of a model's name or path, without a suffix or a function."""
-    return identifier(re.split(r"[:.]", re.split(r"[/\\]", title.rstrip("/\\"))[-1])[0], "network")
+    last = re.split(r"[/\\]", title.rstrip("/\\"))[-1]
+    return identifier(re.sub(r"(\.py|\.onnx)?(:.*)?$", "", last), "network")
 
 
 def write_firmware(

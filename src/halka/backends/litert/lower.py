@@ -158,7 +158,8 @@ class Lowering:
         both = [Value(x.array, x.places[(None,) * (len(shape) - x.places.ndim)]) for x in given]
         order, rank = self._layout(max(both, key=lambda x: x.array.size))
         inputs = [self._builder.arranged(x, order, x.shape_in(order, rank)) for x in both]
-        stored = torch.broadcast_shapes(*(x.shape for x in inputs))
+        if math.prod(stored := torch.broadcast_shapes(*(x.shape for x in inputs))) != math.prod(shape):
+            raise NotImplementedError("both its operands are expanded")
         output = self._builder.add(name_of(node).upper(), inputs, stored, grid, **options)
         return Value.of(output, shape, order)
 
@@ -201,6 +202,14 @@ class Lowering:
         if name_of(node) in ("permute", "transpose", "swapaxes", "movedim", "t"):
             return self._builder.moved(value, lambda places: self._called(node, places.clone()))
         return self._builder.moved(value, lambda places: places.reshape(self._shape(node)))
+
+    def _expand(self, node: Node, value: Value, _: Grid | None) -> Value:
+        """The kernels that combine two activations broadcast by themselves."""
+        if any(self._graph.kinds.get(user) is not Kind.COMBINES for user in node.users):
+            raise NotImplementedError(
+                "only what is added to an activation, or multiplies one, can be expanded"
+            )
+        return value
 
     def _reduce(self, node: Node, value: Value, grid: Grid | None) -> Value:
         given, name, rank = self._arguments(node), name_of(node), len(value.shape)
@@ -321,6 +330,7 @@ _METHODS: dict[str, Callable[[Lowering, Node, Value, Grid | None], Value]] = {
         "mean amax max": Lowering._reduce,
         "slice select narrow": Lowering._slice,
         "cat concat concatenate": Lowering._concatenate,
+        "expand expand_as": Lowering._expand,
         "matmul": Lowering._matmul,
         "hardsigmoid": Lowering._hardsigmoid,
         "softmax": Lowering._softmax,
