@@ -12,7 +12,7 @@ import pytest
 import torch
 import yaml
 from safetensors.torch import load_file
-from support import PatchEncoder, mlp, relative_error, run
+from support import PatchEncoder, SmallResNet, mlp, relative_error, run
 from torch import nn
 from typer.testing import CliRunner
 
@@ -150,3 +150,13 @@ def test_a_result_of_an_onnx_file_finds_its_layers_and_values_in_that_file_again
     inputs = task.encode([str(folder / "rows.npy")])
     for model in (task.model, halka.load(folder / "result", halka.load(folder / "given.onnx"))):
         assert relative_error(model(**inputs)["y"].detach(), output) < 0.02
+
+
+def test_a_folder_for_a_microcontroller_answers_as_it_did_and_gives_its_file_again(tmp_path):
+    folder, inputs = FIXTURES / "litert-v1", load_file(FIXTURES / "litert-v1" / "case.safetensors")
+    output, architecture = inputs.pop("output"), nn.Sequential(SmallResNet(12), nn.Softmax(1))
+    checkpoint = halka.load(folder, architecture)
+    for model in (Subject.of(folder).open(trust=False).model, checkpoint):
+        assert relative_error(run(model, inputs), output) < 0.02
+    halka.export(checkpoint, tmp_path / "model.tflite", inputs)
+    assert (tmp_path / "model.tflite").stat().st_size <= (folder / "model.tflite").stat().st_size

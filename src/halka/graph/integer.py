@@ -74,7 +74,7 @@ class IntegerGraph:
                 self.kinds[node] = None
             elif node in needed and self.sources(node) and (node.meta["tensor"] or node.meta["shapes"]):
                 self.kinds[node] = self._kind(node)
-                if self.kinds[node] is None:
+                if self.kinds[node] is None and not (name_of(node) == "getitem" and refused):
                     refused.append(f"{self._title(node)} ({self.place_of(node)})")
         refused += (f"{name_of(x)} in place on a view ({self.place_of(x)})" for x in _writes_to_views(graph))
         if refused:

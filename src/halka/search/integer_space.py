@@ -17,7 +17,7 @@ from halka.spec import Option
 
 _INT8 = Option("int8", "static")
 _ROUNDING = 1e-4  # the error that stands for int8's
-_TRIES, _GAP = 5, 0.005
+_TRIES, _GAP = 10, 0.005
 
 Measure = Callable[[dict[str, int], Reduction | None], Inventory]
 
@@ -107,18 +107,20 @@ class IntegerSpace:
 
         The best that truly fits is taken, once the tables, corrected by the last, propose nothing new.
         """
-        tried, tightened = list[Plan](), limits.copy()
+        tried, margins, misses = list[Plan](), np.zeros(len(limits)), 0
         for _ in range(_TRIES):
-            choices = [(x, choice) for x in self._variants if (choice := x.solve(prices, tightened))]
+            choices = [(x, choice) for x in self._variants if (choice := x.solve(prices, limits - margins))]
+            if not choices and not margins.any():
+                break
             if not choices:
-                break
+                margins /= 2
+                continue
             plan = self._measured(*min(choices, key=lambda pair: pair[0].totals(pair[1]) @ prices))
-            again, fits = any(map(plan.same_as, tried)), np.less_equal(plan.totals, limits + 1e-6)
-            tried.append(plan)
-            if again and fits.all():
+            excess = np.maximum(np.subtract(plan.totals, limits + 1e-6), 0)
+            if not excess.any() and any(map(plan.same_as, tried)):
                 break
-            if len(tried) > 1:
-                tightened -= np.where(fits, 0, np.subtract(plan.totals, limits)) * len(tried)
+            tried.append(plan)
+            margins, misses = (margins + misses * excess, misses + 1) if excess.any() else (0 * margins, 0)
         fitting = (plan for plan in tried if np.less_equal(plan.totals, limits + 1e-6).all())
         return min(fitting, key=lambda plan: float(plan.totals @ prices), default=None)
 

@@ -70,12 +70,14 @@ def compressed(tmp_path_factory):
 
 
 def test_the_report_has_the_flash_the_least_arena_and_the_multiplications(compressed):
-    _, x, report, folder = compressed
+    model, x, report, folder = compressed
     path, new = folder / "out/model.tflite", report.compressed
     assert new.bytes == path.stat().st_size and new.latency is None
     assert (
         new.multiplications == 12 * 10 * 8 * 27 + 4 * 6 * 5 * 8 * 72 + 80 == report.original.multiplications
     )
+    foreseen = BACKENDS["litert"].inventory(model, Batch({"image": x}))
+    assert (foreseen.bytes, foreseen.memory) == (new.bytes, new.working_memory_bytes)
     in_micro(path, x[:1].movedim(1, -1), arena=new.working_memory_bytes)
     with pytest.raises(RuntimeError, match="allocate"):
         in_micro(path, x[:1].movedim(1, -1), arena=new.working_memory_bytes - 16)

@@ -20,7 +20,7 @@ from halka.backends.verify import outputs_of, verify
 from halka.calibration import Batch, Forward
 from halka.errors import ExportError, ModelError
 from halka.files import staged_file
-from halka.graph import StaticModel, tensors_of, to_static, without_cache
+from halka.graph import StaticModel, accepts, tensors_of, to_static, without_cache
 from halka.graph.calls import Inputs
 from halka.graph.integer import SUPPORTED, whole_placement
 from halka.layers import CompressedLayer, make_plain, stores_of, unpack_sparse, working_copy
@@ -73,7 +73,7 @@ def take_inventory(model: nn.Module, example: Batch) -> Inventory:
     """From a file in int8 whose grids are made up. They change neither its size nor its arena."""
     traced = _traced_on(model, example)
     placement = traced.graph.placement()
-    grids = {address: Grid(1 + at / 64, 0) for at, address in enumerate(placement.owners)}
+    grids = {address: Grid(1 / (at + 99), 0) for at, address in enumerate(placement.owners)}
     for address, ends in placement.ranges.items():
         if not isinstance(ends, str):
             grids[address] = Grid(scale := (ends[1] - ends[0]) / 255, round(-ends[0] / scale) - 128)
@@ -111,10 +111,12 @@ def _samples(model: nn.Module, batch: Batch, extent: Extent) -> list[Inputs]:
 
 
 def _check_rows_apart(model: nn.Module, together: Inputs, samples: list[Inputs]) -> None:
+    if not accepts(model, samples[0]):
+        raise ExportError("The file takes one sample at a time, and the model fails on a batch of one.")
     alone = [outputs_of(model, each) for each in samples]
     most = _TIPPED if activation_quantizers(model) else _SAME
     for name, wanted in outputs_of(model, together).items():
-        found, wanted = torch.cat([each[name].flatten() for each in alone]), wanted.flatten()
+        found, wanted = torch.cat([each[name].flatten() for each in alone]), wanted.flatten().double()
         if found.shape != wanted.shape or (found - wanted).norm() > most * wanted.norm():
             raise ExportError(
                 f"The file takes one sample at a time, and the model's '{name}' is then not what it is in a "
