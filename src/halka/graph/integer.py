@@ -68,7 +68,7 @@ class IntegerGraph:
     def __init__(self, model: StaticModel) -> None:
         self._model, graph = model, model.captured_graph
         self.kinds: dict[Node, Kind | None] = {}
-        needed, refused = _needed(graph), []
+        needed, refused = _needed(graph), list[str]()
         for node in graph.nodes:
             if node.op == "placeholder":
                 self.kinds[node] = None

@@ -2,6 +2,7 @@
 
 import re
 import subprocess
+import sys
 from dataclasses import replace
 
 import numpy as np
@@ -174,10 +175,22 @@ def test_a_squeezed_result_has_a_value_for_each_sample():
     assert result.report.quality.agreement["relative_error"] < 0.03
 
 
-def test_without_the_micro_interpreter_a_limit_on_the_arena_is_refused(monkeypatch):
-    monkeypatch.setattr("halka.backends.litert.backend.has_micro", lambda: False)
+def test_without_the_micro_interpreter_litert_stands_in_and_the_arena_is_an_estimate(
+    compressed, tmp_path, monkeypatch
+):
+    (tmp_path / "sitecustomize.py").write_text("import sys; sys.modules['tflite_micro'] = None")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    monkeypatch.setitem(sys.modules, "tflite_micro", None)
+    model, _, measured, folder = compressed
     with pytest.raises(HalkaError, match="x86-64 Linux"):
-        halka.compress(mlp(), batches(8, 64), target="litert", max_memory="8kB")
+        halka.compress(model, folder / "data.npz", target="litert", max_memory="8kB")
+    report = halka.compress(model, folder / "data.npz", target="litert", out=tmp_path / "out").report
+    assert "NOT VERIFIED" in str(report.notes) and report.compressed.working_memory_bytes is None
+    assert report.quality.scores == measured.quality.scores
+    [arena] = re.findall(
+        r"An estimate.*?ARENA_BYTES (\d+)", (tmp_path / "out/model.h").read_text(), re.DOTALL
+    )
+    assert 1 <= int(arena) / measured.compressed.working_memory_bytes < 1.5
 
 
 def test_a_limit_on_the_arena_cuts_the_tensors_that_are_alive_at_the_peak():

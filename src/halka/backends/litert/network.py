@@ -13,7 +13,7 @@ PRODUCTS = ("CONV_2D", "DEPTHWISE_CONV_2D", "FULLY_CONNECTED")
 # For each output of a product. The file has a bias and two scales, and the arena a multiplier and a shift.
 _IN_THE_FILE, _IN_THE_ARENA = 12, 8
 # The rest of what the arena keeps, with 64-bit pointers: for the interpreter, an operator, and a tensor.
-_KEPT, _FOR_AN_OPERATOR, _FOR_A_TENSOR = 1400, 240, 24
+_KEPT, _FOR_AN_OPERATOR, _FOR_A_TENSOR = 1100, 150, 24
 
 
 class Grid(NamedTuple):
