@@ -244,3 +244,22 @@ def test_limits_that_no_width_meets_fail_without_training():
     with pytest.raises(BudgetError, match="over 500 B") as caught:
         halka.compress(mlp(), batches(32, 64), target="litert", max_size=500)
     assert "training" not in caught.value.nearest.report.search.seconds
+
+
+def test_where_channels_cannot_meet_the_arena_the_resolution_is_cut(tmp_path, monkeypatch):
+    monkeypatch.setattr("halka.search.integer_problem._ENOUGH_SAMPLES", 0)
+    model = nn.Sequential(nn.Conv2d(1, 8, 3), nn.ReLU(), nn.AdaptiveAvgPool2d(1), nn.Flatten()).eval()
+    data = [nn.functional.interpolate(torch.rand(16, 1, 2, 2), 32, mode="bilinear") for _ in range(3)]
+    result = halka.compress(model, data, target="litert", max_memory="7kB", out=tmp_path)
+    [found] = in_micro(tmp_path / "model.tflite", data[0].movedim(1, -1), arena=7000)
+    assert "resize" in result.report.recipe["steps"][0] and relative_error(found, run(model, data[0])) < 0.05
+    assert operators_of(tmp_path / "model.tflite")[0] == "RESIZE_BILINEAR"
+
+
+def test_a_default_that_misses_the_floor_is_trained_on_its_grids(monkeypatch):
+    monkeypatch.setattr("halka.search.fallback._QAT_STEPS", 5)
+    data = [x * torch.tensor([1000.0, *[1] * 7]) for x in batches(64, 8)]
+    model = mlp(8, 16, 4)
+    model[0].weight.data[:, 0] = 0
+    report = halka.compress(model, data, target="litert").report
+    assert "QAT" in report.floor.given_up and report.floor.misses and report.training[0].steps == 5
