@@ -3,7 +3,7 @@
 python benchmarks/language.py DATA --work DIR [--peer-python PYTHON] [--stages NAME...] [--cases NAME...]
 
 DATA has wikitext2/valid.txt, wikitext2/test-head.txt and chat/eval.jsonl. PYTHON has auto-round and
-llmcompressor, which need an older transformers. Each stage adds to results/language.json.
+llmcompressor, which pins its own transformers. Each stage adds to results/language.json.
 """
 
 import argparse

@@ -69,9 +69,12 @@ def _goals(results: dict, name: str) -> list[tuple[str, bool]]:
         )
         if others := [found[who][kind] for who in found if who.startswith("auto-round")]:
             goals.append((f"{name} on {kind}, below auto-round", found["halka"][kind] < min(others)))
+    if case.speed and (speeds := results["speed"].get(name)):
+        share = speeds["halka"] / speeds["llama-quantize"]
+        goals.append((f"{name} at {share:.2f} of the peer's speed for {case.speed}", share >= case.speed))
     if case.calibrated:
         run = results["halka"][name]
-        goals.append((f"{name} in 4 minutes", run["seconds"] <= 240))
+        goals.append((f"{name} in {run['seconds'] / 60:.1f} minutes for 4", run["seconds"] <= 240))
         goals.append((f"{name} in 2 GB", run["peak_bytes"] <= 2e9))
     return goals
 

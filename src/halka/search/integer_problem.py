@@ -30,7 +30,7 @@ from halka.tasks.tally import class_ids, label_of
 from halka.training.objective import main_output
 from halka.training.precision import gains_from_bfloat16
 
-_LEFT_BY_TRAINING, _OF_HALF_THE_WIDTH = 0.1, 0.01
+_LEFT_BY_TRAINING, _OF_HALF_THE_WIDTH = 0.1, 0.01  # estimates, and not tuned
 _SHARE_FOR_CUTS, _SHARE_FOR_A_TRIAL, _SHARE_FOR_QAT = 0.25, 0.2, 0.1  # of the time
 _USUAL_SECONDS, _SHORTEST_TRAINING = 600, 1
 # A candidate gets a second chance if it can be trained so much longer, and missed by so little.

@@ -22,7 +22,8 @@ from halka.training.precision import computing_in
 Loss = Callable[[Any, Any], Tensor]
 Binary = Literal["logits", "probabilities"] | None
 
-_FEWEST_FOR_STATISTICS, _STATISTICS_UNTIL = 8, 0.6  # rows; and a share of the run
+_FEWEST_FOR_STATISTICS = 8  # rows
+_STATISTICS_UNTIL = 0.6  # of the run. On a pruned DS-CNN's and ResNet-8's held-back loss, 0 and 1 did worse
 _RESHAPES = ("View", "Reshape", "Squeeze", "Unsqueeze", "Select", "Permute", "Transpose", "ToCopy")
 
 

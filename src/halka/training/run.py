@@ -30,7 +30,7 @@ from halka.training.resume import TrainingFile
 
 _LARGE_TABLE = 2**20  # values
 _GREAT_ERROR, _LEAST_BOLDNESS = 0.2, 0.03
-_TO_RETRAIN = 10  # times the rates
+_TO_RETRAIN = 10  # times the rates. On a pruned ResNet-8's held-back loss, 30 did worse
 
 
 @dataclass(frozen=True)
