@@ -345,7 +345,7 @@ def test_refusals_name_what_would_work(tmp_path):
     small = halka.quantize(mlp(), activations="dynamic", activation_format="fp8_e4m3")
     for model, name, example, message in [
         (small, "m.onnx", x, r"halka\.quantize\(.*activation_format='int8'"),
-        (mlp(), "m.tflite", x, r"\.onnx"),
+        (mlp(), "m.mlmodel", x, r"\.onnx"),
         (mlp(), "m.onnx", x[:, :3], r"input \[2, 3\]"),
         (Branching(64, 64), "m.onnx", x, "control flow"),
     ]:
