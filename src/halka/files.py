@@ -87,7 +87,8 @@ def _writable(folder: Path) -> Iterator[None]:
 def checksum(entry: Path) -> str:
     """The SHA-256 of a file, or of a folder's contents. Empty for anything else."""
     if entry.is_dir():
-        inside = [(each.name, checksum(each)) for each in sorted(entry.iterdir()) if not each.is_symlink()]
+        # By name, since paths are sorted without their case on Windows.
+        inside = sorted((each.name, checksum(each)) for each in entry.iterdir() if not each.is_symlink())
         return hashlib.sha256(repr(inside).encode()).hexdigest()
     if not entry.is_file():
         return ""

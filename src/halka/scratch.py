@@ -1,7 +1,10 @@
 """Temporary folders that do not outlive a killed run for long, and telling when their disk is full."""
 
+import atexit
 import errno
 import os
+import re
+import secrets
 import shutil
 import tempfile
 import traceback
@@ -19,6 +22,9 @@ from halka.errors import DiskFullError, HalkaError
 _PREFIX, _HIDDEN_PREFIX = "halka-scratch-", ".halka-partial-"
 _LOCK, _FILES = "lock", "files"
 _NO_SPACE = errno.ENOSPC, errno.EDQUOT
+_SAYS_NO_SPACE = re.compile(
+    "no space left on device|dis[ck] quota exceeded|not enough space on the disk", re.I
+)
 _ROOM = 1 << 17  # bytes. A disk that cannot take this many is full
 
 _swept: set[Path] = set()
@@ -37,7 +43,9 @@ class Scratch:
             _swept.add(self.parent)
             _sweep(self.parent, prefix)
         with writing_in(self.parent):
-            root = Path(tempfile.mkdtemp(prefix=prefix, dir=self.parent))
+            # On Windows, a file that was made in a private folder stays private when it moves into `parent`.
+            root = self.parent.absolute() / f"{prefix}{secrets.token_hex(6)}"
+            root.mkdir(0o777 if parent else 0o700)
             lock = FileLock(root / _LOCK, thread_local=False)
             self.remove = weakref.finalize(self, _remove, root, lock, os.getpid())
             lock.acquire()
@@ -68,6 +76,8 @@ def _remove(root: Path, lock: FileLock, owner: int) -> None:
         shutil.rmtree(root / _FILES, ignore_errors=True)
         lock.release()
         shutil.rmtree(root, ignore_errors=True)
+        if os.path.exists(root):  # Windows keeps a file for as long as it is open or mapped
+            atexit.register(shutil.rmtree, root, ignore_errors=True)
 
 
 def _sweep(parent: Path, prefix: str) -> None:
@@ -116,7 +126,8 @@ def _is_full(place: Path) -> bool:
 def _tells_of_no_space(error: Exception) -> bool:
     """A writer that removes its cut file leaves room behind, and only its message as evidence."""
     said = "".join(traceback.format_exception_only(error))
-    return not isinstance(error, HalkaError) and any(os.strerror(code) in said for code in _NO_SPACE)
+    coded = isinstance(error, OSError) and error.errno in _NO_SPACE  # Windows says it in the user's language
+    return coded or (not isinstance(error, HalkaError) and bool(_SAYS_NO_SPACE.search(said)))
 
 
 @contextmanager

@@ -64,6 +64,7 @@ def test_a_model_is_loaded_quietly_and_comes_back_from_its_description(
     description = json.dumps(describe(task.model))
     task.save_assets(tmp_path / "out")
     assert str(folder) not in description + "".join(p.read_text() for p in (tmp_path / "out").rglob("*.json"))
+    assert len({path.stat().st_mode for path in (tmp_path / "out").rglob("*.*")}) == 1  # the umask's
     model = rebuild(json.loads(description))
     model.load_state_dict(task.model.state_dict())
     assert len(list(model.parameters())) == len(list(task.model.parameters()))  # ties
@@ -166,7 +167,7 @@ def test_labels_follow_their_texts_through_grouping_and_splitting(task_of, write
     task, label = task_of("bert"), {text: index % 2 for index, text in enumerate(TEXTS)}
     path = write("a.csv", "text,label\n" + "".join(f"{text},{label[text]}\n" for text in TEXTS))
     rest, held = task.read(path, ReadOptions(batch_size=3)).split(4, seed=1)
-    assert (rest.samples, len(rest), held.samples, held.labelled) == (6, 2, 4, True)
+    assert (rest.samples, len(rest), held.samples, held.scored) == (6, 2, 4, True)
     seen = [
         (task.decode(ids).replace(" ", ""), int(y))
         for batch in (*rest, *held)
@@ -186,7 +187,7 @@ def test_scores_follow_their_pairs(task_of, write):
     task = task_of("embedder")
     rows = "".join(f"{'good ' * n};{'bad ' * n};{n},5\n" for n in (5, 1, 4, 2, 3))
     dataset = task.read(write("a.csv", "sentence1;sentence2;score\n" + rows), ReadOptions(batch_size=5))
-    assert (dataset.samples, dataset.labelled) == (10, False)
+    assert (dataset.samples, "labels" in next(iter(dataset))) == (10, False)
     for part in (dataset, *dataset.split(4, seed=0)):
         texts = [task.decode(ids).split() for batch in part for ids in batch["input_ids"]]
         assert texts == [[word] * int(score) for score in part.side_data for word in ("good", "bad")]
@@ -288,7 +289,7 @@ def test_a_folder_without_a_tokenizer(copy_of):
 
 def test_hub_names(copy_of, monkeypatch, tmp_path):
     remote, cache = copy_of("embedder"), tmp_path / "cache"
-    files = [str(path.relative_to(remote)) for path in remote.rglob("*.*")]
+    files = [path.relative_to(remote).as_posix() for path in remote.rglob("*.*")]
 
     files += ["pytorch_model.bin", "onnx/model.onnx", "tf_model.h5", "code.py"]  # fetching one would fail
     served = {"someone/embedder": [SimpleNamespace(rfilename=file) for file in files]}

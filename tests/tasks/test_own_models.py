@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from halka.errors import DataError, ModelError
+from halka.models.own import with_place
 from halka.tasks import ReadOptions, load_assets, load_task, task_for
 
 X = np.arange(12.0).reshape(6, 2)
@@ -59,6 +60,14 @@ def test_a_function_in_the_current_folder(project, source):
     task = load_task(source)
     assert (task.kind, task.name, task.model.training) == ("generic", source, False)
     assert task.model.weight.dtype == torch.float32
+
+
+def test_a_function_in_the_home_folder_is_named_without_its_place(project, monkeypatch):
+    for name in ("HOME", "USERPROFILE"):
+        monkeypatch.setenv(name, str(project))
+    task = load_task("~/mine/nets.py:plain")
+    assert task.name == "nets.py:plain"
+    assert with_place(task.name, task.origin) == f"{project / 'mine' / 'nets.py'}:plain"
 
 
 @pytest.mark.parametrize(
@@ -149,7 +158,7 @@ def test_npy_for_reading_and_predicting(linear, tmp_path):
     np.save(tmp_path / "one.npy", X[5])
     assert linear.example() is None
     dataset = linear.read(tmp_path / "all.npy", ReadOptions(samples=3))
-    assert (dataset.samples, dataset.total, dataset.labelled) == (3, 6, False)
+    assert (dataset.samples, dataset.total, dataset.scored) == (3, 6, False)
     assert linear.example(4)["input"].shape == (4, 2)
     batch = linear.encode([str(tmp_path / "one.npy"), str(tmp_path / "all.npy")])
     assert batch["input"].tolist() == [X[5].tolist(), *X.tolist()]

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors.torch import save_file
+from safetensors.torch import save
 from torch import Tensor, nn
 
 from halka.layers import working_copy
@@ -41,7 +41,8 @@ def _write_dense(layer: Any, activation: str, folder: Path) -> None:
     kind = getattr(nn, activation)
     sizes = {"in_features": weight.shape[1], "out_features": len(weight), "bias": True}
     write_json(folder / "config.json", sizes | {"activation_function": f"{kind.__module__}.{activation}"})
-    save_file({"linear.weight": weight, "linear.bias": bias}, folder / "model.safetensors")
+    # `save_file` would ignore the umask, and leave the file to its owner alone.
+    (folder / "model.safetensors").write_bytes(save({"linear.weight": weight, "linear.bias": bias}))
 
 
 @torch.no_grad()

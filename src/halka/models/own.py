@@ -45,7 +45,7 @@ _PICKLES = {".pt", ".pth", ".pt2", ".bin", ".ckpt", ".pkl", ".tar"}
 def call(source: str) -> tuple[nn.Module | Path, Callable[[Any], Any] | None]:
     """The model or ONNX file that `package.module:function` returns, and any preprocessing beside it."""
     module, function = source.rsplit(":", 1)
-    folder, file = Path.cwd(), Path(module).resolve() if module.endswith(".py") else None
+    folder, file = Path.cwd(), Path(os.path.expanduser(module)).resolve() if module.endswith(".py") else None
     if file:
         folder, module = file.parent, file.stem
     _make_importable(folder)
@@ -80,9 +80,9 @@ def without_place(source: str) -> tuple[str, str | None]:
     The place stays in this user's cache, so the folder works as before here, and tells nothing elsewhere.
     """
     module, function = source.rsplit(":", 1)
-    file = Path(module)
-    if not module.endswith(".py") or not (file.is_absolute() or ".." in file.parts):
-        return source, None
+    file = Path(os.path.expanduser(module))
+    if not module.endswith(".py") or not (file.anchor or ".." in file.parts):
+        return source.replace(os.sep, "/"), None
     key = hashlib.sha256(os.fsencode(file.resolve()) + file.read_bytes()).hexdigest()[:32]
     with suppress(HalkaError), staged_file(cache_folder() / _PLACES / key) as scratch:
         scratch.write_bytes(os.fsencode(file.resolve()))
