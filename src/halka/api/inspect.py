@@ -1,14 +1,16 @@
 """`inspect`: a model's layers and their costs, and its prunable groups."""
 
-from functools import partial
+from pathlib import Path
 from typing import Any
+
+from torch import nn
 
 from halka.api.subjects import Model, Subject
 from halka.calibration import Batch, to_batch
 from halka.errors import DataError, HalkaError
 from halka.layers import LayerSummary, summarize
-from halka.lifting import OnnxModel, read_onnx
-from halka.lifting.files import stored_weights
+from halka.lifting import Ports, ports_of, read_onnx
+from halka.lifting.files import sign_of_quantization, stored_weights
 from halka.measure.layers import list_layers, summarize_groups
 from halka.measure.results import Totals
 from halka.pipeline.destination import Result
@@ -31,13 +33,26 @@ def inspect(model: Model, *, trust: bool = False) -> Inspection:
     subject = Subject.of(model)
     if subject.folder:
         return _of_report(Report.load(subject.folder))
-    task = subject.open(trust, open_onnx=partial(lifted, quantized=True))
-    if isinstance(task.model, OnnxModel) and (sign := task.model.lifted.quantized):
-        note = f"The file is already quantized: it has {sign}. FLOPs and prunable groups are not listed."
-        return _inspection(
-            task.name, task.kind, stored_weights(read_onnx(task.model.lifted.path)), notes=[note]
-        )
+    task = subject.open(trust, open_onnx=_open_onnx)
+    if isinstance(file := task.model, _QuantizedFile):
+        note = f"The file is already quantized: it has {file.sign}. FLOPs and prunable groups are not listed."
+        return _inspection(task.name, task.kind, file.layers, notes=[note])
     return _of_model(task, subject.name if subject.owner else task.name)
+
+
+class _QuantizedFile(nn.Module):
+    """An ONNX file whose weights are listed as they are stored, so that it need not be lifted."""
+
+    def __init__(self, sign: str, layers: list[LayerSummary]) -> None:
+        super().__init__()
+        self.sign, self.layers = sign, layers
+
+
+def _open_onnx(path: Path) -> tuple[nn.Module, Ports]:
+    if sign := sign_of_quantization(file := read_onnx(path)):
+        return _QuantizedFile(sign, stored_weights(file)), ports_of(file.graph)
+    del file  # or its weights would be in memory twice
+    return lifted(path)
 
 
 def _inspection(model: str, task: str, layers: list[LayerSummary], **more: Any) -> Inspection:

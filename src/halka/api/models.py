@@ -109,8 +109,8 @@ def export(
 ) -> ExportInfo:
     """Write `model` for the runtime that the suffix names (.onnx, .xml, .gguf, .pte, .tflite), atomically.
 
-    The file is first run in that runtime, on `example` (one batch) and at other sizes, and must answer
-    like `model`. Otherwise `ExportError` is raised and nothing is written.
+    The file is first run in that runtime, on `example` (one batch) and at other sizes if it takes any,
+    and must answer like `model`. Otherwise `ExportError` is raised and nothing is written.
 
     Args:
         example: a GGUF file, or one with a cache, needs none.

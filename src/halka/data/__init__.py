@@ -1,1 +1,1 @@
-"""Data files in, raw samples out. Nothing here knows a model or imports torch."""
+"""Data files in, raw samples out. Nothing here knows a model."""

@@ -65,7 +65,7 @@ def read_numbers(
 
     Where the table names its columns, they come in `order`, if there is one, and their names are returned.
     """
-    label = find_column(table, "label", _label_flag(options, table.columns), lambda cells: False)
+    label = find_column(table, "label", _label_flag(options, table.columns))
     tops = top_cells(table)
     others = [i for i, cells in enumerate(tops) if i != label and (cells or table.columns[i])]
     features = [i for i in others if key(table.columns[i]) not in ROW_NUMBERS and not are_words(tops[i])]

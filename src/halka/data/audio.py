@@ -120,9 +120,7 @@ def _listed(table: Table, options: ReadOptions) -> Samples:
     if (column := find_column(table, "audio", options.audio_column, partial(are_files_of, SUFFIXES))) is None:
         raise missing(table, "audio")
     named = options.label_column or options.text_column
-    label = (
-        find_column(table, "transcript", named, lambda _: False, [column]) if options.wants_labels else None
-    )
+    label = find_column(table, "transcript", named, taken=[column]) if options.wants_labels else None
     rows, total = sample(lambda: (row for row in table.rows() if row[1][column]), options.limit, options.seed)
     samples = Samples([], total, table.notes)
     for source, (line, cells) in media_in(table, rows, column, "clip"):

@@ -23,15 +23,15 @@ Fits = Callable[[list[Any]], bool]  # given the filled cells at the top of a col
 
 
 def find_column(
-    table: Table, role: str, given: str | None, fits: Fits, taken: Collection[int | None] = ()
+    table: Table, role: str, given: str | None, fits: Fits | None = None, taken: Collection[int | None] = ()
 ) -> int | None:
-    """The index of the column for `role`, or None if no column is a candidate."""
+    """The index of the column for `role`, or None. Without `fits`, its content does not count."""
     if given is not None:
         return _given(table, role, given)
     free = [index for index in range(len(table.columns)) if index not in taken]
     by_name = ([index for index in free if key(table.columns[index]) in rank] for rank in NAMES[role])
-    candidates = next(filter(None, by_name), None)
-    if candidates is None:
+    candidates = next(filter(None, by_name), list[int]())
+    if fits and not candidates:
         tops = top_cells(table)
         content = [i for i in free if tops[i] and key(table.columns[i]) not in ROW_NUMBERS]
         candidates = [index for index in content if fits(tops[index])]

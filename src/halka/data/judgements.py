@@ -50,7 +50,7 @@ def read_judgements(table: Table, columns: list[int], options: ReadOptions) -> S
     label, keys = None, {key(name): name for name in table.columns}
     named = options.label_column or next((keys[name] for name in _RELEVANCE if name in keys), None)
     if options.wants_labels and named:
-        label = find_column(table, "label", named, bool)
+        label = find_column(table, "label", named)
     elif options.wants_labels and len(keys) > len(columns):
         table.notes.append("No labels. If a column holds the relevance, say so with --label-column.")
 

@@ -28,7 +28,7 @@ def read_questions(source: Source, options: ReadOptions) -> Samples | None:
     table = _flat(read_table(source, options))
     if len(columns := text_columns(table, options, pairs=True)) < 2:
         return None
-    label = find_column(table, "answers", options.label_column, lambda _: False, columns)
+    label = find_column(table, "answers", options.label_column, taken=columns)
     label = label if options.wants_labels else None
 
     def rows() -> Iterator[Row]:

@@ -70,10 +70,11 @@ def read_tagged(source: Source, options: ReadOptions, classes: Classes) -> Sampl
 
 
 def _columns(table: Table, options: ReadOptions) -> tuple[int, int | None] | None:
-    tags = find_column(table, "tags", options.label_column, _are_none)
-    words = find_column(table, "tokens", options.text_column, _are_none, [tags])
+    """Words and tags look too much alike to be told by their content."""
+    tags = find_column(table, "tags", options.label_column)
+    words = find_column(table, "tokens", options.text_column, taken=[tags])
     if words is None and tags is not None:
-        words = find_column(table, "text", None, _are_none, [tags])
+        words = find_column(table, "text", None, taken=[tags])
     if words is None:
         return None
     top = [cells for _, cells in islice(table.rows(), 100)]
@@ -86,11 +87,6 @@ def _columns(table: Table, options: ReadOptions) -> tuple[int, int | None] | Non
         tags = tags if options.label_column else None  # a class for the whole sentence
     split = tags is not None or key(table.columns[words]) in ("tokens", "words")
     return (words, tags if options.wants_labels else None) if split else None
-
-
-def _are_none(cells: list[Any]) -> bool:
-    """Words and tags look too much alike to be told by their content."""
-    return False
 
 
 def _are_numbered(rows: list[Row], column: int) -> bool:

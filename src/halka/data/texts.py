@@ -43,8 +43,8 @@ def read_sources(path: Source, options: ReadOptions) -> Samples:
     if is_folder_of_texts(path, options):
         return _documents(path, options, labelled=False)
     table = read_table(path, options)
-    source = find_column(table, "source", options.text_column, lambda _: False)
-    target = find_column(table, "target", options.label_column, lambda _: False, [source])
+    source = find_column(table, "source", options.text_column)
+    target = find_column(table, "target", options.label_column, taken=[source])
     named = source is not None and options.pair_column is None
     columns = [source] if source is not None and named else text_columns(table, options, True, target)
     label = target if options.wants_labels else None

@@ -39,11 +39,6 @@ class Dataset:
         return len(self.items) * self._width
 
     @property
-    def labelled(self) -> bool:
-        """Whether batches have the key "labels"."""
-        return self.self_labelled or (self.targets is not None and not self.paired)
-
-    @property
     def scored(self) -> bool:
         """Whether it has labels in any form."""
         return self.self_labelled or self.labelled_aside or self.targets is not None

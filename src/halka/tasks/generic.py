@@ -53,7 +53,7 @@ class GenericTally(DecisionTally):
             self._one_hot &= bool((label.sum(-1) == 1).all())
             if self._one_hot:
                 self.add_classes(logits, None)
-            self.add_decisions(batch, sides, threshold=0.5 if _are_probabilities(logits[-1]) else 0)
+            self.add_decisions(batch, sides, threshold=0.5 if _are_from_0_to_1(logits[-1]) else 0)
             return
         ids = self.ids_of(batch, logits[0])
         if are_scores(logits[0]) and (label is None or class_ids(label, len(logits[0])) is not None):
@@ -126,8 +126,8 @@ def _is_multi_hot(label: Tensor, scores: Tensor) -> bool:
 def _are_distributions(scores: Tensor) -> bool:
     """[samples, positions, classes], after a softmax."""
     several = scores.ndim == 3 and min(scores.shape[1:]) > 1
-    return several and _are_probabilities(scores) and bool((scores.sum(-1) - 1).abs().max() < 0.01)
+    return several and _are_from_0_to_1(scores) and bool((scores.sum(-1) - 1).abs().max() < 0.01)
 
 
-def _are_probabilities(scores: Tensor) -> bool:
+def _are_from_0_to_1(scores: Tensor) -> bool:
     return bool(((scores >= 0) & (scores <= 1)).all())

@@ -42,8 +42,8 @@ _FILE_SUFFIXES = {".pt", ".pth", ".pt2", ".bin", ".ckpt", ".onnx", ".safetensors
 OpenOnnx = Callable[[Path], tuple[nn.Module, Ports]]
 
 
-def lifted(path: Path, quantized: bool = False) -> tuple[nn.Module, Ports]:
-    model = lift(path, quantized)
+def lifted(path: Path) -> tuple[nn.Module, Ports]:
+    model = lift(path)
     return model, model.lifted.ports
 
 

@@ -108,7 +108,7 @@ def prepare_data(
             dataset = dataset.split(wanted, options.seed)[1]
         prepared.training = task.taught(prepared.training)
         prepared.calibration = stack.enter_context(
-            CalibrationData(task.model, task.taught(dataset.excerpts()), task.forward, math.inf)
+            CalibrationData(task.model, task.taught(dataset.excerpts()), samples=math.inf)
         )
     elif not hold:
         prepared.training = data

@@ -13,11 +13,11 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from halka.errors import DataError, HalkaError, ModelError, brief, require
+from halka.graph.kv_cache import TOKENS
 from halka.models.hub import fetch, loading, quiet
 from halka.tasks.dataset import Batch
 from halka.tasks.portable import make_portable, write_ctc_tokenizer
 
-TOKENS = "input_ids"
 SQUARE = 800, 800  # for a model that takes images of any shape
 _PROCESSOR_FILES = "preprocessor_config.json", "processor_config.json"
 _TOKENIZER_FILES = (

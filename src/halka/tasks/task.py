@@ -10,7 +10,7 @@ from typing import Any, ClassVar, NamedTuple, Protocol, Self
 
 from torch import Tensor, nn
 
-from halka.calibration import Batch, Forward, to_batch
+from halka.calibration import Batch, to_batch
 from halka.calibration.calling import Outputs, Predictor, cached_steps, run_module
 from halka.data import arrays
 from halka.data.calls import array_files
@@ -157,11 +157,6 @@ class Task(ModelInputs):
 
     def read_texts(self, path: Source, options: ReadOptions) -> Dataset:
         return reading.text_dataset(self, path, read_texts(path, options, self.classes), options)
-
-    @property
-    def forward(self) -> Forward | None:
-        """How calibration runs a batch from a file on the whole model, if not by one call."""
-        return None
 
     def taught(self, dataset: Dataset) -> Dataset:
         """The data as it is calibrated and trained on."""
