@@ -70,11 +70,11 @@ def bert(folder: Path, architecture: str = "BertForSequenceClassification", **co
     return _save(folder, architecture, tokenizer(), **defaults | sizes | config)
 
 
-def sentence_transformer(folder: Path, pooling: str = "mean_tokens", dense: bool = False) -> Path:
+def sentence_transformer(folder: Path, pooling: str = "mean_tokens", dense: bool = False, **sizes) -> Path:
     """In the layout of sentence-transformers 2, which most published models have."""
     from safetensors.torch import save_file
 
-    bert(folder, "BertModel")
+    bert(folder, "BertModel", **sizes)
     modes = {"pooling_mode_mean_tokens": False, f"pooling_mode_{pooling}": True}
     steps = {"Pooling": {"word_embedding_dimension": 32, **modes}}
     if dense:
@@ -96,8 +96,8 @@ def sentence_transformer(folder: Path, pooling: str = "mean_tokens", dense: bool
     return folder
 
 
-def gpt2(folder: Path) -> Path:
-    sizes = {"vocab_size": VOCABULARY, "n_positions": 64, "n_embd": 32, "n_layer": 2, "n_head": 2}
+def gpt2(folder: Path, layers: int = 2) -> Path:
+    sizes = {"vocab_size": VOCABULARY, "n_positions": 64, "n_embd": 32, "n_layer": layers, "n_head": 2}
     return _save(folder, "GPT2LMHeadModel", tokenizer(causal=True), bos_token_id=3, eos_token_id=3, **sizes)
 
 

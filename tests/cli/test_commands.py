@@ -3,6 +3,7 @@ import logging
 import subprocess
 import sys
 import warnings
+from functools import cache
 
 import numpy as np
 import pytest
@@ -127,7 +128,7 @@ def test_an_image_model_holds_data_out_and_says_so_once(tmp_path, exported_once)
 
 
 def test_a_language_model_needs_no_data_for_its_weights(tmp_path, exported_once):
-    model, out = tiny_hub.gpt2(tmp_path / "model"), tmp_path / "out"
+    model, out = tiny_hub.gpt2(tmp_path / "model", layers=1), tmp_path / "out"
     assert (
         "Quality was not measured" in run("compress", model, "--recipe", "int8-weights", "--out", out).stdout
     )
@@ -209,7 +210,7 @@ def test_only_halkas_own_warnings_reach_the_screen_and_once(monkeypatch, caplog)
     assert not caplog.records
 
 
-def test_ctrl_c_is_one_word_and_keeps_the_earlier_output(out, bert, texts, monkeypatch):
+def test_ctrl_c_is_one_word_and_keeps_the_earlier_output(out, bert, texts, monkeypatch, exported_once):
     def interrupted(*args, **kwargs):
         raise KeyboardInterrupt
 
@@ -220,16 +221,20 @@ def test_ctrl_c_is_one_word_and_keeps_the_earlier_output(out, bert, texts, monke
 
 
 @pytest.fixture(scope="module")
-def pruned(place, bert, texts, without_measuring):
-    """An output folder whose recipe cut neurons and made zeros, and what `compress` printed."""
+def prune_once(place, bert, texts):
     (place / "prune.yaml").write_text(
         "steps:\n"
         "- prune: {structure: neurons, amount: 0.5, method: magnitude, spread: even, repair: false}\n"
         "- prune: {structure: weights, amount: 0.6, spread: even, layers: [bert.encoder]}\n"
     )
     flags = "--recipe", place / "prune.yaml", "--out", place / "pruned", "--seq-len", 16
-    with without_measuring():
-        return place / "pruned", run("compress", bert, "--data", texts, "--eval", texts, *flags)
+    return cache(lambda: run("compress", bert, "--data", texts, "--eval", texts, *flags))
+
+
+@pytest.fixture
+def pruned(place, prune_once, exported_once):
+    """An output folder whose recipe cut neurons and made zeros, and what `compress` printed."""
+    return place / "pruned", prune_once()
 
 
 def test_compress_shows_what_pruning_changed_and_mentions_the_speed_of_zeros_once(pruned):

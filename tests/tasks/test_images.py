@@ -70,7 +70,7 @@ def test_class_folders_with_stray_files(task_of, photos, write):
 
 def test_folders_that_are_not_classes(task_of, photos, tmp_path):
     task = task_of("timm")
-    assert not task.read(photos / "cat").labelled
+    assert not task.read(photos / "cat").scored
     assert "name no class" in task.read(tiny_hub.image_folder(tmp_path / "b", 1, ["may", "june"])).notes[0]
     (photos / "dog").rename(photos / "wolf")
     with pytest.raises(DataError, match="'wolf' is not a class"):

@@ -16,11 +16,6 @@ from halka.tasks.table import TASKS
 from halka.tasks.user_metric import user_score
 
 
-@pytest.fixture(autouse=True)
-def seeded():
-    torch.manual_seed(0)
-
-
 def tally_of(kind, output, reference=None, label=None, pair_scores=None, size=3, **inputs):
     """Feeds the rows in batches of `size`."""
     tally = TASKS[kind].tally_class(TASKS[kind].metrics, pair_scores)

@@ -18,7 +18,7 @@ from halka.tasks import ReadOptions, load_task
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
-    return tiny_hub.bert(tmp_path_factory.mktemp("reader"), "BertForQuestionAnswering")
+    return tiny_hub.bert(tmp_path_factory.mktemp("reader"), "BertForQuestionAnswering", num_hidden_layers=1)
 
 
 @pytest.fixture(scope="module")

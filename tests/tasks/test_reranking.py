@@ -22,7 +22,7 @@ QUERIES, PASSAGES = 12, 14
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
-    return tiny_hub.bert(tmp_path_factory.mktemp("reranker"), id2label={0: "LABEL_0"}, initializer_range=0.2)
+    return tiny_hub.bert(tmp_path_factory.mktemp("reranker"), id2label={0: "LABEL_0"}, num_hidden_layers=1)
 
 
 @pytest.fixture(scope="module")

@@ -20,7 +20,7 @@ ROWS = [{"query": query, "passage": PASSAGES[at % len(PASSAGES)]} for at, query 
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
-    folder = tiny_hub.sentence_transformer(tmp_path_factory.mktemp("embedder"))
+    folder = tiny_hub.sentence_transformer(tmp_path_factory.mktemp("embedder"), num_hidden_layers=1)
     prompts = {"prompts": {"query": "fun . ", "document": "dull . "}}
     (folder / "config_sentence_transformers.json").write_text(json.dumps(prompts))
     return folder

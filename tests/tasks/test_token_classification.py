@@ -22,8 +22,8 @@ TAGS = ["O", "B-PER", "I-PER", "B-LOC", "I-LOC"]
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
-    tags = dict(enumerate(TAGS))
-    return tiny_hub.bert(tmp_path_factory.mktemp("tagger"), "BertForTokenClassification", id2label=tags)
+    config = {"id2label": dict(enumerate(TAGS)), "num_hidden_layers": 1}
+    return tiny_hub.bert(tmp_path_factory.mktemp("tagger"), "BertForTokenClassification", **config)
 
 
 @pytest.fixture(scope="module")
