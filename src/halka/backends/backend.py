@@ -98,10 +98,10 @@ class Backend(ABC):
     usage: how any of its files is opened.
     eager: whether it is PyTorch itself.
     program: whether its runners are `ProgramRunner`s.
-    bounded: whether its files have an `Extent`.
+    bounded: whether its files are for certain sizes, so that it needs the data's in `Extent.seen`.
     kv_cache: whether a language model's file can have one.
     standalone: whether a file works without its folder.
-    edits_onnx: whether it writes a model that came from an ONNX file.
+    takes_onnx: whether it writes a model that came from an ONNX file.
     halves: the names of an encoder's file and its decoder's, if it traces models with their KV cache.
     predicts_time: whether it has `timings` and `storage`, the cost model that a search for speed needs.
     process_seconds: that measuring a file's memory takes, whatever its size.
@@ -109,7 +109,7 @@ class Backend(ABC):
 
     target: Target
     usage: str
-    eager = program = bounded = kv_cache = edits_onnx = False
+    eager = program = bounded = kv_cache = takes_onnx = False
     halves: tuple[str, ...] = ()
     optimum: Optimum | None = None
     predicts_time = standalone = True
@@ -145,7 +145,7 @@ class Backend(ABC):
         return threads
 
     def check_source(self, model: nn.Module) -> None:
-        if isinstance(model, OnnxModel) and not self.edits_onnx:
+        if isinstance(model, OnnxModel) and not self.takes_onnx:
             raise ExportError(
                 f"The target {self.target.name} starts from a PyTorch model. An ONNX file can be "
                 "compressed for the targets onnx, openvino and litert."
@@ -237,7 +237,7 @@ class Backend(ABC):
 class IntegerBackend(Backend):
     """One for microcontrollers. Its files take one sample, and their shapes give their costs exactly."""
 
-    bounded = edits_onnx = True
+    bounded = takes_onnx = True
     predicts_time = False
 
     @abstractmethod

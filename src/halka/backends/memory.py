@@ -29,16 +29,21 @@ class Memory(NamedTuple):
 def memory_of(script: Path, *arguments: object) -> Memory | None:
     """The script's `prepare(*arguments)` returns a function that opens a model, runs it and lets it go.
 
-    None if the script fails, or the system doesn't tell.
+    None if the script fails.
     """
     command = [sys.executable, "-P", __file__, str(script), *map(str, arguments)]
-    child = subprocess.run(command, capture_output=True, text=True, check=False, env=os.environ | _EAGER_FREE)
+    child = subprocess.run(command, capture_output=True, check=False, env=os.environ | _EAGER_FREE)
     return Memory(*map(int, child.stdout.split()[-2:])) if child.returncode == 0 else None
 
 
 def peak_bytes() -> int:
+    """The most that this process has had resident."""
     if peak := status_bytes("VmHWM"):  # Linux's getrusage would count the parent's peak, which survives exec
         return peak
+    if sys.platform == "win32":
+        import psutil  # only here, or it would count toward every system's figure
+
+        return psutil.Process().memory_info().peak_wset
     import resource
 
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
@@ -47,7 +52,8 @@ def peak_bytes() -> int:
 def status_bytes(field: str, process: int | str = "self") -> int:
     """From Linux's account of a process. 0 if it has none."""
     with suppress(OSError):
-        if found := re.search(rf"{field}:\s*(\d+) kB", Path(f"/proc/{process}/status").read_text()):
+        status = Path(f"/proc/{process}/status").read_text("ascii", "replace")
+        if found := re.search(rf"{field}:\s*(\d+) kB", status):
             return int(found[1]) * 1024
     return 0
 
@@ -64,12 +70,12 @@ def _measure(script: str, *arguments: str) -> Memory:
     before = peak_bytes()
     run()
     process = peak_bytes()
-    if not _STATUS.exists():
+    if not _STATUS.exists():  # only Linux can forget a peak, so this is the rise of the first run
         return Memory(process, process - before)
     # The runtime has now started up, and what stays of the first run is its own.
     rest = _at_rest()
     with suppress(OSError):  # forget the peak so far
-        Path("/proc/self/clear_refs").write_text("5")
+        Path("/proc/self/clear_refs").write_bytes(b"5")
         run()
     return Memory(process, max(peak_bytes() - rest, 0))
 

@@ -114,7 +114,7 @@ class Timings(Tables):
     def save(self) -> None:
         # A cache that can't be written is none.
         with suppress(HalkaError), staged_file(self._path) as scratch:
-            scratch.write_text(json.dumps(self._known))
+            scratch.write_text(json.dumps(self._known), encoding="utf-8")
 
 
 def median_ms(call: Callable[[], object]) -> float:

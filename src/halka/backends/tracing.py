@@ -1,5 +1,6 @@
 """What the exporters that trace a model have in common."""
 
+import traceback
 from collections.abc import Sequence
 from typing import Any
 
@@ -34,7 +35,7 @@ def example_batch(model: nn.Module, example: Any, forward: Forward | None) -> Ba
         raise ExportError(
             "This file is traced on an example. Pass one batch: halka.export(model, path, batch)."
         )
-    batch = to_batch(model, example, forward).map(_on_cpu_as_float32)
+    batch = to_batch(model, example, forward).map(on_cpu_as_float32)
     if not tensors_of(batch.inputs):
         raise ExportError(NO_TENSOR_IN)
     if not named_outputs(run_checked(model, batch, 1)):
@@ -54,8 +55,20 @@ def _has_room(model: nn.Module, batch: Batch) -> bool:
     return len(signature_of(model).parameters) > len(batch.inputs)
 
 
-def _on_cpu_as_float32(x: Tensor) -> Tensor:
+def on_cpu_as_float32(x: Tensor) -> Tensor:
     return x.detach().to("cpu", torch.float32 if x.is_floating_point() else x.dtype)
+
+
+def without_locals(failure: Exception) -> Exception:
+    """For one that is kept while the export is tried again.
+
+    Its frames would keep the graph and the opened file, and Windows cannot write over a mapped file.
+    """
+    cause: BaseException | None = failure
+    while cause is not None:
+        traceback.clear_frames(cause.__traceback__)
+        cause = cause.__cause__
+    return failure
 
 
 def explained(failure: Exception, format: str) -> ExportError:

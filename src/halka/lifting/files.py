@@ -86,10 +86,7 @@ def _located(tensor: ir.TensorProtocol | None, path: Path) -> ir.TensorProtocol:
     if not isinstance(tensor, ir.ExternalTensor):
         return tensor
     place = os.fspath(tensor.location)
-    file = Path(os.path.realpath(path.parent / place))
-    # In the hub's cache, a model and its data are both links into one other folder.
-    inside = file.is_relative_to(path.parent.resolve()) or file.parent == path.resolve().parent
-    if os.path.isabs(place) or ".." in Path(place).parts or not inside:
+    if (file := _beside(path, Path(place))) is None:
         raise ModelError(
             f"{path} names external data outside its folder, {place!r}, which halka does not read. Save the "
             "model with its data beside it."
@@ -102,6 +99,16 @@ def _located(tensor: ir.TensorProtocol | None, path: Path) -> ir.TensorProtocol:
     return ir.ExternalTensor(
         *where, tensor.dtype, shape=tensor.shape, name=tensor.name or "", base_dir=file.parent
     )
+
+
+def _beside(path: Path, place: Path) -> Path | None:
+    """The real path of a model's data, unless that is outside its folder."""
+    if place.anchor or ".." in place.parts:  # first, since Windows would connect to a share to resolve it
+        return None
+    file = Path(os.path.realpath(path.parent / place))
+    # In the hub's cache, a model and its data are both links into one other folder.
+    inside = file.is_relative_to(path.parent.resolve()) or file.parent == path.resolve().parent
+    return file if inside else None
 
 
 def stored_tensors(model: ir.Model) -> Iterator[ir.TensorProtocol]:

@@ -20,7 +20,7 @@ from halka.lifting.held import held_in, parts_of_outputs
 from halka.lifting.layers import CONSTANTS, DOMAIN, Lifter
 from halka.lifting.nodes import as_tensor, as_value
 from halka.lifting.outline import edges_of, outline
-from halka.lifting.ports import check_inputs, ports_of
+from halka.lifting.ports import Ports, check_inputs, ports_of
 from halka.lifting.program import Call, Program
 from halka.lifting.simplify import in_half, simplify
 
@@ -35,10 +35,12 @@ class LiftedGraph:
         original: the model as it was lifted.
     """
 
-    def __init__(self, path: Path, file: ir.Model, original: "OnnxModel") -> None:
+    def __init__(
+        self, path: Path, file: ir.Model, original: "OnnxModel", ports: Ports, quantized: str | None
+    ) -> None:
         self.path, self.skeleton, self.original = path, file, original
         graph, lifter = file.graph, Lifter(original)
-        self.ports, self.in_half, self.quantized = ports_of(graph), in_half(graph), sign_of_quantization(file)
+        self.ports, self.in_half, self.quantized = ports, in_half(graph), quantized
         ir.external_data.load_to_model(file)
         file.opset_imports.setdefault("", OLDEST_OPSET)
         simplify(file)
@@ -118,7 +120,7 @@ def is_as_lifted(model: nn.Module) -> TypeGuard[OnnxModel]:
 def lift(path: Path, quantized: bool = False) -> OnnxModel:
     """A file that is `quantized` already is refused, unless that is allowed."""
     file, model = read_onnx(path, OLDEST_OPSET), OnnxModel()
-    if not quantized and (sign := sign_of_quantization(file)):
+    if (sign := sign_of_quantization(file)) and not quantized:
         raise ModelError(
             f"{path} is already quantized: it has {sign}. Start from the float file that it was made from."
         )
@@ -126,7 +128,7 @@ def lift(path: Path, quantized: bool = False) -> OnnxModel:
     model.original_signature = Signature([named_parameter(name, Parameter.empty) for name in ports])
     model.lifted = None  # type: ignore[assignment]  # so that no layer takes the name
     try:
-        model.lifted = LiftedGraph(path, file, model)
+        model.lifted = LiftedGraph(path, file, model, ports, sign)
     except HalkaError:
         raise
     except Exception as error:

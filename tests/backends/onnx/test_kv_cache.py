@@ -17,7 +17,7 @@ from torch import nn
 import halka
 from halka.backends.onnx.backend import OnnxRunner
 from halka.backends.onnx.builder import Builder
-from halka.backends.onnx.export import DIALECT, export_onnx
+from halka.backends.onnx.export import DIALECT, export_traced
 from halka.backends.onnx.file import OnnxFile
 from halka.backends.onnx.kv_cache import export_decoder
 from halka.backends.onnx.profile import profile_layers
@@ -191,7 +191,7 @@ def test_a_pruned_half_precision_model_is_exported_and_left_as_it_was(path):
 
 def test_types_with_no_kernel_are_refused(path):
     example = {"input_ids": torch.tensor([PROMPT])}
-    for export in (export_with_cache, lambda *args: export_onnx(*args, example)):
+    for export in (export_with_cache, lambda *args: export_traced(DIALECT, *args, example, None)):
         with pytest.raises(ExportError, match=r'q_proj.*offsets of q4_1.*weights="q4_0"'):
             export(in_blocks(decoder_model(), "q4_1"), path)
     with pytest.raises(ModelError, match="Sequential"):
@@ -249,7 +249,7 @@ def test_a_cached_file_is_run_and_profiled_like_any_other(path, monkeypatch):
 
 def test_block_types_are_traced_too(path):
     model, ids = in_blocks(decoder_model(num_hidden_layers=1)), torch.randint(VOCABULARY, (2, 7))
-    assert export_onnx(model, path, {"input_ids": ids}).operators["MatMulNBits"] == 7
+    assert export_traced(DIALECT, model, path, {"input_ids": ids}, None).operators["MatMulNBits"] == 7
     assert relative_error(stock_session(path)(ids), logits_of(model, ids)) < 1e-4
     assert [list(x.dims) for x in onnx.load(path).graph.initializer].count([VOCABULARY, 64]) == 1
     assert not OnnxFile(path, 1).caches

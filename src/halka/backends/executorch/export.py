@@ -13,7 +13,7 @@ from halka.backends.executorch.interface import Interface, bounded
 from halka.backends.executorch.lower import DELEGATE, lower, trace
 from halka.backends.executorch.program import NAME, Program
 from halka.backends.executorch.support import check_model, compromises
-from halka.backends.tracing import explained_all, in_float32, probe_example
+from halka.backends.tracing import explained_all, in_float32, probe_example, without_locals
 from halka.backends.verify import verify
 from halka.calibration import Forward
 from halka.errors import ExportError, reason
@@ -48,7 +48,7 @@ def export_pte(
             except OSError:
                 raise
             except Exception as failure:
-                failures.append(failure)
+                failures.append(without_locals(failure))
         else:
             raise explained_all(failures, NAME) from failures[0]
     why = f"{NAME} could not keep it free ({reason(failures[0])})." if failures else "tracing fixed it."
@@ -82,7 +82,7 @@ def _attempt(
         try:
             return verify(NAME, opened, model, calls), operators, opened.interface
         except ExportError as error:
-            raise ExportError(f"{error} {first_line()}".strip()) from None
+            raise ExportError(f"{error} {first_line()}".strip()) from error
 
 
 def _trials(shapes: Shapes, interface: Interface) -> Iterator[Inputs]:

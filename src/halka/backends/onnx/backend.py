@@ -11,7 +11,7 @@ from torch import nn
 
 from halka.backends.backend import Backend, ExportInfo, ExportOptions, Optimum, Storage
 from halka.backends.onnx.editing import export_edited
-from halka.backends.onnx.export import DIALECT, export_onnx
+from halka.backends.onnx.export import DIALECT, export_traced
 from halka.backends.onnx.kv_cache import export_decoder, export_generating
 from halka.backends.onnx.optimum import settings_for
 from halka.backends.onnx.original import OriginalRunner
@@ -34,7 +34,7 @@ _FOR_UNPACKING = 1200
 
 
 class OnnxBackend(Backend):
-    target, usage, kv_cache, edits_onnx = TARGET, ANY_FILE, True, True
+    target, usage, kv_cache, takes_onnx = TARGET, ANY_FILE, True, True
     halves = "encoder_model.onnx", "decoder_model_merged.onnx"
     optimum = Optimum("optimum.onnxruntime", "ORT")
 
@@ -52,11 +52,9 @@ class OnnxBackend(Backend):
         cache = options.cache
         if cache is None:
             cache = any(isinstance(module, BlockStore) for module in model.modules())
-        return (
-            export_decoder(DIALECT, model, path)
-            if cache
-            else export_onnx(model, path, example, options.forward)
-        )
+        if cache:
+            return export_decoder(DIALECT, model, path)
+        return export_traced(DIALECT, model, path, example, options.forward)
 
     def export_reference(
         self, task: Task, model: nn.Module, folder: Path, example: Batch, options: ExportOptions

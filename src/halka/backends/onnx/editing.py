@@ -55,6 +55,7 @@ def export_edited(
             file(inputs)
             file = dialect.open(scratch, held=lifted.held)
         error = verify(dialect.target.kernels, file, copy, [inputs])
+        del file  # it is opened again next, and Windows cannot move a mapped file
         operators = dialect.operators(scratch)
         files = [path.with_name(each.name) for each in sorted(scratch.parent.iterdir())]
     return ExportInfo(files, error, dialect.notes(copy), operators)

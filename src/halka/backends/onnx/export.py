@@ -23,7 +23,7 @@ from halka.backends.onnx.support import check_model, round_inputs, slow_paths
 from halka.backends.onnx.target import TARGET
 from halka.backends.onnx.tune import keep_sums_from_norms, shield_float_layers, tune
 from halka.backends.onnx.verify import operators_after_optimization
-from halka.backends.tracing import explained, explained_all, in_float32, probe_example
+from halka.backends.tracing import explained, explained_all, in_float32, probe_example, without_locals
 from halka.backends.verify import verify
 from halka.calibration import Forward
 from halka.errors import ExportError
@@ -55,6 +55,8 @@ from halka.numerics import Grid
 from halka.spec import Target
 
 INLINE_LIMIT = 2**31 - 2**26  # protobuf holds 2 GiB, and the graph needs some of it
+# The later ones bring a scale by channel, int8 arithmetic, bitwise operators and 16-bit codes.
+_OPSETS = OLDEST_OPSET, 13, 14, 18, OPSET
 
 
 class File(Protocol):
@@ -92,10 +94,6 @@ class Dialect:
     keep_cache: Callable[[ir.Model, Any], None] = lambda onnx_model, config: None
 
 
-def export_onnx(model: nn.Module, path: Path, example: Any, forward: Forward | None = None) -> ExportInfo:
-    return export_traced(DIALECT, model, path, example, forward)
-
-
 def export_traced(
     dialect: Dialect, model: nn.Module, path: Path, example: Any, forward: Forward | None
 ) -> ExportInfo:
@@ -117,7 +115,7 @@ def export_traced(
             except OSError:
                 raise
             except Exception as failure:
-                failures.append(failure)
+                failures.append(without_locals(failure))
                 if not pending:
                     raise explained_all(failures, dialect.format) from failures[0]
         operators = dialect.operators(scratch)
@@ -240,7 +238,7 @@ def write(onnx_model: ir.Model, path: Path) -> None:
     release_memory()
 
 
-def exportable_copy(model: nn.Module, target: Target = TARGET) -> nn.Module:
+def exportable_copy(model: nn.Module, target: Target) -> nn.Module:
     """A float32 copy on the CPU, with plain layers and plain stores. Refuses what a file cannot hold."""
     model = working_copy(model, temporary=True)
     check_model(model if target.dynamic_windows else convolve_in_float(model), target)
@@ -276,13 +274,7 @@ DIALECT = Dialect(
     "ONNX",
     _lower,
     _lower_layers,
-    (
-        OLDEST_OPSET,
-        13,
-        14,
-        18,
-        OPSET,
-    ),  # for a scale by channel, int8 arithmetic, bitwise operators, 16-bit codes
+    _OPSETS,
     lambda onnx_model, _, file: write(onnx_model, file),
     partial(OnnxFile, spin=False),
     operators_after_optimization,

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from halka.backends.backend import ExportInfo
 from halka.backends.onnx.export import Dialect, build, export_traced, exportable_copy
-from halka.backends.tracing import explained
+from halka.backends.tracing import explained, on_cpu_as_float32
 from halka.backends.verify import verify
 from halka.calibration import Batch
 from halka.errors import ExportError, ModelError
@@ -80,7 +80,7 @@ def export_decoder(
             source, context = {}, {}
             if example is not None and is_encoder_decoder(model):
                 rows = torch.arange(_ROWS) % example.size
-                source = {name: _as_exported(x)[rows] for name, x in source_in(example.inputs).items()}
+                source = {name: on_cpu_as_float32(x)[rows] for name, x in source_in(example.inputs).items()}
                 context = context_of(source, encode(model, **source))
             dialect.write(_traced(dialect, model, context), model, scratch)
             error = _verify(dialect, model, scratch, context)
@@ -91,10 +91,6 @@ def export_decoder(
         operators = dialect.operators(scratch)
         files = [path.with_name(file.name) for file in sorted(scratch.parent.iterdir())]
     return ExportInfo(files, error, notes, operators)
-
-
-def _as_exported(x: Tensor) -> Tensor:
-    return x.to("cpu", torch.float32 if x.is_floating_point() else x.dtype)
 
 
 def _with_forward(model: nn.Module, forward: Callable[..., Any]) -> nn.Module:

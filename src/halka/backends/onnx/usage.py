@@ -22,9 +22,9 @@ past = {{name: np.zeros((1, *rest), np.float32) for name, rest in sizes.items()}
 tokens, seen = tokenizer('Your text here.')['input_ids'], 0
 for _ in range(32):
     feed = {{
-        'input_ids': np.array([tokens[seen:]]),
+        'input_ids': np.array([tokens[seen:]], np.int64),
         'attention_mask': np.ones((1, len(tokens)), np.int64),
-        'position_ids': np.arange(seen, len(tokens))[None],
+        'position_ids': np.arange(seen, len(tokens), dtype=np.int64)[None],
     }}
     logits, *present = session.run(None, feed | past)
     past, seen = dict(zip(past, present)), len(tokens)

@@ -112,7 +112,7 @@ class OpenVinoRunner(LibraryRunner):
 
 
 class OpenVinoBackend(Backend):
-    target, kv_cache, edits_onnx, process_seconds = TARGET, True, True, 2.0
+    target, kv_cache, takes_onnx, process_seconds = TARGET, True, True, 2.0
     halves = "openvino_encoder_model.xml", "openvino_decoder_model.xml"
     optimum = Optimum("optimum.intel", "OV", {"ov_config": IN_FLOAT32})
     usage = script(

@@ -147,10 +147,7 @@ class TorchBackend(Backend):
         assert original is not None
         return TorchRunner(path, threads, original)
 
-    def path_in(
-        self,
-        folder: Path,
-    ) -> Path:
+    def path_in(self, folder: Path) -> Path:
         return checkpoint_in(folder)
 
     def timings(self, machine: str, threads: int) -> Timings:
