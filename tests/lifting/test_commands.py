@@ -1,5 +1,7 @@
 """The commands on ONNX files: their data, their hub folders, and what is refused."""
 
+import sys
+
 import numpy as np
 import onnx
 import pytest
@@ -120,8 +122,9 @@ def test_files_that_are_not_whole_or_not_float_are_refused_by_name(tmp_path):
     (inner / "weights.bin").unlink()
     assert "lacks its external data" in why(path)
     (tmp_path / "secret.bin").write_bytes(whole)
-    (inner / "weights.bin").symlink_to(tmp_path / "secret.bin")
-    assert "outside its folder" in why(path)
+    if sys.platform != "win32":  # where making a link takes a privilege
+        (inner / "weights.bin").symlink_to(tmp_path / "secret.bin")
+        assert "outside its folder" in why(path)
     for place in ("../secret.bin", str(tmp_path / "secret.bin")):
         model.graph.initializer[0].external_data[0].value = place
         path.write_bytes(model.SerializeToString())

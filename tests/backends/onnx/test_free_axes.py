@@ -8,6 +8,7 @@ from support import exported, relative_error, run
 from torch import nn
 
 import halka
+from halka.graph import named_outputs
 
 
 class Net(nn.Module):
@@ -21,13 +22,17 @@ class Net(nn.Module):
 
 def assert_right_wherever_free(model, folder):
     """Returns whether the height is free, and the export's notes."""
-    predict, info = exported(model, folder, torch.randn(2, 3, 64, 64))
-    _, _, height, width = onnxruntime.InferenceSession(folder / "model.onnx").get_inputs()[0].shape
+    info = halka.export(model, folder / "model.onnx", torch.randn(2, 3, 64, 64))
+    session = onnxruntime.InferenceSession(folder / "model.onnx")
+    _, _, height, width = session.get_inputs()[0].shape
     for size in range(16, 130) if isinstance(height, str) else [64]:
         x = torch.randn(1, 3, size, 145 - size if isinstance(width, str) and width != height else size)
         x = x if isinstance(width, str) else torch.randn(1, 3, size, 64)
-        found, exact = predict(x), run(model, x)
-        assert found.shape == exact.shape and relative_error(found, exact) < 1e-4, size
+        with torch.no_grad():
+            expected = named_outputs(model(x))
+        for (name, exact), found in zip(expected.items(), session.run(None, {"x": x.numpy()}), strict=True):
+            assert found.shape == exact.shape, (name, size)
+            assert relative_error(torch.from_numpy(found), exact) < 1e-4, (name, size)
     return isinstance(height, str), info.notes
 
 
@@ -48,9 +53,14 @@ PATHS = {
 }
 
 
-@pytest.mark.parametrize("name", RESIZES)
-def test_a_resize_keeps_its_axes_free(name, tmp_path):
-    assert assert_right_wherever_free(Net(RESIZES[name]), tmp_path) == (True, [])
+class Resizes(nn.Conv2d):
+    def forward(self, x):
+        y = super().forward(x)
+        return {name: resize(y) for name, resize in RESIZES.items()}
+
+
+def test_a_resize_keeps_its_axes_free(tmp_path):
+    assert assert_right_wherever_free(Resizes(3, 4, 1), tmp_path) == (True, [])
 
 
 @pytest.mark.parametrize("name", PATHS)

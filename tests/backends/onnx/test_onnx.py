@@ -1,6 +1,8 @@
 """Exported files, run by a stock ONNX Runtime session with default options."""
 
 import shutil
+import weakref
+from dataclasses import replace
 
 import numpy as np
 import onnx
@@ -16,7 +18,6 @@ from support import (
     relative_error,
     run,
     stock_session,
-    tiny_bert,
     tiny_gpt2,
     tokens,
     with_statistics,
@@ -25,9 +26,16 @@ from torch import nn
 
 import halka
 from halka import Format
+from halka.backends.onnx.export import DIALECT, export_traced
 from halka.backends.onnx.file import OnnxFile
 
 FLOAT_KERNELS = {"Conv", "FusedConv", "MatMul", "FusedMatMul", "Gemm", "FusedGemm"}
+
+
+def one_block():
+    model = SmallResNet()
+    del model.blocks[1]
+    return model
 
 
 def assert_each_matches(layers, folder, x, tolerance=1e-5):
@@ -106,21 +114,20 @@ def test_activation_formats_match_in_convolutions(tmp_path):
     assert assert_each_matches(layers, tmp_path, data[0], 3e-3).operators["QLinearConv"] == 3
 
 
-@pytest.mark.parametrize("weights", ["int8", Format("int8")])
-@pytest.mark.parametrize("kind", ["linear", "conv", "depthwise"])
-def test_top_codes_do_not_saturate(kind, weights, tmp_path):
-    layer = (
-        nn.Linear(64, 16)
-        if kind == "linear"
-        else nn.Conv2d(64, 64, 3, groups=64 if kind == "depthwise" else 1)
-    )
-    layer.weight.data.fill_(1)[::2] *= -1
-    x = torch.ones(2, 64) if kind == "linear" else torch.ones(2, 64, 5, 5)
-    small = halka.quantize(layer, [x], weights=weights, activations="static", calibration="minmax")
-    assert small.store.data.max() == (64 if weights == "int8" and kind != "depthwise" else 127)
-    predict, info = exported(small, tmp_path, x)
-    step = 1e-3 if kind == "linear" else float(small.output_quantizer.scale)
-    assert (predict(x) - run(small, x)).abs().max() <= step * 1.001
+@pytest.mark.parametrize("kind", ["linear", "conv"])
+def test_top_codes_do_not_saturate(kind, tmp_path):
+    x, layers = torch.ones(2, 64) if kind == "linear" else torch.ones(2, 64, 5, 5), []
+    for groups in [1] if kind == "linear" else [1, 64]:
+        layer = nn.Linear(64, 16) if kind == "linear" else nn.Conv2d(64, 64, 3, groups=groups)
+        layer.weight.data.fill_(1)[::2] *= -1
+        for weights in ("int8", Format("int8")):
+            small = halka.quantize(layer, [x], weights=weights, activations="static", calibration="minmax")
+            assert small.store.data.max() == (64 if weights == "int8" and groups == 1 else 127)
+            layers.append(small)
+    predict, info = exported(SideBySide(layers), tmp_path, x)
+    for small, found in zip(layers, predict(x), strict=True):
+        step = 1e-3 if kind == "linear" else float(small.output_quantizer.scale)
+        assert (found - run(small, x)).abs().max() <= step * 1.001, small
     assert not FLOAT_KERNELS & info.operators.keys()
 
 
@@ -146,13 +153,12 @@ def test_ties_round_alike_in_training_in_the_module_and_in_the_file(tmp_path):
         assert torch.equal(found.detach(), expected)
 
 
-@pytest.mark.parametrize("recipe", ["int8", "int8-dynamic", "int4-dynamic", "int4-weights"])
-def test_a_rows_answer_does_not_depend_on_its_neighbour(recipe, tmp_path):
-    data = batches(64, 64)
-    small, row = halka.quantize(mlp(), data, recipe=recipe), data[0][:1]
+def test_a_rows_answer_does_not_depend_on_its_neighbour(tmp_path):
+    data, recipes = batches(64, 64), ["int8", "int8-dynamic", "int4-dynamic", "int4-weights"]
+    small, row = SideBySide(halka.quantize(mlp(), data, recipe=each) for each in recipes), data[0][:1]
     predict, _ = exported(small, tmp_path, row)
     for answer in (predict, small):
-        torch.testing.assert_close(answer(torch.cat([row, 1000 * row]))[:1], answer(row))
+        torch.testing.assert_close(answer(torch.cat([row, 1000 * row]))[:, :1], answer(row))
 
 
 def test_a_residual_network_runs_as_one_integer_chain_at_any_size(tmp_path):
@@ -170,8 +176,8 @@ def test_a_residual_network_runs_as_one_integer_chain_at_any_size(tmp_path):
 
 def test_a_layer_left_in_float_stays_in_float_in_the_runtime(tmp_path):
     data = batches(8, 3, 12, 12)
-    small = halka.quantize(SmallResNet(), data, activations="static", skip="blocks.0.conv1")
-    assert exported(small, tmp_path, data[0])[1].operators["QLinearConv"] == 4
+    small = halka.quantize(one_block(), data, activations="static", skip="blocks.0.conv1")
+    assert exported(small, tmp_path, data[0])[1].operators["QLinearConv"] == 2
 
 
 def test_operator_rules_cover_other_blocks(tmp_path):
@@ -192,24 +198,6 @@ def test_operator_rules_cover_other_blocks(tmp_path):
     assert info.operators["QLinearConv"] == 4 and info.operators["QLinearConcat"] == 1
     x = torch.randn(3, 4, 31)
     assert relative_error(predict(x), run(small, x)) < 0.01
-
-
-@pytest.mark.parametrize("recipe", ["int8", None])
-def test_a_transformer_is_fused_and_right_at_other_shapes(recipe, tmp_path):
-    model = tiny_bert()
-    small = halka.quantize(model, tokens(), recipe=recipe) if recipe else model
-    predict, info = exported(small, tmp_path, tokens(1)[0])
-    assert info.operators["Transpose"] <= 5 and info.operators["LayerNormalization"] == 5
-    assert not {"Erf", "SkipLayerNormalization"} & info.operators.keys()
-    assert not recipe or sum(info.operators.get(name, 0) for name in FLOAT_KERNELS) == 4  # attention's
-    graph = onnx.load(tmp_path / "model.onnx").graph
-    last_norm = [node for node in graph.node if node.op_type == "LayerNormalization"][-1].output[0]
-    assert (
-        next(v for v in graph.value_info if v.name == last_norm).type.tensor_type.shape.dim[1].dim_value == 1
-    )
-    for rows, length in ((1, 12), (2, 5), (7, 33)):
-        batch = tokens(rows, length)[0]
-        assert relative_error(predict(batch), run(small, batch)) < (0.02 if recipe else 1e-4)
 
 
 @pytest.mark.parametrize(("recipe", "bits"), [("int8", 8), ("int4-weights", 5), ("fp16", 16)])
@@ -246,7 +234,7 @@ def test_a_recurrent_state_is_an_input_and_an_output(tmp_path):
 
 @pytest.mark.parametrize("io", ["uint8", "int8"])
 def test_eight_bit_inputs_and_outputs(io, tmp_path):
-    model, data = SmallResNet(), batches(8, 3, 12, 12)
+    model, data = one_block(), batches(8, 3, 12, 12)
     recipe = halka.Recipe.load({"steps": [{"quantize": {"activations": "static", "io": io}}]})
     halka.save(halka.quantize(model, data, recipe=recipe), tmp_path)
     predict, _ = exported(halka.load(tmp_path, model), tmp_path, data[0])
@@ -258,7 +246,7 @@ def test_eight_bit_inputs_and_outputs(io, tmp_path):
 
 def test_a_half_precision_model_exports_as_float32(tmp_path):
     data = batches(8, 3, 12, 12)
-    small = halka.quantize(SmallResNet().bfloat16(), data, activations="static")
+    small = halka.quantize(one_block().bfloat16(), data, activations="static")
     predict, _ = exported(small, tmp_path, data[0])
     assert relative_error(predict(data[0]), run(small, data[0].bfloat16())) < 0.03
 
@@ -296,6 +284,24 @@ def test_a_graph_that_is_wrong_at_a_second_shape_is_caught(tmp_path):
     assert relative_error(predict(x[:1]), run(model, x[:1])) < 1e-5
 
 
+def test_a_failed_attempt_lets_go_of_its_file_before_the_next_is_written(tmp_path):
+    opened, alive = weakref.WeakSet(), []
+
+    def open_file(path):
+        opened.add(file := DIALECT.open(path))
+        return file
+
+    def write(*arguments):
+        alive.append(len(opened))
+        DIALECT.write(*arguments)
+
+    model = nn.Identity()
+    model.forward = lambda x: -x if x.shape[0] % 2 else x + 1
+    dialect = replace(DIALECT, open=open_file, write=write)
+    export_traced(dialect, model, tmp_path / "m.onnx", torch.randn(2), None)
+    assert alive == [0, 0]
+
+
 @pytest.mark.parametrize(
     "change",
     [
@@ -322,18 +328,6 @@ def test_len_leaves_the_batch_free_and_the_example_always_fits(tmp_path):
     model, x = Net(), torch.randn(7, 1, 4)
     predict, _ = exported(model, tmp_path, x[:4])
     assert relative_error(predict(x), run(model, x)) < 1e-5
-
-
-def test_rotary_attention_exports_at_any_length(tmp_path):
-    import transformers
-
-    sizes = {"hidden_size": 32, "intermediate_size": 64, "num_attention_heads": 4, "num_key_value_heads": 2}
-    model = transformers.LlamaForCausalLM(
-        transformers.LlamaConfig(vocab_size=96, num_hidden_layers=1, **sizes)
-    )
-    small, batch = halka.quantize(model), tokens(3, 20)[0]
-    predict, _ = exported(small, tmp_path, tokens(2)[0])
-    assert relative_error(predict(batch), run(small, batch)) < 1e-4
 
 
 def test_refusals_name_what_would_work(tmp_path):

@@ -73,7 +73,7 @@ def test_attention_for_one_token(options, tmp_path):
 
 
 def test_a_decoder_with_rotary_positions(tmp_path):
-    model = decoder_model("llama")
+    model = halka.quantize(decoder_model("llama", num_hidden_layers=1), skip="*.k_proj")
     predict, _ = exported(model, tmp_path, tokens(2)[0])
     assert opset_of(tmp_path / "model.onnx") == 21
     for batch in (tokens(1, 5)[0], tokens(3, 20)[0]):

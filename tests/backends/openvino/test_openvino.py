@@ -24,10 +24,13 @@ from torch import nn
 
 import halka
 from halka import Format
+from halka.backends.openvino.backend import OpenVinoRunner
 from halka.backends.openvino.file import core
 from halka.backends.openvino.timing import timings
 from halka.backends.timing import Product
 from halka.errors import ExportError
+
+memory = OpenVinoRunner.memory
 
 
 def exported(model, folder, example):
@@ -179,12 +182,14 @@ def test_anothers_bin_file_is_not_replaced(tmp_path):
     assert (tmp_path / "model.bin").read_text() == "mine"
 
 
-def test_a_folder_serves_the_commands_and_its_own_lines(tmp_path):
+def test_a_folder_serves_the_commands_and_its_own_lines(tmp_path, unmeasured):
     model, out = tiny_hub.bert(tmp_path / "bert", num_hidden_layers=1), tmp_path / "out"
     (texts := tmp_path / "texts.txt").write_text("\n".join(tiny_hub.sentences(60)))
-    report = command(
-        "compress", model, "--data", texts, "--target", "openvino", "--recipe", "int8", "--out", out
-    )
+    with pytest.MonkeyPatch.context() as measured:
+        measured.setattr(OpenVinoRunner, "memory", memory)
+        report = command(
+            "compress", model, "--data", texts, "--target", "openvino", "--recipe", "int8", "--out", out
+        )
     size = sum((out / f"openvino_model.{suffix}").stat().st_size for suffix in ("xml", "bin"))
     assert report["compressed"]["bytes"] == size and report["compressed"]["working_memory_bytes"] is not None
     assert report["timing"]["runtime"].startswith("OpenVINO 20")
@@ -221,5 +226,6 @@ def test_opening_the_runtime_leaves_no_id_for_telemetry(tmp_path):
     hidden = ("OPENVINO_TELEMETRY_OPTOUT", "CI")
     environment = {name: value for name, value in os.environ.items() if name not in hidden}
     code = "import halka, openvino, openvino_telemetry as t; print(t.Telemetry().consent)"
-    found = subprocess.check_output([sys.executable, "-c", code], env=environment | {"HOME": str(tmp_path)})
+    environment |= dict.fromkeys(("HOME", "LOCALAPPDATA"), str(tmp_path))
+    found = subprocess.check_output([sys.executable, "-c", code], env=environment)
     assert (found.strip(), list(tmp_path.iterdir())) == (b"False", [])

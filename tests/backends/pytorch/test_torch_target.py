@@ -37,7 +37,7 @@ def test_the_checkpoint_is_the_file_and_needs_no_graph(tmp_path, monkeypatch):
     assert report.timing.inputs == {"input": [5, 64]} and report.export_error == 0
     assert "Latency" in str(report) and "in PyTorch 2" in str(report) and "ONNX" not in str(report)
     assert not report.details.notes and report.details.layers["0"].ms > 0
-    assert "not need halka" not in (tmp_path / "out" / "report.html").read_text()
+    assert "not need halka" not in (tmp_path / "out" / "report.html").read_text("utf-8")
     monkeypatch.chdir(tmp_path / "out")
     exec(report.details.usage, names := {"architecture": mlp()})
     assert torch.equal(names["output"], run(result.model, torch.ones(5, 64)))
@@ -62,7 +62,6 @@ def test_a_checkpoint_that_answers_otherwise_does_not_stand(tmp_path):
     assert not list(tmp_path.iterdir())
 
 
-@pytest.mark.skipif(sys.platform == "win32", reason="peak memory is not measured on Windows")
 def test_a_checkpoint_is_profiled_and_runs_in_a_new_process(tmp_path):
     model, file = mlp(), tmp_path / "model.safetensors"
     halka.save(halka.quantize(model, activations="dynamic", target="torch"), file)
