@@ -31,16 +31,13 @@ class LiftedGraph:
     Attributes:
         skeleton: the graph, with a placeholder for each layer.
         reshapes, constants: the model's modules and parameters that stand for other values, by their names.
-        quantized: what shows that the file is quantized already, if anything does.
         original: the model as it was lifted.
     """
 
-    def __init__(
-        self, path: Path, file: ir.Model, original: "OnnxModel", ports: Ports, quantized: str | None
-    ) -> None:
+    def __init__(self, path: Path, file: ir.Model, original: "OnnxModel", ports: Ports) -> None:
         self.path, self.skeleton, self.original = path, file, original
         graph, lifter = file.graph, Lifter(original)
-        self.ports, self.in_half, self.quantized = ports, in_half(graph), quantized
+        self.ports, self.in_half = ports, in_half(graph)
         ir.external_data.load_to_model(file)
         file.opset_imports.setdefault("", OLDEST_OPSET)
         simplify(file)
@@ -120,7 +117,7 @@ def is_as_lifted(model: nn.Module) -> TypeGuard[OnnxModel]:
 def lift(path: Path, quantized: bool = False) -> OnnxModel:
     """A file that is `quantized` already is refused, unless that is allowed."""
     file, model = read_onnx(path, OLDEST_OPSET), OnnxModel()
-    if (sign := sign_of_quantization(file)) and not quantized:
+    if not quantized and (sign := sign_of_quantization(file)):
         raise ModelError(
             f"{path} is already quantized: it has {sign}. Start from the float file that it was made from."
         )
@@ -128,7 +125,7 @@ def lift(path: Path, quantized: bool = False) -> OnnxModel:
     model.original_signature = Signature([named_parameter(name, Parameter.empty) for name in ports])
     model.lifted = None  # type: ignore[assignment]  # so that no layer takes the name
     try:
-        model.lifted = LiftedGraph(path, file, model, ports, sign)
+        model.lifted = LiftedGraph(path, file, model, ports)
     except HalkaError:
         raise
     except Exception as error:
