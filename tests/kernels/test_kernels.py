@@ -3,6 +3,7 @@
 import random
 import re
 from dataclasses import replace
+from importlib import import_module
 
 import pytest
 import torch
@@ -15,6 +16,7 @@ from halka.kernels.isa import ISAS, runnable
 from halka.kernels.layouts import Encoding
 from halka.kernels.matrix import Matrix
 from halka.kernels.parts import reference, values_of
+from halka.kernels.paths import _DOT
 from halka.kernels.product import Call, in_integers, paths_for
 from halka.kernels.rounding import fake_quantize
 from halka.numerics import CompressedTensor, Format, Grid, Pattern, fit_grid, grid_for_range
@@ -23,6 +25,7 @@ from halka.numerics.blocks import BLOCK_TYPES
 from halka.solvers.block_gptq import solve_blocks
 
 pytest.importorskip("numba")
+ir, instructions = (import_module(f"halka.kernels.emit.{name}") for name in ("code", "instructions"))
 NATIVE = runnable()
 if not NATIVE:
     pytest.skip("no kernels for this processor", allow_module_level=True)
@@ -35,6 +38,35 @@ IMITATED = [
 EACH_ISA = pytest.mark.parametrize("isa", NATIVE + IMITATED, ids=lambda isa: isa.name)
 NARROW, TOKEN = Format("int8", limit=64), Format("int8", granularity="token")
 STATIC = Format("int8", symmetric=False, granularity="tensor")
+
+
+def plain_dot(sums, inputs, weights):
+    def byte(words, place, signed):
+        return (words << 24 - 8 * place).signed_shift(24) if signed else words >> 8 * place & 255
+
+    signed = sums.code.isa.signed_inputs
+    return sum((byte(inputs, n, signed) * byte(weights, n, True) for n in range(4)), sums)
+
+
+def plain_permute(values, places):
+    builder, picks, result = values.code.builder, (places & values.lanes - 1).ir, values.ir
+    for lane in map(ir.I32, range(values.lanes)):
+        picked = builder.extract_element(values.ir, builder.extract_element(picks, lane))
+        result = builder.insert_element(result, picked, lane)
+    return ir.Value(values.code, result)
+
+
+def plain_shuffle(table, picks):
+    """Of 16 bytes, which is NEON's width."""
+    return picks.compare(">=", 0).choose(plain_permute(table, picks), 0)
+
+
+@pytest.fixture(autouse=True)
+def plain_instructions(monkeypatch):
+    monkeypatch.setitem(instructions.DOTS, "plain", plain_dot)
+    monkeypatch.setitem(instructions.PERMUTES, "plain", plain_permute)
+    monkeypatch.setitem(instructions.SHUFFLES, "plain", plain_shuffle)
+    monkeypatch.setitem(_DOT, "plain", 8)
 
 
 def parts_of(weight, format, inputs=None, pattern=None, amount=0.0, geometry=()):
@@ -228,7 +260,7 @@ def test_arms_dot_product_is_found_on_linux(monkeypatch, tmp_path):
     monkeypatch.setattr("platform.system", lambda: "Linux")
     monkeypatch.setattr("halka.kernels.isa._CPU_INFO", file := tmp_path / "cpuinfo")
     for features, found in (("fp asimd", []), ("fp asimd asimddp", [ISAS["neon"]])):
-        file.write_text(f"Features\t: {features}\n")
+        file.write_text(f"Features\t: {features}\n", encoding="utf-8")
         assert runnable() == found
 
 

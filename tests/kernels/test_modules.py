@@ -260,6 +260,16 @@ def test_without_numba_the_answers_are_the_same_and_it_says_so_once(model):
     assert len(told) == 1 and "slower" in str(told[0].message) and "Numba" in str(told[0].message)
 
 
+def test_where_llvm_does_not_load_the_reference_runs(models):
+    def refused():
+        raise OSError("cannot allocate executable memory")
+
+    model, x = models["int4"], torch.randn(4, 192)
+    with chosen_anew() as patch, pytest.warns(halka.HalkaWarning, match="does not load.*executable memory"):
+        patch.setattr("halka.kernels.isa.runnable", refused)
+        assert torch.equal(model(x), on_reference(model, x))
+
+
 def test_an_instruction_set_that_the_processor_lacks_is_refused(models):
     with chosen_anew(HALKA_ISA="mmx"), pytest.raises(HalkaError, match="this processor runs"):
         models["int4"](torch.randn(1, 192))

@@ -99,7 +99,8 @@ def kernel(writer: str, isa: Isa, *variant: Any) -> Kernel:
     """`writer` is a function in `emit`, as "module.function", and `variant` its other arguments."""
     if (key := (writer, isa, *variant)) not in _kernels:
         with lock:
-            _kernels.setdefault(key, compiled(*_written(writer, isa, *variant), isa))
+            if key not in _kernels:  # another thread may have just compiled it
+                _kernels[key] = compiled(*_written(writer, isa, *variant), isa)
     return _kernels[key]
 
 

@@ -6,7 +6,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from halka.errors import HalkaError
+from halka.errors import HalkaError, brief
 
 
 @dataclass(frozen=True)
@@ -62,7 +62,7 @@ def runnable() -> list[Isa]:
         features |= {"+neon", "+dotprod"}
     elif "+neon" in features:  # on Linux, LLVM does not look for the dot product
         with suppress(OSError):
-            features |= {"+dotprod"} if "asimddp" in _CPU_INFO.read_text().split() else set()
+            features |= {"+dotprod"} if "asimddp" in _CPU_INFO.read_text(encoding="utf-8").split() else set()
     return [isa for isa in ISAS.values() if all(f"+{name}" in features for name in isa.features)]
 
 
@@ -72,8 +72,10 @@ def choose() -> Isa | str:
         return "HALKA_ISA asks for it"
     try:
         found = {isa.name: isa for isa in runnable()}
-    except ImportError:
+    except ModuleNotFoundError:
         return "Numba is not installed. It comes with halka's 'kernels' extra"
+    except (ImportError, OSError) as error:  # as when LLVM lacks a DLL, or the system allows no JIT
+        return f"Numba does not load ({brief(error)})"
     if name and name not in found:
         raise HalkaError(
             f"HALKA_ISA is '{name}', and this processor runs {', '.join([*found, 'reference'])}."

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from halka.kernels.layouts import BAND, MOST_ROWS
 from halka.kernels.matrix import Matrix
 
-_DOT = {"vnni": 0.5, "sdot": 0.4, "pairs": 1.1, "split pairs": 2.4, "plain": 8}  # for one vector
+_DOT = {"vnni": 0.5, "sdot": 0.4, "pairs": 1.1, "split pairs": 2.4}  # for one vector
 _FMA, _DECODING = (
     0.55,
     {"nibbles": 0.65, "bytes": 0.6, "lookup": 3.5, "fp16": 1.0, "bf16": 1.0, "masked": 1.8},

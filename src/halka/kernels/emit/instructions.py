@@ -1,17 +1,17 @@
-"""The three operations that instruction sets spell differently, by the names that `isa.py` gives them.
+"""The operations that instruction sets spell differently, by the names that `isa.py` gives them.
 
 dot(sums, inputs, weights)  adds to each 32-bit lane the products of its four pairs of bytes
 permute(values, places)     picks lanes by the low bits of `places`
+shuffle(table, picks)       picks bytes within each 16, and gives zero for a pick of 128
 expand(address, bits)       loads consecutive floats into the lanes whose bit is set, and zeros the rest
 """
 
 from collections.abc import Callable
-from functools import reduce
 from itertools import product
 
 from llvmlite import ir
 
-from halka.kernels.emit.code import F32, I8, I16, I32, I64, Value, suffix, vector
+from halka.kernels.emit.code import F32, I8, I16, I64, Value, suffix, vector
 
 
 def _bytes(words: Value) -> Value:
@@ -42,22 +42,11 @@ def _sdot(sums: Value, inputs: Value, weights: Value) -> Value:
     )
 
 
-def _plain_dot(sums: Value, inputs: Value, weights: Value) -> Value:
-    """What the others mean, in operations that any processor has."""
-
-    def byte(words: Value, place: int, signed: bool) -> Value:
-        return (words << 24 - 8 * place).signed_shift(24) if signed else words >> 8 * place & 255
-
-    signed = sums.code.isa.signed_inputs
-    return reduce(lambda total, n: total + byte(inputs, n, signed) * byte(weights, n, True), range(4), sums)
-
-
 DOTS: dict[str, Callable[[Value, Value, Value], Value]] = {
     "pairs": _in_pairs,
     "split pairs": _in_split_pairs,
     "vnni": _vnni,
     "sdot": _sdot,
-    "plain": _plain_dot,
 }
 
 
@@ -66,24 +55,20 @@ def _vpermps(values: Value, places: Value) -> Value:
     return values.code.call(f"llvm.x86.{name}", values.type, values, places)
 
 
-def _tbl(values: Value, places: Value) -> Value:
-    table, picks = _bytes(values), _bytes((places & 3) * 0x04040404 + 0x03020100)
-    return values.code.call("llvm.aarch64.neon.tbl1.v16i8", table.type, table, picks).view(values.type)
+def _vpshufb(table: Value, picks: Value) -> Value:
+    return table.code.call("llvm.x86.avx2.pshuf.b", table.type, table, picks)
 
 
-def _plain_permute(values: Value, places: Value) -> Value:
-    builder, picks, result = values.code.builder, (places & values.lanes - 1).ir, values.ir
-    for lane in map(I32, range(values.lanes)):
-        picked = builder.extract_element(values.ir, builder.extract_element(picks, lane))
-        result = builder.insert_element(result, picked, lane)
-    return Value(values.code, result)
+def _tbl(table: Value, picks: Value) -> Value:
+    return table.code.call("llvm.aarch64.neon.tbl1.v16i8", table.type, table, picks)
 
 
-PERMUTES: dict[str, Callable[[Value, Value], Value]] = {
-    "vpermps": _vpermps,
-    "tbl": _tbl,
-    "plain": _plain_permute,
-}
+def _permute_by_tbl(values: Value, places: Value) -> Value:
+    return _tbl(_bytes(values), _bytes((places & 3) * 0x04040404 + 0x03020100)).view(values.type)
+
+
+PERMUTES: dict[str, Callable[[Value, Value], Value]] = {"vpermps": _vpermps, "tbl": _permute_by_tbl}
+SHUFFLES: dict[str, Callable[[Value, Value], Value]] = {"vpermps": _vpshufb, "tbl": _tbl}
 
 
 def expand(address: Value, bits: Value) -> Value:
@@ -102,9 +87,4 @@ def expand(address: Value, bits: Value) -> Value:
     values = code.load(four, address)
     if lanes == 8:
         values = values.shuffle(range(8), code.load(four, address + 4 * (bits & 15).intrinsic("ctpop")))
-    if code.isa.permute == "plain":
-        places = picks.view(code.integers) & 255
-        starts = code.constant([lane // 4 * 4 for lane in range(lanes)], code.integers)
-        return places.compare("<", 128).choose(_plain_permute(values, (places >> 2) + starts), 0)
-    name = "llvm.x86.avx2.pshuf.b" if lanes == 8 else "llvm.aarch64.neon.tbl1.v16i8"
-    return code.call(name, picks.type, _bytes(values), picks).view(code.floats)
+    return SHUFFLES[code.isa.permute](_bytes(values), picks).view(code.floats)
