@@ -143,7 +143,7 @@ def test_the_time_limit_ends_training(case, monkeypatch):
         now += torch.is_grad_enabled()
 
     small.register_forward_pre_hook(tick)
-    monkeypatch.setattr(loop.time, "monotonic", lambda: now)
+    monkeypatch.setattr(loop.time, "perf_counter", lambda: now)
     tuned = finetune(small, data, teacher=model, time_limit="1m", steps=10_000)
     assert now == 60 and summary(tuned)["best_step"] > 40
 
@@ -293,7 +293,7 @@ def test_the_recorded_recipe_makes_the_same_model(case):
 
 
 @pytest.mark.parametrize("kind", ["list", "path"])
-def test_compress_trains_on_all_that_is_not_held_out(kind, tmp_path):
+def test_compress_trains_on_all_that_is_not_held_out(kind, tmp_path, exported_once):
     import numpy as np
 
     model, x, trained, evaluated = mlp(), torch.randn(400, 64), set(), set()

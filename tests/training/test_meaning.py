@@ -45,6 +45,33 @@ def test_labels_of_0_and_1_mean_the_same_as_floats():
     assert torch.equal(whole.weight, floats.weight) and not torch.equal(whole.weight, model.weight)
 
 
+@pytest.mark.parametrize("classes", [200, 256, 300])
+def test_labels_may_be_bytes_for_any_number_of_classes(classes):
+    scores, labels = torch.randn(3, classes), torch.tensor([156, 100, 2])
+    found = label_loss(scores, labels.byte(), causal=False)
+    assert found == pytest.approx(nn.functional.cross_entropy(scores, labels))
+
+
+@pytest.mark.parametrize(
+    ("build", "shape", "step"),
+    [
+        (lambda: nn.TransformerEncoderLayer(16, 2, 16), (4, 5, 16), {"prune": {"structure": "2:4"}}),
+        (lambda: mlp(16, 16, 16), (16, 16), {"factor": {"ranks": {"0.0": 4}}}),
+        (lambda: mlp(16, 16, 16), (16, 16), {"quantize": {"weights": "int4"}}),
+        (
+            lambda: nn.Sequential(nn.Conv1d(4, 4, 1), nn.BatchNorm1d(4)),
+            (4, 4, 16),
+            {"quantize": {"activations": "static"}},
+        ),
+    ],
+    ids=["attention", "factors", "corrected bias", "folded norm"],
+)
+def test_a_frozen_layer_stays_frozen_when_it_is_rebuilt(build, shape, step):
+    model = nn.Sequential(build().requires_grad_(False), nn.Linear(16, 4))
+    small = halka.quantize(model, batches(*shape, count=2), recipe={"steps": [step]})
+    assert {name[0] for name, x in small.named_parameters() if x.requires_grad} == {"1"}
+
+
 class LastToken(nn.Module):
     def __init__(self):
         super().__init__()

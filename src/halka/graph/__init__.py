@@ -15,7 +15,7 @@ from halka.graph.calls import (
 from halka.graph.capture import quietly, size_limits, traceable
 from halka.graph.channels import ChannelGroup, ChannelMap, map_channels
 from halka.graph.placement import Placement, place_edges
-from halka.graph.residuals import Bypass, find_bypasses, is_residual_add
+from halka.graph.residuals import Bypass, find_bypasses
 from halka.graph.scaling import scalable_streams
 from halka.graph.selection import Selector, is_numbered, matching, selector_strings
 from halka.graph.static import Interface, StaticModel, to_static
@@ -35,7 +35,6 @@ __all__ = [
     "call",
     "find_bypasses",
     "is_numbered",
-    "is_residual_add",
     "map_channels",
     "map_tensors",
     "matching",

@@ -3,13 +3,12 @@
 Detectors' backbones spell that norm out, with arithmetic on its buffers.
 """
 
-from operator import attrgetter
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, fx, nn
 
-from halka.graph.rules import operator_name
+from halka.graph.rules import operator_name, stored_tensor
 
 _ARITHMETIC = ("add", "sub", "mul", "div")
 _ON_CONSTANTS = (*_ARITHMETIC, "reshape", "view", "unsqueeze", "sqrt", "rsqrt", "reciprocal", "neg", "to")
@@ -75,7 +74,7 @@ def _constant(node: fx.Node, root: nn.Module, values: dict[fx.Node, Tensor]) -> 
         found.update(each.all_input_nodes)
     for each in sorted(found - values.keys()):
         if each.op == "get_attr":
-            values[each] = attrgetter(str(each.target))(root)
+            values[each] = stored_tensor(root, each)
         else:
             args, kwargs = fx.node.map_arg((each.args, each.kwargs), values.__getitem__)
             values[each] = each.target(*args, **kwargs)  # type: ignore[operator]

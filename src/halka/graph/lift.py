@@ -1,24 +1,24 @@
 """From an exported program to a graph that calls the model's own layers, and folding BatchNorm."""
 
 from collections import Counter, defaultdict
-from collections.abc import Collection, Sequence
-from operator import attrgetter
+from collections.abc import Callable, Collection, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
-from torch.fx import Graph, GraphModule, Node
+from torch.fx import Graph, GraphModule, Node, map_arg
 
 from halka.errors import ModelError
 from halka.graph.affine import affine_after
 from halka.graph.capture import PREFIX
 from halka.graph.hooks import MARK, Mark
-from halka.graph.rules import arguments, operands, operator_name
+from halka.graph.rules import arguments, operands, operator_name, stored_tensor
 from halka.layers import CONVS, hooked, replace_modules, weight_names
 from halka.layers.attention import as_parameter, linear_from
-from halka.layers.surgery import carry_hooks
+from halka.layers.surgery import carry_hooks, is_frozen
 
 _CONV_OPERATORS = {"conv1d": nn.Conv1d, "conv2d": nn.Conv2d, "conv3d": nn.Conv3d}
 _LAYER_OPERATORS = (*_CONV_OPERATORS, "linear", "embedding")
@@ -181,10 +181,6 @@ def _is_stored(value: Any) -> bool:
     return value is None or (isinstance(value, Node) and value.op == "get_attr")
 
 
-def _fetch(value: Node | None, root: nn.Module) -> Any:
-    return None if value is None else attrgetter(str(value.target))(root)
-
-
 def _layer(node: Node, path: str, root: nn.Module) -> nn.Module | None:
     """A plain layer that computes `node` with the weight of the module at `path`, if there is one."""
     operator = operator_name(node)
@@ -193,7 +189,7 @@ def _layer(node: Node, path: str, root: nn.Module) -> nn.Module | None:
     given = arguments(node)
     if given["weight"].target != f"{path}.weight" or not _is_stored(given.get("bias")):
         return None
-    weight, bias = _fetch(given["weight"], root), _fetch(given.get("bias"), root)
+    weight, bias = map_arg([given["weight"], given.get("bias")], partial(stored_tensor, root))
     if operator == "linear":
         return linear_from(weight, bias)
     layer: nn.Module
@@ -223,17 +219,28 @@ def batch_norm_after(node: Node, layer: nn.Module) -> Node | None:
     return None if given["training"] or not all(_is_stored(given[key]) for key in _NORM_PARTS) else norm
 
 
+def norm_path(norm: Node) -> str:
+    """Of the module that holds a BatchNorm's statistics."""
+    return str(arguments(norm)["running_mean"].target).rpartition(".")[0]
+
+
+def batch_norm_factors(norm: Node, value_of: Callable[[Node], Any]) -> tuple[Tensor, Tensor]:
+    """The gain and the offset, both [channels], of a BatchNorm with stored statistics."""
+    given = arguments(norm)
+    gamma, beta, mean, variance = map_arg([given[key] for key in _NORM_PARTS], value_of)
+    gain = (variance.float() + given["eps"]).rsqrt() * (1 if gamma is None else gamma)
+    return gain, (0 if beta is None else beta) - mean.float() * gain
+
+
 def _fold_batch_norm(node: Node, layer: Any, root: nn.Module) -> set[str]:
     """Fold the BatchNorm after `node` into `layer`. Returns the path of what was folded."""
     if (norm := batch_norm_after(node, layer)) is None:
         return set()
-    given = arguments(norm)
-    gamma, beta, mean, variance = (_fetch(given[key], root) for key in _NORM_PARTS)
+    path = norm_path(norm)
     with torch.no_grad():
-        gain = (variance.float() + given["eps"]).rsqrt() * (1 if gamma is None else gamma)
-        _rescale(layer, gain, (0 if beta is None else beta) - mean.float() * gain)
+        _rescale(layer, *batch_norm_factors(norm, partial(stored_tensor, root)))
     _fold_into(node, norm)
-    return {str(given["running_mean"].target).rpartition(".")[0]}
+    return {path}
 
 
 def fold_affine(
@@ -261,6 +268,7 @@ def fold_affine(
 
 def _rescale(layer: Any, gain: Tensor, offset: Tensor) -> None:
     """Make a layer give its outputs × gain + offset."""
-    dtype, bias = layer.weight.dtype, offset if layer.bias is None else layer.bias * gain + offset
-    layer.weight = nn.Parameter((layer.weight * gain.view(-1, *[1] * (layer.weight.ndim - 1))).to(dtype))
-    layer.bias = nn.Parameter(bias.to(dtype))
+    dtype, trains = layer.weight.dtype, not is_frozen(layer)
+    weight = layer.weight * gain.view(-1, *[1] * (layer.weight.ndim - 1))
+    bias = offset if layer.bias is None else layer.bias * gain + offset
+    layer.weight, layer.bias = nn.Parameter(weight.to(dtype), trains), nn.Parameter(bias.to(dtype), trains)

@@ -1,8 +1,10 @@
 """What each ATen operator can do with integer tensors. One without a rule computes in float."""
 
 from enum import Enum, auto
+from operator import attrgetter
 from typing import Any
 
+from torch import nn
 from torch.fx import Node
 
 
@@ -43,6 +45,11 @@ def arguments(node: Node) -> dict[str, Any]:
 def operands(node: Node) -> list[Node]:
     """The tensors that an operator reads."""
     return [source for source in node.all_input_nodes if source.meta.get("tensor")]
+
+
+def stored_tensor(root: nn.Module, node: Node) -> Any:
+    """The parameter or buffer that a `get_attr` node reads."""
+    return attrgetter(str(node.target))(root)
 
 
 def rule_of(node: Node) -> Rule | None:

@@ -27,8 +27,7 @@ from halka.graph.calls import (
 from halka.graph.capture import capture, quietly, size_limits
 from halka.graph.guards import Guards
 from halka.graph.hooks import HookRunner, marking
-from halka.graph.lift import batch_norm_after, fold_affine, lift_layers, unflatten
-from halka.graph.rules import arguments
+from halka.graph.lift import batch_norm_after, fold_affine, lift_layers, norm_path, unflatten
 from halka.layers import hooked, working_copy
 from halka.layers.surgery import carry_hooks
 
@@ -135,7 +134,7 @@ class StaticModel(nn.Module):
             str(node.target): path
             for node in self.captured_graph.find_nodes(op="call_module")
             if (norm := batch_norm_after(node, self.get_submodule(str(node.target)))) is not None
-            and (path := str(arguments(norm)["running_mean"].target).rpartition(".")[0])
+            and (path := norm_path(norm))
         }
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:

@@ -16,7 +16,7 @@ from halka.layers.kinds import role_of, windows_of
 from halka.layers.quantizer import ActivationQuantizer
 from halka.layers.store import BlockStore, WeightStore
 from halka.layers.stored import with_stored_weights
-from halka.layers.surgery import carry_hooks
+from halka.layers.surgery import carry_hooks, is_frozen
 from halka.numerics import Grid
 
 LARGEST_BIAS_CODE = 2**30
@@ -44,7 +44,7 @@ class CompressedLayer(nn.Module):
         self.input_quantizer = input_quantizer
         self.output_quantizer = output_quantizer
         own: Any = getattr(layer, "bias", None)
-        self.bias = own if bias is None else nn.Parameter(bias.to(store.like.dtype))
+        self.bias = own if bias is None else nn.Parameter(bias.to(store.like.dtype), not is_frozen(layer))
         self.register_buffer("gain", None if gain is None else gain.to(store.like.dtype))
         carry_hooks(layer, self)
 
@@ -111,9 +111,11 @@ class CompressedConv(CompressedLayer):
 
     def forward(self, input: Tensor) -> Tensor:
         if rounds_windows(self):
-            if (result := self.on_kernels(windows_of(self, input).flatten(-2))) is not None:
-                return _channels_first(result, input)
-        elif self.groups == 1 and isinstance(input, Tensor) and len(self.store.shape) - input.ndim in (0, 1):
+            rows = windows_of(self, input).flatten(-2)
+            if (result := self.on_kernels(rows)) is None:
+                result = self._multiply(rows, self.store(), self.bias)
+            return _channels_first(result, input)
+        if self.groups == 1 and isinstance(input, Tensor) and len(self.store.shape) - input.ndim in (0, 1):
             batched = input.ndim == len(self.store.shape)
             x, sides = input if batched else input[None], self._reversed_padding_repeated_twice[::-1]
             if self.padding_mode != "zeros":
@@ -127,8 +129,7 @@ class CompressedConv(CompressedLayer):
 
     def convolve(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         if rounds_windows(self):
-            rows = _through(self.input_quantizer, windows_of(self, x).flatten(-2))
-            return _channels_first(F.linear(rows, weight.flatten(1), bias), x)
+            return _channels_first(self._multiply(windows_of(self, x).flatten(-2), weight, bias), x)
         padding: Any = self.padding
         if self.padding_mode != "zeros":
             x, padding = F.pad(x, self._reversed_padding_repeated_twice, self.padding_mode), 0
@@ -137,6 +138,9 @@ class CompressedConv(CompressedLayer):
             _through(self.input_quantizer, x), weight, bias, self.stride, padding, self.dilation, self.groups
         )
         return _through(self.output_quantizer, y)
+
+    def _multiply(self, windows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        return F.linear(_through(self.input_quantizer, windows), weight.flatten(1), bias)
 
 
 class CompressedEmbedding(CompressedLayer):

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from halka.layers.surgery import carry_hooks
+from halka.layers.surgery import carry_hooks, is_frozen
 
 
 class FactoredLinear(nn.Module):
@@ -63,4 +63,4 @@ def factored(layer: nn.Module, rank: int, rows: int = 0) -> nn.Module:
         else:
             raise ValueError(f"a {type(layer).__name__} has no factors")
     carry_hooks(layer, made)
-    return made.eval()
+    return made.requires_grad_(not is_frozen(layer)).eval()

@@ -11,7 +11,7 @@ from torch.nn.utils.weight_norm import WeightNorm
 from halka.layers.attention import MultiheadAttention, as_parameter, linear_from
 from halka.layers.experts import Experts, is_stacked
 from halka.layers.kinds import CONVS, TRANSPOSED_CONVS
-from halka.layers.surgery import carry_hooks, recast, replace_modules
+from halka.layers.surgery import carry_hooks, is_frozen, recast, replace_modules
 
 _WEIGHTED = (nn.Linear, nn.Embedding, *CONVS, *TRANSPOSED_CONVS)
 
@@ -28,7 +28,7 @@ def make_plain(model: nn.Module, paths: Collection[str] | None = None) -> nn.Mod
         if paths is not None and name not in paths:
             continue
         if (plain := _plain(module)) is not None:
-            replacements[module] = plain
+            replacements[module] = plain.requires_grad_(False) if is_frozen(module) else plain
         # These fused paths read the weights in float instead of calling the layers.
         elif isinstance(module, nn.TransformerEncoderLayer):
             module.activation_relu_or_gelu = 0

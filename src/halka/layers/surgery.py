@@ -114,6 +114,11 @@ def replace_modules(root: nn.Module, replacements: Mapping[nn.Module, nn.Module]
     return replacements.get(root, root)
 
 
+def is_frozen(module: nn.Module) -> bool:
+    """Whether none of its parameters is to train. Those that are made in their place must not either."""
+    return not any(parameter.requires_grad for parameter in module.parameters())
+
+
 def carry_hooks(source: nn.Module, target: nn.Module) -> None:
     """Give `target` the forward hooks of `source`."""
     for table in _HOOK_TABLES:

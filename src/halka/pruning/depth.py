@@ -12,7 +12,7 @@ from torch import nn
 
 from halka.calibration import CalibrationData, Probe
 from halka.errors import ModelError
-from halka.graph import Bypass, StaticModel, call, find_bypasses, map_channels
+from halka.graph import Bypass, ChannelMap, StaticModel, call, find_bypasses
 from halka.graph.calls import Inputs
 from halka.layers import Edit, Manifest, apply_edit
 from halka.progress import stage, track
@@ -32,6 +32,7 @@ _LAYER_COUNT = re.compile(
 def cut_depth(
     model: nn.Module,
     static: StaticModel,
+    channels: ChannelMap,
     selected: Collection[str],
     example: Inputs,
     batches: CalibrationData | None,
@@ -47,7 +48,6 @@ def cut_depth(
 
     Unless `exact`, it stops short of `keep_flops` rather than passing it.
     """
-    channels = map_channels(static.captured_graph)
     bypasses = find_bypasses(static.captured_graph, static)
     if whole_blocks:
         bypasses = [each for each in bypasses if each.modules[-1].rpartition(".")[2].isdigit()]

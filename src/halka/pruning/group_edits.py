@@ -15,7 +15,8 @@ from torch import nn
 from halka.errors import brief
 from halka.graph import ChannelGroup, call, map_tensors, same_outputs
 from halka.graph.calls import Inputs
-from halka.layers import TRANSPOSED_CONVS, Edit, apply_edit, name_some, working_copy
+from halka.layers import TRANSPOSED_CONVS, Edit, name_some, working_copy
+from halka.pruning.editing import edited
 
 Removal = Mapping[ChannelGroup, np.ndarray]  # the units to remove from each group
 
@@ -92,8 +93,7 @@ def try_groups(
         random = np.random.default_rng(0)
         removal = {g: random.permutation(g.size)[: max(1, g.size * 2 // 5)] for g in suspects}
         try:
-            cut = working_copy(model)
-            apply_edit(cut, edit_for(model, removal, dict.fromkeys(suspects, policy)))
+            cut = edited(model, edit_for(model, removal, dict.fromkeys(suspects, policy)))
             same = same_outputs(run(cut), run(masked(model, removal)), values=not suspects[0].mixed)
         except Exception as error:
             return f"a trial cut fails ({brief(error)})"

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Collection, Iterable, Mapping
 from contextlib import closing
 from dataclasses import dataclass, field
-from operator import attrgetter
+from functools import partial
 from typing import Any
 
 import torch
@@ -15,8 +15,8 @@ from halka.calibration import HessianAccumulator, own_numbers, sample_rows, sum_
 from halka.calibration.graph_replay import GraphReplay
 from halka.calibration.sequential import Activations, sequential
 from halka.graph import StaticModel
-from halka.graph.lift import batch_norm_after
-from halka.graph.rules import arguments
+from halka.graph.lift import batch_norm_after, batch_norm_factors
+from halka.graph.rules import stored_tensor
 from halka.layers import weight_matrix
 from halka.layers.experts import Expert
 from halka.progress import track
@@ -200,8 +200,6 @@ def _gain(node: Node, model: nn.Module) -> Tensor | float:
     """The layer's units for one of its BatchNorm's."""
     if (norm := batch_norm_after(node, model.get_submodule(str(node.target)))) is None:
         return 1.0
-    given = arguments(norm)
-    scale = (attrgetter(given["running_var"].target)(model).float() + given["eps"]).rsqrt()
-    scale = scale if given["weight"] is None else scale * attrgetter(given["weight"].target)(model)
+    scale, _ = batch_norm_factors(norm, partial(stored_tensor, model))
     # A channel that the norm all but switches off cannot carry a correction.
     return scale / (scale.square() + (0.1 * scale.abs().median()) ** 2 + 1e-30)

@@ -155,13 +155,15 @@ def cut_shapes(run: Run) -> None:
     original = run.snapshot()
     static = run.capture_to_cut(original)
     example = run.calls()[0]
-    flops = map_channels(static.captured_graph).flops()
+    channels = map_channels(static.captured_graph)
+    flops = channels.flops()
     if "layers" in step.shapes:
         by_effect = step.method not in ("magnitude", "l1", "l2")
         share = keep and 1 - (1 - keep) * (_DEPTH_SHARE if widths else 1)
         edit = cut_depth(
             original,
             static,
+            channels,
             selected=run.names(run.selected),
             example=example,
             batches=run.batches if by_effect else None,
@@ -176,10 +178,11 @@ def cut_shapes(run: Run) -> None:
         stats = run.batches and LayerStatistics(static.lift(fold=False), run.batches, 0, run.generator)
         if edit.get("bypassed") or edit.get("deleted"):
             run.apply([edit], stats or None)
-        original = run.snapshot()
-        static = run.capture(original) if widths else static
+        if widths:
+            original = run.snapshot()
+            static = run.capture(original)
+            channels = map_channels(static.captured_graph)
     if widths:
-        channels = map_channels(static.captured_graph)
         wanted = wanted_groups(channels, widths, run.names(run.selected))
         trials = TRIALS_PER_GROUP * sum(not group.frozen for group in wanted)
         stats = run.batches and LayerStatistics(static.lift(fold=False), run.batches, trials, run.generator)

@@ -80,16 +80,19 @@ class Loop:
         started: float,
         paced: bool,
     ) -> None:
-        """A `paced` run fills its time limit by a pace, which it records."""
+        """A `paced` run fills its time limit by a pace, which it records.
+
+        `started` is by `time.perf_counter`: on Windows, a step may take no time by `time.monotonic`.
+        """
         self._objective, self._optimizer, self._feed, self._ramp = objective, optimizer, feed, ramp
         self._file, self._started, self._seed = file, started, torch.initial_seed() % 2**31
         self._steps = step.steps or (math.inf if step.time_limit else DEFAULT_STEPS)
         self._seconds = step.time_limit or math.inf
         # Retraining leaves the best state far behind at first, and comes back as the rates fall.
         self._backs_off, self._gives_up = step.lr is None and not step.retrain, paced and not step.retrain
-        before = time.monotonic()
+        before = time.perf_counter()
         loss = self._held_loss()
-        self._reserve = processes.gathered(1.5 * (time.monotonic() - before))[0]  # for the last check
+        self._reserve = processes.gathered(1.5 * (time.perf_counter() - before))[0]  # for the last check
         self._best, self.at = self._snapshot(), Position(loss, loss, pace=list(step.pace))
         self._stretches = len(step.pace) or STRETCHES * paced
 
@@ -139,12 +142,12 @@ class Loop:
         """Train, and leave the model in its best state."""
         self._resume()
         at, saved_at = self.at, self.at.seconds
-        first, began = at.step, time.monotonic()
+        first, began = at.step, time.perf_counter()
         batches = islice(self._feed, at.step, None)
         with meter("Training", 1000) as show:
             while not at.diverged and self._progress() < 1 and not self._is_futile():
                 batch, number = next(batches)
-                now, done = time.monotonic(), at.step - first
+                now, done = time.perf_counter(), at.step - first
                 each = (now - began) / done if done else 1.5 * self._reserve / len(self._feed.held)
                 left = self._seconds - (now - self._started) - self._reserve
                 Pace(at.pace, self._stretches).plan(at.step, left, each)
@@ -187,7 +190,7 @@ class Loop:
             )
             if loss.requires_grad:
                 loss.backward()
-        facts = processes.gathered((float(loss.detach()), time.monotonic() - self._started))
+        facts = processes.gathered((float(loss.detach()), time.perf_counter() - self._started))
         at.diverged = not math.isfinite(sum(value for value, _ in facts))
         if not at.diverged:
             warmed = max(self._progress(ahead=1) / _WARM_UP_SHARE, (at.step + 1) / _WARM_UP_STEPS)
@@ -226,4 +229,4 @@ class Loop:
         self._restore(sections["model"], self.at.stage)
         self._best = sections.get("best", sections["model"])
         self._optimizer.restore(sections.get("adam", {}))
-        self._started = time.monotonic() - self.at.seconds
+        self._started = time.perf_counter() - self.at.seconds

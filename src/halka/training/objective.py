@@ -136,6 +136,7 @@ def label_loss(
         return _mean_of_rows(entropy(scores, label.clamp(min=0), reduction="none"), counted)
     if label.is_floating_point():
         raise DataError(f"Float labels {list(label.shape)} do not fit the output {list(scores.shape)}.")
+    label = label.long()  # beside bytes, -100 and the number of classes would wrap around
     if label.numel() == len(scores) and scores.ndim == 2:
         scores, label = as_logits(scores) if of_probabilities else scores, label.flatten()
     elif label.shape == scores.shape[:-1] and scores.ndim == 3:
@@ -148,7 +149,7 @@ def label_loss(
             f"The labels ({list(label.shape)}, from {int(label.min())} to {int(label.max())}) do not fit the "
             f"output {list(scores.shape)}. Give loss= to say how they compare."
         )
-    return _mean_of_rows(F.cross_entropy(scores, label.long(), reduction="none"), counted)
+    return _mean_of_rows(F.cross_entropy(scores, label, reduction="none"), counted)
 
 
 def _mean_of_rows(losses: Tensor, counted: Tensor) -> Tensor:

@@ -52,7 +52,7 @@ def train_model(
     device: torch.device | None,
 ) -> nn.Module:
     """A trained copy of `model`. `step.prune`, if there is one, is of zeros."""
-    started, manifest = time.monotonic(), copy.deepcopy(manifest_of(model))
+    started, manifest = time.perf_counter(), copy.deepcopy(manifest_of(model))
     work, to_prune = freeze_model(model).to(device), list[str]()
     identity: dict[str, Any] = {"model": _digest(work)}
     if step.prune:
