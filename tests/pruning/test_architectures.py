@@ -1,6 +1,7 @@
 """The quick part of benchmarks/architectures.py, and what other architectures have shown."""
 
 import importlib
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -20,8 +21,18 @@ def sweep(monkeypatch):
         yield importlib.import_module("architectures")
 
 
+def short_regnet():
+    from torchvision.models import regnet
+
+    return regnet.RegNet(regnet.BlockParams([2], [64], [16], [1.0], [2], se_ratio=0.25), 10)
+
+
 @pytest.mark.parametrize("name", ["RegNetY", "U-Net", "ViT (torchvision)", "DistilBERT", "GPT-2"])
-def test_every_step_works(sweep, name, tmp_path):
+def test_every_step_works(sweep, name, tmp_path, monkeypatch):
+    """The two slowest to export are a stage shorter than in the benchmark, with each kind of block."""
+    whole = sweep.ARCHITECTURES[name]
+    shorter = {"RegNetY": short_regnet, "U-Net": lambda: whole.construct((16, 32))}.get(name, whole.construct)
+    monkeypatch.setitem(sweep.ARCHITECTURES, name, replace(whole, construct=shorter))
     result = sweep.measure(name, tmp_path)
     assert 0.25 <= result["flops_cut"] < 0.4
     assert 0 < result["pruning_error"] < 0.8

@@ -105,14 +105,18 @@ def test_merged_tokens_and_factors_run_in_each_runtime(suffix, tmp_path):
     small = apply(model, data, {"factor": factor}, {"merge": {"keep": 0.6}})
     rows = {"max_batch": 1} if suffix == "pte" else {}
     halka.export(small, file := tmp_path / f"model.{suffix}", tokens(1, 16)[0], **rows)
+    predict = RUNTIMES[suffix](file)
     for batch in (*tokens(rows.get("max_batch", 3), 25, 1), *tokens(1, 2, 1)):
         real = batch["attention_mask"].bool()
-        assert relative_error(RUNTIMES[suffix](file)(batch)[real], run(small, batch)[real]) < 1e-4
+        assert relative_error(predict(batch)[real], run(small, batch)[real]) < 1e-4
 
 
 @pytest.mark.parametrize(("suffix", "crop"), [*((suffix, False) for suffix in RUNTIMES), ("onnx", True)])
 def test_a_file_resizes_inside(suffix, crop, tmp_path):
-    model, data = SmallResNet(), batches(4, 3, 32, 32)
+    layers = nn.Conv2d(3, 8, 3, padding=1), nn.ReLU(), nn.MaxPool2d(2), nn.AdaptiveAvgPool2d(1), nn.Flatten()
+    model, data = nn.Sequential(*layers, nn.Linear(8, 10)).eval(), batches(4, 3, 32, 32)
+    for x in data:
+        x[..., 8:-8, 8:-8] *= 2  # so that the middle is not like the whole
     target = {"onnx": "onnx", "xml": "openvino", "pte": "executorch"}[suffix]
     steps = {"resize": {"size": 24, "crop": crop, "repair": False}}, {"quantize": {"activations": "static"}}
     halka.export(apply(model, data, *steps, target=target), file := tmp_path / f"model.{suffix}", data[0])
@@ -121,6 +125,7 @@ def test_a_file_resizes_inside(suffix, crop, tmp_path):
         top, left = (side // 8 for side in x.shape[2:])
         smaller = x[..., top:-top, left:-left] if crop else F.interpolate(x, None, 0.75, "bilinear")
         assert relative_error(predict(x), run(model, smaller)) < 0.03
+    assert relative_error(predict(data[1]), run(model, data[1])) > 0.06
 
 
 def test_the_refit_after_resizing_helps():

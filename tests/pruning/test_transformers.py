@@ -103,7 +103,7 @@ def test_the_block_that_does_least_goes_and_the_cache_has_no_gap():
 
 
 def test_a_pruned_model_works_in_a_pipeline(tmp_path):
-    (tmp_path / "vocab.txt").write_text("\n".join(["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "good"]))
+    (tmp_path / "vocab.txt").write_text("[PAD]\n[UNK]\n[CLS]\n[SEP]\n[MASK]\ngood", encoding="utf-8")
     tokenizer = transformers.BertTokenizer.from_pretrained(tmp_path)
     small = halka.prune(tiny_bert(), structure=["heads", "neurons"], amount=0.5)
     (answer,) = transformers.pipeline("text-classification", model=small, tokenizer=tokenizer)("good")
@@ -121,5 +121,8 @@ def test_a_folder_loads_in_a_new_process_with_no_further_argument(tmp_path):
     small = halka.prune(small, structure="2:4")
     halka.save(small, tmp_path / "small")
     torch.save((data[0], run(small, data[0])), tmp_path / "case.pt")
-    script = "import halka, torch; x, y = torch.load('case.pt'); assert halka.load('small')(**x)[0].equal(y)"
+    script = (
+        "import gc; gc.disable(); import halka, torch; x, y = torch.load('case.pt'); "
+        "assert halka.load('small')(**x)[0].equal(y); gc.freeze()"  # collecting would take seconds
+    )
     subprocess.run([sys.executable, "-c", script], cwd=tmp_path, check=True)

@@ -1,5 +1,6 @@
 """Two gloo processes on loopback, beside one. This file is also the script that they run."""
 
+import gc
 import os
 import socket
 import subprocess
@@ -8,17 +9,31 @@ from pathlib import Path
 
 import pytest
 import torch
-from support import SmallResNet, batches, correlated, mlp, relative_error, run, tiny_bert, tokens
+from support import SmallResNet, batches, correlated, mlp, relative_error, run, tokens
+from torch import nn
 
 import halka
 from halka.calibration import HessianAccumulator
 from halka.numerics import Format, RangeObserver
 
 
+class TextClassifier(nn.Module):
+    """Not a BERT, since each process would spend seconds on importing transformers."""
+
+    def __init__(self):
+        super().__init__()
+        layer = nn.TransformerEncoderLayer(32, 4, 64, batch_first=True)
+        self.encoder = nn.TransformerEncoder(layer, 2, enable_nested_tensor=False)
+        self.table, self.head = nn.Embedding(96, 32), nn.Linear(32, 3)
+
+    def forward(self, input_ids, attention_mask):
+        return self.head(self.encoder(self.table(input_ids), src_key_padding_mask=attention_mask == 0)[:, 0])
+
+
 def work(folder):
     """Each case's outputs before and after, and the rows that this process ran with a gradient."""
     torch.manual_seed(0)
-    net, cnn, bert = mlp(), SmallResNet(), tiny_bert()
+    net, cnn, reader = mlp(), SmallResNet(), TextClassifier().eval()
     rows, images, texts = correlated(64, 64, count=5), batches(8, 3, 16, 16, count=3), tokens(count=9)
     student, trained = halka.quantize(net, weights="int3"), []
     student.register_forward_pre_hook(lambda _, args: trained.append(len(args[0]) * torch.is_grad_enabled()))
@@ -30,8 +45,8 @@ def work(folder):
         "qat": (student, halka.finetune(student, rows, teacher=net, checkpoint=folder, **common), rows[0]),
         "rounds": (net, halka.finetune(net, rows, prune={"amount": 0.5}, rounds=2, **common), rows[0]),
         "text": (
-            bert,
-            halka.finetune(bert, texts, prune={"structure": "2:4"}, hidden=True, **common),
+            reader,
+            halka.finetune(reader, texts, prune={"structure": "2:4"}, hidden=True, **common),
             texts[0],
         ),
     }
@@ -48,7 +63,8 @@ def test_two_processes_get_the_result_of_one(tmp_path):
         "--master-addr=127.0.0.1",
         f"--master-port={port}",
     ]
-    environment = os.environ | {"PYTHONPATH": str(Path(__file__).parents[1]), "CUDA_VISIBLE_DEVICES": ""}
+    paths = os.pathsep.join(map(str, (Path(__file__).parents[1], Path(halka.__file__).parents[1])))
+    environment = os.environ | {"PYTHONPATH": paths, "CUDA_VISIBLE_DEVICES": ""}
     subprocess.run(
         [sys.executable, "-m", *launch, __file__, tmp_path], env=environment, check=True, timeout=300
     )
@@ -84,6 +100,8 @@ def test_merged_statistics_equal_those_of_all_the_data():
 
 
 if __name__ == "__main__":
+    gc.disable()
+    gc.freeze()  # collecting, at the exit too, would take seconds
     out, rank = Path(sys.argv[1]), int(os.environ["RANK"])
     results = work(out / "run")
     with pytest.raises(halka.HalkaError) as refused:

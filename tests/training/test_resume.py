@@ -60,8 +60,8 @@ def test_an_interrupted_run_resumes_to_the_same_result(tmp_path, at):
 def test_a_killed_process_resumes_to_the_same_result(tmp_path):
     here = Path(__file__).parent
     code = (
-        f"import os, sys; sys.path += {[str(here), str(here.parent)]}; import test_resume as t; "
-        f"t.train({str(tmp_path)!r}, lambda: os._exit(9), 22)"
+        f"import gc, os, sys; gc.disable(); sys.path += {[str(here), str(here.parent)]}; "
+        f"import test_resume as t; t.train({str(tmp_path)!r}, lambda: os._exit(9), 22)"
     )
     assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 9
     resumed, steps = train(tmp_path)
