@@ -189,7 +189,7 @@ def _layer(node: Node, path: str, root: nn.Module) -> nn.Module | None:
     given = arguments(node)
     if given["weight"].target != f"{path}.weight" or not _is_stored(given.get("bias")):
         return None
-    weight, bias = map_arg([given["weight"], given.get("bias")], partial(stored_tensor, root))
+    weight, bias = map_arg((given["weight"], given.get("bias")), partial(stored_tensor, root))
     if operator == "linear":
         return linear_from(weight, bias)
     layer: nn.Module
