@@ -107,10 +107,10 @@ def gather_details(
         with _noting(details, "The lines that load the file"):
             details.usage = usage_lines(task, file, timed, seq_len)
         with _noting(details, "The layers' times"):
-            if is_timed := file.multiplications is None:
+            if file.multiplications is None:
                 _add_times(details, file, timed)
-            if is_timed and original_file is not None:
-                _add_original_times(details, original_file, timed)
+                if original_file is not None:
+                    _add_original_times(details, original_file, timed)
     return details
 
 

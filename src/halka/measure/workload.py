@@ -13,7 +13,8 @@ from halka.calibration import Batch, run_checked
 from halka.calibration.calling import as_exported, inferring
 from halka.graph import named_outputs
 from halka.kernels import unannounced
-from halka.layers import CompressedLayer, role_of, stores_of, weight_names
+from halka.layers import CompressedLayer, role_of
+from halka.measure.drift import weighted_layers
 
 
 class Work(NamedTuple):
@@ -24,7 +25,7 @@ class Work(NamedTuple):
 
 def workload(model: nn.Module, batch: Batch) -> dict[str, Work]:
     """For each layer of a plain model that is called."""
-    layers = {name: each for name, each in model.named_modules() if weight_names(each) or stores_of(each)}
+    layers = weighted_layers(model)
     calls: dict[str, list[tuple[Any, int]]] = defaultdict(list)
 
     def record(name: str, _: nn.Module, args: Any, kwargs: Any, output: Any) -> None:

@@ -68,7 +68,7 @@ def _measure(session: Session, solution: Solution, folder: Path, notes: list[str
     task, small, backend, outcome = session.task, solution.model, session.backend, solution.candidate.outcome
     before, after = session.open_original(), session.open(folder)
     assert isinstance(before, LibraryRunner) and isinstance(after, LibraryRunner)
-    timed, traced = (session.batch_for(after, size) for size in (session.batch_size, task.fixed_rows or 2))
+    timed = session.batch_for(after, session.batch_size)
     untimed = backend.eager or session.forecast or task.ports or after.multiplications is not None
     modules = [] if untimed else [(task.model, timed)]
     with processes.in_turn():
@@ -96,18 +96,19 @@ def _measure(session: Session, solution: Solution, folder: Path, notes: list[str
         "operators": solution.candidate.operators,
         "layers": list_layers(small, timed),
         "details": details,
-        **_before_pruning(session, small, timed, traced, notes),
+        **_before_pruning(session, small, after, timed, notes),
     }
 
 
 def _before_pruning(
-    session: Session, small: nn.Module, timed: Batch, traced: Batch, notes: list[str]
+    session: Session, small: nn.Module, file: LibraryRunner, timed: Batch, notes: list[str]
 ) -> dict[str, Any]:
     original, manifest = session.task.model, manifest_of(small)
     earlier = manifest_of(original)  # its own steps and edits are in its shapes already
     steps = Recipe.load(manifest.recipe or {}).steps[len(earlier.recipe["steps"]) if earlier.recipe else 0 :]
     if not (pruning := [step.cut for step in steps if step.cut]):
         return {}
+    traced = session.batch_for(file, session.task.fixed_rows or 2)
     groups, why_not = summarize_groups(original, traced, manifest.edits[len(earlier.edits) :])
     notes += why_not + session.target.notices(pruning)
     return {"original_totals": Totals.of(list_layers(original, timed)), "groups": groups}

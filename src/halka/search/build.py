@@ -5,6 +5,7 @@ import math
 import shutil
 from collections import defaultdict
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -142,15 +143,12 @@ class Builder:
         step = {"hidden": plan.prunes and not plan.reduction, **self._spared(model, plan), **settings}
         step |= {"precision": "bfloat16"} if half else {}
         training_data = TrainingData(self.training, self.original, checkpoint=folder, paced=True)
+        train = partial(self._run, model, "finetune", step | {"time_limit": seconds})
         try:
-            trained = self._run(
-                model, "finetune", step | {"time_limit": seconds}, training_data=training_data
-            )
+            trained = train(training_data=training_data)
         except CheckpointError:  # it was begun on other threads, say, which round differently
             shutil.rmtree(folder)
-            trained = self._run(
-                model, "finetune", step | {"time_limit": seconds}, training_data=training_data
-            )
+            trained = train(training_data=training_data)
         manifest = manifest_of(trained)
         assert manifest.recipe is not None
         manifest.recipe["steps"][-1] = {"finetune": step | {"pace": manifest.training[-1]["pace"]}}
@@ -158,10 +156,8 @@ class Builder:
         return trained if summary["best_step"] and len(summary["pace"]) == STRETCHES else None
 
     def _quantize_step(self) -> dict[str, Any]:
-        return {
-            "max_error": None,
-            "samples": self.quantize_samples,
-        }  # the search does the float fallback's work
+        """The search does the float fallback's work."""
+        return {"max_error": None, "samples": self.quantize_samples}
 
     def _names(self, model: nn.Module) -> dict[str, str]:
         """What the original's layers are called in `model`."""

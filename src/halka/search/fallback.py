@@ -58,10 +58,10 @@ def hold_floor(session: Session, solution: Solution, build: Callable[[Recipe], S
         return solution
     target = session.target
     say(f"With {target.default_recipe}, {missed[0].text}. Backing off.")
-    notes, seconds = list[str](), solution.seconds
-    first, reasons = settled_step(session, solution.model), manifest_of(solution.model).left_in_float
     if target.all_integer:
         return _trained(solution, build)
+    notes, seconds = list[str](), solution.seconds
+    first, reasons = settled_step(session, solution.model), manifest_of(solution.model).left_in_float
     try:
         choices = _of_blocks(solution.model) if target.blockwise else _measure(session, solution.model)
     except DiskFullError:
@@ -105,10 +105,8 @@ def _trained(solution: Solution, build: Callable[[Recipe], Solution]) -> Solutio
     """With no float to fall back on, QAT is all that is left."""
     steps = [(manifest_of(solution.model).recipe or {})["steps"][-1], {"finetune": {"steps": _QAT_STEPS}}]
     trained = build(Recipe.load({"steps": steps}))
-    trained.default_misses, trained.given_up = (
-        solution.candidate.floor_misses,
-        "it was trained on its grids (QAT)",
-    )
+    trained.default_misses = solution.candidate.floor_misses
+    trained.given_up = "it was trained on its grids (QAT)"
     trained.seconds += solution.seconds
     return trained
 

@@ -14,7 +14,15 @@ from halka.backends.litert.flatbuffer import to_bytes
 from halka.backends.litert.lower import Traced, lower
 from halka.backends.litert.network import Grid, Network
 from halka.backends.litert.target import ACTIVATIONS, refusal
-from halka.backends.litert.trial import LITE, MICRO, MOST_CODES, check_operators, oracle_name, try_file
+from halka.backends.litert.trial import (
+    LITE,
+    MICRO,
+    MOST_CODES,
+    arena_of,
+    check_operators,
+    oracle_name,
+    try_file,
+)
 from halka.backends.tracing import example_batch, in_float32
 from halka.backends.verify import outputs_of, verify
 from halka.calibration import Batch, Forward
@@ -49,11 +57,12 @@ def export_tflite(
     if grids:
         check_operators(traced, lowering, trial, tensors)
         facts = [_agreement(model, network, samples, answers), _peak(network)]
-    error = verify(oracle_name(), _replayed(network, answers), model, samples, _tolerance(network, answers))
+    tolerance = _tolerance(network, answers)
+    error = verify(oracle_name(), _replayed(network, answers), model, samples, tolerance)
     try:
         if isinstance(trial.lite, str):
             raise ExportError(f"{LITE} does not run the file: {trial.lite}")
-        verify(LITE, _replayed(network, trial.lite), model, samples, _tolerance(network, answers))
+        verify(LITE, _replayed(network, trial.lite), model, samples, tolerance)
     except ExportError as failure:
         notes.append(f"The file is not fit for Android or Wear OS. {failure}")
     if trial.arena is None:
@@ -78,7 +87,7 @@ def take_inventory(model: nn.Module, example: Batch) -> Inventory:
         if not isinstance(ends, str):
             grids[address] = Grid(scale := (ends[1] - ends[0]) / 255, round(-ends[0] / scale) - 128)
     network = lower(traced, {address: grids[own] for address, own in placement.edges.items()}).network
-    arena = try_file(file := to_bytes(network), network).arena or network.estimated_arena()
+    arena = arena_of(file := to_bytes(network), network) or network.estimated_arena()
     return Inventory(
         network.multiplications, len(file), arena, network.layer_costs(), network.alive_by_layer()
     )

@@ -10,7 +10,7 @@ from torch import Tensor
 from halka.backends.litert import interpreters
 from halka.backends.litert.flatbuffer import read_network
 from halka.backends.litert.network import Network
-from halka.backends.litert.trial import ample_arena, try_file
+from halka.backends.litert.trial import ample_arena, arena_of
 from halka.backends.memory import Memory
 from halka.backends.runner import InputShapes, LibraryRunner
 from halka.backends.usage import Preparation, numpy_inputs, script
@@ -29,7 +29,7 @@ class TfliteRunner(LibraryRunner):
 
     @cached_property
     def arena(self) -> int | None:
-        return try_file(self.path.read_bytes(), self.network).arena
+        return arena_of(self.path.read_bytes(), self.network)
 
     @cached_property
     def opened(self) -> interpreters.Micro | interpreters.Lite:

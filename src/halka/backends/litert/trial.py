@@ -3,6 +3,7 @@
 import subprocess
 import sys
 from collections.abc import Mapping, Sequence
+from hashlib import sha256
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,6 +21,8 @@ MICRO, LITE = "TensorFlow Lite Micro", "LiteRT"
 # Between an operator's results in the interpreter and in the model, from the same inputs. The interpreter
 # rescales by a fixed-point multiplier and rounds twice, and takes its functions from integer approximations.
 MOST_CODES = 2
+
+_arenas: dict[bytes, int | None] = {}  # of the files that have been tried, by their SHA-256
 
 
 def oracle_name() -> str:
@@ -44,6 +47,13 @@ def ample_arena(network: Network) -> int:
     return 5 * activations + 2 * network.estimated_arena() + 2**16
 
 
+def arena_of(file: bytes, network: Network) -> int | None:
+    """As a `Trial` has it. A run opens one file several times, and each trial takes a new process."""
+    if not interpreters.has_micro():
+        return None
+    return _arenas.get(sha256(file).digest()) or try_file(file, network).arena
+
+
 def try_file(file: bytes, network: Network, inputs: Sequence[np.ndarray] = ()) -> Trial:
     """`inputs` have a first axis of samples. Without any, the file is only opened."""
     watched = {at: array for at, array in enumerate(network.arrays) if array.data is None and inputs}
@@ -60,9 +70,8 @@ def try_file(file: bytes, network: Network, inputs: Sequence[np.ndarray] = ()) -
         with np.load(folder / "found.npz") as found:
             tensors = {array: found[f"tensor_{at}"] for at, array in watched.items()}
             lite = [found[name] for name in found if name.startswith("lite_")]
-            return Trial(
-                int(found["arena"]) or None, tensors, str(lite[0]) if "lite_error" in found else lite
-            )
+            arena = _arenas[sha256(file).digest()] = int(found["arena"]) or None
+            return Trial(arena, tensors, str(lite[0]) if "lite_error" in found else lite)
 
 
 class _Replay(fx.Interpreter):
