@@ -16,11 +16,11 @@ from halka.backends.backend import IntegerBackend
 from halka.backends.inventory import Inventory
 from halka.calibration import run_checked
 from halka.calibration.class_scores import are_scores
-from halka.errors import ExportError, HalkaError, ModelError
+from halka.errors import ExportError, HalkaError
 from halka.layers import manifest_of
 from halka.pruning.editing import edited
 from halka.search.clock import MEASURING
-from halka.search.cuts import Cuts, measure_cuts
+from halka.search.cuts import Cuts
 from halka.search.integer_space import IntegerSpace
 from halka.search.module_problem import ModuleProblem
 from halka.search.record import Record
@@ -54,7 +54,8 @@ class IntegerProblem(ModuleProblem):
 
     def start(self, record: Record) -> None:
         super().start(record)
-        self._cuts, self._inventories = record.get("cuts", Cuts), dict[str, Inventory]()
+        self._resume_cuts()
+        self._inventories: dict[str, Inventory] = {}
         self._spaces = {False: IntegerSpace(self._inventory)}
 
     def space(self, allowed: float, most: float, cuts: bool) -> IntegerSpace:
@@ -155,12 +156,9 @@ class IntegerProblem(ModuleProblem):
         return 2 * sum(right) > len(right)
 
     def _measure_cuts(self) -> Cuts:
-        reductions, _ = self._sensitivity.reductions({})
-        with self.clock.phase("measuring sensitivity", _SHARE_FOR_CUTS * self.clock.left()):
-            try:
-                cuts = measure_cuts(self._builder.prunables, 1)
-            except ModelError as error:
-                cuts = Cuts(frozen={"": str(error).rstrip(".")})
+        reductions, in_time = self._sensitivity.reductions({})
+        cuts, _ = self._sensitivity.shapes(_SHARE_FOR_CUTS * self.clock.left(), interest=1)
+        cuts.complete &= in_time
         for group in cuts.groups:
             shares = np.divide(group.units, group.units[0])
             group.error = _after_training(np.array(group.error), shares, len(cuts.groups)).tolist()

@@ -30,11 +30,7 @@ class LayerProblem(ModuleProblem):
         super().start(record)
         builder, session, clock, pace = self._builder, self.session, self.clock, self._pace
         self._distiller = Distiller(builder, record, clock, pace, self.notes)
-        self._cuts = record.get("cuts", Cuts)
-        if self._cuts and not self._cuts.complete:  # what followed rested on too little
-            self._cuts = None
-            record.keep(1)
-            self._distiller.end()
+        self._resume_cuts()
         if record.was_damaged:
             self._distiller.end()
         self._rounding = record.get("rounding", RoundingErrors) or record.put(

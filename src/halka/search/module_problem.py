@@ -66,9 +66,8 @@ class ModuleProblem(Problem):
         model = self.session.task.model
         state = digest(x for x in model.state_dict().values() if isinstance(x, Tensor))
         if manifest_of(model).edits or any(map(stores_of, model.modules())):
-            state += repr(
-                time.time()
-            )  # its candidates' checkpoints open only on the architecture before that
+            # Its candidates' checkpoints open only on the architecture before that, so it never resumes.
+            state += repr(time.time())
         calibration = digest(x for batch in self._builder.batches for x in batch.flat())
         return state, repr(model), calibration, self._builder.selection
 
@@ -101,6 +100,14 @@ class ModuleProblem(Problem):
         clock.last["pruning"] = 3 * pace * builder.prune_samples + session.export_seconds / 2
         clock.reserve = _report_seconds(session)
         self._sensitivity = Sensitivity(builder, self.budget, clock, pace, self._expected, self._classes)
+
+    def _resume_cuts(self) -> None:
+        """Take over those of a stopped run, if it had time for them all."""
+        self._cuts = self._record.get("cuts", Cuts)
+        if self._cuts and not self._cuts.complete:  # what followed rested on too little
+            self._cuts = None
+            self._record.keep(1)
+            self.end_candidate()
 
     def store(self, model: nn.Module, folder: Path) -> None:
         if not (folder / CHECKPOINT).exists():  # or it is the exported file

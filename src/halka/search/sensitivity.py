@@ -119,20 +119,24 @@ class Sensitivity:
             torch.manual_seed(self._builder.session.seed)
             return measure_rounding(int8, builder.plain, batches, self._builder.session.target, self._classes)
 
+    def shapes(self, seconds: float, interest: float) -> tuple[Cuts, list[float]]:
+        """Widths and blocks, as far as there is time; and the `class_shares` of their trials."""
+        with self._clock.phase("measuring sensitivity", seconds):
+            try:
+                prunables = self._builder.prunables
+                cuts = measure_cuts(prunables, interest)
+            except ModelError as error:
+                return Cuts(frozen={"": str(error).rstrip(".")}), []
+            except OutOfTime:
+                return Cuts(frozen={"": "there was no time to measure it"}, complete=False), []
+        return cuts, prunables.stats.probe.class_shares if prunables.stats else []
+
     def cuts(self, costs: Costs) -> Cuts:
         builder, clock, zeros = self._builder, self._clock, self._builder.session.target.skips_zeros
         share = _SHARE_FOR_EACH if zeros else _SHARE_FOR_CUTS
         refused: dict[str, str] = {}
         reductions, in_time = self.reductions(refused)
-        class_shares: list[float] = []
-        with clock.phase("measuring sensitivity", share * self._room()):
-            try:
-                cuts = measure_cuts(builder.prunables, self._expected)
-                class_shares = stats.probe.class_shares if (stats := builder.prunables.stats) else []
-            except ModelError as error:
-                cuts = Cuts(frozen={"": str(error).rstrip(".")})
-            except OutOfTime:
-                cuts = Cuts(frozen={"": "there was no time to measure it"}, complete=False)
+        cuts, class_shares = self.shapes(share * self._room(), self._expected)
         if zeros:
             with clock.phase("measuring sensitivity", share * self._room()):
                 measure_zeros(cuts, builder.start_pruning())

@@ -21,6 +21,7 @@ from halka.backends.inventory import Inventory, LayerCosts
 from halka.backends.litert.flatbuffer import BUILTINS
 from halka.backends.table import BACKENDS
 from halka.calibration import Batch
+from halka.deadline import OutOfTime
 from halka.errors import BudgetError, ExportError, HalkaError
 from halka.search.cuts import Widths
 from halka.search.integer_space import IntegerSpace
@@ -240,10 +241,22 @@ def test_a_search_fits_the_flash_and_the_arena_and_its_recipe_gives_the_same_fil
     assert (tmp_path / "again/model.tflite").read_bytes() == path.read_bytes()
 
 
-def test_limits_that_no_width_meets_fail_without_training():
-    with pytest.raises(BudgetError, match="over 500 B") as caught:
-        halka.compress(mlp(), batches(32, 64), target="litert", max_size=500)
-    assert "training" not in caught.value.nearest.report.search.seconds
+def test_cuts_that_had_no_time_are_measured_by_a_rerun_and_limits_that_none_meets_get_no_training(tmp_path):
+    def late(*_):
+        raise OutOfTime
+
+    def nearest():
+        with pytest.raises(BudgetError, match="over 500 B") as caught:
+            halka.compress(model, data, target="litert", max_size=500, checkpoint=tmp_path)
+        return caught.value.nearest.report.search
+
+    model, data = mlp(), batches(32, 64)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("halka.pruning.Prunables.width_errors", late)
+        hurried = nearest()
+    whole = nearest()
+    assert (hurried.ended, whole.ended) == ("time", "finished")
+    assert whole.rungs[-1].bytes < hurried.rungs[-1].bytes and "training" not in whole.seconds
 
 
 def test_where_channels_cannot_meet_the_arena_the_resolution_is_cut(tmp_path, monkeypatch):
