@@ -1,7 +1,14 @@
 """A .tflite file as a user without halka runs and reads it."""
 
+import platform
+
 import numpy as np
+import pytest
 import torch
+
+if (platform.system(), platform.machine()) != ("Linux", "x86_64"):
+    pytest.skip("the Micro interpreter is built for x86-64 Linux alone", allow_module_level=True)
+
 from ai_edge_litert import schema_py_generated as schema
 from ai_edge_litert.interpreter import Interpreter
 from tflite_micro import runtime

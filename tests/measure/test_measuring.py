@@ -9,7 +9,7 @@ from onnx import TensorProto, helper, numpy_helper
 
 from halka.backends.onnx.backend import OnnxRunner
 from halka.calibration import Batch
-from halka.measure import costs, latency
+from halka.measure import costs, latency, machine
 from halka.measure.costs import resize_inputs
 
 
@@ -73,6 +73,20 @@ def test_timing_waits_for_spinning_threads_to_stop(monkeypatch):
     monkeypatch.setattr(latency.time, "process_time", lambda: next(used))
     latency.wait_until_idle()
     assert list(used) == ["left over"]
+
+
+@pytest.mark.skipif(sys.platform == "darwin", reason="the name comes from sysctl")
+@pytest.mark.parametrize(
+    ("info", "name"),
+    [
+        ("model\t\t: 49\nmodel name\t: AMD EPYC 7B12\n", "AMD EPYC 7B12"),
+        ("CPU part\t: 0xd0b\n\nCPU part\t: 0xd05\n\nCPU part\t: 0xd05\n", "(CPU part 0xd05 and 0xd0b)"),
+    ],
+)
+def test_the_cpu_is_named_on_x86_and_on_arm(info, name, tmp_path, monkeypatch):
+    (tmp_path / "cpuinfo").write_text(info)
+    monkeypatch.setattr(machine, "_CPU_INFO", tmp_path / "cpuinfo")
+    assert machine.this_machine().cpu.endswith(name)
 
 
 def test_only_the_batch_axis_is_resized():

@@ -27,7 +27,7 @@ def test_a_saved_report_reopens_as_it_was(report, tmp_path):
 def test_a_metric_that_is_not_finite_still_gives_valid_json(report, tmp_path):
     report.quality.scores["metric"] = -math.inf
     report.save(tmp_path / "report.json")
-    json.loads((tmp_path / "report.json").read_text(), parse_constant=pytest.fail)
+    json.loads((tmp_path / "report.json").read_text("utf-8"), parse_constant=pytest.fail)
     assert Report.load(tmp_path).quality.scores["metric"] == -math.inf
 
 
@@ -41,7 +41,7 @@ def test_a_metric_that_is_not_finite_still_gives_valid_json(report, tmp_path):
     ],
 )
 def test_a_bad_report_is_refused_with_the_cause(tmp_path, change, message):
-    (tmp_path / "report.json").write_text(change(FIXTURE.read_text()))
+    (tmp_path / "report.json").write_text(change(FIXTURE.read_text("utf-8")), "utf-8")
     with pytest.raises(HalkaError, match=message):
         Report.load(tmp_path)
 

@@ -76,7 +76,7 @@ def test_the_smallest_model_within_a_drop_and_its_recipe(tmp_path):
     assert chosen.bytes == file.stat().st_size < summary.rungs[0].bytes / 1.5
     assert not any(candidate.misses for candidate in summary.rungs[:-1])
     assert halka.Report.load(tmp_path / "found") == result.report
-    assert "paired interval" in (tmp_path / "found" / "report.html").read_text()
+    assert "paired interval" in (tmp_path / "found" / "report.html").read_text("utf-8")
     again = halka.compress(model, data, eval_data=test, recipe=tmp_path / "found" / "recipe.yaml")
     assert file_of(again, tmp_path / "again").read_bytes() == file.read_bytes()
 

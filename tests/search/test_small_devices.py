@@ -55,9 +55,9 @@ def test_a_budget_on_memory_is_kept_and_shown(tmp_path):
     assert report.original.working_memory_bytes > report.original.bytes
     again = OnnxRunner(tmp_path / "model.onnx", 1).memory(Batch({"input": data[0][:1]}))
     assert again.working == pytest.approx(report.compressed.working_memory_bytes, rel=0.2)
-    assert (
-        "Peak working memory" in str(report) and "of working memory" in (tmp_path / "report.html").read_text()
-    )
+    assert "Peak working memory" in str(report) and "of working memory" in (
+        tmp_path / "report.html"
+    ).read_text("utf-8")
 
 
 def test_a_budget_on_memory_is_refused_where_it_cannot_be_measured(monkeypatch):
@@ -104,7 +104,7 @@ def test_latencies_are_predicted_for_the_profiles_device(profile, tmp_path):
     for file in (report.original, report.compressed):
         assert file.latency.predicted and not file.latency_here.predicted
         assert file.latency.median_ms == pytest.approx(10 * file.latency_here.median_ms)
-    for shown in (" ".join(str(report).split()), (tmp_path / "out" / "report.html").read_text()):
+    for shown in (" ".join(str(report).split()), (tmp_path / "out" / "report.html").read_text("utf-8")):
         assert "Latency, predicted" in shown and "predicted, not measured" in shown and "Pocket 1" in shown
 
 

@@ -1,5 +1,6 @@
 """Timing several models fairly: in turns, so that a busy spell on the machine slows them alike."""
 
+import sys
 import time
 from collections.abc import Callable, Sequence
 from statistics import median
@@ -10,7 +11,8 @@ from halka.progress import track
 ROUNDS = 9
 _TURN_SECONDS = 0.1
 _TURN_CALLS = 20
-_IDLE_SECONDS, _IDLE_TRIES = 0.01, 50
+_IDLE_SECONDS = 0.02 if sys.platform == "win32" else 0.01  # Windows counts CPU time in steps of 16 ms
+_IDLE_TRIES = 50
 
 
 def time_calls(calls: Sequence[Callable[[], object]], rounds: int = ROUNDS) -> list[Latency]:

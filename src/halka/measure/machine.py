@@ -2,6 +2,9 @@
 
 import os
 import platform
+import re
+import subprocess
+import sys
 from importlib.metadata import version
 from pathlib import Path
 
@@ -9,6 +12,8 @@ from halka.backends.backend import Backend
 from halka.backends.table import BACKENDS
 from halka.backends.timing import Timings
 from halka.measure.results import Machine
+
+_CPU_INFO = Path("/proc/cpuinfo")
 
 
 def this_machine(used: Backend | None = None) -> Machine:
@@ -28,7 +33,13 @@ def timings_here(runtime: Backend, threads: int) -> Timings:
 
 
 def _cpu_name() -> str:
-    info = Path("/proc/cpuinfo")
-    lines = info.read_text().splitlines() if info.exists() else []
-    names = [line.partition(":")[2].strip() for line in lines if line.startswith("model name")]
-    return names[0] if names else platform.processor() or platform.machine()
+    """Timing tables are cached under it. Python names only the architecture, except on Windows."""
+    if sys.platform == "darwin":
+        command = ["/usr/sbin/sysctl", "-n", "machdep.cpu.brand_string"]
+        return subprocess.run(command, capture_output=True, encoding="utf-8", check=True).stdout.strip()
+    info = _CPU_INFO.read_text(encoding="utf-8", errors="replace") if _CPU_INFO.exists() else ""
+    if name := re.search(r"^model name\s*: (.+)", info, re.MULTILINE):
+        return name[1].strip()
+    if parts := sorted(set(re.findall(r"^CPU part\s*: (\w+)", info, re.MULTILINE))):  # Arm's have numbers
+        return f"{platform.machine()} (CPU part {' and '.join(parts)})"
+    return platform.processor() or platform.machine()

@@ -10,6 +10,7 @@ import torch
 from halka import processes
 from halka.deadline import OutOfTime
 from halka.errors import BudgetError, DataError, HalkaError
+from halka.files import remove
 from halka.kernels import unannounced
 from halka.layers import manifest_of
 from halka.measure.costs import working_memory
@@ -62,7 +63,7 @@ def search(session: Session, budget: Budget, recipe: Recipe, folder: Path) -> So
         model, attempt = trials.model(position), record.attempts[position]
     shutil.copytree(record.folder(position), folder, dirs_exist_ok=True)
     if ended == "finished" and not attempt.passed:  # more time, or a quieter machine, deserves a fresh start
-        shutil.rmtree(record.journal.folder)
+        remove(record.journal.folder)
     manifest_of(model).frozen |= problem.frozen
     attempt.candidate.notes += problem.notes
     return Solution(model, attempt.candidate, clock.elapsed, _summary(problem, record, position, ended))

@@ -83,7 +83,7 @@ def test_the_report_has_the_flash_the_least_arena_and_the_multiplications(compre
     in_micro(path, x[:1].movedim(1, -1), arena=new.working_memory_bytes)
     with pytest.raises(RuntimeError, match="allocate"):
         in_micro(path, x[:1].movedim(1, -1), arena=new.working_memory_bytes - 16)
-    text, page = " ".join(str(report).split()), (folder / "out/report.html").read_text()
+    text, page = " ".join(str(report).split()), (folder / "out/report.html").read_text("utf-8")
     for shown in (text, page):
         assert "Tensor arena" in shown and "is an estimate" in shown and "CMSIS-NN" in shown
         assert "activations peak in stem.0" in shown and "nan" not in re.findall(r"\w+", shown)

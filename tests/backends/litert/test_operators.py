@@ -4,8 +4,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from ai_edge_litert.schema_py_generated import TensorType
-from micro_support import graph_of, in_litert, in_micro, model_of, operators_of
+from micro_support import graph_of, in_litert, in_micro, model_of, operators_of, schema
 from support import SmallResNet, batches, mlp, relative_error, run, with_statistics
 from torch import nn
 
@@ -53,7 +52,7 @@ def test_a_resnet_is_to_the_int8_specification_and_runs_in_both_interpreters(tmp
         "FULLY_CONNECTED",
     ]
     file, graph = model_of(path), graph_of(path)
-    assert {tensor.type for tensor in graph.tensors} == {TensorType.INT8, TensorType.INT32}
+    assert {tensor.type for tensor in graph.tensors} == {schema.TensorType.INT8, schema.TensorType.INT32}
     x, weights, bias = (graph.tensors[index] for index in graph.operators[0].inputs)
     assert list(x.shape) == [1, 12, 10, 3] and not weights.quantization.zeroPoint.any()
     np.testing.assert_array_equal(bias.quantization.scale, x.quantization.scale * weights.quantization.scale)
