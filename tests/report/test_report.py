@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 
 from halka.errors import HalkaError
+from halka.measure.results import Latency
 from halka.report import Report
 
 FIXTURE = Path(__file__).parents[1] / "fixtures" / "report-v1.json"
@@ -72,3 +73,10 @@ def test_a_file_that_is_slower_or_no_smaller_is_called_so(report, time, size, st
     report.compressed.bytes = int(size * report.original.bytes)
     assert words(report).count("The compressed file") == len(statements)
     assert all(f"The compressed file {statement}" in words(report) for statement in statements)
+
+
+@pytest.mark.parametrize(("median", "high", "told"), [(8, 8.9, False), (8, 9.5, True), (9.8, 11, False)])
+def test_a_ratio_of_times_that_overlap_is_called_uncertain(report, median, high, told):
+    report.original.latency = Latency(median_ms=10, low_ms=9, high_ms=12)
+    report.compressed.latency = Latency(median_ms=median, low_ms=7, high_ms=high)
+    assert ("uncertain: the original's rounds took 9.00 ms to 12.0 ms" in words(report)) == told

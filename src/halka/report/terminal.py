@@ -52,9 +52,10 @@ def share_text(sparsity: float) -> str:
 
 
 def latency_text(latency: Latency | None) -> str:
-    if latency is None:
-        return "not measured"
-    milliseconds = latency.median_ms
+    return "not measured" if latency is None else _ms_text(latency.median_ms)
+
+
+def _ms_text(milliseconds: float) -> str:
     return f"{milliseconds:,.0f} ms" if milliseconds >= 100 else f"{milliseconds:#.3g} ms"
 
 
@@ -251,7 +252,17 @@ def timing_text(report: Results) -> str:
     if device := timing.predicted_for:
         there = machine_text(device.machine, device.threads, device.runtime)
         text += f" Latencies are predicted, not measured, for the profile's device: {there}."
-    return text
+    return text + _overlap_text(report.original.latency, report.compressed.latency)
+
+
+def _overlap_text(old: Latency | None, new: Latency) -> str:
+    """Where the report gives a ratio, and yet one round of the slower file beat one of the faster."""
+    if old is None or 1 / SAME_SPEED < old.median_ms / new.median_ms < SAME_SPEED:
+        return ""
+    if old.high_ms < new.low_ms or new.high_ms < old.low_ms:
+        return ""
+    before, after = (f"{_ms_text(each.low_ms)} to {_ms_text(each.high_ms)}" for each in (old, new))
+    return f" The ratio is uncertain: the original's rounds took {before}, and the compressed file's {after}."
 
 
 def pruning_rows(old: Totals | None, new: Totals) -> list[list[str | Text]]:
