@@ -80,7 +80,7 @@ def test_saving_never_overwrites_a_users_own_file(result, tmp_path, name):
     assert [entry.read_text() for entry in tmp_path.iterdir()] == ["mine"]
 
 
-def test_a_metric_scores_both_models_on_held_out_batches(tmp_path, monkeypatch):
+def test_a_metric_scores_both_models_on_held_out_batches(tmp_path, monkeypatch, unmeasured):
     def metric(predict, data):
         return -sum(nn.functional.cross_entropy(predict(x), y) for x, y in data)
 
@@ -101,7 +101,7 @@ def test_a_metric_scores_both_models_on_held_out_batches(tmp_path, monkeypatch):
     assert not list(tmp_path.glob("halka-*"))
 
 
-def test_a_forward_function_settles_an_odd_batch():
+def test_a_forward_function_settles_an_odd_batch(exported_once):
     data = [{"parts": [x], "id": "a"} for x, _ in batches(2)]
 
     def forward(model, batch):

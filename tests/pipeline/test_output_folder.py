@@ -40,15 +40,20 @@ def contents(folder):
     return {path.relative_to(folder): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
+@pytest.fixture(scope="module")
+def bert(tmp_path_factory):
+    return tiny_hub.bert(tmp_path_factory.mktemp("bert"))
+
+
 @pytest.fixture
 def no_work(monkeypatch):
     result()
     monkeypatch.setattr(session, "run_recipe", lambda *args, **kwargs: pytest.fail("compression began"))
 
 
-def test_an_earlier_output_is_replaced_but_for_what_the_user_put_or_changed_there(tmp_path):
+def test_an_earlier_output_is_replaced_but_for_what_the_user_put_or_changed_there(bert, tmp_path):
     out = tmp_path / "out"
-    halka.compress(tiny_hub.bert(tmp_path / "bert"), out=out, **TORCH)
+    halka.compress(bert, out=out, **TORCH)
     (out / "nearest").mkdir()
     for name in ("tokenizer_config.json", "notes.txt", "nearest/mine.txt"):
         (out / name).write_text("mine")
@@ -60,14 +65,14 @@ def test_an_earlier_output_is_replaced_but_for_what_the_user_put_or_changed_ther
 
 @pytest.mark.parametrize("name", ["config.json", "tokenizer.json", "model.safetensors", "recipe.yaml"])
 @pytest.mark.parametrize("earlier", [False, True])
-def test_a_file_in_the_way_is_refused_before_the_work(name, earlier, tmp_path, no_work):
+def test_a_file_in_the_way_is_refused_before_the_work(name, earlier, bert, tmp_path, no_work):
     (out := tmp_path / "out").mkdir()
     if earlier:
         result().save(out)
     (out / name).write_text("mine")
     before = contents(out)
     flags = "--target", "torch", "--recipe", "int8-weights", "--out", out
-    assert f"already holds {name}" in refusal("compress", tiny_hub.bert(tmp_path / "bert"), *flags)
+    assert f"already holds {name}" in refusal("compress", bert, *flags)
     assert contents(out) == before
 
 

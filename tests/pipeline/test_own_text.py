@@ -35,7 +35,7 @@ def test_texts_keep_their_prompts_and_are_drawn_as_the_model_predicts():
 
 
 def test_with_no_data_a_budget_is_met_on_the_models_own_text_which_is_written_once(
-    folder, tmp_path, monkeypatch
+    folder, tmp_path, monkeypatch, unmeasured
 ):
     monkeypatch.setenv("HALKA_LLAMA_CPP", str(tmp_path))
     options = {"target": "gguf", "seq_len": 48, "samples": 16, "checkpoint": tmp_path / "state"}

@@ -16,7 +16,7 @@ from halka.tasks.table import METRICS
 from halka.tasks.tally import Paired
 
 RUNS = 2000
-drop_interval = cache(drop_interval)
+drop_interval, share_interval = cache(drop_interval), cache(share_interval)
 
 
 @dataclass

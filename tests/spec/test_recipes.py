@@ -23,7 +23,7 @@ def test_a_named_recipe_survives_yaml(name, tmp_path):
     assert halka.Recipe.load(tmp_path / "r.yaml") == recipe
 
 
-def test_a_version_1_recipe_that_prunes_and_trains_still_runs():
+def test_a_version_1_recipe_that_prunes_and_trains_still_runs(exported_once):
     data, recipe = batches(64, 64, count=6), FIXTURE.with_name("recipe-v1-pruning.yaml")
     small = halka.compress(mlp(), data[:5], eval_data=data[5:], recipe=recipe).model
     assert small[0].weight.shape == (48, 64) and (small[0].weight == 0).float().mean() >= 0.5

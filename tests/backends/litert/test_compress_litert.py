@@ -27,6 +27,7 @@ from halka.search.cuts import Widths
 from halka.search.integer_space import IntegerSpace
 from halka.tasks import task_for
 
+pytestmark = pytest.mark.usefixtures("unmeasured")
 FIRMWARE = """
 #include <cstdio>
 #include "model.h"
