@@ -166,12 +166,12 @@ def smooth_images():
     return [F.interpolate(x, 32, mode="bilinear") for x in batches(32, 3, 3, 3, count=6)]
 
 
-@pytest.mark.parametrize(("kind", "others"), [("resize", "_schedules"), ("merge", "_sizes")])
+@pytest.mark.parametrize(("kind", "others", "depth"), [("resize", "_schedules", 1), ("merge", "_sizes", 2)])
 def test_a_search_takes_fewer_pixels_or_tokens_and_its_recipe_repeats_it(
-    kind, others, by_work, monkeypatch, unmeasured
+    kind, others, depth, by_work, monkeypatch
 ):
     monkeypatch.setattr(reductions, others, lambda *_, **__: iter(()))
-    model, data = PatchEncoder(32), smooth_images()
+    model, data = PatchEncoder(32, depth), smooth_images()
     result = halka.compress(model, data[1:], eval_data=data[:1], min_agreement=75)
     assert [next(iter(step)) for step in result.report.recipe["steps"]] == [kind, "quantize"]
     again = halka.quantize(model, data[1:], recipe=result.recipe)

@@ -47,7 +47,7 @@ def test_working_memory_is_the_peak_less_what_the_runtime_keeps(tmp_path):
 
 @on_linux
 def test_a_budget_on_memory_is_kept_and_shown(tmp_path):
-    model, data = mlp(512, 4096, 16), batches(32, 512)
+    model, data = mlp(1024, 2048, 16), batches(32, 1024)
     result = halka.compress(model, data[:3], eval_data=data[3:], max_memory="3.5MB", threads=1)
     result.save(tmp_path)
     report = halka.Report.load(tmp_path)
