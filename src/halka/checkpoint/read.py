@@ -52,7 +52,7 @@ def checkpoint_in(folder: Path) -> Path:
 
 def read_plan(path: str | os.PathLike[str]) -> dict[str, Any]:
     if not Path(path).is_file():
-        beside = f" Its folder has one, {CHECKPOINT}." * (Path(path).parent / CHECKPOINT).is_file()
+        beside = f" Its folder has one, {CHECKPOINT}." if (Path(path).parent / CHECKPOINT).is_file() else ""
         raise CheckpointError(f"There is no checkpoint at {path}.{beside}")
     try:
         with safe_open(path, "pt") as file:
@@ -100,8 +100,10 @@ def load_checkpoint(path: str | os.PathLike[str], architecture: nn.Module) -> nn
 
 def _edited(model: nn.Module, manifest: Manifest) -> nn.Module:
     """Each edit was made after the rewrites that it names, and may change the paths of later ones."""
-    done = json.loads(json.dumps(manifest_of(model).edits))
-    for edit in manifest.edits[len(done) if manifest.edits[: len(done)] == done else 0 :]:
+    done, edits = json.loads(json.dumps(manifest_of(model).edits)), manifest.edits
+    if edits[: len(done)] == done:
+        edits = edits[len(done) :]
+    for edit in edits:
         model = make_plain(model, edit["made_plain"])
         try:
             apply_edit(model, edit)
@@ -111,16 +113,10 @@ def _edited(model: nn.Module, manifest: Manifest) -> nn.Module:
 
 
 def _rebuild(model: nn.Module, plan: dict[str, Any], tensors: dict[str, Tensor]) -> nn.Module:
-    def grid(path: str, spec: dict[str, Any]) -> Grid:
-        parts = (tensors.get(f"{path}.{name}") for name in ("scale", "zero_point", "codebook"))
-        return Grid(Format.from_dict(spec["format"]), *parts)
-
-    quantizers = {
-        path: ActivationQuantizer(
-            grid(path, spec).format, grid(path, spec) if spec["mode"] == "static" else None
-        )
-        for path, spec in plan["quantizers"].items()
-    }
+    quantizers = {}
+    for path, spec in plan["quantizers"].items():
+        grid = _grid(path, spec, tensors)
+        quantizers[path] = ActivationQuantizer(grid.format, grid if spec["mode"] == "static" else None)
     if plan["graph"]:
         model = _recapture(model, plan["graph"], quantizers)
     modules, stores, replacements = dict(model.named_modules()), dict[str, WeightStore](), {}
@@ -133,22 +129,35 @@ def _rebuild(model: nn.Module, plan: dict[str, Any], tensors: dict[str, Tensor])
             if shape != spec["shape"]:
                 raise _Mismatch(f"the weight of '{name}' is {shape}, not {spec['shape']}")
             if path not in stores:
-                data, mask = tensors[f"{path}.data"], tensors.get(f"{path}.mask")
-                if "blocks" in spec:
-                    stores[path] = BlockStore(data, BLOCK_TYPES[spec["blocks"]], layer, weight)
-                else:
-                    rows = len(data if mask is None else mask)
-                    matrix = CompressedTensor(data, grid(path, spec), (rows, math.prod(shape) // rows), mask)
-                    matrix.check()
-                    stores[path] = WeightStore(matrix, layer, weight)
-                stores[path].like = stores[path].like.to(getattr(torch, spec["dtype"]))
-                stores[path].rows(torch.tensor([0]))  # fails if the parts do not fit
+                stores[path] = _store(path, spec, tensors, layer, weight)
         parts = {slot: quantizers[path] for slot, path in entry.items() if slot != "weights"}
         own = {weight: stores[path] for weight, path in entry["weights"].items()}
-        replacements[layer] = compress_layer(
-            layer, own, gain=tensors.get(f"{name}.gain".lstrip(".")), **parts
-        )
+        gain = tensors.get(f"{name}.gain".lstrip("."))
+        replacements[layer] = compress_layer(layer, own, gain=gain, **parts)
     return replace_modules(model, replacements)
+
+
+def _grid(path: str, spec: dict[str, Any], tensors: dict[str, Tensor]) -> Grid:
+    parts = (tensors.get(f"{path}.{name}") for name in ("scale", "zero_point", "codebook"))
+    return Grid(Format.from_dict(spec["format"]), *parts)
+
+
+def _store(
+    path: str, spec: dict[str, Any], tensors: dict[str, Tensor], layer: nn.Module, weight: str
+) -> WeightStore:
+    data, mask = tensors[f"{path}.data"], tensors.get(f"{path}.mask")
+    store: WeightStore
+    if "blocks" in spec:
+        store = BlockStore(data, BLOCK_TYPES[spec["blocks"]], layer, weight)
+    else:
+        rows = len(data if mask is None else mask)
+        shape = rows, math.prod(spec["shape"]) // rows
+        matrix = CompressedTensor(data, _grid(path, spec, tensors), shape, mask)
+        matrix.check()
+        store = WeightStore(matrix, layer, weight)
+    store.like = store.like.to(getattr(torch, spec["dtype"]))
+    store.rows(torch.tensor([0]))  # fails if the parts do not fit
+    return store
 
 
 def _recapture(

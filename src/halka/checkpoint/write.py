@@ -24,8 +24,8 @@ from halka.layers import (
 from halka.layers.experts import Experts
 
 VERSION = 2
-_IN_VERSION_2 = {"factored", "merged", "resized"}  # edits that an older reader would pass over
-_UNSAVED = "diagnosis", "settled"
+_EDITS_OF_VERSION_2 = {"factored", "merged", "resized"}  # which an older reader would pass over
+_UNSAVED = "diagnosis", "settled"  # fields of the manifest
 METADATA_KEY = "halka"
 # Its name in a folder. transformers would open a model.safetensors, and fill in at random what it lacks.
 CHECKPOINT = "halka.safetensors"
@@ -70,21 +70,27 @@ def save_checkpoint(
         raise CheckpointError(f"Cannot write {path}: {brief(error)}") from error
 
 
-def _has_newer_blocks(module: nn.Module) -> bool:
-    """A type of under 3 bits or with a lattice, or padded rows."""
-    if not isinstance(module, BlockStore):
-        return False
-    return bool(module.kind.lattice or module.kind.bits < 3 or module.shape[1] % module.kind.block)
+def _version_for(model: nn.Module) -> int:
+    """The oldest that can hold the model, so that an earlier release opens all that it can."""
+    if any(_EDITS_OF_VERSION_2 & edit.keys() for edit in manifest_of(model).edits):
+        return 2
+    return 2 if any(map(_needs_version_2, model.modules())) else 1
+
+
+def _needs_version_2(module: nn.Module) -> bool:
+    if isinstance(module, BlockStore):
+        padded = module.shape[1] % module.kind.block
+        return bool(module.kind.lattice or module.kind.bits < 3 or padded)
+    if isinstance(module, StaticModel):
+        return bool(module.folded_affine)
+    return isinstance(module, Experts) or rounds_windows(module)
 
 
 def _plan(model: nn.Module) -> dict[str, Any]:
     """Stores and quantizers are described once, at their first path, and layers refer to them by it."""
     paths = {module: name for name, module in model.named_modules()}
-    newer = any(_IN_VERSION_2 & edit.keys() for edit in manifest_of(model).edits)
-    newer |= any(map(rounds_windows, paths)) or (isinstance(model, StaticModel) and bool(model.folded_affine))
-    newer |= any(isinstance(module, Experts) or _has_newer_blocks(module) for module in paths)
     plan: dict[str, Any] = {
-        "version": VERSION if newer else 1,
+        "version": _version_for(model),
         "architecture": model.original_name if isinstance(model, StaticModel) else type(model).__name__,
         "graph": None,
         "layers": {},
@@ -96,19 +102,16 @@ def _plan(model: nn.Module) -> dict[str, Any]:
         if isinstance(module, WeightStore):
             dtype = str(module.like.dtype).removeprefix("torch.")
             plan["stores"][name] = {"format": module.format.to_dict(), "shape": module.shape, "dtype": dtype}
-            plan["stores"][name] |= {"blocks": module.kind.name} if isinstance(module, BlockStore) else {}
+            if isinstance(module, BlockStore):
+                plan["stores"][name]["blocks"] = module.kind.name
         elif isinstance(module, ActivationQuantizer):
             plan["quantizers"][name] = {"format": module.format.to_dict(), "mode": module.mode}
         elif stores := stores_of(module):
             layer: dict[str, Any] = {"weights": {weight: paths[store] for weight, store in stores.items()}}
             if isinstance(module, CompressedLayer):
-                slots = {
-                    "input_quantizer": module.input_quantizer,
-                    "output_quantizer": module.output_quantizer,
-                }
-                layer |= {
-                    slot: paths[quantizer] for slot, quantizer in slots.items() if quantizer is not None
-                }
+                for slot in ("input_quantizer", "output_quantizer"):
+                    if (quantizer := getattr(module, slot)) is not None:
+                        layer[slot] = paths[quantizer]
             plan["layers"][name] = layer
     if isinstance(model, StaticModel):
         plan["graph"] = {
