@@ -17,8 +17,6 @@ import halka
 from halka.files import staged
 from halka.layers import manifest_of
 
-FIXTURES = Path(__file__).parents[1] / "fixtures"
-
 
 @pytest.fixture
 def saved(tmp_path):
@@ -60,31 +58,8 @@ models = halka.load("cnn.safetensors", SmallResNet()), halka.load("bert")
 for model, (batch, expected) in zip(models, torch.load("cases.pt")):
     assert torch.equal(run(model, batch), expected)
 """
-    environment = {**os.environ, "PYTHONPATH": str(FIXTURES.parent)}
+    environment = {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)}
     subprocess.run([sys.executable, "-c", script], cwd=tmp_path, env=environment, check=True)
-
-
-class Mixed(nn.Module):
-    """The architecture of the stored fixtures. It must never change."""
-
-    def __init__(self):
-        super().__init__()
-        self.table, self.attention = nn.Embedding(10, 8), nn.MultiheadAttention(8, 2, batch_first=True)
-        self.recurrent, self.head = nn.GRU(8, 8, batch_first=True), nn.Linear(8, 10)
-        self.head.weight = self.table.weight
-
-    def forward(self, ids):
-        x = self.table(ids)
-        return self.head(self.recurrent(self.attention(x, x, x)[0])[0])
-
-
-@pytest.mark.parametrize(
-    ("name", "architecture"), [("static", SmallResNet), ("mixed", Mixed), ("pruned", SmallResNet)]
-)
-def test_version_1_checkpoints_still_load(name, architecture):
-    case = load_file(FIXTURES / "checkpoint-v1" / f"{name}-case.safetensors")
-    model = halka.load(FIXTURES / "checkpoint-v1" / f"{name}.safetensors", architecture())
-    torch.testing.assert_close(run(model, case["input"]), case["output"], rtol=0, atol=5e-3)
 
 
 @pytest.mark.parametrize("activations", [None, "dynamic", "static"])

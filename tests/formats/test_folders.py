@@ -1,31 +1,28 @@
-"""Output folders as each version of them was written. Never write a fixture again: add another beside it.
+"""Output folders and exported files, as each version of them was written.
 
 Each folder also has case.safetensors: its input after preprocessing, and the compressed module's output.
 """
 
 import json
 import shutil
-from itertools import pairwise
-from pathlib import Path
 
 import pytest
 import torch
-import yaml
 from safetensors.torch import load_file
+from stored_files import FIXTURES
 from support import PatchEncoder, SmallResNet, mlp, relative_error, run
 from torch import nn
 from typer.testing import CliRunner
 
 import halka
 from halka.api.subjects import Subject
+from halka.backends.table import get_backend
+from halka.calibration import Batch
 from halka.cli import app
 from halka.layers import manifest_of, stores_of
-from halka.measure.profile import Profile
 from halka.pipeline.output import Checksums
 from halka.report.html import render_html
-from halka.spec import Draw, FactorStep, FinetuneStep, MergeStep, PruneStep, QuantizeStep, ResizeStep
 
-FIXTURES = Path(__file__).parent / "fixtures"
 FOLDERS = FIXTURES / "folder-v1"
 INPUTS = {
     "search": FOLDERS / "rows.npy",  # a module made in Python, searched for ONNX
@@ -34,20 +31,6 @@ INPUTS = {
     "vit": FOLDERS / "picture.png",  # the target torch, with transformers' image processor
     "phone": FOLDERS / "rows.npy",  # ExecuTorch, searched within a memory budget for a profile's device
 }
-RECIPES = sorted([*FIXTURES.glob("recipe-*.yaml"), *FIXTURES.rglob("recipe.yaml")])
-REPORTS = sorted([*FIXTURES.glob("report-*.json"), *FIXTURES.rglob("report.json")])
-
-
-def name_of(path):
-    return path.relative_to(FIXTURES).as_posix()
-
-
-def leaves(value, path=()):
-    """Each plain value in JSON data, by its keys and positions."""
-    if not isinstance(value, dict | list):
-        return {path: value}
-    items = value.items() if isinstance(value, dict) else enumerate(value)
-    return {place: leaf for key, item in items for place, leaf in leaves(item, (*path, key)).items()}
 
 
 @pytest.mark.parametrize("name", INPUTS)
@@ -74,6 +57,24 @@ def test_a_folder_of_version_2_answers_as_it_did_and_knows_its_own_files():
     }
 
 
+def test_checksums_cover_a_subfolder_and_tell_a_missed_budget():
+    """The folder's large files are left out."""
+    checksums = Checksums.load(folder := FIXTURES / "folder-v2" / "nearest")
+    assert checksums.missed_budget and (folder / "1_Pooling").is_dir()
+    assert checksums.unchanged(folder) == {entry.name for entry in folder.iterdir()} - {"case.safetensors"}
+
+
+def test_a_pte_file_tells_its_free_axes_and_bounds():
+    inputs = load_file(FIXTURES / "pte-v1" / "case.safetensors")
+    output, runner = inputs.pop("output"), get_backend("executorch").open(FIXTURES / "pte-v1", None, None)
+    assert (
+        relative_error(runner(Batch(inputs))["output"], output) < 0.02
+    )  # three rows, and the file takes one
+    interface = runner.opened.interface
+    assert (interface.inputs["tokens"].free, interface.inputs["tokens"].most) == ([1], [1, 8, 8])
+    assert interface.one_token == {"up": 16}
+
+
 def test_an_openvino_folder_with_a_checkpoint_of_version_2_answers_as_it_did():
     folder = FIXTURES / "folder-v2" / "reshaped"
     inputs, task = load_file(folder / "case.safetensors"), Subject.of(folder).open(trust=False)
@@ -92,13 +93,6 @@ def test_sparse_int8_layers_keep_their_blocks_of_zeros():
     assert block.intermediate.dense.out_features == 16
 
 
-@pytest.mark.parametrize("path", REPORTS, ids=name_of)
-def test_a_report_opens_with_nothing_lost(path):
-    report = halka.Report.load(path)
-    assert leaves(json.loads(path.read_bytes())).items() <= leaves(json.loads(report.to_json())).items()
-    assert report.model in str(report)
-
-
 def test_a_stored_search_is_shown_with_its_candidates_and_details():
     report = halka.Report.load(FOLDERS / "search")
     page = render_html(report)
@@ -106,32 +100,6 @@ def test_a_stored_search_is_shown_with_its_candidates_and_details():
         candidate.summary in page for candidate in report.search.rungs
     )
     assert report.details.layers["0"].original_width == (16, 192) and "InferenceSession" in page
-
-
-@pytest.mark.parametrize("path", sorted(FOLDERS.glob("*/recipe.yaml")), ids=name_of)
-def test_a_recipe_that_halka_wrote_opens_with_nothing_lost(path):
-    stored = yaml.safe_load(path.read_bytes())
-    assert leaves(stored).items() <= leaves(halka.Recipe.load(path).to_dict()).items()
-
-
-def test_every_key_of_a_recipe_is_in_a_stored_one():
-    found = {
-        (kind, key)
-        for path in RECIPES
-        for place in leaves(halka.Recipe.load(path).to_dict())
-        for kind, key in pairwise(place)
-    }
-    kinds = {"draw": Draw, "prune": PruneStep, "finetune": FinetuneStep, "quantize": QuantizeStep}
-    kinds |= {"factor": FactorStep, "merge": MergeStep, "resize": ResizeStep}
-    assert {(kind, key) for kind, step in kinds.items() for key in step.model_fields} - found == set()
-
-
-def test_a_profile_opens_with_nothing_lost():
-    path = FIXTURES / "profile-v1.json"
-    assert (
-        leaves(json.loads(path.read_bytes())).items()
-        <= leaves(Profile.load(path).model_dump(mode="json")).items()
-    )
 
 
 def test_a_task_file_of_a_later_version_is_refused(tmp_path):
