@@ -1,5 +1,6 @@
 import copy
 import json
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -243,6 +244,16 @@ def test_a_killed_run_resumes_at_its_last_block(module, name, tmp_path, monkeypa
     assert len(calls) == 7
 
 
+def test_on_windows_the_result_does_not_map_the_files_that_it_was_solved_in(tmp_path, monkeypatch):
+    monkeypatch.setattr("halka.quantization.decoder.stage.sys", SimpleNamespace(platform="win32"))
+    model = decoder_model(num_hidden_layers=1, hidden_size=32, intermediate_size=32)
+    small = solver(model, tmp_path, windows(model, 1)).by_recipe()
+    before = copy.deepcopy(small.state_dict())
+    for file in tmp_path.rglob("*.safetensors"):
+        file.write_bytes(bytes(file.stat().st_size))
+    torch.testing.assert_close(small.state_dict(), before, rtol=0, atol=0)
+
+
 def test_padding_is_left_out():
     model = decoder_model(num_hidden_layers=1, intermediate_size=32)
     data = windows(model, 2, 40)
@@ -293,10 +304,8 @@ def test_bad_weights_data_and_settings_are_refused():
 
 def test_missing_and_truncated_shards_are_named(tmp_path):
     folder = save_decoder(tmp_path, "qwen2", shard=True)
-    shard = (
-        folder
-        / json.loads((folder / "model.safetensors.index.json").read_text())["weight_map"]["model.norm.weight"]
-    )
+    index = json.loads((folder / "model.safetensors.index.json").read_bytes())
+    shard = folder / index["weight_map"]["model.norm.weight"]
     save_file({name: x.clone() for name, x in load_file(shard).items() if name != "model.norm.weight"}, shard)
     with pytest.raises(ModelError, match=r"no weights that fit model\.norm\.weight"):
         load_decoder(folder, False)

@@ -39,7 +39,7 @@ def compressed(home, out, recipe, model="llama"):
 
 
 def settings(out):
-    return json.loads((out / "config.json").read_text())["quantization_config"]
+    return json.loads((out / "config.json").read_bytes())["quantization_config"]
 
 
 def test_transformers_opens_w4a16_without_halka_and_halka_opens_it_too(home, tmp_path):
@@ -53,7 +53,7 @@ def test_transformers_opens_w4a16_without_halka_and_halka_opens_it_too(home, tmp
         == (out / "model.safetensors").stat().st_size
         < 0.7 * result.report.original.bytes
     )
-    index = json.loads((out / "model.safetensors.index.json").read_text())["weight_map"]
+    index = json.loads((out / "model.safetensors.index.json").read_bytes())["weight_map"]
     assert index == dict.fromkeys(load_file(out / "model.safetensors"), "model.safetensors")
 
     found = run_json(

@@ -259,7 +259,7 @@ def test_a_drop_with_its_interval_and_memory_are_measured_in_llama_cpp(home, sma
 def test_a_kept_checkpoint_does_not_bring_back_another_tokenizers_file(home, small, no_llama, tmp_path):
     folder = shutil.copytree(small, tmp_path / "model")
     for template in ("{{ first }}", "{{ other }}"):
-        (folder / "chat_template.jinja").write_text(template)
+        (folder / "chat_template.jinja").write_text(template, encoding="utf-8")
         places = {"checkpoint": tmp_path / "state", "out": tmp_path / "out"}
         halka.compress(
             folder, home / "test.txt", target="gguf", max_size="1MB", seq_len=32, samples=2, **places
@@ -304,7 +304,9 @@ def test_refusals_come_before_any_calibration(home, tmp_path, monkeypatch):
         ({"model_type": "llama"}, "names no class"),
         ({"architectures": ["LlamaForCausalLM"], "rope_scaling": {"type": "dynamic"}}, "rope_type='dynamic'"),
     ]:
-        (tmp_path / "config.json").write_text(json.dumps(settings))  # with no weights to fetch
+        (tmp_path / "config.json").write_text(
+            json.dumps(settings), encoding="utf-8"
+        )  # with no weights to fetch
         with pytest.raises(HalkaError, match=message):
             halka.compress(tmp_path, target="gguf")
     with pytest.raises(BudgetError, match=r"smallest GGUF file of this model has [\d,]+ bytes"):

@@ -45,7 +45,7 @@ def test_no_mix_is_larger_than_llama_quantizes_own(family, config, tmp_path):
         command = [LLAMA.folder / "llama-quantize", "--dry-run", file, name]
         [line] = (
             x
-            for x in subprocess.run(command, capture_output=True, text=True).stderr.splitlines()
+            for x in subprocess.run(command, capture_output=True, encoding="utf-8").stderr.splitlines()
             if "quant size" in x
         )
         theirs, ours = (

@@ -1,5 +1,7 @@
 """The file's bytes, as the `gguf` package reads them. None of this needs llama.cpp."""
 
+import math
+
 import gguf
 import pytest
 import torch
@@ -64,7 +66,7 @@ def test_blocks_keep_their_bytes(tmp_path, kind):
         tensors["blk.0.attn_k.weight"].data[:4] == attention.k_proj.store.data[[0, 32, 1, 33]].numpy()
     ).all()
     verdict = read_back(file, model)
-    assert not verdict.verified and HOW_TO_INSTALL in verdict.notes[0]
+    assert math.isnan(verdict.kl) and HOW_TO_INSTALL in verdict.notes[0]
 
 
 @pytest.mark.parametrize("family", ["mistral", "gpt2", "gemma3", "mixtral", "qwen3_moe"])

@@ -1,6 +1,5 @@
 """The backend for llama.cpp."""
 
-import math
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -107,9 +106,7 @@ class GgufBackend(BlockBackend):
         with staged_file(path) as scratch, torch.no_grad():
             write_gguf(scratch, layout, self._vocabulary(decoder, tokenizer), options.title)
             verdict = verify_gguf(scratch, layout, tokenizer, windows, LlamaCpp.find(), threads)
-        return ExportInfo(
-            [path], math.nan if verdict.kl is None else verdict.kl, verdict.notes + layout.notes, {}
-        )
+        return ExportInfo([path], verdict.kl, verdict.notes + layout.notes, {})
 
     def export_reference(
         self, task: Task, model: nn.Module, folder: Path, example: Batch, options: ExportOptions

@@ -17,7 +17,7 @@ from halka.errors import ExportError
 
 _LARGEST_FILE = 500_000_000
 _RANGE = 16  # llama-perplexity ignores tokens with a log-probability below minus this
-_ROW = re.compile(r"^ *(\d+)" + r" +(\S+) ± +\S+(?: %)?" * 5 + r"\r?\n", re.MULTILINE)
+_ROW = re.compile(r"^ *(\d+)" + r" +(\S+) ± +\S+(?: %)?" * 5 + r"\n", re.MULTILINE)
 
 
 def scored(length: int) -> int:

@@ -2,6 +2,7 @@
 
 import json
 import re
+import shutil
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -207,8 +208,13 @@ def _scratch_file(text: str = "") -> Iterator[Path]:
 @contextmanager
 def _plainly_named(file: Path) -> Iterator[Path]:
     """llama-bench takes a comma for the start of another file's name."""
+    if "," not in str(file):
+        yield file
+        return
     with scratch_folder() as scratch:
-        link = scratch / "model.gguf"
-        if "," in str(file):
-            link.symlink_to(Path(file).absolute())
-        yield link if link.is_symlink() else file
+        plain = scratch / "model.gguf"
+        try:
+            plain.symlink_to(file.absolute())
+        except OSError:  # on Windows, that takes a privilege
+            shutil.copyfile(file, plain)
+        yield plain

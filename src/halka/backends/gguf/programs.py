@@ -7,8 +7,11 @@ import subprocess
 import tempfile
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
+
+import psutil
 
 from halka.backends.memory import status_bytes
 from halka.deadline import check_deadline
@@ -76,19 +79,24 @@ def _run_once(command: list[str], threads: int) -> Output:
         peak = _wait(child)
         out.seek(0)
         log.seek(0)
-        text, said = (file.read().decode(errors="replace") for file in (out, log))
+        text, said = (file.read().decode(errors="replace").replace(os.linesep, "\n") for file in (out, log))
     return Output(text, said, child.returncode, peak)
 
 
 def _wait(child: subprocess.Popen[bytes]) -> int | None:
-    """Returns the child's peak memory. `getrusage` would give this process's, which a child inherits."""
-    peak, pause = None, 0.001
+    """Returns the child's peak memory: Linux's own record of it, and elsewhere the most that was seen.
+
+    `getrusage` would give this process's, which a child inherits.
+    """
+    peak, pause = 0, 0.001
     try:
         while child.poll() is None:
-            peak = status_bytes("VmHWM", child.pid) or peak
+            with suppress(psutil.Error):  # it has just ended
+                now = status_bytes("VmHWM", child.pid) or psutil.Process(child.pid).memory_info().rss
+                peak = max(peak, now)
             check_deadline()
             time.sleep(pause := min(1.1 * pause, 0.1))
     finally:
         child.kill()
         child.wait()
-    return peak
+    return peak or None

@@ -55,7 +55,7 @@ class GgufRunner(ProgramRunner):
 
     def memory(self, batch: Batch) -> Memory | None:
         found = self.speed(batch.tensors[TOKENS].shape[1])
-        return Memory(found.peak_bytes or 0, found.working_bytes) if found.working_bytes else None
+        return Memory(found.peak_bytes, found.working_bytes) if found.working_bytes else None
 
     def complete(self, text: str, tokens: int) -> str:
         return self._llama.generate(self.path, text, tokens, self._threads)

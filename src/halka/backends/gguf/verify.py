@@ -1,5 +1,6 @@
 """Checking a written file: its values with the `gguf` package, its tokens and logits with llama.cpp."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -32,8 +33,7 @@ _WEIGHTS_AT_ONCE = 2**20
 
 @dataclass(frozen=True)
 class Verdict:
-    verified: bool  # whether llama.cpp ran the file
-    kl: float | None  # of llama.cpp's predictions from those of the same weights in PyTorch
+    kl: float  # of llama.cpp's predictions from those of the same weights in PyTorch; NaN if it did not run
     notes: list[str]
 
 
@@ -48,7 +48,7 @@ def verify_gguf(
     """Raises `ExportError` if the file is not the model."""
     _check_values(file, read_header(file), layout)
     if llama is None:
-        return Verdict(False, None, [f"The file is not verified: llama.cpp was not found. {HOW_TO_INSTALL}"])
+        return Verdict(math.nan, [f"The file is not verified: llama.cpp was not found. {HOW_TO_INSTALL}"])
     return run_beside(file, layout.decoder, tokenizer, windows, llama, threads)
 
 
@@ -71,7 +71,7 @@ def run_beside(
     assert found.kl is not None
     kl = float(found.kl.mean())
     if kl <= _LARGEST_KL:
-        return Verdict(True, kl, notes)
+        return Verdict(kl, notes)
     if not kl <= (limit := _LARGEST_KL + _MARGIN * _rounding_kl(decoder, windows)):
         raise ExportError(
             f"llama.cpp {llama.version} does not compute what the model does: the KL divergence of its "
@@ -81,7 +81,7 @@ def run_beside(
         f"When it generates, llama.cpp rounds activations to 8 bits, and that adds a KL divergence of "
         f"{kl:.2g} to this model. Types with blocks of 32, such as q8_0, round more finely than K-quants do."
     )
-    return Verdict(True, kl, notes)
+    return Verdict(kl, notes)
 
 
 def _rounding_kl(decoder: Decoder, windows: Sequence[Tensor]) -> float:

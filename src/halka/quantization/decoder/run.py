@@ -115,7 +115,7 @@ class Solver:
         )
 
     def by_recipe(self) -> nn.Module:
-        """The module's tensors are mapped from files in the folder."""
+        """The module's tensors may be mapped from files in the folder."""
         if not self._target.block_types:
             return self._solve(self._formats)
         overrides = [x for x in self.step.overrides if "weights" in x.model_fields_set]

@@ -1,5 +1,6 @@
 """One of the two passes over a decoder, with its work kept in a journal."""
 
+import sys
 from collections.abc import Mapping, Sequence
 
 import torch
@@ -24,8 +25,11 @@ class Stage:
         return _file(name) in self.journal
 
     def mapped(self, name: str | int) -> Weights:
-        """On the CPU, mapped from the file."""
-        return load_file(self.journal[_file(name)])
+        """On the CPU, mapped from the file. Windows gets copies, since it cannot delete a mapped file."""
+        tensors = load_file(self.journal[_file(name)])
+        if sys.platform == "win32":
+            return {key: tensor.clone() for key, tensor in tensors.items()}
+        return tensors
 
     def read(self, name: str | int) -> Weights:
         return {key: tensor.to(self._device) for key, tensor in self.mapped(name).items()}
