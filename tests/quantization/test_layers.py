@@ -191,6 +191,20 @@ def test_a_weight_that_its_parent_reads_runs_in_integers_or_is_reported(activati
     assert integer == (activations == "static") == ("2" not in manifest_of(small).left_in_float)
 
 
+@pytest.mark.parametrize("path", ["1", "3"])
+def test_a_layer_whose_bias_has_another_reader_is_reported_as_such(path):
+    class Net(nn.Sequential):
+        def forward(self, x):
+            return super().forward(x) + self.get_submodule(path).bias.sum()
+
+    model, data = Net(*(nn.Conv1d(4, 4, 1) for _ in range(3)), nn.Linear(6, 6)), batches(16, 4, 6)
+    small = halka.quantize(model, data, activations="static")
+    manifest = manifest_of(small)
+    assert list(manifest.left_in_float) == [path] and "weight or bias" in manifest.left_in_float[path]
+    assert "no calibration batch" not in " ".join(manifest.notes)
+    assert model_error(small, model, data[0]) < 0.05
+
+
 def test_a_second_step_compresses_the_rest():
     small = halka.quantize(halka.quantize(mlp(), weights="int4", layers="0"), weights="fp16")
     assert [row.weights[:4] for row in summarize(small)] == ["int4", "fp16"]

@@ -89,10 +89,10 @@ class BatchCache:
         self._bytes = 0
 
     def add(self, batch: Batch) -> None:
-        key = len(self)
-        self._tensors[key] = batch.flat()
+        key, tensors = len(self), batch.flat()
+        self._tensors[key] = tensors
         self._outlines.append((key, batch.map(lambda _: _ABSENT)))
-        self._bytes += _bytes(batch.flat())
+        self._bytes += _bytes(tensors)
 
     @property
     def full(self) -> bool:

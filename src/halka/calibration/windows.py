@@ -21,8 +21,9 @@ def windows_of(batches: Iterable[Batch], decoder: Decoder, longest: int | None =
         if ids.numel() and not 0 <= ids.min() <= ids.max() < count:
             wrong = int(ids.min() if ids.min() < 0 else ids.max())
             raise DataError(f"The data has the token {wrong}, and the model knows 0 to {count - 1}.")
+        mask = batch.mask
         for number, row in enumerate(ids.long()):
-            row = row if batch.mask is None else row[batch.mask[number]]
+            row = row if mask is None else row[mask[number]]
             windows += [
                 part.to(decoder.device) for part in row.split(longest or decoder.context) if len(part) > 1
             ]

@@ -8,7 +8,6 @@ import torch
 from torch import Tensor, nn
 
 from halka.calibration import CalibrationData, Watcher, observe, own_batches, sum_up
-from halka.errors import RecipeError
 from halka.graph import Placement, StaticModel, place_edges
 from halka.graph.integer import IntegerGraph
 from halka.layers import ActivationQuantizer
@@ -57,11 +56,6 @@ class _Site:
         ends = self.calibration if fixed else self.observer.range(self.format, self.calibration)
         low, high = (torch.tensor([[end]], device=device) for end in ends)
         return ActivationQuantizer(self.format, grid_for_range(low, high, self.format))
-
-
-def check_activation_format(grid: Format) -> None:
-    if grid.name.startswith("kmeans"):
-        raise RecipeError("A k-means codebook is fitted to weights. For activations, use nf4 or an integer.")
 
 
 def _site(job: Job) -> _Site:

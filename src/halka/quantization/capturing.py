@@ -99,7 +99,13 @@ def _captured(
 
 
 def read_by_parents(model: nn.Module, batches: CalibrationData, names: Iterable[str]) -> set[str]:
-    """The layers that are never called, because other code multiplies by their weights itself."""
+    """The layers that are never called, because other code multiplies by their weights itself.
+
+    A graph does so for a layer whose weight or bias has any other reader.
+    """
+    if isinstance(model, StaticModel):
+        reads = model.captured_graph.find_nodes(op="get_attr")
+        return {str(node.target).rpartition(".")[0] for node in reads}.intersection(names)
     layers = {model.get_submodule(name): name for name in names}
     owners = {
         id(getattr(layer, "weight", None)): name

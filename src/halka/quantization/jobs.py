@@ -21,6 +21,7 @@ from halka.layers import (
 )
 from halka.layers.manifest import NOT_SELECTED
 from halka.numerics import Format, count_overflow
+from halka.numerics.format import as_format
 from halka.spec import QuantizeStep, Settings, Target
 
 _COMPUTING_ROLES = ("linear", "conv", "depthwise")
@@ -129,7 +130,7 @@ def choose_layers(model: nn.Module, step: QuantizeStep, manifest: Manifest) -> d
 
 
 def _overflow(layer: nn.Module, weights: str | Format) -> str | None:
-    grid = Format(weights) if isinstance(weights, str) else weights
+    grid = as_format(weights)
     if grid.scaled:
         return None
     count = sum(count_overflow(weight_matrix(layer, name), grid) for name in weight_names(layer))

@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 from halka.calibration import CalibrationData, run_checked
-from halka.errors import ExportError, ModelError
+from halka.errors import ExportError, ModelError, RecipeError
 from halka.graph import StaticModel
 from halka.layers import (
     Manifest,
@@ -21,7 +21,9 @@ from halka.layers import (
     working_copy,
 )
 from halka.numerics import Format
-from halka.quantization.activations import check_activation_format, make_quantizers
+from halka.numerics.codebooks import is_fitted
+from halka.numerics.format import as_format
+from halka.quantization.activations import make_quantizers
 from halka.quantization.capturing import boundary_of, captured, captured_whole, read_by_parents
 from halka.quantization.diagnosis import diagnose
 from halka.quantization.equalize import equalize_convolutions
@@ -86,9 +88,8 @@ def quantize_model(
         raise ModelError("This model is already statically quantized. Start from the float model.")
     if target.all_integer:  # what it cannot hold cannot be simulated on its grids either
         check_target(step, target)
-    for settings in step.variants:
-        given = settings.activation_format
-        check_activation_format(Format(given) if isinstance(given, str) else given)
+    if any(is_fitted(as_format(settings.activation_format)) for settings in step.variants):
+        raise RecipeError("A k-means codebook is fitted to weights. For activations, use nf4 or an integer.")
     manifest = copy.deepcopy(manifest_of(model))
     work, pruned = unpack_sparse(working_copy(model))
     chosen = choose_layers(work, step, manifest)
@@ -156,16 +157,25 @@ def _groups(
     target: Target,
     manifest: Manifest,
 ) -> list[Group]:
-    """All jobs, grouped by input. Those that the data never reached fall back on methods that need none."""
+    """All jobs, grouped by input. Those that never ran as layers fall back on methods that need no data."""
     if batches is None:
         return [[job] for job in jobs]
     groups = group_by_input(model, batches, jobs, generator)
     unseen = [job for job in jobs if not job.rows]
-    hidden = read_by_parents(model, batches, [job.name for job in unseen]) if unseen else set()
-    for job in (job for job in unseen if job.name in hidden and job.activations):
-        job.set_activations(None, target)
-        manifest.left_in_float[job.name] = float_compute("its parent reads its weight instead of calling it")
-    missed = [job for job in unseen if job.role not in ("embedding", "other")]
+    idle = [job for job in unseen if job.role not in ("embedding", "other")]
+    names = read_by_parents(model, batches, [job.name for job in idle]) if idle else set()
+    hidden, missed = (
+        [job for job in idle if job.name in names],
+        [job for job in idle if job.name not in names],
+    )
+    for job in hidden:
+        if job.activations:
+            job.set_activations(None, target)
+            manifest.left_in_float[job.name] = float_compute("its parent reads its weight or bias itself")
+    manifest.note(
+        "weight or bias read outside the layer, so quantized without data: plain rounding.",
+        [job.name for job in hidden],
+    )
     for job in missed:
         if job.activations == "static" and job.role != "linear":
             job.set_activations(None, target)
@@ -173,8 +183,8 @@ def _groups(
         elif job.activations and job.settings.needs_data:
             job.set_activations("dynamic", target)
     for activations, method in (("dynamic", " and dynamic activations"), (None, "")):
-        names = [job.name for job in missed if job.activations == activations]
         manifest.note(
-            f"called by no calibration batch, so quantized without data: plain rounding{method}.", names
+            f"called by no calibration batch, so quantized without data: plain rounding{method}.",
+            [job.name for job in missed if job.activations == activations],
         )
     return groups + [[job] for job in unseen]

@@ -12,6 +12,7 @@ from halka.layers import Manifest
 from halka.layers.manifest import NOT_SELECTED
 from halka.numerics import Format
 from halka.numerics.blocks import BLOCK_TYPES, BlockType
+from halka.numerics.format import as_format
 from halka.quantization.decoder.footprint import Footprint, Types
 from halka.quantization.decoder.type_errors import TypeErrors
 from halka.spec import QuantizeStep, Settings, Target
@@ -67,8 +68,7 @@ def settings_of(
 
 
 def is_rounded(settings: Settings) -> bool:
-    weights = settings.weights
-    return weights in BLOCK_TYPES or (Format(weights) if isinstance(weights, str) else weights).scaled
+    return settings.weights in BLOCK_TYPES or as_format(settings.weights).scaled
 
 
 def footprint_for(
