@@ -9,7 +9,7 @@ import torch
 
 from halka.decoders import Decoder
 from halka.layers import BlockStore, compress_layer, make_plain
-from halka.numerics.block_bytes import to_bytes
+from halka.numerics.block_bytes import from_bytes, to_bytes
 from halka.numerics.blocks import BLOCK_TYPES, Blocks
 from halka.solvers.block_gptq import round_blocks
 
@@ -230,9 +230,14 @@ def _linear(weight, bias):
 
 
 def _random_blocks(kind, like):
-    if kind.lattice or like.shape[1] % kind.block:
-        return round_blocks(like, kind)
     rows, columns = like.shape
+    if columns % kind.block:
+        return round_blocks(like, kind)
+    if kind.lattice:  # any bytes are points of it
+        blocks = from_bytes(torch.randint(256, (rows, kind.row_bytes(columns)), dtype=torch.uint8), kind)
+        blocks.units.uniform_(0.5, 1.5)
+        blocks.units *= like.std() / blocks.values().std()
+        return blocks
     codes = kind.codes(kind.round_(torch.empty(rows, columns).uniform_(*kind.ends)))
     units = 0.5 + torch.rand(rows, columns // kind.block, 1)
     multiples = kind.multiples and torch.randint(*kind.multiples, (rows, columns // kind.group, 1)).float()

@@ -45,6 +45,12 @@ def few_rows_tried(monkeypatch):
     monkeypatch.setattr("halka.quantization.decoder.type_errors._WEIGHTS_TRIED", 2**11)
 
 
+@pytest.fixture
+def in_float32(monkeypatch):
+    """For a model this small, bfloat16 is slower."""
+    monkeypatch.setattr("halka.decoders.streaming.has_bfloat16", lambda _: False)
+
+
 def windows(model, count=8, length=64):
     return torch.randint(model.config.vocab_size, (count, length))
 
@@ -87,7 +93,7 @@ def test_shards_read_a_block_at_a_time_answer_like_transformers(family, tmp_path
     ("family", "scaled_groups"),
     [("qwen2", 4), ("gemma3", 4), ("phi3", 4), ("gpt2", 3), ("olmo2", 2), ("mixtral", 6)],
 )
-def test_equalization_leaves_a_block_the_same(family, scaled_groups, tmp_path):
+def test_equalization_leaves_a_block_the_same(family, scaled_groups, tmp_path, in_float32):
     model = decoder_model(
         family, num_hidden_layers=1, **({"layer_types": None} if family == "gemma3" else {})
     )
@@ -142,7 +148,7 @@ def test_sequential_calibration_gives_what_hooks_on_the_whole_model_see(family, 
 @pytest.mark.parametrize("name", STRANGERS)
 def test_a_family_that_has_no_row_is_solved_by_its_own_code(name):
     model = stranger(name)
-    data, unseen = windows(model, 16), windows(model)
+    data, unseen = windows(model, 6, 160), windows(model)
     small, rounded = (halka.quantize(model, x, weights="q4_0", target="torch") for x in ([data], None))
     assert divergence(small, model, unseen) < 0.85 * divergence(rounded, model, unseen)
 
@@ -182,7 +188,7 @@ def test_an_expert_that_no_token_reaches_is_rounded_without_data_and_named():
 @pytest.mark.parametrize("family", ["llama", "gpt2", "gemma3", "mixtral"])
 def test_solving_beats_rounding_and_the_model_generates_and_reloads(family, tmp_path):
     model = decoder_model(family).train()
-    before, data, unseen = copy.deepcopy(model.state_dict()), windows(model, 24), windows(model)
+    before, data, unseen = copy.deepcopy(model.state_dict()), windows(model, 8, 192), windows(model)
     small = halka.quantize(model, [data], weights="int4", target="gguf")
     assert model.training and all(torch.equal(x, before[name]) for name, x in model.state_dict().items())
     rounded = halka.quantize(model.eval(), weights="q4_0", target="gguf")
@@ -208,7 +214,7 @@ def test_estimated_error_is_near_the_measured_divergence(family, tmp_path):
 
 def test_a_sink_token_a_thousand_times_larger_does_no_harm():
     model = decoder_model("mistral")
-    data, unseen = windows(model, 16), windows(model)
+    data, unseen = windows(model, 8, 128), windows(model)
     data[:, 7] = unseen[:, 7] = 5
     calm = divergence(halka.quantize(model, [data], weights="q4_0", target="gguf"), model, unseen)
     model.model.embed_tokens.weight.data[5] *= 3000
@@ -219,7 +225,7 @@ def test_a_sink_token_a_thousand_times_larger_does_no_harm():
 
 
 @pytest.mark.parametrize(("module", "name"), [(BlockSensitivity, "findings"), (BlockSolver, "stored")])
-def test_a_killed_run_resumes_at_its_last_block(module, name, tmp_path, monkeypatch):
+def test_a_killed_run_resumes_at_its_last_block(module, name, tmp_path, monkeypatch, in_float32):
     model = decoder_model(num_hidden_layers=3, hidden_size=32, intermediate_size=32)
     data, calls, work = windows(model, 2), [], getattr(module, name)
 
@@ -314,7 +320,7 @@ def test_missing_and_truncated_shards_are_named(tmp_path):
         load_decoder(folder, False)
 
 
-def test_tuning_gains_on_plain_rounding_and_a_time_limit_settles_its_steps():
+def test_tuning_gains_on_plain_rounding_and_a_time_limit_settles_its_steps(in_float32):
     model = decoder_model(num_hidden_layers=1, intermediate_size=64)
     data, unseen = windows(model, 16, 32) % 16, windows(model) % 16  # few tokens, so that it sees them all
     recipe = {"steps": [{"quantize": {"weights": "q4_0", "method": "round"}}]}

@@ -57,19 +57,27 @@ def compiled(model):
     return torch.compile(model, backend="eager")
 
 
+@pytest.fixture(scope="module")
+def unwrapped():
+    """A model, an input, and each step with the answer that it leads to."""
+    torch.manual_seed(0)
+    plain, data = mlp(), [(x, torch.zeros(32, dtype=torch.long)) for x in batches(32, 64)]
+    steps = partial(halka.quantize, data=data, weights="int4"), partial(halka.prune, data=data, amount=0.5)
+    x, answers = data[0][0], {}
+    for step in steps:
+        torch.manual_seed(0)
+        answers[step] = run(step(plain), x)
+    return plain, x, answers
+
+
 @pytest.mark.parametrize(
     "wrap",
     [compiled_forward, compiled_in_place, compiled_part, closed_over, in_an_object, over_a_list, compiled],
 )
-def test_a_wrapped_model_is_compressed_like_the_plain_one(wrap):
-    plain, data = mlp(), [(x, torch.zeros(32, dtype=torch.long)) for x in batches(32, 64)]
-    model, x = wrap(copy.deepcopy(plain)), data[0][0]
-    for step in (
-        lambda m: halka.quantize(m, data, weights="int4"),
-        lambda m: halka.prune(m, data, amount=0.5),
-    ):
-        torch.manual_seed(0)
-        expected = run(step(plain), x)
+def test_a_wrapped_model_is_compressed_like_the_plain_one(wrap, unwrapped):
+    plain, x, answers = unwrapped
+    model = wrap(copy.deepcopy(plain))
+    for step, expected in answers.items():
         torch.manual_seed(0)
         assert torch.equal(run(step(model), x), expected) and not torch.equal(expected, run(plain, x))
     assert torch.equal(run(model, x), run(plain, x))
@@ -125,15 +133,24 @@ def test_a_scripted_part_is_left_as_it_is():
     assert 0 < model_error(halka.quantize(model), model, torch.randn(8, 64)) < 0.02
 
 
+@pytest.fixture(scope="module")
+def reloaded(tmp_path_factory):
+    torch.manual_seed(0)
+    model, data, folder = SmallResNet(), batches(8, 3, 12, 12), tmp_path_factory.mktemp("static")
+    halka.save(halka.quantize(model, data, activations="static"), folder)
+    return halka.load(folder, model), model, data[0]
+
+
 @pytest.mark.parametrize("path", ["blocks.0", "blocks.1.norm1", "stem", "stem.2"])
-def test_a_hook_on_a_captured_model_sees_and_changes_what_the_originals_does(path, tmp_path):
-    model, data, seen = SmallResNet(), batches(8, 3, 12, 12), []
-    halka.save(halka.quantize(model, data, activations="static"), tmp_path)
-    small = halka.load(tmp_path, model)
+def test_a_hook_on_a_captured_model_sees_and_changes_what_the_originals_does(path, reloaded):
+    (small, model, image), seen = reloaded, []
     assert isinstance(small, StaticModel)
-    for each in (small, model):
-        each.get_submodule(path).register_forward_hook(lambda _, x, y: seen.append(y.relu()) or y / 2)
-    assert model_error(small, model, data[0]) < 0.05
+
+    def hooked(each):
+        return each.get_submodule(path).register_forward_hook(lambda _, x, y: seen.append(y.relu()) or y / 2)
+
+    with hooked(small), hooked(model):
+        assert model_error(small, model, image) < 0.05
     assert len(seen) == 2 and relative_error(*seen) < 0.05
 
 

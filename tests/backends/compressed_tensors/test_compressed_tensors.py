@@ -17,6 +17,7 @@ from halka.errors import HalkaError
 
 TOKENS = torch.arange(20, 40)[None]
 WITHOUT_HALKA = """
+import gc; gc.disable()
 import sys, torch, transformers
 from safetensors.torch import save_file
 sys.modules["halka"] = None
@@ -34,7 +35,7 @@ def home(tmp_path_factory):
 
 
 def compressed(home, out, recipe, model="llama"):
-    options = {"target": "compressed-tensors", "recipe": recipe, "seq_len": 64, "out": out}
+    options = {"target": "compressed-tensors", "recipe": recipe, "seq_len": 128, "out": out}
     return halka.compress(home / model, home / "text.txt", **options)
 
 

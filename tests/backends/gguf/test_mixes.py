@@ -25,6 +25,11 @@ LLAMA = LlamaCpp.find()
 needs_llama = pytest.mark.skipif(LLAMA is None, reason="llama.cpp is not installed")
 
 
+@pytest.fixture(autouse=True)
+def few_rows_tried(monkeypatch):
+    monkeypatch.setattr("halka.quantization.decoder.type_errors._WEIGHTS_TRIED", 2**11)
+
+
 def types_in(file):
     return {name: x.type.name.lower() for name, x in read_header(file).tensors.items() if len(x.shape) > 1}
 
@@ -58,7 +63,7 @@ def test_no_mix_is_larger_than_llama_quantizes_own(family, config, tmp_path):
 @needs_llama
 def test_a_mix_by_name_is_no_larger_than_llama_quantizes_file_and_closer_to_the_original(tmp_path):
     sizes = {"hidden_size": 256, "num_hidden_layers": 1}
-    folder, data = save_decoder(tmp_path / "model", **sizes), [torch.randint(500, (24, 64))]
+    folder, data = save_decoder(tmp_path / "model", **sizes), [torch.randint(500, (12, 128))]
     result = halka.compress(folder, data, target="gguf", recipe="Q3_K_M", out=tmp_path / "out")
     model, theirs = decoder_model(**sizes), tmp_path / "theirs.gguf"
     original = write(tmp_path, model, title="model")
@@ -90,7 +95,7 @@ def test_two_bits_pad_narrow_rows_where_that_is_smaller_and_todays_names_do_not(
 
 def test_a_size_below_four_bits_pads_and_its_recipe_and_checkpoint_give_the_same_file(tmp_path):
     folder = save_decoder(tmp_path / "model", hidden_size=224, intermediate_size=224, num_hidden_layers=1)
-    options = {"data": [torch.randint(500, (8, 64))], "target": "gguf", "checkpoint": tmp_path / "state"}
+    options = {"data": [torch.randint(500, (4, 128))], "target": "gguf", "checkpoint": tmp_path / "state"}
     result = halka.compress(folder, max_size="200kB", out=tmp_path / "out", **options)
     file = tmp_path / "out/model.gguf"
     assert 195_000 < file.stat().st_size <= 200_000 and result.report.gguf.verified == bool(LLAMA)
