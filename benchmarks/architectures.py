@@ -1,17 +1,14 @@
 """Prune, save, load, quantize and export many architectures. docs/benchmarks.md has the method."""
 
-import argparse
 import re
-import tempfile
 import warnings
 from collections import defaultdict
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import records
 import torch
-from pages.architectures import BENCHMARK, render
+from place import Place
 from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
@@ -120,34 +117,14 @@ def measure(name: str, folder: Path) -> Result:
     }
 
 
-def record(name: str, path: Path) -> Result:
-    """Measure one architecture, and put its result, or its failure, among those in the file."""
-    with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings():
-        warnings.simplefilter("ignore", HalkaWarning)
+def row(_: str, place: Place) -> dict:
+    """A failure is a result too."""
+    models = {}
+    warnings.simplefilter("ignore", HalkaWarning)
+    for name in ARCHITECTURES:
         try:
-            result = measure(name, Path(folder))
+            models[name] = measure(name, place.work / name)
         except Exception as error:
-            result = {"failure": brief(error)}
-    results = records.read(path) | {name: {"library": ARCHITECTURES[name].library, **result}}
-    records.write(path, {each: results[each] for each in ARCHITECTURES if each in results})
-    return result
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument(
-        "--models", nargs="*", choices=ARCHITECTURES, default=ARCHITECTURES, help="default: all"
-    )
-    parser.add_argument("--out", type=Path, default=BENCHMARK.results, help="other entries in it are kept")
-    arguments = parser.parse_args()
-    failures = 0
-    for name in arguments.models:
-        result = record(name, arguments.out)
-        failures += "failure" in result
-        print(f"{name}: {result.get('failure', 'pass')}", flush=True)
-    print(render(records.read(arguments.out)))
-    raise SystemExit(failures > 0)
-
-
-if __name__ == "__main__":
-    main()
+            models[name] = {"failure": brief(error)}
+        print(f"{name}: {models[name].get('failure', 'pass')}", flush=True)
+    return {"models": models}

@@ -5,10 +5,7 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Case:
-    """`samples` caps the evaluation of every method, and `peer_samples` that of the peers.
-
-    `skip` names the peers that are left out to save time.
-    """
+    """`samples` caps the evaluation."""
 
     title: str
     model: str
@@ -17,8 +14,6 @@ class Case:
     calibration_samples: int
     transformer: bool
     samples: int | None = None
-    peer_samples: int | None = None
-    skip: tuple[str, ...] = ()
     fewest_words: int = 0  # in a text of `calibration_batches`
 
 
@@ -31,30 +26,12 @@ CASES = {
         *("sst2/train.tsv", "sst2/dev.tsv", 512),
         transformer=True,
     ),
-    "resnet50": Case(
-        "ResNet-50",
-        "timm/resnet50.a1_in1k",
-        *_IMAGES,
-        128,
-        transformer=False,
-        peer_samples=150,
-        skip=("nncf",),
-    ),
-    "vit": Case(
-        "ViT-B/16",
-        "google/vit-base-patch16-224",
-        *_IMAGES,
-        128,
-        transformer=True,
-        samples=250,
-        peer_samples=50,
-        skip=("nncf",),
-    ),
+    "resnet50": Case("ResNet-50", "timm/resnet50.a1_in1k", *_IMAGES, 128, transformer=False),
+    "vit": Case("ViT-B/16", "google/vit-base-patch16-224", *_IMAGES, 128, transformer=True),
     "minilm": Case(
         "all-MiniLM-L6-v2",
         "sentence-transformers/all-MiniLM-L6-v2",
         *("sst2/train.tsv", "stsb/dev.csv", 512),
         transformer=True,
-        peer_samples=1000,
     ),
 }

@@ -3,24 +3,24 @@
 import gzip
 from collections.abc import Callable, Iterator
 from itertools import islice
-from pathlib import Path
 
 import numpy as np
 import torch
 import torch.nn.functional as F
+from data_sets import FASHION
 from torch import Tensor, nn
 
 BATCH = 64
 _WIDTHS = (16, 32, 64)
 
 
-def read(folder: Path, part: str) -> tuple[Tensor, Tensor]:
+def read(part: str) -> tuple[Tensor, Tensor]:
     """`part` is "train" or "t10k". The pixels are from 0 to 1."""
     images, labels = (
         torch.from_numpy(np.frombuffer(gzip.decompress(file.read_bytes()), np.uint8, offset=header).copy())
         for file, header in (
-            (folder / f"{part}-images-idx3-ubyte.gz", 16),
-            (folder / f"{part}-labels-idx1-ubyte.gz", 8),
+            (FASHION / f"{part}-images-idx3-ubyte.gz", 16),
+            (FASHION / f"{part}-labels-idx1-ubyte.gz", 8),
         )
     )
     return images.view(-1, 1, 28, 28) / 255, labels.long()

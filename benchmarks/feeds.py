@@ -1,7 +1,6 @@
 """The samples that every method is given."""
 
 from dataclasses import replace
-from itertools import islice
 from pathlib import Path
 
 import numpy as np
@@ -43,12 +42,11 @@ def evaluation_feeds(task: Task, case: Case, data: Path) -> tuple[list[Feed], np
     """The samples, one to a batch, and a class for each, or else a score for each consecutive pair."""
     dataset = task.read(data / case.evaluation, ReadOptions(batch_size=1))
     scores = dataset.side_data
-    batches = case.samples and (case.samples if scores is None else case.samples // 2)
     feeds, classes = [], []
-    for batch in islice(dataset, batches):
+    for batch in dataset:
         feeds += _rows(batch)
         classes += batch["labels"].tolist() if "labels" in batch else []
-    return feeds, np.array(classes) if scores is None else scores[:batches].numpy()
+    return feeds, np.array(classes) if scores is None else scores.numpy()
 
 
 def timed_feed(task: Task) -> Feed:

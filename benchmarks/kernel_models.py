@@ -7,7 +7,7 @@ from functools import partial
 import torch
 from cases import CASES
 from feeds import calibration_batches, evaluation_feeds, timed_feed
-from peers import PEERS, Job
+from peers import Job
 from pruning_cases import PRUNING_CASES
 from runtimes import median_ms, predict_all, pytorch
 from scores import score
@@ -43,20 +43,17 @@ MODELS = {
 
 
 def build(name, data, work):
-    """The scores. What is in `work` already is kept."""
+    """Returns the scores."""
     (ours, peers, samples), case = MODELS[name], CASES[name]
     task = load_task(case.model)
-    job = Job(case, task, [], work / name)  # these peers do not calibrate
+    job = Job(case, task, [], work)  # these peers do not calibrate
     batches = calibration_batches(
         task, replace(PRUNING_CASES[name].source, calibration_samples=samples), data
     )
     for label, compress in ours.items():
-        if not (file := job.work / f"{label}.safetensors").exists():
-            halka.save(compress(task.model, batches), file)
+        halka.save(compress(task.model, batches), work / f"{label}.safetensors")
     for peer in ("fp32", *peers) if peers else ():
-        if not (file := job.file(peer)).exists():
-            file.parent.mkdir(parents=True, exist_ok=True)
-            PEERS[peer].build(job, file)
+        job.build(peer)
     feeds, classes = evaluation_feeds(task, case, data)
     predictors = _predictors(name, job, None)
     outputs = {label: predict_all(label, predict, feeds) for label, predict in predictors.items()}
@@ -66,7 +63,7 @@ def build(name, data, work):
 def _predictors(name, job, like):
     ours, peers, _ = MODELS[name]
     found = {label: pytorch(halka.load(job.work / f"{label}.safetensors")) for label in ours}
-    found |= {peer: PEERS[peer].load(job, job.file(peer), like) for peer in peers}
+    found |= {peer: job.open(peer, like) for peer in peers}
     return found | {"pytorch": pytorch(job.task.model)}
 
 
@@ -75,7 +72,7 @@ def time(name, work):
     feed = timed_feed(task)
     calls = {
         label: partial(predict, feed)
-        for label, predict in _predictors(name, Job(CASES[name], task, [], work / name), feed).items()
+        for label, predict in _predictors(name, Job(CASES[name], task, [], work), feed).items()
     }
     if task.modality == "image":
         last = {

@@ -1,7 +1,7 @@
 """The machine's peaks, from loops that do nothing else."""
 
 import torch
-from runtimes import THREADS
+from place import THREADS
 
 from halka.kernels import chosen
 from halka.kernels.compiler import compiled

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 SMOL, SMOL_360M = "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360M-Instruct"
 GPT2 = "openai-community/gpt2"
+MODELS = {"135M": SMOL, "360M": SMOL_360M, "gpt2": GPT2}
 TEXTS = "wikipedia", "chats", "code"
 
 
@@ -31,12 +32,15 @@ CASES = {
 }
 W4A16_MOST_BYTES, W4A16_MOST_KL = 125e6, 0.07
 
+# GPT-2's, on WikiText-2's validation split, by the script in the Transformers guide to perplexity.
+PUBLISHED = {"perplexity": 31.04, "window": 1024, "source": "karpathy/llm.c, pull request 276"}
+
 # Modules of Python's standard library, as a third kind of text.
 CODE = "heapq", "textwrap", "shutil", "statistics", "dataclasses", "calendar"
 
 SHAPES = {  # of models with random weights, for time and memory
     "tinyllama": {"hidden_size": 2048, "intermediate_size": 5632, "num_hidden_layers": 22}
     | {"num_attention_heads": 32, "num_key_value_heads": 4, "vocab_size": 32000},
-    "llama3-8b": {"hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32}
+    "llama3-8b-cuda": {"hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32}
     | {"num_attention_heads": 32, "num_key_value_heads": 8, "vocab_size": 128256},
 }

@@ -6,7 +6,6 @@ python language_peers.py TOOL MODEL WINDOWS.json OUT [TYPE ITERATIONS]
 import json
 import sys
 
-import no_telemetry  # noqa: F401
 import torch
 
 

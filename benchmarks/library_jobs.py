@@ -16,7 +16,7 @@ import torch
 import transformers
 from optimum import onnxruntime as optimum
 from PIL import Image
-from runtimes import THREADS
+from place import THREADS
 from seqeval.metrics import f1_score
 from sklearn.feature_extraction.text import TfidfVectorizer
 from sklearn.metrics import ndcg_score

@@ -1,69 +1,51 @@
-"""halka's files for microcontrollers, beside LiteRT's own int8 and beside narrowing a network by hand.
+"""halka's files for microcontrollers, beside LiteRT's own int8 and beside narrowing a network by hand."""
 
-python benchmarks/micro.py DATA --peer-python PYTHON [--stages NAME...] [--cases NAME...] [--seeds N...]
-
-DATA has spoken-digits/. PYTHON has tensorflow. Each stage adds to results/micro.json.
-"""
-
-import argparse
 import subprocess
-import sys
 import time
-from functools import cached_property
+from dataclasses import dataclass, field
 from pathlib import Path
 
-import no_telemetry  # noqa: F401
 import numpy as np
-import records
 import torch
-from micro_networks import CASES, fit
-from pages.micro import BENCHMARK, SHARES
-from runtimes import circumstances
-from safetensors.torch import load_file, save_file
+from micro_networks import CASES, Case, fit
+from pages.micro import SHARES
+from place import Place
 
 import halka
 from halka.backends.litert.runner import TfliteRunner
 from halka.backends.table import BACKENDS
 from halka.calibration import Batch
 
-CALIBRATION, SECONDS = 512, 600
+CALIBRATION, SECONDS, SEEDS = 512, 600, 3
 
 
+@dataclass
 class Run:
     """One network with one seed. The original, and the split of the data, are the same for all seeds."""
 
-    def __init__(self, name: str, seed: int, given: argparse.Namespace) -> None:
-        self.name, self.case, self.seed, self.given = name, CASES[name], seed, given
-        self.folder = given.work / name
-        self.folder.mkdir(parents=True, exist_ok=True)
-        x, y = self.case.read(given.data, "train")
-        order = torch.randperm(len(x), generator=torch.Generator().manual_seed(0))
-        self.dev, self.train = ((x[rows], y[rows]) for rows in order.tensor_split([self.case.held]))
+    name: str
+    place: Place
+    original: torch.nn.Module
+    train: tuple[torch.Tensor, torch.Tensor]
+    dev: tuple[torch.Tensor, torch.Tensor]
+    seed: int
+    found: dict[str, dict] = field(default_factory=dict)  # by the stages so far
 
-    @cached_property
-    def original(self) -> torch.nn.Module:
-        model, file = self.case.network(), self.folder / "original.safetensors"
-        if not file.exists():
-            torch.manual_seed(100)
-            fit(model, self.case, *self.train, self.case.seconds)
-            save_file(model.state_dict(), file)
-        model.load_state_dict(load_file(file))
-        return model.eval()
+    @property
+    def case(self) -> Case:
+        return CASES[self.name]
 
     @property
     def calibration(self) -> torch.Tensor:
         rows = torch.randperm(len(self.train[0]), generator=torch.Generator().manual_seed(self.seed))
         return self.train[0][rows[:CALIBRATION]]
 
-    def result(self, stage: str) -> dict:
-        return BENCHMARK.read()[self.name][stage][str(self.seed)]
-
     @property
     def limits(self) -> dict[str, int]:
-        return {key: int(share * self.result("peer")[key]) for key, share in SHARES.items()}
+        return {key: int(share * self.found["peer"][key]) for key, share in SHARES.items()}
 
     def path(self, name: str) -> Path:
-        return self.folder / f"{name}-{self.seed}"
+        return self.place.work / f"{name}-{self.seed}"
 
     def plain_int8(self, model: torch.nn.Module, name: str) -> Path:
         small = halka.quantize(model, self.calibration.split(64), target="litert", samples=CALIBRATION)
@@ -72,7 +54,7 @@ class Run:
 
     def measure(self, file: Path) -> dict:
         """In the Micro interpreter, on the test data."""
-        (x, y), runner = self.case.read(self.given.data, "test"), TfliteRunner(file, None)
+        (x, y), runner = self.case.read(self.place.data, "test"), TfliteRunner(file, None)
         [port] = runner.network.inputs
         fed = x if port.channels_last else x.movedim(1, -1)  # the peer's file does not say
         [ours] = runner(Batch({port.name: fed})).values()
@@ -88,15 +70,15 @@ def peer(run: Run) -> dict:
     np.savez(weights, *(x.numpy() for x in run.original.state_dict().values() if x.ndim))
     np.savez(samples, x=run.calibration, outputs=run.original(run.calibration).detach())
     command = [
-        run.given.peer_python,
+        run.place.peer_python,
         Path(__file__).with_name("micro_peer.py"),
         run.name,
         weights,
         samples,
         file,
     ]
-    version = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True).stdout.split()[-1]
-    return run.measure(file) | {"tensorflow": version}
+    subprocess.run(command, check=True)
+    return run.measure(file)
 
 
 def plain(run: Run) -> dict:
@@ -124,11 +106,11 @@ def search(run: Run) -> dict:
         "seconds": time.monotonic() - started,
         "summary": report.search.rungs[report.search.chosen].summary,
     }
-    return run.measure(run.path("search") / "model.tflite") | found | circumstances()
+    return run.measure(run.path("search") / "model.tflite") | found
 
 
 def narrow(run: Run) -> dict:
-    """The widest that fits the same limits in halka's int8, trained for the time that the search may take."""
+    """The widest that fits the same limits in halka's int8, trained for the time that the search took."""
 
     def fits(share: float) -> bool:
         found = BACKENDS["litert"].inventory(
@@ -138,30 +120,25 @@ def narrow(run: Run) -> dict:
         return all(cost <= most for cost, most in zip(costs, run.limits.values(), strict=True))
 
     share = next(each / 64 for each in range(48, 0, -1) if fits(each / 64))
-    searched = BENCHMARK.read()[run.name].get("search", {}).get(str(run.seed), {})
     torch.manual_seed(run.seed)
-    fit(model := run.case.network(share), run.case, *run.train, seconds := searched.get("seconds", SECONDS))
+    fit(model := run.case.network(share), run.case, *run.train, seconds := run.found["search"]["seconds"])
     return run.measure(run.plain_int8(model, "narrow")) | {"share": share, "seconds": seconds}
 
 
 STAGES = {each.__name__: each for each in (peer, plain, search, narrow)}
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("data", type=Path)
-    parser.add_argument("--work", type=Path, default=records.WORK / "micro")
-    parser.add_argument("--stages", nargs="+", choices=STAGES, default=list(STAGES))
-    parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
-    parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])
-    parser.add_argument("--peer-python", default=sys.executable)
-    given = parser.parse_args()
-    for run in (Run(name, seed, given) for name in given.cases for seed in given.seeds):
-        for stage in given.stages:
-            print(run.name, run.seed, stage, found := STAGES[stage](run), flush=True)
-            with records.updating(BENCHMARK.results) as results:
-                results.setdefault(run.name, {}).setdefault(stage, {})[str(run.seed)] = found
-
-
-if __name__ == "__main__":
-    main()
+def row(name: str, place: Place) -> dict:
+    case, found = CASES[name], {stage: {} for stage in STAGES}
+    x, y = case.read(place.data, "train")
+    order = torch.randperm(len(x), generator=torch.Generator().manual_seed(0))
+    dev, train = ((x[rows], y[rows]) for rows in order.tensor_split([case.held]))
+    original = case.network()
+    torch.manual_seed(100)
+    fit(original, case, *train, case.seconds)
+    for seed in range(SEEDS):
+        run = Run(name, place, original, train, dev, seed)
+        for stage, measure in STAGES.items():
+            run.found[stage] = found[stage][str(seed)] = measure(run)
+            print(name, seed, stage, run.found[stage], flush=True)
+    return found

@@ -14,7 +14,6 @@ from torch import Tensor, nn
 
 from halka.decoders.precision import has_bfloat16
 
-FASHION = Path("/usr/share/datasets/fashion-mnist")
 _BATCH, _RATE, _DECAY = 64, 6e-3, 0.05
 
 
@@ -98,7 +97,7 @@ CASES = {
     "ds-cnn": Case(ds_cnn, spoken_digits, _shifted_in_time, 300, 120),
     "resnet-8": Case(
         resnet8,
-        lambda _, part: fashion.read(FASHION, part.replace("test", "t10k")),
+        lambda _, part: fashion.read(part.replace("test", "t10k")),
         _shifted_and_flipped,
         1000,
         600,

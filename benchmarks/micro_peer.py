@@ -51,7 +51,6 @@ def main(name, weights, samples, out):
     converter.target_spec.supported_ops = [tf.lite.OpsSet.TFLITE_BUILTINS_INT8]
     converter.inference_input_type = converter.inference_output_type = tf.int8
     Path(out).write_bytes(converter.convert())
-    print(tf.__version__)
 
 
 if __name__ == "__main__":

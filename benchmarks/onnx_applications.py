@@ -12,7 +12,8 @@ import torch
 from feeds import Feed
 from huggingface_hub import hf_hub_download
 from PIL import Image, ImageDraw, ImageFont
-from runtimes import THREADS, onnx_runtime
+from place import THREADS
+from runtimes import onnx_runtime
 from scipy.signal import resample_poly
 
 from halka.models.hub import fetch

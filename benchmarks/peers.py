@@ -2,17 +2,19 @@
 
 import copy
 import tempfile
+import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
 import onnx
 import torch
 from cases import Case
 from feeds import Feed
 from onnxruntime import quantization
 from onnxruntime.transformers.optimizer import optimize_model
-from runtimes import Predict, onnx_runtime, openvino_runtime, pytorch
+from runtimes import Predict, onnx_runtime, openvino_runtime, predict_all, pytorch
 
 from halka.tasks import Task
 
@@ -37,6 +39,17 @@ class Job:
 
     def file(self, peer: str) -> Path:
         return self.work / peer / PEERS[peer].file
+
+    def build(self, peer: str) -> dict:
+        """Returns its size, and the time that it took."""
+        (folder := self.work / peer).mkdir()
+        started = time.perf_counter()
+        PEERS[peer].build(self, self.file(peer))
+        seconds = time.perf_counter() - started
+        return {"seconds": seconds, "bytes": sum(file.stat().st_size for file in folder.iterdir())}
+
+    def open(self, peer: str, like: Feed | None = None) -> Predict:
+        return PEERS[peer].load(self, self.file(peer), like)
 
 
 @dataclass(frozen=True)
@@ -140,3 +153,9 @@ PEERS = {
         lambda job, path, like: pytorch(quantize_with_torch(job)),
     ),
 }
+
+
+def run_peer(name: str, job: Job, feeds: list[Feed], example: Feed) -> tuple[dict, np.ndarray, Predict]:
+    """Its size and time to build, its outputs, and a runner to time."""
+    facts, fixed_shape = job.build(name), example if job.task.modality == "image" else None
+    return facts, predict_all(name, job.open(name, fixed_shape), feeds), job.open(name, example)

@@ -11,7 +11,8 @@ from executorch.exir import to_edge_transform_and_lower
 from executorch.extension.pybindings.portable_lib import _unsafe_reset_threadpool
 from executorch.runtime import Runtime
 from feeds import Feed
-from runtimes import THREADS, Predict
+from place import THREADS
+from runtimes import Predict
 from torch import nn
 from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
 

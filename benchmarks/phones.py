@@ -1,21 +1,18 @@
-"""Measure halka's .pte files beside ExecuTorch's quantizer's. docs/benchmarks.md has the method."""
+"""halka's .pte files beside those of ExecuTorch's quantizer. docs/benchmarks.md has the method."""
 
 import time
-from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from dataclasses import replace
+from functools import partial
+from importlib.metadata import version
 from pathlib import Path
 
-import no_telemetry  # noqa: F401
-import numpy as np
-import records
 import torch
-from cases import CASES
+from cases import CASES, Case
 from feeds import calibration_feeds, evaluation_feeds, shape_of, timed_feed
-from pages.phones import BENCHMARK, render
 from phone_peer import executorch, write
-from runtimes import THREADS, circumstances, halka_command, median_ms, predict_all, pytorch
+from place import THREADS, Place, result_in
+from runtimes import Predict, median_ms, predict_all, pytorch
 from scores import score
-from staged import parser_for, run_stages
 
 from halka.backends.executorch import probe
 from halka.backends.memory import memory_of
@@ -29,83 +26,44 @@ FLAGS = {
 _ROUNDS = 15
 
 
-@dataclass
-class Run:
-    name: str
-    data: Path
-    work: Path
-
-    def __post_init__(self) -> None:
-        self.case, self.facts = CASES[self.name], self.work / "facts.json"
-        self.peers = ["peer", *["peer_eager"] * self.case.transformer]
-        self.files = {"halka": self.work / "halka" / "model.pte"} | {
-            x: self.work / f"{x}.pte" for x in self.peers
-        }
-        self.work.mkdir(parents=True, exist_ok=True)
-
-    @cached_property
-    def task(self) -> Task:
-        return load_task(self.case.model)
-
-    def record(self, method: str, found: dict) -> None:
-        with records.updating(self.facts) as facts:
-            facts[method] = facts.get(method, {}) | found
-
-    def score(self, method: str, evaluation: str) -> dict:
-        feeds, classes = evaluation_feeds(self.task, replace(self.case, evaluation=evaluation), self.data)
-        if not (saved := self.work / f"fp32-{Path(evaluation).stem}.npy").exists():
-            np.save(saved, predict_all("fp32", pytorch(self.task.model), feeds))
-        runner = executorch(self.files[method], None if method == "halka" else timed_feed(self.task))
-        return score(predict_all(method, runner, feeds), np.load(saved), classes)
-
-
-def peer(run: Run) -> None:
-    for name in run.peers:
-        started, task = time.perf_counter(), load_task(run.case.model)
-        if name == "peer_eager":
-            task.model.set_attn_implementation("eager")
-        calibration = None if run.case.transformer else calibration_feeds(task, run.case, run.data)
-        write(task.model, timed_feed(task), calibration, run.files[name])
-        run.record(name, {"seconds": time.perf_counter() - started})
-    run.record("peer", run.score("peer", run.case.evaluation))
-
-
-def compress(run: Run) -> None:
-    data = f"--data={run.data / run.case.calibration}", f"--eval={run.data / run.case.evaluation}"
-    flags = ["--target=executorch", *FLAGS[run.name]]
-    found = halka_command("compress", run.case.model, *data, *flags, f"--out={run.files['halka'].parent}")
-    if found["status"]:
-        raise SystemExit("halka compress failed.")
-    run.record("halka", {"seconds": found["seconds"], "flags": flags, "threads": THREADS})
-
-
-def evaluate(run: Run) -> None:
-    found, test = run.score("halka", run.case.evaluation), Path(run.case.evaluation).with_stem("test")
-    run.record(
-        "halka", found | ({"unseen": run.score("halka", str(test))} if (run.data / test).exists() else {})
+def _peer(case: Case, data: Path, file: Path, eager: bool) -> dict:
+    started, task = time.perf_counter(), load_task(case.model)
+    if eager:
+        task.model.set_attn_implementation("eager")
+    write(
+        task.model, timed_feed(task), None if case.transformer else calibration_feeds(task, case, data), file
     )
+    return {"seconds": time.perf_counter() - started}
 
 
-def timed(run: Run) -> dict:
-    feed, methods = timed_feed(run.task), records.read(run.facts)
-    calls = {name: partial(executorch(file), feed) for name, file in run.files.items()}
-    torch.save([torch.from_numpy(x) for x in feed.values()], inputs := run.work / "feed.pt")
-    for name, ms in median_ms(calls, _ROUNDS).items():
-        memory = memory_of(Path(probe.__file__), run.files[name], inputs, THREADS)
-        methods[name] |= {"ms": ms, "bytes": run.files[name].stat().st_size, "memory": memory.working}
-    report = Report.load(run.files["halka"].parent)
-    facts = {"summary": report.search and report.search.rungs[report.search.chosen].summary}
-    return {"methods": methods, "timed_shape": shape_of(feed)} | facts | circumstances("torchao")
+def _scores(task: Task, case: Case, data: Path, runners: dict[str, Predict]) -> dict[str, dict]:
+    feeds, classes = evaluation_feeds(task, case, data)
+    exact = predict_all("fp32", pytorch(task.model), feeds)
+    return {name: score(predict_all(name, runner, feeds), exact, classes) for name, runner in runners.items()}
 
 
-STAGES = {"peer": peer, "compress": compress, "evaluate": evaluate, "time": timed}
+def row(name: str, place: Place) -> dict:
+    case, out, flags = CASES[name], place.work / "halka", ["--target=executorch", *FLAGS[name]]
+    data = f"--data={place.data / case.calibration}", f"--eval={place.data / case.evaluation}"
+    methods = {"halka": place.compress(case.model, out, *data, *flags) | {"flags": flags}}
+    files = {"halka": result_in(out) / "model.pte"}
+    for peer in ("peer", "peer_eager") if case.transformer else ("peer",):
+        files[peer] = place.work / f"{peer}.pte"
+        methods[peer] = _peer(case, place.data, files[peer], eager=peer == "peer_eager")
 
+    feed = timed_feed(task := load_task(case.model))
+    runners = {"halka": executorch(files["halka"]), "peer": executorch(files["peer"], feed)}
+    for method, found in _scores(task, case, place.data, runners).items():
+        methods[method] |= found
+    if (place.data / (test := Path(case.evaluation).with_stem("test"))).exists():
+        unseen = _scores(task, replace(case, evaluation=str(test)), place.data, {"halka": runners["halka"]})
+        methods["halka"]["unseen"] = unseen["halka"]
 
-def main() -> None:
-    work = records.WORK / "phones"
-    parser = parser_for(__doc__, "imagenet/ and sst2/", FLAGS, STAGES, BENCHMARK.results, work)
-    run_stages(parser, lambda name, given: Run(name, given.data, given.work / name), STAGES, render)
-
-
-if __name__ == "__main__":
-    main()
+    calls = {method: partial(executorch(file), feed) for method, file in files.items()}
+    torch.save([torch.from_numpy(x) for x in feed.values()], inputs := place.work / "feed.pt")
+    for method, ms in median_ms(calls, _ROUNDS).items():
+        memory = memory_of(Path(probe.__file__), files[method], inputs, THREADS)
+        methods[method] |= {"ms": ms, "bytes": files[method].stat().st_size, "memory": memory.working}
+    search = Report.load(result_in(out)).search
+    facts = {"summary": search and search.rungs[search.chosen].summary, "timed_shape": shape_of(feed)}
+    return facts | {"methods": methods, "versions": {"torchao": version("torchao")}}

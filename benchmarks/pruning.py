@@ -1,117 +1,82 @@
-"""Measure halka's pruning beside its peers. docs/benchmarks.md has the method."""
+"""halka's pruning beside its peers'. docs/benchmarks.md has the method."""
 
-import argparse
-import json
-import sys
-import traceback
-from collections.abc import Iterator
-from dataclasses import replace
-from fnmatch import fnmatchcase
-from pathlib import Path
+import math
+import time
+from functools import partial
 
-import no_telemetry  # noqa: F401
-import records
-import torch
-from pages.pruning import BENCHMARK, render
+from feeds import calibration_batches, evaluation_batches, shape_of, timed_feed
+from place import Place
 from pruning_cases import BASELINE, PRUNING_CASES, Cut, PruningCase
-from pruning_rows import Rows
-from runtimes import THREADS, circumstances
+from pruning_peers import cut_with_torch_pruning, mask_with_torch, total_flops, weighted_layers
+from runtimes import latencies, onnx_runtime, predict_all
+from scores import score
+from torch import nn
 
-_WORK = records.WORK / "pruning"
+import halka
+from halka.calibration import to_batch
+from halka.layers import stores_of
+from halka.tasks import Dataset, Task, load_task
 
-
-def parse_arguments() -> argparse.Namespace:
-    parser = argparse.ArgumentParser(description=__doc__)
-    add = parser.add_argument
-    add("phase", choices=["build", "time", "list"], help="prune and evaluate; time the files; name the rows")
-    add("--data", type=Path, metavar="DIR", help="holds imagenet/ and sst2/; build needs it")
-    add("--cases", nargs="+", choices=list(PRUNING_CASES), default=list(PRUNING_CASES))
-    add("--rows", nargs="+", default=["*"], metavar="GLOB", help="the rows to build")
-    add("--rebuild", action="store_true", help="build halka's rows even if they are cached")
-    add("--out", type=Path, default=BENCHMARK.results, help="other entries in it are kept")
-    add("--work", type=Path, default=_WORK, help="caches each row's file and outputs")
-    add("--samples", type=int, metavar="N", help="calibrate and evaluate on N samples, to try the script")
-    arguments = parser.parse_args()
-    if arguments.phase == "build" and not (arguments.data and arguments.data.is_dir()):
-        parser.error("build needs --data, an existing folder")
-    if arguments.samples is not None and (arguments.samples < 2 or arguments.out == BENCHMARK.results):
-        parser.error("--samples is 2 or more, and needs --out, so that a trial replaces no real result")
-    for glob in arguments.rows:
-        if not any(chosen(PRUNING_CASES[name], [glob]) for name in arguments.cases):
-            parser.error(f"no row matches {glob}; the phase 'list' names them")
-    return arguments
+_SCORES = "samples", "quality", "fp32_quality", "agreement"
+_FP32_BYTES = 4
 
 
-def chosen(case: PruningCase, globs: list[str]) -> list[Cut]:
-    return [cut for name, cut in case.rows.items() if any(fnmatchcase(name, glob) for glob in globs)]
+def _pruned(task: Task, case: PruningCase, cut: Cut, calibration: Dataset) -> tuple[nn.Module, dict]:
+    if cut.tool == BASELINE:
+        return task.model, {}
+    if cut.tool == "torch":
+        return mask_with_torch(task.model, cut)
+    if cut.tool == "torch-pruning":
+        return cut_with_torch_pruning(task, case, cut, calibration)
+    started = time.perf_counter()
+    model = halka.prune(
+        task.model,
+        calibration,
+        structure=cut.structure,
+        keep_flops=cut.keep_flops,
+        amount=cut.amount,
+        layers=cut.layers,
+        samples=case.source.calibration_samples,
+    )
+    return model, {"seconds": time.perf_counter() - started}
 
 
-def build(rows: Rows, entry: dict, cuts: list[Cut], rebuild: bool) -> Iterator[bool]:
-    """Put `cuts`, and the rows that they need, into `entry`. Yields whether each was built."""
-    asked = {cut.name for cut in cuts}
-    needed = asked | {BASELINE} | {cut.unquantized.name for cut in cuts}
-    for name, cut in rows.case.rows.items():
-        if name not in needed:
-            continue
-        cached = rows.cached(cut)
-        if cached and not (rebuild and cut.tool == "halka" and name in asked):
-            entry["rows"][name] = entry["rows"].get(name, {}) | cached
-            yield True
-            continue
-        print(f"== {rows.source.title}: {name}", flush=True)
-        try:
-            entry["rows"][name] = rows.build(cut)
-        except Exception:  # the rows after it are still worth having
-            if name == BASELINE:
-                raise
-            traceback.print_exc()
-            yield False
+def _quantized(pruned: nn.Module, seconds: float, weights: str) -> tuple[nn.Module, dict]:
+    started = time.perf_counter()
+    return halka.quantize(pruned, weights=weights), {"seconds": seconds + time.perf_counter() - started}
+
+
+def row(name: str, place: Place) -> dict:
+    case, task = PRUNING_CASES[name], load_task(PRUNING_CASES[name].source.model)
+    calibration = calibration_batches(task, case.source, place.data)
+    (feeds, labels), example = evaluation_batches(task, case.source, place.data), timed_feed(task)
+    models, rows, outputs, calls = {}, {}, {}, {}
+    for label, cut in case.rows.items():
+        if cut.weights:
+            earlier = cut.unquantized.name
+            model, facts = _quantized(models[earlier], rows[earlier]["seconds"], cut.weights)
         else:
-            print(json.dumps(entry["rows"][name]), flush=True)
-            yield True
+            model, facts = _pruned(task, case, cut, calibration)
+        halka.export(model, file := place.work / f"{label}.onnx", task.example(2, 16))
+        predict = onnx_runtime(file)
+        models[label], calls[label] = model, partial(predict, example)
+        outputs[label] = predict_all(label, predict, feeds)
+        scores = score(outputs[label], outputs[BASELINE], labels)
+        facts |= {key: scores[key] for key in _SCORES} | _weight_facts(model, cut)
+        flops = total_flops(model, to_batch(model, task.example(1, 128)))
+        rows[label] = facts | {"flops": flops, "bytes": file.stat().st_size}
+        print(label, rows[label], flush=True)
+    for label, latency in latencies(calls).items():
+        rows[label]["latency"] = latency.model_dump()
+    return {"rows": rows, "timed_shape": shape_of(example)}
 
 
-def time(rows: Rows, entry: dict) -> Iterator[bool]:
-    """Replace all the latencies in `entry`, since only those of one run can be compared."""
-    if rows.cached(Cut(BASELINE)):
-        latencies, entry["timed_shape"] = rows.time()
-        for row in entry["rows"].values():
-            row.pop("latency", None)
-        for name, latency in latencies.items():
-            entry["rows"][name] = rows.cached(rows.case.rows[name]) | {"latency": latency}
-        yield True
-
-
-def main() -> None:
-    arguments = parse_arguments()
-    if arguments.phase == "list":
-        print(*(f"{name}: {' '.join(PRUNING_CASES[name].rows)}" for name in arguments.cases), sep="\n")
-        return
-    torch.set_num_threads(THREADS)
-    failures = 0
-    for name in arguments.cases:
-        case, samples = PRUNING_CASES[name], arguments.samples
-        if not (cuts := chosen(case, arguments.rows)):
-            continue
-        if samples:
-            case = replace(case, source=replace(case.source, calibration_samples=samples, samples=samples))
-        rows, fields = Rows(case, arguments.data, arguments.work / name), vars(case.source)
-        session = {
-            key: fields[key]
-            for key in ("model", "calibration", "evaluation", "calibration_samples", "samples")
-        }
-        earlier = records.read(arguments.out).get(name, {})
-        entry = earlier if earlier.get("setting") == session else {"setting": session, "rows": {}}
-        steps = (
-            build(rows, entry, cuts, arguments.rebuild) if arguments.phase == "build" else time(rows, entry)
-        )
-        for succeeded in steps:
-            failures += not succeeded
-            with records.updating(arguments.out) as results:
-                results[name] = entry | circumstances("torch-pruning")
-    print(render(records.read(arguments.out)))
-    sys.exit(f"{failures} of the rows failed." if failures else 0)
-
-
-if __name__ == "__main__":
-    main()
+def _weight_facts(model: nn.Module, cut: Cut) -> dict:
+    """For the layers that the cut selects: the zeros, and the bytes as a share of fp32's, in percent."""
+    weights = kept = size = 0
+    for layer in weighted_layers(model, cut.layers).values():
+        store = stores_of(layer).get("weight")
+        weights += math.prod((store or layer.weight).shape)
+        kept += int((store.matrix.kept() if store else layer.weight).count_nonzero())
+        size += (store.matrix if store else layer.weight).nbytes
+    return {"sparsity": 100 * (1 - kept / weights), "weight_bytes": 100 * size / (_FP32_BYTES * weights)}

@@ -75,7 +75,6 @@ PRUNING_CASES = {
         ("*.lin1",),
         ("*.[qkv]_lin",),
         (
-            *_shapes(_TRANSFORMER, 0.5),
             *_shapes(_TRANSFORMER, 0.3, quality=90.0, agreement=94.5, speedup=2.5, seconds=600),
             *_shapes(_TRANSFORMER, 0.2),
             *_with_peer(replace(_ENCODER, goals={"quality": 87.5})),
@@ -92,12 +91,6 @@ PRUNING_CASES = {
             *_with_peer(Cut("halka", ("weights",), amount=0.5, goals={"drop": 1.0})),
             *_with_peer(Cut("halka", ("2:4",), goals={"drop": 2.0})),
         ),
-    ),
-    "resnet50": PruningCase(
-        _source("resnet50", 128, 325),
-        ("layer*.conv[12]",),
-        (),
-        (*_shapes(_CHANNELS, 0.8), *_shapes(_CHANNELS, 0.6)),
     ),
     "vit": PruningCase(
         _source("vit", 64, 200),

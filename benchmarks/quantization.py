@@ -1,50 +1,50 @@
-"""Measure halka's int8 recipe beside other quantizers. docs/int8-benchmarks.md has the method."""
+"""halka's int8 recipe beside other quantizers. docs/benchmarks.md has the method."""
 
-import argparse
-from dataclasses import replace
-from pathlib import Path
+import traceback
+from functools import partial
 
-import no_telemetry  # noqa: F401
-import records
 from cases import CASES
-from compare import compare, memory
-from pages.int8 import BENCHMARK, render
+from feeds import calibration_feeds, evaluation_feeds, shape_of, timed_feed
+from peers import PEERS, Job, run_peer
+from place import Place
+from runtimes import latencies, onnx_runtime, predict_all, pytorch
+from scores import halka_lead, score
+
+from halka.errors import brief
+from halka.report import Report
+from halka.tasks import load_task
+
+_ROUNDS = 15
+# Evaluation streams, so a few samples reach its peak memory. Quality is measured here, like the peers'.
+_EVALUATION_SAMPLES = 32
 
 
-def parse_arguments() -> argparse.Namespace:
-    parser = argparse.ArgumentParser(description=__doc__)
-    add, models = parser.add_argument, list(CASES)
-    add("--data", type=Path, required=True, metavar="DIR", help="holds imagenet/, sst2/ and stsb/")
-    add("--models", nargs="+", choices=models, help="default: all, or the first two with --memory")
-    add("--out", type=Path, default=BENCHMARK.results, help="other entries in it are kept")
-    add("--work", type=Path, default=records.WORK, help="caches peers' files and outputs")
-    add("--memory", action="store_true", help="measure only halka's peak memory, at 128 and 1,280 samples")
-    add("--full", action="store_true", help="run every peer on every sample")
-    add("--samples", type=int, metavar="N", help="calibrate and evaluate on N samples, to try the script")
-    arguments = parser.parse_args()
-    if not arguments.data.is_dir():
-        parser.error(f"there is no folder {arguments.data}")
-    if arguments.samples is not None and (arguments.samples < 2 or arguments.samples % 2):
-        parser.error("--samples is a positive even number, because embeddings are scored in pairs")
-    arguments.models = arguments.models or (models[:2] if arguments.memory else models)
-    return arguments
+def row(name: str, place: Place) -> dict:
+    case, out = CASES[name], place.work / "halka"
+    data = f"--data={place.data / case.calibration}", f"--eval={place.data / case.evaluation}"
+    counts = f"--samples={case.calibration_samples}", f"--eval-samples={_EVALUATION_SAMPLES}"
+    run, report = place.compress(case.model, out, "--recipe=int8", *data, *counts), Report.load(out)
+    ours = {"seconds": report.compress_seconds, "bytes": report.compressed.bytes}
+    methods = {"halka": run | ours | {"calibration_samples": report.calibration_samples}}
 
+    task = load_task(case.model)
+    job = Job(case, task, calibration_feeds(task, case, place.data), place.work)
+    (feeds, targets), example = evaluation_feeds(task, case, place.data), timed_feed(task)
+    runners = {"halka": onnx_runtime(out / "model.onnx"), "pytorch": pytorch(task.model)}
+    outputs = {"halka": predict_all("halka", runners["halka"], feeds)}
+    for peer in (peer for peer in PEERS if case.transformer or peer != "onnxruntime_fused"):
+        try:
+            methods[peer], outputs[peer], runners[peer] = run_peer(peer, job, feeds, example)
+        except Exception as error:  # a peer that cannot take a model is a result too
+            if peer == "fp32":
+                raise
+            traceback.print_exc()
+            methods[peer] = {"failed": brief(error)}
 
-def main() -> None:
-    arguments = parse_arguments()
-    section, measure = ("memory", memory) if arguments.memory else ("models", compare)
-    for name in arguments.models:
-        case = CASES[name]
-        if arguments.full:
-            case = replace(case, samples=None, peer_samples=None, skip=())
-        if arguments.samples:
-            case = replace(case, calibration_samples=arguments.samples, samples=arguments.samples)
-        print(f"== {case.model}", flush=True)
-        entry = measure(case, arguments.data, arguments.work / name)
-        with records.updating(arguments.out) as results:
-            results.setdefault(section, {})[name] = entry
-    print(render(results))
-
-
-if __name__ == "__main__":
-    main()
+    for method, values in outputs.items():
+        methods[method] |= score(values, outputs["fp32"], targets)
+        methods[method] |= halka_lead(values, outputs["fp32"], outputs["halka"], targets)
+    calls = {method: partial(runner, example) for method, runner in runners.items()}
+    for method, latency in latencies(calls, _ROUNDS).items():
+        methods.setdefault(method, {})["latency"] = latency.model_dump()
+    return {"timed_shape": shape_of(example), "methods": methods}

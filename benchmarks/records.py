@@ -1,16 +1,14 @@
 """The files in results/, which the benchmarks write and the pages are made from."""
 
-import fcntl
 import json
-import os
-from collections.abc import Iterator
-from contextlib import contextmanager
+import subprocess
 from pathlib import Path
 
 from halka.files import staged_file
 
-ROOT = Path(__file__).parent.parent
+ROOT = Path(__file__).resolve().parent.parent
 RESULTS, WORK = ROOT / "benchmarks" / "results", ROOT / "out" / "benchmarks"
+_SOURCE = "src", "pyproject.toml", "constraints.txt"
 
 
 def read(path: Path) -> dict:
@@ -23,15 +21,11 @@ def write(path: Path, results: dict) -> None:
         scratch.write_text(json.dumps(results, indent=1) + "\n", encoding="utf-8")
 
 
-@contextmanager
-def updating(path: Path) -> Iterator[dict]:
-    """The file's contents, to change in place. Stages may run side by side, so its folder is locked."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    folder = os.open(path.parent, os.O_RDONLY)
-    try:
-        fcntl.flock(folder, fcntl.LOCK_EX)
-        results = read(path)
-        yield results
-        write(path, results)
-    finally:
-        os.close(folder)
+def source_commit() -> str:
+    """The last commit that changed halka itself, so that saving a result does not outdate the others."""
+
+    def git(*arguments: str) -> str:
+        return subprocess.check_output(["git", *arguments, "--", *_SOURCE], cwd=ROOT, text=True).strip()
+
+    commit = git("log", "-1", "--format=%H")[:7]
+    return f"{commit}-dirty" if git("status", "--porcelain") else commit

@@ -1,30 +1,19 @@
-"""Running and timing: each runtime as a function from a feed to the first output, and halka's command."""
+"""Running and timing: each runtime as a function from a feed to the first output."""
 
-import datetime
-import os
-import subprocess
-import sys
-import time
 from collections.abc import Callable
-from importlib.metadata import version
 from pathlib import Path
 
 import numpy as np
 import onnxruntime
 import torch
 from feeds import Feed
+from place import THREADS
 
 from halka.measure.latency import ROUNDS, time_calls
-from halka.measure.machine import this_machine
 from halka.measure.results import Latency
 from halka.progress import track
 
-THREADS = int(os.environ.get("OMP_NUM_THREADS", 2))
 Predict = Callable[[Feed], np.ndarray]
-# A process's peak memory starts at its parent's, so a small one stands between.
-_GO_BETWEEN = """import resource, subprocess, sys
-status = subprocess.call(sys.argv[1:], stdout=sys.stderr)
-print(status, resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)"""
 
 
 def onnx_runtime(path: Path) -> Predict:
@@ -72,18 +61,3 @@ def latencies(calls: dict[str, Callable[[], object]], rounds: int = ROUNDS) -> d
 
 def median_ms(calls: dict[str, Callable[[], object]], rounds: int = ROUNDS) -> dict[str, float]:
     return {name: latency.median_ms for name, latency in latencies(calls, rounds).items()}
-
-
-def halka_command(*arguments: str | Path, environment: dict[str, str] | None = None) -> dict:
-    """Runs it in a process of its own, so that its time and peak memory are its own."""
-    started = time.monotonic()
-    command = [sys.executable, "-c", _GO_BETWEEN, sys.executable, "-m", "halka", *arguments]
-    status, peak = subprocess.check_output(command, env=environment).split()
-    return {"seconds": time.monotonic() - started, "peak_bytes": 1024 * int(peak), "status": int(status)}
-
-
-def circumstances(*peers: str) -> dict:
-    """Where and when something was measured, with the versions of the `peers`' packages."""
-    machine = this_machine().model_dump()
-    machine["versions"] |= {name: version(name) for name in peers}
-    return {"machine": machine, "threads": THREADS, "date": datetime.date.today().isoformat()}

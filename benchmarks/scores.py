@@ -14,7 +14,7 @@ _Z = NormalDist().inv_cdf(0.975)
 
 def score(outputs: np.ndarray, fp32: np.ndarray, targets: np.ndarray) -> dict:
     """All in percent. Float `targets` score consecutive pairs of embeddings; integer ones are classes."""
-    fp32, (metric, quality, agree) = fp32[: len(outputs)], _measures(targets)
+    metric, quality, agree = _measures(targets)
     return {
         "samples": len(outputs),
         "metric": metric,
@@ -26,12 +26,21 @@ def score(outputs: np.ndarray, fp32: np.ndarray, targets: np.ndarray) -> dict:
 
 def halka_lead(outputs: np.ndarray, fp32: np.ndarray, halka: np.ndarray, targets: np.ndarray) -> dict:
     """By how many points halka agrees with fp32 more than `outputs` do."""
-    fp32, halka, agree = fp32[: len(outputs)], halka[: len(outputs)], _measures(targets)[2]
+    agree = _measures(targets)[2]
     theirs, ours = agree(outputs, fp32), agree(halka, fp32)
     return {
         "halka_lead": 100 * float(ours.mean() - theirs.mean()),
         "halka_lead_interval": _lead_interval(ours, theirs),
     }
+
+
+class Answers:
+    """Scores an application's answers beside those of the method fp32, which must come first."""
+
+    def score(self, method: str, answers: list, metric: Callable[[list, list], float]) -> dict:
+        if method == "fp32":
+            self._in_float = answers
+        return {"score": metric(answers, self._in_float), "samples": len(answers)}
 
 
 def _measures(targets: np.ndarray) -> tuple[str, Callable, Callable]:
@@ -49,12 +58,12 @@ def _cosine(a: np.ndarray, b: np.ndarray) -> np.ndarray:
 
 
 def _accuracy(logits: np.ndarray, classes: np.ndarray) -> float:
-    return 100 * float((logits.argmax(1) == classes[: len(logits)]).mean())
+    return 100 * float((logits.argmax(1) == classes).mean())
 
 
 def _spearman(embeddings: np.ndarray, scores: np.ndarray) -> float:
     similarities = _cosine(embeddings[0::2], embeddings[1::2])
-    return 100 * spearman(torch.from_numpy(similarities), torch.from_numpy(scores[: len(similarities)]))
+    return 100 * spearman(torch.from_numpy(similarities), torch.from_numpy(scores))
 
 
 def _lead_interval(ours: np.ndarray, theirs: np.ndarray) -> tuple[float, float]:

@@ -19,13 +19,12 @@ class SearchCase:
     size: int | None = None  # the most MB, as a budget
     memory: int | None = None  # likewise
     unseen_drop: float | None = None  # the most
-    peer_samples: int | None = None  # that the peers are evaluated on, to save time
 
 
 _MOBILENET = replace(CASES["resnet18"], title="MobileNetV3-Large", model="timm/mobilenetv3_large_100.ra_in1k")
 SEARCHES = {
     "distilbert": SearchCase(CASES["distilbert"], 2.8, size=22, memory=50, unseen_drop=1.2),
-    "vit": SearchCase(CASES["vit"], 1.5, minutes=40, peer_samples=200),
+    "vit": SearchCase(CASES["vit"], 1.5, minutes=40),
     "minilm": SearchCase(CASES["minilm"], 1.4),
     "resnet50": SearchCase(CASES["resnet50"], 1.3),
     "resnet18": SearchCase(CASES["resnet18"], 1.1),
@@ -39,7 +38,7 @@ def split(case: Case, data: Path, work: Path) -> tuple[Path, Path, Path]:
     if calibration.is_dir():
         seen, unseen, files = work / "seen", work / "unseen", sorted(calibration.iterdir())
         withheld = {files[index * len(files) // _WITHHELD_IMAGES] for index in range(_WITHHELD_IMAGES)}
-        for file in files if not unseen.exists() else ():
+        for file in files:
             (folder := unseen if file in withheld else seen).mkdir(parents=True, exist_ok=True)
             shutil.copyfile(file, folder / file.name)
         return seen, evaluation, unseen
@@ -47,7 +46,6 @@ def split(case: Case, data: Path, work: Path) -> tuple[Path, Path, Path]:
         return calibration, evaluation, test
     with evaluation.open(newline="", encoding="utf-8") as file:
         header, *rows = csv.reader(file)
-    work.mkdir(parents=True, exist_ok=True)
     for start, name in enumerate(("chooses.csv", "unseen.csv")):
         with (work / name).open("w", newline="", encoding="utf-8") as file:
             csv.writer(file).writerows([header, *rows[start::2]])

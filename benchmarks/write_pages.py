@@ -1,15 +1,17 @@
-"""Rewrite the tables and picture of docs/benchmarks.md from benchmarks/results/. It measures nothing."""
+"""Rewrite the tables and pictures of the docs from benchmarks/results/. It measures nothing."""
 
-from pages import kernels, with_results
+from pages import headline, kernels, with_headline, with_results
 from records import ROOT
 
-PAGE = ROOT / "docs" / "benchmarks.md"
+PAGES = {ROOT / "docs" / "benchmarks.md": with_results, ROOT / "README.md": with_headline}
+PICTURES = {ROOT / "docs" / "kernel-curves.svg": kernels.draw, ROOT / "docs" / "results.svg": headline.draw}
 
 
 def main() -> None:
-    PAGE.write_text(with_results(PAGE.read_text(encoding="utf-8")), encoding="utf-8")
-    if results := kernels.BENCHMARK.read():
-        kernels.draw(results, PAGE.with_name("kernel-curves.svg"))
+    for page, rewritten in PAGES.items():
+        page.write_text(rewritten(page.read_text(encoding="utf-8")), encoding="utf-8")
+    for picture, draw in PICTURES.items():
+        draw(picture)
 
 
 if __name__ == "__main__":

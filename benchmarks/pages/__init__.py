@@ -3,8 +3,11 @@
 Each benchmark has a module here with a `BENCHMARK`, and a pair of markers in docs/benchmarks.md.
 """
 
+from data_sets import DATA_SETS
+
 from pages import (
     architectures,
+    headline,
     int8,
     kernels,
     language,
@@ -14,10 +17,11 @@ from pages import (
     onnx_files,
     phones,
     pruning,
+    scaling,
     search,
     training,
 )
-from pages.markdown import paragraphs
+from pages.markdown import origin_text, paragraphs, table
 
 BENCHMARKS = [
     module.BENCHMARK
@@ -34,6 +38,7 @@ BENCHMARKS = [
         training,
         migration,
         architectures,
+        scaling,
     )
 ]
 START, END = "<!-- results: {} -->", "<!-- end -->"
@@ -42,12 +47,21 @@ START, END = "<!-- results: {} -->", "<!-- end -->"
 def with_results(page: str) -> str:
     """The page as it should be: its own prose, with today's results between each pair of markers."""
     for benchmark in BENCHMARKS:
-        start = START.format(benchmark.results.name)
-        before, _, rest = page.partition(start)
-        old, end, after = rest.partition(END)
-        if not end or START.partition("{")[0] in old:
-            raise SystemExit(f"The page needs the line {start}, and {END} after it.")
         results = benchmark.read()
-        block = benchmark.render(results) if results else "This benchmark has no results yet."
-        page = paragraphs(before + start, block, end + after)
-    return page
+        page = _with_block(
+            page, benchmark.results.stem, paragraphs(benchmark.render(results), origin_text(results))
+        )
+    sources = ((each.contents, each.source) for each in DATA_SETS.values())
+    return _with_block(page, "data", table(["files", "source"], sources, labels=2))
+
+
+def with_headline(readme: str) -> str:
+    return _with_block(readme, "headline", headline.render())
+
+
+def _with_block(page: str, name: str, block: str) -> str:
+    before, _, rest = page.partition(start := START.format(name))
+    old, end, after = rest.partition(END)
+    if not end or START.partition("{")[0] in old:
+        raise SystemExit(f"The page needs the line {start}, and {END} after it.")
+    return paragraphs(before + start, block, end + after)

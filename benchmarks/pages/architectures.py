@@ -2,16 +2,16 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable
 
 from records import RESULTS
 
 from pages.benchmark import Benchmark
-from pages.markdown import paragraphs, table
+from pages.markdown import paragraphs, span_text, table
 
 
 def render(results: dict) -> str:
     """Models that are frozen for the same reasons share a row."""
+    results = results["all"]["models"]
     passed = {name: each for name, each in results.items() if "failure" not in each}
     by_causes = defaultdict(dict)
     for name, each in passed.items():
@@ -20,8 +20,8 @@ def render(results: dict) -> str:
         [
             ", ".join(models),
             causes,
-            _span(sum(each["frozen"].values()) for each in models.values()),
-            _span(each["out_of_reach"] for each in models.values()),
+            span_text((sum(each["frozen"].values()) for each in models.values()), ".0%"),
+            span_text((each["out_of_reach"] for each in models.values()), ".0%"),
         ]
         for causes, models in by_causes.items()
     ]
@@ -30,11 +30,6 @@ def render(results: dict) -> str:
         table(["models", "frozen by", "frozen", "out of reach"], rows, labels=2),
         *(f"**{name} failed**: {each['failure']}" for name, each in results.items() if name not in passed),
     )
-
-
-def _span(shares: Iterable[float]) -> str:
-    ordered = sorted(shares)
-    return " to ".join(dict.fromkeys(f"{share:.0%}" for share in (ordered[0], ordered[-1])))
 
 
 def _cause(reason: str) -> str:

@@ -10,7 +10,7 @@ import records
 @dataclass(frozen=True)
 class Benchmark:
     results: Path
-    render: Callable[[dict], str]  # its figures as Markdown; a script shows a part of the results with it
+    render: Callable[[dict], str]  # its figures as Markdown
 
     def read(self) -> dict:
         return records.read(self.results)

@@ -4,7 +4,7 @@ from cases import CASES
 from records import RESULTS
 
 from pages.benchmark import Benchmark
-from pages.markdown import counted, machine_text, paragraphs, table
+from pages.markdown import paragraphs, table
 
 LABELS = {
     "pytorch": "PyTorch fp32",
@@ -19,10 +19,7 @@ _METRICS = {"accuracy": ("accuracy", "agreement"), "spearman": ("Spearman", "cos
 
 
 def render(results: dict) -> str:
-    models, memory = (results.get(part, {}) for part in ("models", "memory"))
-    peaks = " ".join(_memory_text(name, entry) for name, entry in memory.items())
-    sections = (_model_section(name, entry) for name, entry in models.items())
-    return paragraphs(*filter(None, [*sections, peaks, machine_text(models.values())]))
+    return paragraphs(*(_model_section(name, entry) for name, entry in results.items()))
 
 
 def _model_section(name: str, entry: dict) -> str:
@@ -56,14 +53,6 @@ def _cells(method: str, row: dict) -> list[str]:
     lead = "" if method == "halka" else f"{row['halka_lead']:+.2f} ({low:+.2f} to {high:+.2f})"
     quality = f"{row['quality']:.2f} ({row['quality'] - row['fp32_quality']:+.2f})"
     return [*costs, quality, f"{row['agreement']:.2f}", lead, f"{row['seconds']:.0f}"]
-
-
-def _memory_text(name: str, entry: dict) -> str:
-    peaks = (f"{run['peak_bytes'] / 1e9:.2f} GB with {run['calibration_samples']:,}" for run in entry["runs"])
-    return (
-        f"On {counted(entry['threads'], 'thread')}, {CASES[name].title} peaks at "
-        f"{' and '.join(peaks)} calibration samples."
-    )
 
 
 BENCHMARK = Benchmark(RESULTS / "quantization.json", render)

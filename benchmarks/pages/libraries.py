@@ -4,7 +4,7 @@ from library_cases import CASES, METRICS
 from records import RESULTS
 
 from pages.benchmark import Benchmark
-from pages.markdown import counted, goals_text, machine_text, paragraphs, table
+from pages.markdown import counted, goals_text, paragraphs, table
 
 _LABELS = {
     "fp32": "fp32",
@@ -22,7 +22,6 @@ def render(results: dict) -> str:
         table(["model", "method", "MB", "ms", "speed ÷ Optimum's", "score (change)"], rows, labels=2),
         "\n".join(made),
         goals_text([goal for name, entry in results.items() for goal in _goals(name, entry["methods"])]),
-        machine_text(results.values()),
     )
 
 

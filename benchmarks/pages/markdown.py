@@ -1,6 +1,12 @@
 """Tables, and the phrases and cells that several benchmarks share."""
 
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 
 def paragraphs(*parts: str) -> str:
@@ -33,11 +39,26 @@ def goals_text(goals: Sequence[tuple[str, bool]]) -> str:
     return f"{total} **Missed:** {'; '.join(missed)}." if missed else total
 
 
-def machine_text(entries: Iterable[dict]) -> str:
-    """A sentence for each machine among entries that `runtimes.circumstances` was added to."""
-    sentences = []
-    for entry in entries:
-        machine, threads = entry["machine"], counted(entry["threads"], "thread")
-        packages = ", ".join(f"{name} {number}" for name, number in machine["versions"].items())
-        sentences.append(f"Measured with {threads} on {machine['cpu']} ({machine['system']}): {packages}.")
-    return paragraphs(*dict.fromkeys(sentences))
+def span_text(values: Iterable[float], form: str) -> str:
+    ordered = sorted(values)
+    return " to ".join(dict.fromkeys(format(value, form) for value in (ordered[0], ordered[-1])))
+
+
+def origin_text(results: dict[str, dict]) -> str:
+    """The commit, machine and versions of a benchmark's rows. Those that share them share a sentence."""
+    rows = defaultdict(list)
+    for name, entry in results.items():
+        machine, commit = entry["machine"], entry.get("commit")
+        source = f"commit {commit}" if commit else "an unrecorded commit before 0.2.0"
+        cpu = ", ".join(filter(None, (machine["cpu"], machine.get("isa"), machine["system"])))
+        packages = ", ".join(f"{package} {number}" for package, number in machine["versions"].items())
+        rows[f"{source}, {counted(entry['threads'], 'thread')} of {cpu}: {packages}"].append(f"`{name}`")
+    return "\n".join(f"- <sub>{', '.join(names)}: {origin}.</sub>" for origin, names in rows.items())
+
+
+def save_svg(figure: "Figure", path: Path) -> None:
+    """With no date and fixed ids, so that the same results give the same file."""
+    from matplotlib import rc_context
+
+    with rc_context({"svg.fonttype": "none", "svg.hashsalt": "halka"}):
+        figure.savefig(path, metadata={"Date": None, "Creator": None})

@@ -5,7 +5,7 @@ from statistics import mean
 import records
 
 from pages.benchmark import Benchmark
-from pages.markdown import goals_text, machine_text, paragraphs, table
+from pages.markdown import goals_text, paragraphs, table
 
 SHARES = {"bytes": 0.5, "arena": 0.7, "multiplications": 0.5}  # of the peer's, which a search is held to
 _MOST_LOST = 1
@@ -21,9 +21,9 @@ _LABELS = {
 def render(results: dict) -> str:
     tables, goals = [], []
     for name, found in ((name, results[name]) for name in _NAMES if name in results):
-        means = {stage: _means(found[stage]) for stage in _LABELS if stage in found}
-        rows = [["float", "", "", "", f"{means['peer']['float']:.2f}"]]
-        rows += [_row(_LABELS[stage], each, found[stage]) for stage, each in means.items()]
+        stages = {stage: means(found[stage]) for stage in _LABELS}
+        rows = [["float", "", "", "", f"{stages['peer']['float']:.2f}"]]
+        rows += [_row(_LABELS[stage], each, found[stage]) for stage, each in stages.items()]
         header = [
             _NAMES[name],
             "flash, kB",
@@ -34,12 +34,11 @@ def render(results: dict) -> str:
             "agreement",
         ]
         tables.append(table([*header, "minutes"], rows))
-        goals += _goals(_NAMES[name].partition(",")[0], means)
-    searches = (each for found in results.values() for each in found.get("search", {}).values())
-    return paragraphs(*tables, goals_text(goals), machine_text(searches))
+        goals += _goals(_NAMES[name].partition(",")[0], stages)
+    return paragraphs(*tables, goals_text(goals))
 
 
-def _means(seeds: dict) -> dict[str, float]:
+def means(seeds: dict) -> dict[str, float]:
     keys = [key for key, value in next(iter(seeds.values())).items() if isinstance(value, int | float)]
     return {key: mean(each[key] for each in seeds.values()) for key in keys}
 
@@ -56,20 +55,16 @@ def _row(label: str, found: dict, seeds: dict) -> list[str]:
     ]
 
 
-def _goals(name: str, means: dict) -> list[tuple[str, bool]]:
-    peer, plain, search, narrow = map(means.get, _LABELS)
-    goals = []
-    if plain:
-        goals += [(f"{name}'s plain {key}", plain[key] <= peer[key]) for key in ("bytes", "arena")]
-        goals.append((f"{name}'s plain agreement", plain["agreement"] >= peer["agreement"] - 1e-9))
-    if search:
-        goals += [(f"{name}'s {key}", search[key] <= share * peer[key]) for key, share in SHARES.items()]
-        lost = search["float"] - search["accuracy"]
-        goals.append((f"{name} loses {lost:.2f} points", lost <= _MOST_LOST + 1e-9))
-    if search and narrow:
-        behind = narrow["accuracy"] - search["accuracy"]
-        goals.append((f"{name} is {behind:.2f} points behind the narrowed network", behind <= 1e-9))
-    return goals
+def _goals(name: str, stages: dict) -> list[tuple[str, bool]]:
+    peer, plain, search, narrow = stages.values()
+    lost, behind = search["float"] - search["accuracy"], narrow["accuracy"] - search["accuracy"]
+    return [
+        *((f"{name}'s plain {key}", plain[key] <= peer[key]) for key in ("bytes", "arena")),
+        (f"{name}'s plain agreement", plain["agreement"] >= peer["agreement"] - 1e-9),
+        *((f"{name}'s {key}", search[key] <= share * peer[key]) for key, share in SHARES.items()),
+        (f"{name} loses {lost:.2f} points", lost <= _MOST_LOST + 1e-9),
+        (f"{name} is {behind:.2f} points behind the narrowed network", behind <= 1e-9),
+    ]
 
 
 BENCHMARK = Benchmark(records.RESULTS / "micro.json", render)

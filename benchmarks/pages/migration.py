@@ -4,14 +4,14 @@ from cases import CASES
 from records import RESULTS
 
 from pages.benchmark import Benchmark
-from pages.markdown import machine_text, paragraphs, shape_text, table
+from pages.markdown import paragraphs, shape_text, table
 
 BASELINE = "fp32"
 
 
 def render(results: dict) -> str:
     sections = (_section(CASES[name].title, entry) for name, entry in results.items())
-    return paragraphs(*sections, machine_text(results.values()))
+    return paragraphs(*sections)
 
 
 def _section(title: str, entry: dict) -> str:

@@ -3,7 +3,7 @@
 from records import RESULTS
 
 from pages.benchmark import Benchmark
-from pages.markdown import goals_text, machine_text, paragraphs, table
+from pages.markdown import goals_text, paragraphs, table
 
 PEERS = "ONNX Runtime, static", "ONNX Runtime, dynamic", "NNCF", "onnxsim"
 FROM_PYTORCH = "halka, from PyTorch"
@@ -21,7 +21,6 @@ def render(results: dict) -> str:
     return paragraphs(
         table(["file", "method", "MB", "ms", "speed ÷ fp32's", "score"], rows, labels=2),
         goals_text([goal for name, entry in results.items() for goal in _goals(name, entry["methods"])]),
-        machine_text(results.values()),
     )
 
 

@@ -4,7 +4,7 @@ from cases import CASES
 from records import RESULTS
 
 from pages.benchmark import Benchmark
-from pages.markdown import goals_text, machine_text, paragraphs, shape_text, table
+from pages.markdown import goals_text, paragraphs, shape_text, table
 
 _LABELS = {
     "peer": "XNNPACK quantizer",
@@ -17,18 +17,18 @@ def render(results: dict) -> str:
     return paragraphs(
         *(_section(CASES[name].title, entry) for name, entry in results.items()),
         goals_text([goal for name, entry in results.items() for goal in _goals(name, entry)]),
-        machine_text(results.values()),
     )
 
 
-def _fastest_peer(methods: dict) -> str:
-    return min((name for name in methods if name != "halka"), key=lambda name: methods[name]["ms"])
+def lead(methods: dict) -> float:
+    """halka's speed ÷ the faster peer's."""
+    return min(found["ms"] for name, found in methods.items() if name != "halka") / methods["halka"]["ms"]
 
 
 def _goals(name: str, entry: dict) -> list[tuple[str, bool]]:
     methods = entry["methods"]
     ours, theirs = methods["halka"], methods["peer"]["agreement"]
-    speed, drop = methods[_fastest_peer(methods)]["ms"] / ours["ms"], ours["fp32_quality"] - ours["quality"]
+    speed, drop = lead(methods), ours["fp32_quality"] - ours["quality"]
     goals = {
         "resnet18": [
             ("at most 12 MB", ours["bytes"] / 1e6, ours["bytes"] <= 12e6),

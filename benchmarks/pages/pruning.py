@@ -4,7 +4,7 @@ from pruning_cases import BASELINE, PRUNING_CASES, Cut, PruningCase
 from records import RESULTS
 
 from pages.benchmark import Benchmark
-from pages.markdown import goals_text, machine_text, paragraphs, table
+from pages.markdown import goals_text, paragraphs, table
 
 Row = tuple[Cut, dict]
 
@@ -43,18 +43,16 @@ def render(results: dict) -> str:
             ]
             sections.append(_section(case, entry, rows))
             goals += _goals(case, rows)
-    return paragraphs(*sections, goals_text(goals), machine_text(results.values()))
+    return paragraphs(*sections, goals_text(goals))
 
 
 def _figures(row: dict, baseline: dict) -> dict:
     """With those that are relative to the unpruned model's."""
-    figures = row | {
+    return row | {
         "drop": row["fp32_quality"] - row["quality"],
         "flops_kept": 100 * row["flops"] / baseline["flops"],
+        "speedup": baseline["latency"]["median_ms"] / row["latency"]["median_ms"],
     }
-    if "latency" in row and "latency" in baseline:
-        figures["speedup"] = baseline["latency"]["median_ms"] / row["latency"]["median_ms"]
-    return figures
 
 
 def _goals(case: PruningCase, rows: list[Row]) -> list[tuple[str, bool]]:
@@ -70,16 +68,11 @@ def _goals(case: PruningCase, rows: list[Row]) -> list[tuple[str, bool]]:
 
 
 def _section(case: PruningCase, entry: dict, rows: list[Row]) -> str:
-    baseline, threads = (
-        entry["rows"][BASELINE],
-        sorted({figures["threads"] for _, figures in rows if "threads" in figures}),
-    )
+    baseline = entry["rows"][BASELINE]
     text = (
-        f"**{case.source.title}**, calibrated on {entry['setting']['calibration_samples']} samples and "
-        f"evaluated on {baseline['samples']}. Threads for pruning: {', '.join(map(str, threads))}."
+        f"**{case.source.title}**, calibrated on {case.source.calibration_samples} samples and evaluated on "
+        f"{baseline['samples']}. Unpruned, it takes {baseline['latency']['median_ms']:.1f} ms."
     )
-    if "latency" in baseline:
-        text += f" Unpruned, it takes {baseline['latency']['median_ms']:.1f} ms."
     return paragraphs(
         text, table(["cut", "by", "accuracy (change)", *_COLUMNS], [_cells(*row) for row in rows], labels=2)
     )

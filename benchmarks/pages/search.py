@@ -5,13 +5,13 @@ from search_cases import MAX_DROP, SEARCHES
 
 from pages.benchmark import Benchmark
 from pages.int8 import LABELS
-from pages.markdown import machine_text, paragraphs, table
+from pages.markdown import paragraphs, table
 
 _MOST_MEMORY = 8e9
 
 
 def render(results: dict) -> str:
-    entries = _in_order(results)
+    entries = in_order(results)
     header = [
         "model",
         "speed ÷ the peer's",
@@ -22,13 +22,22 @@ def render(results: dict) -> str:
         "unseen",
     ]
     goals = table(header, [_goals(name, entry) for name, entry in entries.items()], labels=1)
-    header = ["model", "halka's choice", "the peer", "its drop", "its ms", "halka's ms", "fp32's ms"]
+    header = [
+        "model",
+        "halka's choice",
+        "the peer",
+        "its drop",
+        "unseen",
+        "its ms",
+        "halka's ms",
+        "fp32's ms",
+    ]
     header += ["samples that chose, and unseen", "minutes", "GB"]
     peers = table(header, [_run(name, entry) for name, entry in entries.items()], labels=3)
-    return paragraphs(goals, peers, machine_text(entries.values()))
+    return paragraphs(goals, peers)
 
 
-def _in_order(results: dict) -> dict:
+def in_order(results: dict) -> dict:
     return {name: results[name] for name in SEARCHES if name in results}
 
 
@@ -36,7 +45,7 @@ def _chosen(entry: dict) -> dict:
     return entry["search"]["rungs"][entry["search"]["chosen"]]
 
 
-def _fastest_peer(methods: dict) -> str:
+def fastest_peer(methods: dict) -> str:
     """Whatever its accuracy."""
     return min(
         (name for name in methods if name not in ("halka", "halka_onnx", "fp32")),
@@ -44,22 +53,19 @@ def _fastest_peer(methods: dict) -> str:
     )
 
 
+def lead(methods: dict) -> float:
+    return methods[fastest_peer(methods)]["ms"] / methods["halka"]["ms"]
+
+
 def _against(text: str, met: bool, goal: str) -> str:
     return f"{text} ({goal})" if met else f"**{text}** ({goal}: missed)"
 
 
 def _goals(name: str, entry: dict) -> list[str]:
-    case, methods, unseen = SEARCHES[name], entry["methods"], entry["unseen"]
-    peer = _fastest_peer(methods)
-    speed = methods[peer]["ms"] / methods["halka"]["ms"]
+    case, methods = SEARCHES[name], entry["methods"]
+    peer, speed = fastest_peer(methods), lead(methods)
     as_onnx = methods.get("halka" if entry["target"] == "onnx" else "halka_onnx")
     drop = _chosen(entry)["drop"]["value"]
-    fresh = f"{unseen['agreement']:.1f}% agree"
-    if "quality" in unseen:
-        lost = unseen["fp32_quality"] - unseen["quality"]
-        fresh = f"drop {lost:.2f}"
-        if case.unseen_drop:
-            fresh = _against(fresh, lost <= case.unseen_drop, f"≤ {case.unseen_drop}")
     return [
         case.source.title,
         _against(f"{speed:.2f}", speed >= case.speed, f"≥ {case.speed}"),
@@ -67,8 +73,15 @@ def _goals(name: str, entry: dict) -> list[str]:
         _megabytes(methods["halka"]["bytes"], case.size),
         _megabytes(methods["halka"]["memory"], case.memory),
         _against(f"{drop:.2f}", drop <= MAX_DROP, f"≤ {MAX_DROP}"),
-        fresh,
+        _unseen(methods["halka"]["unseen"], case.unseen_drop),
     ]
+
+
+def _unseen(found: dict, most: float | None = None) -> str:
+    if "quality" not in found:
+        return f"{found['agreement']:.1f}% agree"
+    lost = found["fp32_quality"] - found["quality"]
+    return _against(f"drop {lost:.2f}", lost <= most, f"≤ {most}") if most else f"drop {lost:.2f}"
 
 
 def _megabytes(count: int, most: int | None) -> str:
@@ -78,14 +91,15 @@ def _megabytes(count: int, most: int | None) -> str:
 
 def _run(name: str, entry: dict) -> list[str]:
     methods = entry["methods"]
-    peer = _fastest_peer(methods)
+    peer = fastest_peer(methods)
     return [
         SEARCHES[name].source.title,
         f"{entry['target']}: {_chosen(entry)['summary']}",
         LABELS[peer],
         f"{methods[peer]['drop']:.2f}",
+        _unseen(methods[peer]["unseen"]) if "unseen" in methods[peer] else "",
         *(f"{methods[each]['ms']:.1f}" for each in (peer, "halka", "fp32")),
-        f"{entry['samples']:,}, {entry['unseen']['samples']:,}",
+        f"{entry['samples']:,}, {methods['halka']['unseen']['samples']:,}",
         f"{entry['seconds'] / 60:.1f} of {entry['limit'] / 60:g}",
         _against(f"{entry['peak_bytes'] / 1e9:.1f}", entry["peak_bytes"] <= _MOST_MEMORY, "≤ 8"),
     ]

@@ -3,22 +3,19 @@
 from records import RESULTS
 
 from pages.benchmark import Benchmark
-from pages.markdown import counted, machine_text, met_text, paragraphs, shape_text, table
+from pages.markdown import met_text, paragraphs, shape_text, table
 
-_MOST_COST = 1.6
+_MOST_COST, _LEAST_ACCURACY = 1.6, 90.0
 
 
 def render(results: dict) -> str:
-    texts = [entry for name, entry in results.items() if name.startswith("distilbert")]
-    fashion, cost = ([results[name]] if name in results else [] for name in ("fashion", "cost"))
-    sections = [(fashion, _fashion), (texts, _distilbert), (cost, _cost)]
     return paragraphs(
-        *(section(entries) for entries, section in sections if entries), machine_text(fashion + texts or cost)
+        _fashion(results["fashion"]), _distilbert(results["distilbert"]), _cost(results["cost"])
     )
 
 
-def _fashion(entries: list[dict]) -> str:
-    fp32, steps, rows = (entries[0][key] for key in ("fp32", "steps", "rows"))
+def _fashion(entry: dict) -> str:
+    fp32, steps, rows = (entry[key] for key in ("fp32", "steps", "rows"))
     lines = [
         [
             "{} and {}".format(*row["bits"]),
@@ -35,34 +32,23 @@ def _fashion(entries: list[dict]) -> str:
     )
 
 
-def _distilbert(entries: list[dict]) -> str:
-    lines = []
-    for entry in entries:
-        cut, before, after = entry["cut"], entry["before"], entry["after"]
-        what = (
-            f"`keep_flops={cut['keep_flops']}`"
-            if "keep_flops" in cut
-            else f"{cut['amount']:.0%} in {cut['structure']} blocks"
-        )
-        lines.append(
-            [
-                what + ", int8" * entry["int8"],
-                f"{entry['minutes']:.0f}",
-                f"{entry['steps']:,}",
-                *(f"{x:.2f}" for x in (before["quality"], after["quality"], after["agreement"])),
-                f"{entry['bytes'] / 1e6:.1f}",
-                f"≥ {entry['goal']}",
-                met_text(after["quality"] >= entry["goal"]),
-            ]
-        )
+def _distilbert(entry: dict) -> str:
+    before, after = entry["before"], entry["after"]
+    line = [
+        f"`keep_flops={entry['cut']['keep_flops']}`",
+        f"{entry['seconds'] / 60:.0f}",
+        f"{entry['steps']:,}",
+        *(f"{x:.2f}" for x in (before["quality"], after["quality"], after["agreement"])),
+        f"{entry['bytes'] / 1e6:.1f}",
+        f"≥ {_LEAST_ACCURACY}",
+        met_text(after["quality"] >= _LEAST_ACCURACY),
+    ]
     header = ["cut", "minutes", "steps", "untrained", "**trained**", "agreement", "MB", "goal", "met"]
-    original = entries[0]["after"]["fp32_quality"]
-    return paragraphs(
-        f"**DistilBERT SST-2.** The original's accuracy is {original:.2f}.", table(header, lines)
-    )
+    text = f"**DistilBERT SST-2.** The original's accuracy is {after['fp32_quality']:.2f}."
+    return paragraphs(text, table(header, [line]))
 
 
-def _cost(entries: list[dict]) -> str:
+def _cost(entry: dict) -> str:
     lines = [
         [
             row["model"],
@@ -72,12 +58,10 @@ def _cost(entries: list[dict]) -> str:
             f"≤ {_MOST_COST}×",
             met_text(row["halka"] <= _MOST_COST * row["float"]),
         ]
-        for row in entries[0]["rows"]
+        for row in entry["rows"]
     ]
     header = ["model", "batch", "float step, ms", "**halka**", "Brevitas", "goal", "met"]
-    return paragraphs(
-        f"**The cost of a step**, on {counted(entries[0]['threads'], 'thread')}.", table(header, lines)
-    )
+    return paragraphs("**The cost of a step.**", table(header, lines))
 
 
 BENCHMARK = Benchmark(RESULTS / "training.json", render)

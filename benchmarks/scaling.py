@@ -1,20 +1,21 @@
-"""How time grows with depth: each operation on a model of 100 layers, against one of 10.
+"""How time grows with a model's depth, and memory with its size. docs/benchmarks.md has the method."""
 
-python benchmarks/depth.py [MODEL-OPERATION ...]
-"""
-
-import sys
 import tempfile
+import threading
 import time
 import warnings
+from contextlib import suppress
 from pathlib import Path
 
+import psutil
 import torch
+from place import Place
 from torch import nn
 
 import halka
 
 DEPTHS = 10, 100
+LARGE_LAYERS, LARGE_WIDTH = 33, 4096
 
 
 class Residual(nn.Sequential):
@@ -61,11 +62,33 @@ def seconds(build, operation, depth):
     return own if isinstance(own, float) else time.process_time() - started
 
 
-if __name__ == "__main__":
-    warnings.simplefilter("ignore")
+def depth_ratios() -> dict:
+    found = {}
     for build in (mlp, cnn):
         for name, operation in OPERATIONS.items():
-            if (case := f"{build.__name__}-{name}") in sys.argv[1:] or len(sys.argv) == 1:
-                seconds(build, operation, 6)  # imports and compiles
-                few, many = (seconds(build, operation, depth) for depth in DEPTHS)
-                print(f"{case}: {few:.2f} s, {many:.2f} s, {many / few:.1f}×", flush=True)
+            seconds(build, operation, 6)  # imports and compiles
+            few, many = (seconds(build, operation, depth) for depth in DEPTHS)
+            found.setdefault(build.__name__.upper(), {})[name] = many / few
+    return {"ratios": found}
+
+
+def _watch(samples: list[int]) -> None:
+    """The resident bytes of this process and of all that it started."""
+    own = psutil.Process()
+    while True:
+        with suppress(psutil.NoSuchProcess):
+            samples.append(sum(each.memory_info().rss for each in (own, *own.children(recursive=True))))
+        time.sleep(0.05)
+
+
+def peak_memory() -> dict:
+    threading.Thread(target=_watch, args=(samples := [],), daemon=True).start()
+    layers = (x for _ in range(LARGE_LAYERS) for x in (nn.Linear(LARGE_WIDTH, LARGE_WIDTH), nn.ReLU()))
+    model = nn.Sequential(*layers).eval()
+    halka.compress(model, [torch.randn(32, LARGE_WIDTH) for _ in range(5)], recipe="int8")
+    return {"bytes": sum(x.nbytes for x in model.parameters()), "peak_bytes": max(samples)}
+
+
+def row(name: str, place: Place) -> dict:
+    warnings.simplefilter("ignore")
+    return depth_ratios() if name == "depth" else peak_memory()
