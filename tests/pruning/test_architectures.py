@@ -38,7 +38,7 @@ def test_every_step_works(sweep, name, tmp_path, monkeypatch):
     assert 0 < result["pruning_error"] < 0.8
     assert 0 < result["quantization_error"] < 0.2
     assert result["out_of_reach"] < 0.2
-    assert name in sweep.render({name: {"library": "", **result}})
+    assert name in importlib.import_module("pages.architectures").render({"all": {"models": {name: result}}})
 
 
 def test_heads_that_share_a_bias_are_cut_alike(sweep):

@@ -10,9 +10,10 @@ from support import batches, mlp, tiny_bert, tokens
 from torch import nn
 
 import halka
-from halka.calibration import cache
+from halka.calibration import cache, to_batch
 from halka.layers import manifest_of
 from halka.training import feed
+from halka.training.rows import Batcher
 
 
 def watch(model, wanted=lambda: True):
@@ -89,6 +90,17 @@ def test_text_is_batched_by_length_and_no_token_is_lost():
     masks = torch.cat([mask.flatten() for _, mask in trained])
     assert masks.float().mean() > 0.9
     assert len(texts(trained)) == 288 and texts(trained) <= texts(batch.values() for batch in data)
+
+
+@pytest.mark.parametrize("dtype", [torch.int64, torch.int32, torch.int8])
+def test_the_labels_of_padding_that_halka_adds_are_ignored(dtype):
+    model, ones = tiny_bert(), (torch.ones(1, length, dtype=torch.long) for length in (3, 5))
+    short, long = (
+        to_batch(model, ({"input_ids": x, "attention_mask": x.clone()}, x.to(dtype, copy=True))) for x in ones
+    )
+    batcher = Batcher(model, long)
+    joined = batcher.join([*batcher.split(short), *batcher.split(long)])
+    assert joined.label.tolist() == [[1, 1, 1, -100, -100], [1] * 5]
 
 
 def test_padding_stays_for_a_model_that_reads_it():

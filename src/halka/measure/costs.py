@@ -59,8 +59,8 @@ def working_memory(runner: Runner, batch: Batch) -> int:
     if (memory := runner.memory(batch)) is None:
         raise ExportError(
             "Working memory cannot be measured here, so max_memory cannot be kept to: a new process failed "
-            "to run the file and tell its peak. That takes Linux or macOS, enough memory, and for the target "
-            "torch a model whose class another process can import."
+            "to run the file and tell its peak. That takes enough memory, and for the target torch "
+            "a model whose class another process can import."
         )
     return memory.working
 

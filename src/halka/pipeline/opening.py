@@ -24,7 +24,6 @@ from halka.quantization.decoder.choose import is_rounded
 from halka.scratch import scratch_folder
 from halka.search import draw_for
 from halka.session import Session
-from halka.spec import FinetuneStep
 from halka.steps.block_types import takes_blocks
 from halka.tasks import Task, load_task, task_for
 from halka.tasks.causal_lm import WINDOW, CausalLM
@@ -151,6 +150,7 @@ def _read_data(request: Request, plan: Plan, task: Task, stack: ExitStack) -> Da
         for_metric=request.metric is not None,
         forward=request.forward,
         stack=stack,
-        training=[FinetuneStep(loss="labels")] if retrains else plan.recipe.training,
+        training=retrains or bool(plan.recipe.training),
+        with_labels=retrains or any(step.loss for step in plan.recipe.training),
         draw=draw,
     )

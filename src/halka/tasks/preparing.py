@@ -16,7 +16,7 @@ from halka.calibration import Batch, CalibrationData, Forward, iter_batches, raw
 from halka.data.calls import calls_in
 from halka.data.options import ReadOptions
 from halka.data.tables import Table
-from halka.spec import Draw, FinetuneStep
+from halka.spec import Draw
 from halka.tasks.dataset import Dataset
 from halka.tasks.tally import label_of
 from halka.tasks.task import Task
@@ -68,7 +68,8 @@ def prepare_data(
     for_metric: bool,
     forward: Forward | None,
     stack: ExitStack,
-    training: Sequence[FinetuneStep] = (),
+    training: bool = False,
+    with_labels: bool = False,
     draw: Draw | None = None,
 ) -> Data:
     """Read `data`, holding part of it out if there is no `eval_data`. `stack` owns what is cached."""
@@ -81,7 +82,7 @@ def prepare_data(
         options = replace(options, samples=draw.calibration)
     wanted = options.samples or task.default_samples.calibration
     if is_raw(data):  # first, since its columns and classes say what the evaluation data's mean
-        labelled = bool(hold) or any(step.loss for step in training)
+        labelled = bool(hold) or with_labels
         dataset = task.read(
             data, replace(options, samples=None if whole else wanted + hold, labelled=labelled)
         )

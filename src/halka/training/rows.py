@@ -133,7 +133,7 @@ class Batcher:
         batch, tensor = sample.outline.refilled(sample.tensors), sample.tensors[place]
         name = next((name for name, value in batch.inputs.items() if value is tensor), None)
         if name is None:
-            return _IGNORED_LABEL if tensor.dtype == torch.int64 else 0
+            return _IGNORED_LABEL if tensor.dtype.is_signed and not tensor.is_floating_point() else 0
         return self._pad_id if name == "input_ids" else int(name.endswith("padding_mask"))
 
     def batches(self, samples: Iterable[Sample], size: int | None, random: Random) -> list[Batch]:

@@ -17,6 +17,7 @@ from halka.errors import ExportError
 from halka.graph import StaticModel, call, named_outputs, tensors_of
 from halka.graph.calls import Inputs
 from halka.graph.integer import AVERAGES, MAXIMA, RESHAPES, IntegerGraph, Kind, name_of
+from halka.graph.lift import batch_norm_factors
 from halka.graph.rules import arguments
 
 _ACTIVATIONS = {(0, math.inf): "RELU", (0, 6): "RELU6"}
@@ -135,9 +136,7 @@ class Lowering:
                 raise NotImplementedError("it is no constant factor and offset")
             if name == "batch_norm":
                 shape = (-1, *[1] * (node.meta["rank"] - 2))
-                factor = (given["running_var"] + given["eps"]).rsqrt()
-                factor = factor if given["weight"] is None else factor * given["weight"]
-                shift = (0 if given["bias"] is None else given["bias"]) - factor * given["running_mean"]
+                factor, shift = batch_norm_factors(node, self._traced.results.__getitem__)
                 factor, shift = factor.view(shape), shift.view(shape)
             else:
                 shift, at_one = (self._called(node, _filled(self._shape(node), x)) for x in (0, 1))
