@@ -21,7 +21,7 @@ HOW_TO_INSTALL = (
     "Install llama.cpp with `conda install -c conda-forge llama.cpp` or `brew install llama.cpp`."
 )
 _COMPLAINT = re.compile(r"error|failed|assert|invalid|unable|what\(\)|too long", re.IGNORECASE)
-_TRIES, _PATIENCE = 3, 5.0  # at least this many runs, and this many seconds
+_TRIES, _TRIES_IF_QUICK, _QUICK_SECONDS = 3, 30, 5
 
 
 class Output(NamedTuple):
@@ -53,13 +53,14 @@ def run(
     program = shutil.which(name, path=folder)
     if program is None:
         raise ExportError(f"The llama.cpp in {folder} has no {name}, and may be too old. {HOW_TO_INSTALL}")
-    tries, until = 0, time.monotonic() + _PATIENCE
+    tries, started = 0, time.monotonic()
     while True:
         output, tries = _run_once([program, *map(str, arguments)], threads), tries + 1
         if output.status == 0 and whole(output):
             return output
         explained = output.status < 0 or (output.status > 0 and _COMPLAINT.search(output.log))
-        if explained or (tries >= _TRIES and time.monotonic() > until):
+        spent = time.monotonic() - started
+        if explained or tries >= (_TRIES_IF_QUICK if spent < _QUICK_SECONDS * tries else _TRIES):
             ending = f"signal {-output.status}" if output.status < 0 else f"status {output.status}"
             raise ExportError(f"{name} ended with {ending} and no result: {output.complaint}")
 
