@@ -63,7 +63,7 @@ def compiled():
 
 def hooked():
     model = Scaled()
-    model.body[1].register_forward_hook(lambda module, args, output: output.tanh())
+    model.body[1].register_forward_hook(lambda module, args, output: output + output)
     return model
 
 

@@ -89,6 +89,13 @@ def test_a_checkpoint_answers_as_it_did_and_is_saved_again_with_nothing_lost(nam
     assert {field for field, _ in fields_in(after)} - held() == set(), "no fixture has a value for these"
 
 
+def test_a_graph_that_was_traced_through_a_hook_opens_after_it_is_saved_again(tmp_path):
+    model = halka.load(FIXTURES / "checkpoint-v1" / "hooked.safetensors", stored.hooked())
+    halka.save(model, tmp_path)
+    again, image = halka.load(tmp_path, stored.hooked()), torch.randn(2, 1, 6, 6)
+    assert torch.equal(again(image, factor=2), model(image, factor=2))
+
+
 def test_every_field_of_an_edit_and_a_format_has_a_value_in_some_fixture():
     """The fields that every plan has are checked as each fixture is saved again."""
     page = (FIXTURES.parents[1] / "docs" / "formats.md").read_text(encoding="utf-8")

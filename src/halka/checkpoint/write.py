@@ -22,6 +22,7 @@ from halka.layers import (
     stores_of,
 )
 from halka.layers.experts import Experts
+from halka.lifting import OnnxModel
 
 VERSION = 2
 _EDITS_OF_VERSION_2 = {"factored", "merged", "resized"}  # which an older reader would pass over
@@ -122,4 +123,6 @@ def _plan(model: nn.Module) -> dict[str, Any]:
             "edges": {address: paths[quantizer] for address, quantizer in model.edge_quantizers.items()},
             "io": model.io_dtype,
         }
+        if not (model.stream_gains or isinstance(model, OnnxModel) or model.module_marks.value):
+            del plan["graph"]["gains"]  # which tells the reader to trace through hooks, as this graph was
     return plan
