@@ -2,7 +2,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
 UV := $(BIN)/uv
+PIP := $(BIN)/python -m pip install --disable-pip-version-check -c constraints.txt
 STAMP := .venv/.installed
+DEMO_STAMP := .venv/.installed-demo
 FLOORS := .venv-floors
 LIBRARIES := .venv-libraries
 ON_FLOORS := floors backends/onnx/test_opset.py search/test_floor.py tasks/test_images.py tasks/test_text_files.py \
@@ -14,7 +16,7 @@ unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test test-floors test-libraries lint benchmark-pages setup
 
-demo: setup
+demo: $(DEMO_STAMP)
 	$(BIN)/halka demo --out out/demo
 
 test: lint
@@ -59,11 +61,15 @@ benchmark-pages: setup
 setup: $(STAMP)
 
 $(STAMP): pyproject.toml constraints.txt | $(UV)
-	$(BIN)/python -m pip install --disable-pip-version-check --no-compile -c constraints.txt -e ".[dev]"
+	$(PIP) --no-compile -e ".[dev]"
+	touch $@ $(DEMO_STAMP)
+
+$(DEMO_STAMP): pyproject.toml constraints.txt | $(UV)
+	$(PIP) --no-compile -e ".[demo]"
 	touch $@
 
 # It comes first, so that the other environments can be installed beside this one.
 $(UV):
-	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "halka needs Python 3.11 or later: make PYTHON=python3.11")'
+	@$(PYTHON) -c 'import sys; sys.exit(not (3, 11) <= sys.version_info < (3, 15) and "halka needs Python 3.11 to 3.14: make PYTHON=python3.11")'
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --disable-pip-version-check -q -c constraints.txt uv
+	$(PIP) -q uv
