@@ -1,10 +1,12 @@
 """What halka refuses, and what it warns about."""
 
 import importlib
+import platform
 import re
 import sys
 import traceback
 import warnings
+from importlib.util import find_spec
 from itertools import takewhile
 from types import ModuleType
 from typing import Any
@@ -92,6 +94,36 @@ def require(module: str, extra: str) -> ModuleType:
         return importlib.import_module(module)
     except ImportError as error:
         raise HalkaError(
-            f"This needs '{module}', which comes with halka's '{extra}' extra. "
-            f'In a clone of halka, run: pip install ".[{extra}]" ({brief(error)})'
+            f"This needs '{module}' ({brief(error)}), which comes with halka's '{extra}' extra. "
+            f"{how_to_install(extra)}."
         ) from error
+
+
+def how_to_install(extra: str) -> str:
+    """A command for this very Python, or why there is none, as a sentence without its full stop.
+
+    The command names the extra's own packages. It then suits a clone, a wheel and a git URL alike,
+    and never asks an index for "halka", which there could be a stranger's package.
+    """
+    # Imported here, since `halka --help` would wait for them.
+    from importlib.metadata import PackageNotFoundError, requires
+
+    from packaging.requirements import Requirement
+    from packaging.version import Version
+
+    on_arm_linux = (sys.platform, platform.machine()) == ("linux", "aarch64")
+    if extra == "openvino" and on_arm_linux and Version(platform.libc_ver()[1]) < Version("2.35"):
+        return "It cannot be installed here: on Arm Linux, OpenVINO needs glibc 2.35 or later"
+    try:
+        listed = map(Requirement, requires("halka") or [])
+    except PackageNotFoundError:
+        return f'In your clone of halka, run `pip install ".[{extra}]"`'
+    packages = " ".join(
+        f'"{each.name}{each.specifier}"'
+        for each in listed
+        if each.marker and each.marker.evaluate({"extra": extra})
+    )
+    python = f'"{sys.executable}"' if " " in sys.executable else sys.executable
+    if find_spec("pip") is None:  # as in an environment that uv made
+        return f"To install it, run `uv pip install --python {python} {packages}`"
+    return f"To install it, run `{python} -m pip install {packages}`"
