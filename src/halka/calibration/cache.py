@@ -7,6 +7,7 @@ from typing import Any, Self
 
 import torch
 from torch import Tensor
+from torch.utils.serialization import config
 
 from halka.calibration.batches import Batch
 from halka.graph import map_tensors
@@ -41,8 +42,9 @@ class ActivationCache:
             self._room -= _bytes(value)
             return
         value = map_tensors(value, lambda _, x: _alone(x.cpu()))
-        with writing_in(self._folder):  # the zip format's checksums take four times as long as the writing
-            torch.save(value, self._folder / str(key), _use_new_zipfile_serialization=False)
+        # The zip format's checksums would take four times as long as the writing.
+        with writing_in(self._folder), config.patch("save.compute_crc32", False):
+            torch.save(value, self._folder / str(key))
 
     def __getitem__(self, key: int | str) -> Any:
         if key in self._small:

@@ -6,7 +6,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from halka.errors import HalkaError, brief
+from halka.errors import HalkaError, brief, how_to_install
 
 
 @dataclass(frozen=True)
@@ -73,7 +73,7 @@ def choose() -> Isa | str:
     try:
         found = {isa.name: isa for isa in runnable()}
     except ModuleNotFoundError:
-        return "Numba is not installed. It comes with halka's 'kernels' extra"
+        return f"Numba is not installed. It comes with halka's 'kernels' extra. {how_to_install('kernels')}"
     except (ImportError, OSError) as error:  # as when LLVM lacks a DLL, or the system allows no JIT
         return f"Numba does not load ({brief(error)})"
     if name and name not in found:

@@ -12,7 +12,7 @@ from torch import nn
 from halka.backends.backend import Backend, ExportOptions, Extent
 from halka.deadline import OutOfTime, start_time, within
 from halka.decoders import Decoder
-from halka.errors import BudgetError
+from halka.errors import BudgetError, require
 from halka.kernels import unannounced
 from halka.measure.profile import Forecast, Profile
 from halka.models.embedding import is_sentence_transformer, save_sentence_transformer
@@ -43,6 +43,8 @@ def open_session(request: Request, plan: Plan, destination: Destination, stack: 
     if not backend.eager:
         stack.enter_context(unannounced())
     task = _open_task(request, plan, stack)
+    if task.needs:
+        require(*task.needs)
     backend.check_source(task.model)
     backend.accept(task)
     destination.check(task)

@@ -145,6 +145,7 @@ class BoxTally(Tally):
 
 class ObjectDetection(NamedClasses):
     kind = "object-detection"
+    needs = "pycocotools", "vision"
     outputs_line_up = False  # its queries trade objects, and most of them find none
     metrics = (MAP, SAME_BOXES, *DIFFERENCES)
     usage = (

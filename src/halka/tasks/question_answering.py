@@ -153,6 +153,7 @@ class AnswerTally(Tally):
 
 class QuestionAnswering(Task):
     kind = "question-answering"
+    needs = "torchmetrics", "text"
     metrics = (F1, EXACT_MATCH, SAME_ANSWER, *DIFFERENCES)
     tally_class = AnswerTally
     usage = (

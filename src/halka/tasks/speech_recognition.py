@@ -115,6 +115,7 @@ class WordTally(Tally):
 
 class SpeechRecognition(Generating):
     kind = "speech-recognition"
+    needs = "jiwer", "audio"
     metrics = (WER, SAME_WORDS, *DIFFERENCES)
     usage = ("letters = output[0].argmax(-1)  # for each frame. The tokenizer's decode() makes the text",)
 

@@ -95,6 +95,7 @@ class Task(ModelInputs):
     """Attributes:
     kind: its name in reports and in the task file.
     metrics: in the order in which they are shown. A budget is about the first that the data gives.
+    needs: the module that its metrics import, and its extra. A run checks for it before any work.
     usage: the last lines of the Python that runs an exported file, which find its first `output`.
     outputs_line_up: whether an output keeps its meaning under a small error. If not, the default has no
         float fallback, which compares them one by one, and the floor alone decides.
@@ -103,6 +104,7 @@ class Task(ModelInputs):
     kind: ClassVar[str]
     outputs_line_up: ClassVar[bool] = True
     metrics: ClassVar[tuple[Metric, ...]] = DIFFERENCES
+    needs: ClassVar[tuple[str, str] | None] = None
     tally_class: ClassVar[type[Tally]] = Tally
     usage: ClassVar[tuple[str, ...]] = ()
 

@@ -108,6 +108,7 @@ class TextTally(Tally):
 
 class TextToText(Generating):
     kind = "text-to-text"
+    needs = "sacrebleu", "text"
     metrics = (CHRF, ROUGE_L, SAME_TEXT, *DIFFERENCES)
     tokens_at_once = 1024  # the decoder answers with a whole vocabulary for each token
 

@@ -168,6 +168,7 @@ def _first_tokens(encoding: Any, words: Sequence[str] | None) -> dict[int, int]:
 
 class TokenClassification(NamedClasses):
     kind = "token-classification"
+    needs = "seqeval", "text"
     metrics = (F1, SAME_ENTITIES, SAME_TAGS, KL, *DIFFERENCES)
     usage = ("tags = output.argmax(-1)  # for each token, its number in the id2label of config.json",)
 

@@ -29,7 +29,7 @@ from halka.backends.timing import Timings
 from halka.calibration import Batch, to_batch
 from halka.calibration.windows import windows_of
 from halka.decoders import Decoder
-from halka.errors import ExportError, ModelError
+from halka.errors import ExportError, ModelError, require
 from halka.files import staged_file
 from halka.quantization.decoder.footprint import Footprint, Types
 from halka.quantization.decoder.run import Solver
@@ -73,6 +73,10 @@ class GgufBackend(BlockBackend):
     @property
     def missing(self) -> str | None:
         return None if LlamaCpp.find() else MISSING
+
+    def start(self, threads: int) -> int:
+        require("gguf", "gguf")
+        return threads
 
     def with_template(self, path: Path) -> "GgufBackend":
         return _Templated(Template(path))
