@@ -1,6 +1,7 @@
 """What halka refuses, and what it warns about."""
 
 import importlib
+import os
 import platform
 import re
 import sys
@@ -12,7 +13,7 @@ from types import ModuleType
 from typing import Any
 
 _UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
-_FOLDERS = re.compile(r"""(?<![^\s'"(\[<=])(?:~?/|[A-Za-z]:[\\/]+)(?:[^\s'"\\/]+[\\/]+)+""")
+_FOLDERS = re.compile(r"""(?<![^\s'"(\[<=])(?:~?/|[A-Za-z]:[\\/]+|\\\\)(?:[^\s'"\\/]+[\\/]+)+""")
 
 
 class HalkaError(Exception):
@@ -74,7 +75,8 @@ def is_absolute_path(value: object) -> bool:
 
 def without_paths(text: str) -> str:
     """With each absolute path cut to its last name, for what is written into a folder to hand on."""
-    return _FOLDERS.sub("", text)
+    home = os.path.expanduser("~")  # a user's name may have spaces, at which the pattern would stop
+    return _FOLDERS.sub("", text.replace(home, home.replace(" ", "_")))
 
 
 def brief(error: BaseException) -> str:

@@ -17,6 +17,7 @@ from sentence_transformers import CrossEncoder, SentenceTransformer
 from support import run, tokens
 
 import halka
+from halka.errors import without_paths
 from halka.tasks import load_task
 
 pytestmark = pytest.mark.usefixtures("unmeasured")
@@ -115,3 +116,16 @@ def test_telemetry_is_off_unless_the_user_chose(chosen, tmp_path):
     )
     child = subprocess.run([sys.executable, "-c", script], env=environment, capture_output=True, text=True)
     assert child.stdout.strip() == (chosen or "1") and not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(
+    ("home", "path"),
+    [
+        ("/Users/A User", "/Users/A User/models/net.py"),
+        (r"C:\Users\A User", r"C:\Users\A User\models\net.py"),
+        ("/", r"\\server\share\models\net.py"),
+    ],
+)
+def test_paths_of_other_systems_are_cut_to_their_last_name(home, path, monkeypatch):
+    monkeypatch.setattr("os.path.expanduser", lambda _: home)
+    assert without_paths(f'File "{path}", line 3') == 'File "net.py", line 3'
