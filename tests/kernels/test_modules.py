@@ -297,3 +297,16 @@ def test_parts_that_do_not_fit_never_reach_a_kernel(models, tmp_path, part, chan
     setattr(model[0].store, part, change(tensors[name]))
     with pytest.raises(HalkaError):
         model(torch.randn(2, 192))
+
+
+@pytest.mark.parametrize("kind", [nn.RNN, nn.GRU, nn.LSTM])
+def test_a_recurrent_layer_decodes_each_weight_once_and_still_checks_its_input(kind):
+    small, decoded = halka.quantize(kind(8, 16), target="torch"), []
+    for name, store in small.stores.items():
+        store.register_forward_hook(lambda *_, name=name: decoded.append(name))
+    small(torch.randn(5, 2, 8))
+    assert decoded == ["weight_ih_l0", "weight_hh_l0"]
+    with pytest.raises(RuntimeError, match="input_size"):
+        small(torch.randn(5, 2, 9))
+    with pytest.raises((ValueError, RuntimeError), match="type"):
+        small(torch.randn(5, 2, 8).double())

@@ -33,10 +33,18 @@ class _StoredRecurrent(StoredWeights):
     """PyTorch's recurrent layers read a cached list of their weights, and this one is never cached."""
 
     _flat_weights_names: list[str]
+    input_size: int
 
     @property
     def _flat_weights(self) -> list[Tensor]:
         return [getattr(self, name) for name in self._flat_weights_names]
+
+    def check_input(self, input: Tensor, batch_sizes: Tensor | None) -> None:
+        """PyTorch's check decodes every weight to read one's dtype, so it gets only what it may refuse."""
+        store: Any = next(iter(self.stores.values()))
+        expected = store.like.dtype, 3 if batch_sizes is None else 2, self.input_size
+        if (input.dtype, input.ndim, input.shape[-1]) != expected:
+            super().check_input(input, batch_sizes)  # type: ignore[misc]
 
     def _init_flat_weights(self) -> None:
         pass
