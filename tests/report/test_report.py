@@ -80,3 +80,9 @@ def test_a_ratio_of_times_that_overlap_is_called_uncertain(report, median, high,
     report.original.latency = Latency(median_ms=10, low_ms=9, high_ms=12)
     report.compressed.latency = Latency(median_ms=median, low_ms=7, high_ms=high)
     assert ("uncertain: the original's rounds took 9.00 ms to 12.0 ms" in words(report)) == told
+
+
+@pytest.mark.parametrize("field", ["frozen", "left_in_float"])
+def test_a_long_list_of_layers_is_cut_in_the_terminal(report, field):
+    setattr(report, field, {f"layer.{index}": "no time" for index in range(20)})
+    assert "layer.11 and 8 more, which the page lists: no time" in words(report)

@@ -15,6 +15,7 @@ from halka.cli.screen import INTERRUPTED, Answer
 from halka.errors import BudgetError
 from halka.pipeline.output import NEAREST
 from halka.report.terminal import floor_missed, render_report, shortfalls
+from halka.text import size_text
 
 
 def run(model: Any, out: Path | None, **options: Any) -> Answer:
@@ -32,8 +33,26 @@ def run(model: Any, out: Path | None, **options: Any) -> Answer:
     missed = search is not None and not search.met
     if out is not None:
         folder = str(out / NEAREST if missed else out)
-        view = Group(view, "", Text.assemble("Wrote ", (folder, "bold"), f": {', '.join(report.files)}"))
+        view = Group(
+            view,
+            "",
+            Text.assemble("Wrote ", (folder, "bold"), f": {', '.join(report.files)}"),
+            *_kept_work(out),
+        )
     told = [*report.notes, *floor_missed(report), *shortfalls(report), *(search.statements if search else ())]
     status = INTERRUPTED if search and search.ended == "interrupted" else int(missed)
     failure = search.statements[0] if search and missed else None
     return Answer(json.loads(report.to_json()), view, told, status, failure)
+
+
+def _kept_work(out: Path) -> list[Text]:
+    """It is hidden, and several times the model's size, so it would be shipped unseen."""
+    state = out / ".search"
+    if not (size := sum(file.stat().st_size for file in state.rglob("*") if file.is_file())):
+        return []
+    return [
+        Text.assemble(
+            (str(state), "bold"),
+            f" has {size_text(size)} of work to go on from. Delete it before you ship the folder.",
+        )
+    ]

@@ -1,6 +1,15 @@
 """CPU kernels for compressed layers, compiled when they are first used. docs/pytorch.md describes them."""
 
-from halka.kernels.operators import chosen, fake_quantize, forget, is_watched, product, tell_slow, unannounced
+from halka.kernels.operators import (
+    chosen,
+    fake_quantize,
+    forget,
+    is_watched,
+    product,
+    slow_text,
+    tell_slow,
+    unannounced,
+)
 from halka.kernels.parts import Parts, describe
 
 __all__ = [
@@ -11,6 +20,7 @@ __all__ = [
     "forget",
     "is_watched",
     "product",
+    "slow_text",
     "tell_slow",
     "unannounced",
 ]

@@ -61,10 +61,14 @@ def unannounced() -> Iterator[None]:
         _telling.reset(token)
 
 
+def slow_text(why: str) -> str:
+    return f"Compressed layers run on the reference path, which is slower than float: {why}."
+
+
 def tell_slow(why: str) -> None:
     if _telling.get() and why not in _told:
         _told.add(why)
-        warn(f"Compressed layers run on the reference path, which is slower than float: {why}.")
+        warn(slow_text(why))
 
 
 def is_watched(x: Tensor) -> bool:

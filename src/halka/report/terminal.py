@@ -346,7 +346,7 @@ def render_report(report: Results) -> Group:
         *(render_search(report.search) if report.search else []),
         *([*problems, Text()] if problems else []),
         *(Text(fact) for fact in facts),
-        *render_reasons("Not pruned", report.frozen),
+        *render_reasons("Not pruned", report.frozen, _MOST_NAMES),
         *render_reasons("Left in float", report.left_in_float, _MOST_NAMES),
         *bullets("Notes", report.notes),
     )

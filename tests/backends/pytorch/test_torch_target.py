@@ -3,6 +3,7 @@
 import sys
 import warnings
 
+import commands
 import numpy as np
 import pytest
 import tiny_hub
@@ -19,6 +20,7 @@ from halka.backends.table import BACKENDS
 from halka.calibration import to_batch
 from halka.errors import ExportError
 from halka.kernels import operators
+from halka.pipeline.output import Output
 
 pytestmark = pytest.mark.usefixtures("unmeasured")
 memory = backend.TorchRunner.memory
@@ -73,7 +75,7 @@ def test_a_checkpoint_is_profiled_and_runs_in_a_new_process(tmp_path):
     assert memory(runner, batch) is None
 
 
-def test_without_kernels_a_search_is_refused_and_a_recipe_says_so(monkeypatch):
+def test_without_kernels_a_search_is_refused_and_a_recipe_says_so(monkeypatch, tmp_path):
     for module in (backend, operators):
         monkeypatch.setattr(module, "chosen", lambda: "Numba is not installed")
     monkeypatch.setattr(operators, "_told", set())
@@ -85,8 +87,13 @@ def test_without_kernels_a_search_is_refused_and_a_recipe_says_so(monkeypatch):
     assert not any("reference path" in str(each.message) for each in caught)
     with pytest.warns(halka.HalkaWarning, match="reference path"):
         run(small, torch.randn(1, 64))
-    report = halka.compress(mlp(), batches(8, 64), target="torch").report
-    assert any("Numba" in note for note in report.notes) and "no kernels" in report.timing.runtime
+    operators._told.clear()
+    np.save(tmp_path / "x.npy", torch.randn(32, 64))
+    said = commands.run(
+        "compress", "support:mlp", "--data", tmp_path / "x.npy", "--target=torch", "--out", tmp_path / "out"
+    )
+    assert said.stderr.startswith("Note: Compressed layers") and said.stderr.count("Numba") == 1
+    assert "Numba" in said.stdout and "kernels)" in said.stdout
 
 
 def test_the_notice_about_zeros_is_the_targets_own():
@@ -120,3 +127,22 @@ def test_a_users_function_runs_only_when_trusted(tmp_path, monkeypatch):
     assert run_json("bench", "out", "--trust", "--batch-size", 3)["models"][0]["timing"]["inputs"] == {
         "input": [3, 64]
     }
+
+
+def test_the_command_tells_of_work_that_stays_hidden_in_the_folder(tmp_path, monkeypatch):
+    np.save(tmp_path / "x.npy", torch.randn(32, 64))
+    command = (
+        "compress",
+        "support:mlp",
+        "--data",
+        tmp_path / "x.npy",
+        "--target=torch",
+        "--recipe=int8-weights",
+        "--out",
+        tmp_path / "out",
+    )
+    assert ".search" not in commands.run(*command).stdout
+    (work := tmp_path / "out" / ".search" / f"search-{16 * '0'}").mkdir(parents=True)
+    (work / "halka.safetensors").write_bytes(bytes(2500))
+    monkeypatch.setattr(Output, "clear_state", lambda *_, **__: None)  # as when a search's time runs out
+    assert "has 2.50 kB of work" in " ".join(commands.run(*command).stdout.split())

@@ -27,8 +27,9 @@ from halka.calibration.calling import cached_steps, inputs_on_cpu, run_module, t
 from halka.checkpoint import checkpoint_in, load_checkpoint, read_plan
 from halka.graph import map_tensors, named_outputs, probe_shapes, signature_of
 from halka.graph.kv_cache import Step
-from halka.kernels import chosen, unannounced
+from halka.kernels import chosen, slow_text, unannounced
 from halka.numerics import Format
+from halka.progress import say
 from halka.scratch import scratch_folder
 
 _OWN_MODEL = "model = halka.load('.', architecture)  # the original model, with any weights"
@@ -136,8 +137,12 @@ class TorchBackend(Backend):
     @property
     def handicap(self) -> str | None:
         found = chosen()
-        slow = "Compressed layers run on the reference path here, which is slower than float"
-        return f"{slow}: {found}." if isinstance(found, str) else None
+        return slow_text(found) if isinstance(found, str) else None
+
+    def start(self, threads: int) -> int:
+        if self.handicap:  # the report says so too, but only after minutes
+            say(f"Note: {self.handicap}")
+        return threads
 
     def write(self, model: nn.Module, path: Path, example: Any, options: ExportOptions) -> ExportInfo:
         assert options.original is not None
