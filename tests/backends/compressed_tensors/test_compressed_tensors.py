@@ -65,6 +65,17 @@ def test_transformers_opens_w4a16_without_halka_and_halka_opens_it_too(home, tmp
     assert "vllm bench" in refusal("bench", out)
 
 
+def test_a_model_that_bfloat16_would_ruin_is_written_in_float16(home, tmp_path):
+    folder = save_decoder(home / "offset", "neox", num_hidden_layers=1)
+    original = transformers.AutoModelForCausalLM.from_pretrained(folder)
+    original.gpt_neox.layers[0].mlp.dense_4h_to_h.bias.data.fill_(256)  # which the last norm takes off
+    original.save_pretrained(folder)
+    compressed(home, tmp_path / "out", "int8-weights", "offset")
+    loaded = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "out")
+    assert loaded.dtype == torch.float16
+    assert (loaded(TOKENS).logits - original(TOKENS).logits).std() < 0.2
+
+
 @pytest.mark.parametrize(
     ("recipe", "preset", "most_kl"),
     [(None, "W8A8", 0.002), ("int8-weights", "W8A16", 0.001), ("fp8", "FP8_DYNAMIC", 0.02)],

@@ -1,6 +1,7 @@
 """The backend for compressed-tensors."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 from importlib.metadata import version
 from pathlib import Path
@@ -8,13 +9,14 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
+from safetensors import safe_open
 from safetensors.torch import save_file
 from torch import Tensor, nn
 
 from halka.backends.backend import Backend, ExportInfo, ExportOptions
 from halka.backends.compressed_tensors.runner import UNTIMED, TransformersRunner, Unwritten
 from halka.backends.compressed_tensors.target import TARGET
-from halka.backends.compressed_tensors.write import DTYPE, EXTRA, fused_with, settings_of, tensors_of
+from halka.backends.compressed_tensors.write import EXTRA, fused_with, settings_of, tensors_of
 from halka.backends.runner import Runner
 from halka.calibration import Batch, to_batch
 from halka.calibration.windows import predictions, windows_of
@@ -37,8 +39,9 @@ from transformers import AutoModelForCausalLM
 model = AutoModelForCausalLM.from_pretrained(".")
 """
 _CHECKED_TOKENS = 64
+_HARMLESS_KL = 0.03  # beyond it, float16 is tried
 _LARGEST_KL = (
-    0.5  # bfloat16 and rounded activations explain far less. The weights themselves are checked exactly
+    0.5  # 16 bits and rounded activations explain far less. The weights themselves are checked exactly
 )
 
 
@@ -85,7 +88,7 @@ class CompressedTensorsBackend(Backend):
                 f"A {type(task.model).__name__} reads the weight of {direct[0]} without calling the layer, "
                 "which compressed-tensors cannot serve. Use the target gguf or onnx."
             )
-        if (needed := DTYPE.itemsize * decoder.parameters) > total_bytes():
+        if (needed := torch.bfloat16.itemsize * decoder.parameters) > total_bytes():
             raise ModelError(
                 f"The file is checked in transformers, which needs {size_text(needed)} of memory for this "
                 f"model, and this machine has {size_text(total_bytes())}."
@@ -100,21 +103,25 @@ class CompressedTensorsBackend(Backend):
         """`error` is that of transformers' log-probabilities, beside the same weights' in float32."""
         decoder, original = Decoder(model, options.device), options.original
         assert original is not None
-        tensors = dict(tensors_of(decoder, stored_keys(original)))
-        path.parent.mkdir(parents=True, exist_ok=True)
-        save_file(tensors, path, {"format": "pt"})
-        path.chmod(path.parent.stat().st_mode & 0o666)  # safetensors ignores the umask
-        total = sum(tensor.nbytes for tensor in tensors.values())
-        write_json(
-            path.with_name(INDEX),
-            {"metadata": {"total_size": total}, "weight_map": dict.fromkeys(tensors, path.name)},
-        )
-        write_json(path.with_name("config.json"), settings_of(decoder))
-        del tensors
         [window, *_] = windows_of([to_batch(model, example, options.forward)], decoder, _CHECKED_TOKENS)
-        runner = TransformersRunner(path, options.threads)
-        runner.device = decoder.device
-        return ExportInfo([path], _verified(runner, decoder, window), [], {})
+        with torch.no_grad():
+            [exact] = predictions(Streamed(decoder), [window])
+
+        def written(dtype: torch.dtype) -> tuple[float, float]:
+            _write_files(decoder, stored_keys(original), path, dtype)
+            runner = TransformersRunner(path, options.threads)
+            runner.device = decoder.device
+            _check_weights(runner, decoder, dtype)
+            return _differences(runner.logits(window), exact)
+
+        kl, error = _in_the_better_type(written)
+        if not kl <= _LARGEST_KL:
+            raise ExportError(
+                "transformers does not compute what the model does, in bfloat16 or in float16: the KL "
+                f"divergence of its predictions is {kl:.3g}. If the recipe rounds activations, one that does "
+                "not, such as int8-weights, may work. Otherwise use the target gguf or onnx."
+            )
+        return ExportInfo([path], error, [], {})
 
     def export_reference(
         self, task: Task, model: nn.Module, folder: Path, example: Batch, options: ExportOptions
@@ -127,7 +134,9 @@ class CompressedTensorsBackend(Backend):
         return TransformersRunner(path, threads)
 
     def settings_for(self, folder: Path, model: nn.Module) -> dict[str, Any]:
-        return settings_of(Decoder(model))
+        with safe_open(self.path_in(folder), "pt") as file:
+            types = {file.get_slice(key).get_dtype() for key in file.keys()}  # noqa: SIM118
+        return settings_of(Decoder(model), torch.float16 if "F16" in types else torch.bfloat16)
 
     def paths_in(self, folder: Path) -> list[Path]:
         return super().paths_in(folder) if (folder / INDEX).is_file() else []
@@ -136,8 +145,33 @@ class CompressedTensorsBackend(Backend):
         return [TARGET.file_name, INDEX]
 
 
-def _verified(runner: TransformersRunner, decoder: Decoder, window: Tensor) -> float:
-    """Raises `ExportError` unless transformers gets the solver's very weights, and predicts like them."""
+def _in_the_better_type(written: Callable[[torch.dtype], tuple[float, float]]) -> tuple[float, float]:
+    """bfloat16 does not overflow, so it stays unless it does harm that float16 at least halves."""
+    kl, error = written(torch.bfloat16)
+    if kl <= _HARMLESS_KL:
+        return kl, error
+    with suppress(ExportError):  # a scale may be beyond float16's range
+        finer_kl, error = written(torch.float16)
+        if finer_kl < kl / 2:
+            return finer_kl, error
+    return written(torch.bfloat16)
+
+
+def _write_files(decoder: Decoder, keys: dict[str, str], path: Path, dtype: torch.dtype) -> None:
+    tensors = dict(tensors_of(decoder, keys, dtype))
+    path.parent.mkdir(parents=True, exist_ok=True)
+    save_file(tensors, path, {"format": "pt"})
+    path.chmod(path.parent.stat().st_mode & 0o666)  # safetensors ignores the umask
+    total = sum(tensor.nbytes for tensor in tensors.values())
+    write_json(
+        path.with_name(INDEX),
+        {"metadata": {"total_size": total}, "weight_map": dict.fromkeys(tensors, path.name)},
+    )
+    write_json(path.with_name("config.json"), settings_of(decoder, dtype))
+
+
+def _check_weights(runner: TransformersRunner, decoder: Decoder, dtype: torch.dtype) -> None:
+    """Raises `ExportError` unless transformers gets the solver's very weights."""
     loaded = runner.opened
     places = expert_places(loaded)
     for name in decoder.shapes:
@@ -148,16 +182,14 @@ def _verified(runner: TransformersRunner, decoder: Decoder, window: Tensor) -> f
             if place
             else getattr(loaded.get_submodule(path), part)
         )
-        if not torch.equal(found.to(DTYPE), decoder.read(name).to(DTYPE)):
+        if not torch.equal(found.to(dtype), decoder.read(name).to(dtype)):
             raise ExportError(
                 f"transformers does not get the model's values in {name} from {runner.path.name}."
             )
-    with torch.no_grad():
-        [exact] = predictions(Streamed(decoder), [window])
-    ours, exact = runner.logits(window).log_softmax(1), exact.log_softmax(1)
-    if not (kl := F.kl_div(ours, exact, reduction="batchmean", log_target=True).item()) <= _LARGEST_KL:
-        raise ExportError(
-            f"transformers does not compute what the model does: the KL divergence of its predictions is "
-            f"{kl:.3g}. A recipe that leaves the activations in float, such as int8-weights, may work."
-        )
-    return float((ours - exact).std() / exact.std())
+
+
+def _differences(logits: Tensor, exact: Tensor) -> tuple[float, float]:
+    """The KL divergence, and the relative error of the log-probabilities."""
+    ours, exact = logits.log_softmax(1), exact.log_softmax(1)
+    kl = F.kl_div(ours, exact, reduction="batchmean", log_target=True)
+    return float(kl), float((ours - exact).std() / exact.std())

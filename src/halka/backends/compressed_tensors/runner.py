@@ -24,7 +24,7 @@ UNTIMED = "transformers expands these weights, so its speed says nothing of vLLM
 
 
 class TransformersRunner(ProgramRunner):
-    """It loads the folder as a user does, and so computes in bfloat16."""
+    """It loads the folder as a user does, and so computes in the 16-bit type that its config.json names."""
 
     @cached_property
     def opened(self) -> Any:

@@ -18,7 +18,6 @@ from halka.models import hf
 from halka.numerics import Format
 
 EXTRA = "compressed-tensors"
-DTYPE = torch.bfloat16
 # The layers that vLLM runs as one, so that they need one scheme.
 _FUSED = re.compile(r"\b(?:(q|k|v)_proj|(gate|up)_proj)$")
 
@@ -34,21 +33,22 @@ def scheme_of(layer: nn.Module) -> tuple[Format, Format | None] | None:
     return weights, quantizer and quantizer.format
 
 
-def tensors_of(decoder: Decoder, keys: dict[str, str]) -> Iterator[tuple[str, Tensor]]:
+def tensors_of(decoder: Decoder, keys: dict[str, str], dtype: torch.dtype) -> Iterator[tuple[str, Tensor]]:
     """`keys` has transformers' key for a path, where that is another."""
     for name in decoder.shapes:
         path, key = name.removesuffix(".weight"), keys.get(name, name)
         if path in decoder.matrix_of and (scheme := scheme_of(layer := decoder.layer(path))):
-            yield from ((key.removesuffix("weight") + part, x) for part, x in _packed(layer, *scheme).items())
+            parts = _packed(layer, *scheme, dtype)
+            yield from ((key.removesuffix("weight") + part, x) for part, x in parts.items())
         else:
-            yield key, decoder.read(name).to("cpu", DTYPE)
+            yield key, decoder.read(name).to("cpu", dtype)
     saved = decoder.outline.state_dict(keep_vars=True)
     yield from (
         (keys.get(name, name), x.cpu()) for name, x in decoder.outline.named_buffers() if name in saved
     )
 
 
-def settings_of(decoder: Decoder) -> dict[str, Any]:
+def settings_of(decoder: Decoder, dtype: torch.dtype) -> dict[str, Any]:
     """The model's config.json."""
     library, groups = require("compressed_tensors.quantization", EXTRA), defaultdict(list)
     for name, [layer, *_] in decoder.layers.items():
@@ -76,7 +76,7 @@ def settings_of(decoder: Decoder) -> dict[str, Any]:
         settings["intermediate_size"] = last[1]
     return settings | {
         "architectures": [type(decoder.model).__name__],
-        "dtype": str(DTYPE).removeprefix("torch."),
+        "dtype": str(dtype).removeprefix("torch."),
         "use_cache": True,
         "tie_word_embeddings": decoder.head == decoder.embedding,
         "quantization_config": config.model_dump(mode="json"),
@@ -90,11 +90,13 @@ def fused_with(matrix: str) -> str:
     return _FUSED.sub(lambda found: "qkv_proj" if found[1] else "gate_up_proj", matrix)
 
 
-def _packed(layer: nn.Module, weights: Format, inputs: Format | None) -> dict[str, Tensor]:
+def _packed(
+    layer: nn.Module, weights: Format, inputs: Format | None, dtype: torch.dtype
+) -> dict[str, Tensor]:
     """The solver's own codes and scales."""
     matrix = stores_of(layer)["weight"].matrix
     assert matrix.grid.scale is not None
-    scale = matrix.grid.scale.to("cpu", DTYPE)
+    scale = matrix.grid.scale.to("cpu", dtype)
     if weights.kind == "float":
         return {
             "weight": matrix.codes().to("cpu", torch.uint8).view(torch.float8_e4m3fn),
