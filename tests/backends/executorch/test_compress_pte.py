@@ -66,4 +66,5 @@ def test_working_memory_is_the_weights_and_not_pytorch(tmp_path):
     x = torch.ones(1, 1500)
     halka.export(torch.nn.Linear(1500, 1500), tmp_path / "m.pte", x, max_batch=1)
     found, weights = memory(PteRunner(tmp_path / "m.pte", 1), Batch({"input": x})), 4 * 1500**2
-    assert 0.9 * weights < found.working < 2.5 * weights < found.process / 4
+    assert 0.9 * weights < found.working < 2.5 * weights
+    assert found.process is None

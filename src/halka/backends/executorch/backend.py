@@ -65,9 +65,11 @@ class PteRunner(LibraryRunner):
         return partial(self.opened.forward, self.opened.feed(batch.tensors))
 
     def memory(self, batch: Batch) -> Memory | None:
+        """Not the whole process's. That is mostly PyTorch, which the Python package loads and no app does."""
         with scratch_folder() as scratch:
             torch.save(self.opened.feed(batch.tensors), feed := scratch / "feed.pt")
-            return memory_of(Path(__file__).with_name("probe.py"), self.path, feed, self.threads or 0)
+            found = memory_of(Path(__file__).with_name("probe.py"), self.path, feed, self.threads or 0)
+        return None if found is None else Memory(None, found.working)
 
     def profile(self, batch: Batch, layers: Collection[str]) -> dict[str, LayerRun]:
         return profile_layers(self.path, batch.tensors, self.threads, layers)
