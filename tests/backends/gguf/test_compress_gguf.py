@@ -1,4 +1,5 @@
 import json
+import shlex
 import shutil
 from pathlib import Path
 
@@ -11,6 +12,7 @@ from safetensors.torch import load_file
 from tiny_decoders import decoder_model, save_decoder, text
 
 import halka
+from halka.backends.gguf import programs
 from halka.backends.gguf.llama_cpp import LlamaCpp
 from halka.backends.onnx.backend import OnnxRunner
 from halka.backends.table import BACKENDS
@@ -104,6 +106,15 @@ def test_the_report_shows_the_trade(report):
     assert summary["verified"] and summary["runtime_kl"] < 0.005
     assert summary["plain"]["bytes"] < LIMIT and summary["plain_estimated_kl"] > summary["estimated_kl"]
     assert min(each["tokens_per_second"]["generation"] for each in (summary["plain"], report["original"])) > 0
+
+
+@needs_llama
+def test_the_report_has_a_line_that_continues_a_text_with_no_chat_around_it(home, report, monkeypatch):
+    monkeypatch.chdir(home / "out")
+    [line] = (x for x in report["details"]["usage"].splitlines() if x.startswith("llama-completion"))
+    *command, prompt = shlex.split(line)
+    output = programs.run(programs.find_folder(), *command, prompt, "-t", 1)
+    assert output.text.lstrip().removeprefix("<s>").lstrip().startswith(prompt)
 
 
 @needs_llama

@@ -51,7 +51,11 @@ TARGET = Target(
     uniform=True,
     blockwise=True,
 )
-_USAGE = f"""llama-cli -m {TARGET.file_name}
+_USAGE = f"""# to chat, with a model that has a chat template
+llama-cli -m {TARGET.file_name}
+
+# to continue a text, with any model
+llama-completion -m {TARGET.file_name} -no-cnv -n 32 -p "Once upon a time"
 
 # or with Ollama
 echo "FROM ./{TARGET.file_name}" > Modelfile && ollama create small && ollama run small
