@@ -43,7 +43,7 @@ class ActivationCache:
             return
         value = map_tensors(value, lambda _, x: _alone(x.cpu()))
         # The zip format's checksums would take four times as long as the writing.
-        with writing_in(self._folder), config.patch("save.compute_crc32", False):
+        with writing_in(self._folder), config.patch("save.compute_crc32", False):  # type: ignore[attr-defined]
             torch.save(value, self._folder / str(key))
 
     def __getitem__(self, key: int | str) -> Any:
