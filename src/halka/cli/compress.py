@@ -13,7 +13,7 @@ from halka.api.compress import compress
 from halka.backends.table import get_target
 from halka.cli.screen import INTERRUPTED, Answer
 from halka.errors import BudgetError
-from halka.pipeline.output import NEAREST
+from halka.pipeline.output import NEAREST, STATE
 from halka.report.terminal import floor_missed, render_report, shortfalls
 from halka.text import size_text
 
@@ -47,7 +47,7 @@ def run(model: Any, out: Path | None, **options: Any) -> Answer:
 
 def _kept_work(out: Path) -> list[Text]:
     """It is hidden, and several times the model's size, so it would be shipped unseen."""
-    state = out / ".search"
+    state = out / STATE
     if not (size := sum(file.stat().st_size for file in state.rglob("*") if file.is_file())):
         return []
     return [

@@ -25,7 +25,7 @@ from halka.tasks.task import TASK_FILE, Task
 CHECKSUMS = "halka_files.json"
 RECIPE, PAGE = "recipe.yaml", "report.html"
 NEAREST = "nearest"  # the folder, inside an output, for a search that missed its budget
-_STATE = ".search"
+STATE = ".search"
 _IN_STATE = re.compile(r"(search|sensitivity|study|solve|text)-[0-9a-f]{16}|training-\d+\.safetensors")
 
 
@@ -89,17 +89,17 @@ class Output:
 
     def state(self) -> Path:
         """The folder that a long run resumes from. All in it is a cache, so what is damaged goes."""
-        for file in (self.folder / _STATE).glob("training-*.safetensors"):
+        for file in (self.folder / STATE).glob("training-*.safetensors"):
             try:
                 with safe_open(file, "pt"):
                     pass
             except SafetensorError:
                 file.unlink()
-        return self.folder / _STATE
+        return self.folder / STATE
 
     def clear_state(self, keep_work: bool = False) -> None:
         """With `keep_work`, what the last run can go on from stays."""
-        state = self.folder / _STATE
+        state = self.folder / STATE
         if not state.is_dir():
             return
         entries = [entry for entry in state.iterdir() if _IN_STATE.fullmatch(entry.name)]
