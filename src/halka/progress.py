@@ -19,6 +19,7 @@ from halka.errors import printable, warn
 
 T = TypeVar("T")
 _REFRESHES = 4  # a second
+_LONGEST_SILENCE = 30  # seconds, in a log
 
 _display: ContextVar[Progress | None] = ContextVar("display", default=None)
 
@@ -133,7 +134,7 @@ def stage(description: str, total: int | None = None) -> Iterator[Callable[[], N
 def meter(description: str, total: int | None) -> Iterator[Callable[[int, str], None]]:
     """As `stage`, with a function that takes how much is done, and a remark to show.
 
-    Where there is no terminal, a remark is printed at each tenth of the way.
+    Where there is no terminal, a line is printed at each tenth of the way, if it has a remark or took long.
     """
     check_deadline()
     display = _display.get()
@@ -142,15 +143,16 @@ def meter(description: str, total: int | None) -> Iterator[Callable[[int, str], 
         return
     if display.disable:
         display.console.print(f"{description}...", markup=False, highlight=False)
-    task, tenths = display.add_task(description, total=total), 0
+    task, tenths, spoke = display.add_task(description, total=total), 0, time.monotonic()
 
     def show(done: int, remark: str) -> None:
-        nonlocal tenths
+        nonlocal tenths, spoke
         check_deadline()
         display.update(task, completed=done, description=f"{description}: {remark}" if remark else None)
-        if display.disable and remark and total and 10 * done // total > tenths:
-            tenths = 10 * done // total
-            display.console.print(f"  {10 * tenths}%: {remark}", markup=False, highlight=False)
+        is_news = remark or time.monotonic() - spoke > _LONGEST_SILENCE
+        if display.disable and is_news and total and 10 * done // total > tenths:
+            tenths, spoke = 10 * done // total, time.monotonic()
+            display.console.print(f"  {10 * tenths}%: {remark or description}", markup=False, highlight=False)
 
     try:
         yield show

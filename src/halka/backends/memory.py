@@ -22,7 +22,7 @@ _EAGER_FREE = {"MALLOC_MMAP_THRESHOLD_": "65536", "MALLOC_TRIM_THRESHOLD_": "655
 class Memory(NamedTuple):
     """Resident bytes at the peak."""
 
-    process: int | None  # None for a microcontroller, which has none
+    process: int | None  # None for a microcontroller or a phone
     working: int  # the model's part: all but Python, the runtime's code and state, and the inputs
 
 

@@ -135,6 +135,8 @@ def shortfalls(report: Results) -> list[str]:
         found.append(f"The compressed file is {1 / report.speedup:.2f}× slower than the original {where}.")
     elif report.speedup < SAME_SPEED:
         found.append(f"The compressed file is no faster than the original {where}.")
+    if report.speedup < SAME_SPEED and report.gguf and report.gguf.max_size and not report.search:
+        found.append("A size alone asks for the most accurate file. Add --speedup for a faster one.")
     return found
 
 
@@ -191,7 +193,7 @@ def file_rows(old: Measurement, new: Measurement, pytorch: Latency | None) -> li
         rows.append(size_row("Gzipped", old.gzip_bytes, new.gzip_bytes))
     if new.working_memory_bytes is not None:
         rows.append(size_row("Peak working memory", old.working_memory_bytes, new.working_memory_bytes))
-    if new.latency:
+    if new.latency and (new.peak_memory_bytes or new.working_memory_bytes is None):
         label = "Peak memory" if new.working_memory_bytes is None else "  with the runtime"
         rows.append(size_row(label, old.peak_memory_bytes, new.peak_memory_bytes))
     if new.latency_here and old.latency_here:
