@@ -128,6 +128,10 @@ def test_a_hook_still_reaches_the_object_that_it_reports_to():
     assert list(map(len, taps)) == [1, 1]
 
 
+needs_torchscript = pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="PyTorch 2.16 cannot script")
+
+
+@needs_torchscript
 def test_a_scripted_part_is_left_as_it_is():
     model = nn.Sequential(mlp(), torch.jit.script(nn.GELU()))
     assert 0 < model_error(halka.quantize(model), model, torch.randn(8, 64)) < 0.02
@@ -154,6 +158,7 @@ def test_a_hook_on_a_captured_model_sees_and_changes_what_the_originals_does(pat
     assert len(seen) == 2 and relative_error(*seen) < 0.05
 
 
+@needs_torchscript
 @pytest.mark.parametrize("call", [halka.quantize, halka.compress, lambda m, x: halka.prune(m, x, amount=0.5)])
 def test_torchscript_is_refused_by_name(call):
     with pytest.raises(ModelError, match="unscripted model"):

@@ -131,7 +131,7 @@ def test_directions_for_files_that_are_no_model(tmp_path, write, trust):
         tmp_path / "m.pth": "state dict.*my_model:build",
         write("m.safetensors", ""): "without an architecture",
         write("m.onnx", ""): "cut short or damaged",
-        write("m.pt", ""): "Cannot load",
+        write("m.pt", "PK\x03\x04"): "Cannot load",
         tmp_path / "absent.pt": "no file or folder",
         tmp_path / "empty": "no config.json",
     }
