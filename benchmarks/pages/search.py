@@ -97,7 +97,7 @@ def _run(name: str, entry: dict) -> list[str]:
         f"{entry['target']}: {_chosen(entry)['summary']}",
         LABELS[peer],
         f"{methods[peer]['drop']:.2f}",
-        _unseen(methods[peer]["unseen"]) if "unseen" in methods[peer] else "",
+        _unseen(methods[peer]["unseen"]),
         *(f"{methods[each]['ms']:.1f}" for each in (peer, "halka", "fp32")),
         f"{entry['samples']:,}, {methods['halka']['unseen']['samples']:,}",
         f"{entry['seconds'] / 60:.1f} of {entry['limit'] / 60:g}",
