@@ -103,6 +103,24 @@ def test_the_labels_of_padding_that_halka_adds_are_ignored(dtype):
     assert joined.label.tolist() == [[1, 1, 1, -100, -100], [1] * 5]
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.uint8, torch.bool])
+@pytest.mark.parametrize("wrap", [lambda y: y, lambda y: {"tags": y}], ids=["alone", "in a dict"])
+def test_labels_that_no_value_can_pad_keep_the_shape_of_their_tokens(dtype, wrap):
+    model, ones = tiny_bert(), [torch.ones(2, length, dtype=torch.long) for length in (5, 3, 4)]
+    masks = [ones[0], ones[1], ones[2].tril(2)]
+    given = [
+        to_batch(model, ({"input_ids": x, "attention_mask": mask.clone()}, wrap(x.to(dtype))))
+        for x, mask in zip(ones, masks, strict=True)
+    ]
+    batcher = Batcher(model, given[0])
+    for count, size in ((2, 4), (3, 1)):  # before the data has shown any padding, and after
+        samples = [sample for batch in given[:count] for sample in batcher.split(batch)]
+        joined = batcher.batches(samples, size, random.Random(0))
+        assert sum(batch.size for batch in joined) == 2 * count
+        for batch in joined:
+            assert torch.equal(batch.flat()[-1], torch.ones_like(batch.mask, dtype=dtype))
+
+
 def test_padding_stays_for_a_model_that_reads_it():
     class Careless(nn.Module):
         def __init__(self):

@@ -47,7 +47,7 @@ class Batcher:
         self._fills: dict[int, Tensor] = {}  # by place among the tensors: the padding that the data has
         # A decoder's tokens have a length of their own, which the mask does not tell.
         two_sided = any("decoder" in name or "tgt" in name for name in example.inputs)
-        self._ragged = example.mask is not None and not two_sided
+        self._ragged = example.mask is not None and not two_sided and _labels_can_be_padded(example)
         self._along_tokens = _along_tokens(example)
         self.separable = _has_rows(example)
         if self.separable and example.size > _USUAL_ROWS:  # it may be the whole data set
@@ -133,7 +133,7 @@ class Batcher:
         batch, tensor = sample.outline.refilled(sample.tensors), sample.tensors[place]
         name = next((name for name, value in batch.inputs.items() if value is tensor), None)
         if name is None:
-            return _IGNORED_LABEL if tensor.dtype.is_signed and not tensor.is_floating_point() else 0
+            return _IGNORED_LABEL if _is_signed_integer(tensor) else 0
         return self._pad_id if name == "input_ids" else int(name.endswith("padding_mask"))
 
     def batches(self, samples: Iterable[Sample], size: int | None, random: Random) -> list[Batch]:
@@ -176,13 +176,20 @@ def _has_rows(batch: Batch) -> bool:
 
 
 def _along_tokens(batch: Batch) -> set[int]:
-    """The places of the tensors that are [rows, tokens, ...]. Float labels are taken to be the row's own."""
+    """The places of the tensors that are [rows, tokens, ...]."""
     mask = batch.mask
-    return {
-        place
-        for place, x in enumerate(batch.flat())
-        if mask is not None and x.shape[:2] == mask.shape and not (x is batch.label and x.is_floating_point())
-    }
+    return {place for place, x in enumerate(batch.flat()) if mask is not None and x.shape[:2] == mask.shape}
+
+
+def _labels_can_be_padded(batch: Batch) -> bool:
+    """Only signed integers have a value that losses ignore. Any other filler would be learned."""
+    tensors, inputs = batch.flat(), set(map(id, batch.tensors.values()))
+    along = (tensors[place] for place in _along_tokens(batch))
+    return all(id(x) in inputs or _is_signed_integer(x) for x in along)
+
+
+def _is_signed_integer(tensor: Tensor) -> bool:
+    return tensor.dtype.is_signed and not tensor.is_floating_point()
 
 
 def _close(found: list[Tensor], wanted: list[Tensor]) -> bool:
