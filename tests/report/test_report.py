@@ -7,6 +7,7 @@ import pytest
 from halka.errors import HalkaError
 from halka.measure.results import Latency
 from halka.report import Report
+from halka.report.terminal import plain_text, render_bench
 
 FIXTURE = Path(__file__).parents[1] / "fixtures" / "report-v1.json"
 
@@ -80,6 +81,9 @@ def test_a_ratio_of_times_that_overlap_is_called_uncertain(report, median, high,
     report.original.latency = Latency(median_ms=10, low_ms=9, high_ms=12)
     report.compressed.latency = Latency(median_ms=median, low_ms=7, high_ms=high)
     assert ("uncertain: the original's rounds took 9.00 ms to 12.0 ms" in words(report)) == told
+    files = [report.original, report.compressed]
+    benched = plain_text(render_bench(["a", "b"], files, {}, [report.timing], report.machine))
+    assert ("took 9.00 ms to 12.0 ms, and b's 7.00 ms" in " ".join(benched.split())) == told
 
 
 @pytest.mark.parametrize("field", ["frozen", "left_in_float"])

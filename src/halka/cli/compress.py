@@ -14,7 +14,8 @@ from halka.backends.table import get_target
 from halka.cli.screen import INTERRUPTED, Answer
 from halka.errors import BudgetError
 from halka.pipeline.output import NEAREST, STATE
-from halka.report.terminal import floor_missed, render_report, shortfalls
+from halka.report.terminal import render_report
+from halka.report.wording import floor_missed, shortfalls
 from halka.text import size_text
 
 

@@ -16,7 +16,7 @@ from halka.layers import manifest_of
 from halka.pipeline.output import Output, output_in, publish
 from halka.pipeline.plan import Plan, Request
 from halka.report import Report
-from halka.report.terminal import floor_missed, shortfalls
+from halka.report.wording import floor_missed, shortfalls
 from halka.scratch import Scratch, scratch_folder, writing_in
 from halka.spec import Recipe
 from halka.tasks import Task

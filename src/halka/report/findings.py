@@ -6,9 +6,10 @@ from rich.text import Text
 
 from halka.layers import LayerSummary
 from halka.measure.results import GroupSummary, Latency, Machine, Measurement, Timing
-from halka.report import terminal
+from halka.report import terminal, wording
 from halka.report.listing import render_groups, render_layers
-from halka.report.terminal import bullets, machine_text, plain_text, render_reasons
+from halka.report.terminal import bullets, plain_text, render_reasons
+from halka.report.wording import machine_text
 from halka.tasks.causal_lm import NEW_TOKENS
 from halka.tasks.intervals import Interval
 from halka.tasks.metrics import Quality
@@ -40,14 +41,14 @@ class Scores(Findings):
 
     def __rich__(self) -> RenderableType:
         quality = Quality(**self.model_dump(exclude={"model", "against", "task", "notes"}))
-        rows = terminal.quality_rows(quality)
+        rows = wording.quality_rows(quality)
         if self.against is None:
             title, scores = Text(self.model, "bold"), terminal.table(["", "Model"], [x[::2] for x in rows])
         else:
             title = Text.assemble((self.model, "bold"), " against ", (self.against, "bold"))
             scores = terminal.table(["", "Reference", "Model", "Change"], rows, left=(0, 3))
         return Group(
-            title, "", scores, "", Text(terminal.quality_text(quality)), *bullets("Notes", self.notes)
+            title, "", scores, "", Text(wording.quality_text(quality)), *bullets("Notes", self.notes)
         )
 
 
@@ -98,7 +99,7 @@ class Inspection(Findings):
     _of_output: bool = False  # whose groups are those from before it was pruned
 
     def __rich__(self) -> RenderableType:
-        shapes = self.inputs and terminal.shapes_text(self.inputs)
+        shapes = self.inputs and wording.shapes_text(self.inputs)
         heading = "The original's groups" if self._of_output else "Groups"
         listed = {group.writers[0] for group in self.groups or () if group.frozen}
         return Group(

@@ -12,9 +12,9 @@ from halka.files import staged_file
 from halka.layers import LayerSummary, by_reason
 from halka.measure.details import Details, LayerDetails
 from halka.measure.results import Estimate, Results
-from halka.report import terminal
+from halka.report import terminal, wording
 from halka.report.pareto import main_score, pareto_plots
-from halka.report.terminal import change_text, latency_text
+from halka.report.wording import change_text, latency_text
 from halka.spec import Budget
 from halka.tasks.table import METRICS
 from halka.text import count_text, size_text
@@ -43,7 +43,7 @@ def render_html(report: Results) -> str:
     environment.filters |= {
         "size": size_text,
         "count": count_text,
-        "zeros": terminal.share_text,
+        "zeros": wording.share_text,
         "percent": _percent,
         "ms": _milliseconds,
         "seconds": _seconds,
@@ -62,7 +62,7 @@ def render_html(report: Results) -> str:
         charts=charts,
         metrics=METRICS,
         headlines=_headlines(report),
-        rows=terminal.comparison_rows(report),
+        rows=wording.comparison_rows(report),
         budget=report.search and _budget_text(report.search.budget, report),
         plots=[] if report.gguf and not report.search else pareto_plots(report),
         layers=[pair for pair in layers if not _is_norm(pair[0])],
@@ -88,8 +88,8 @@ def _is_norm(layer: LayerSummary) -> bool:
 def _headlines(report: Results) -> list[tuple[str, str | Text, str]]:
     """A label, the change, and the figures behind it: for size, latency and quality."""
     old, new = report.original, report.compressed
-    size = change_text(old.bytes, new.bytes, "smaller", "larger", terminal.SAME_SIZE)
-    speed = change_text(old.ms, new.ms, "faster", "slower", terminal.SAME_SPEED)
+    size = change_text(old.bytes, new.bytes, "smaller", "larger", wording.SAME_SIZE)
+    speed = change_text(old.ms, new.ms, "faster", "slower", wording.SAME_SPEED)
     memory = f"; {size_text(new.working_memory_bytes)} in memory" if new.working_memory_bytes else ""
     found: list[tuple[str, str | Text, str]] = [
         ("Size", size, f"{size_text(old.bytes)} → {size_text(new.bytes)}{memory}"),
@@ -100,8 +100,8 @@ def _headlines(report: Results) -> list[tuple[str, str | Text, str]]:
         ),
     ]
     if old.multiplications and new.multiplications:
-        fewer = change_text(old.multiplications, new.multiplications, "fewer", "more", terminal.SAME_SIZE)
-        counts = (terminal.number_text(each) for each in (old.multiplications, new.multiplications))
+        fewer = change_text(old.multiplications, new.multiplications, "fewer", "more", wording.SAME_SIZE)
+        counts = (wording.number_text(each) for each in (old.multiplications, new.multiplications))
         found[1] = "Multiplications", fewer, " → ".join(counts)
     quality = report.quality
     if quality is None or not (quality.scores or quality.agreement):
@@ -109,7 +109,7 @@ def _headlines(report: Results) -> list[tuple[str, str | Text, str]]:
     if metric := main_score(quality):
         before, after = quality.reference_scores[metric.name], quality.scores[metric.name]
         figures = f"{metric.form.format(before)} → {metric.form.format(after)}"
-        return [*found, (metric.label, terminal.score_change(metric, before, after), figures)]
+        return [*found, (metric.label, wording.score_change(metric, before, after), figures)]
     for metric in sorted(map(METRICS.__getitem__, quality.agreement), key=lambda each: each.perfect != 100):
         samples = count_text(quality.samples, "sample")
         return [*found, (metric.label, metric.form.format(quality.agreement[metric.name]), f"on {samples}")]

@@ -8,7 +8,8 @@ from rich.text import Text
 
 from halka.layers import LayerSummary
 from halka.measure.results import GroupSummary, Totals
-from halka.report.terminal import number_text, render_reasons, share_text, table
+from halka.report.terminal import render_reasons, table
+from halka.report.wording import number_text, share_text
 from halka.text import size_text
 
 _SCREEN, _GAP = 80, 2
