@@ -9,8 +9,10 @@ import tomllib
 from pathlib import Path
 
 import pytest
+import tiny_hub
 
 from halka import errors
+from halka.tasks import load_task
 
 ROOT = Path(__file__).parents[1]
 EXTRAS = tomllib.loads((ROOT / "pyproject.toml").read_text("utf-8"))["project"]["optional-dependencies"]
@@ -61,6 +63,14 @@ def test_openvino_on_arm_linux_depends_on_glibc(glibc, told, installed, monkeypa
     monkeypatch.setattr(platform, "machine", lambda: "aarch64")
     monkeypatch.setattr(platform, "libc_ver", lambda: ("glibc", glibc))
     assert told in refusal("openvino")
+
+
+@pytest.mark.parametrize(("make", "extra"), [("bert", "text"), ("vit", "vision"), ("wav2vec2", "audio")])
+def test_without_transformers_the_extra_for_the_kind_of_model_is_named(make, extra, tmp_path, monkeypatch):
+    folder = getattr(tiny_hub, make)(tmp_path)
+    monkeypatch.setitem(sys.modules, "transformers", None)
+    with pytest.raises(errors.HalkaError, match=f"halka's '{extra}' extra"):
+        load_task(folder)
 
 
 def test_all_has_every_extra():

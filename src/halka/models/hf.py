@@ -37,7 +37,7 @@ def check_settings(settings: dict[str, Any], name: str, trust: bool) -> None:
 
 def load(folder: Path, name: str, trust: bool, encoder_only: bool = False) -> Any:
     """The model that the checkpoint was saved from, in float32; or only its encoder."""
-    transformers = require("transformers", "text")
+    transformers = require("transformers", _extra_for(folder))
     check_settings(read_json(folder / "config.json", {}), name, trust)
     find_weights(folder)
     with loading(name):
@@ -71,6 +71,13 @@ def load(folder: Path, name: str, trust: bool, encoder_only: bool = False) -> An
         )
     drop_cache(model)
     return model.eval()
+
+
+def _extra_for(folder: Path) -> str:
+    """Three extras bring transformers; this one also brings what reads the model's data."""
+    if not (preprocessor := read_json(folder / "preprocessor_config.json", {})):
+        return "text"
+    return "audio" if "sampling_rate" in preprocessor else "vision"
 
 
 def _model_class(transformers: Any, config: Any, name: str, trust: bool, encoder_only: bool) -> Any:

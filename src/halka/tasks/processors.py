@@ -334,7 +334,7 @@ def load_image_processor(source: str | Path, trust: bool) -> Any:
 def _folder(source: str | Path, what: str, trust: bool) -> Path:
     if not source:
         raise ModelError(
-            f"This model was not loaded by name, so its {what} is unknown. Pass batches instead of a path, "
-            f"or save the model and its {what} to a folder and pass that."
+            f"This model was not loaded by name, or was compressed without its {what}, so that is unknown. "
+            f"Pass arrays or batches instead, or start from a folder that has the model and its {what}."
         )
     return Path(source) if Path(source).is_dir() else fetch(str(source), weights=False, trust=trust)
