@@ -323,7 +323,7 @@ def test_modules_passed_in_python(folder_of, tmp_path):
     assert task.decode(task.encode(["good film"])["input_ids"]) == "good film"
     model.config.name_or_path = ""
     task_for(model).save_assets(tmp_path)
-    with pytest.raises(ModelError, match="Pass batches"):
+    with pytest.raises(ModelError, match="Pass arrays or batches"):
         load_assets(tmp_path, model).encode(["good"])
 
 
