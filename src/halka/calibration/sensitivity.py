@@ -22,6 +22,7 @@ from halka.calibration.class_scores import are_scores, by_token, contenders, dir
 from halka.calibration.data import CalibrationData
 from halka.calibration.observe import without_padding
 from halka.calibration.probe import answers
+from halka.memory import release_memory
 from halka.progress import track
 
 _DIRECTIONS = 3  # for each batch of a `LinearProbe`
@@ -92,6 +93,7 @@ class BackwardPass:
 
     def run_model(self, model: nn.Module, batch: Batch, loss: Loss, centred: bool) -> None:
         self.run(lambda: answers(batch.run(model), batch, centred), loss)
+        release_memory()  # what the observers keep lies between the activations, and pins their room
 
 
 @dataclass
