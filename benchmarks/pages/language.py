@@ -16,10 +16,11 @@ def render(results: dict) -> str:
         cases = results[key]["cases"]
         rows = dict.fromkeys(tuple(row) for name, found in cases.items() for row in _rows(name, found))
         sections.append(table([model.partition("/")[2], "MB", *_KL, "÷ the peer's KL", "÷ its speed"], rows))
-        for name, found in cases.items():
+        for position, (name, found) in enumerate(cases.items()):
             goals += _goals(name, found)
-            if CASES[name].calibrated:
-                runs.append(_run(f"`{' '.join(CASES[name].options)}`, with data", found["run"]))
+            if (calibrated := CASES[name].calibrated) or not position:  # the others reuse the first's text
+                how = "with data" if calibrated else "writing its own text"
+                runs.append(_run(f"{key}, `{' '.join(found['run']['options'])}`, {how}", found["run"]))
     for large in (results[name] for name in SHAPES if name in results):
         runs.append(_run(f"{large['parameters'] / 1e9:.1f} billion weights, `--recipe q4_0`", large))
     in_transformers = [_cells(label, results["w4a16"]["files"][who]) for who, label in _W4A16.items()]
