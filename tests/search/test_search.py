@@ -197,6 +197,7 @@ def test_sigterm_saves_the_best_so_far_and_a_rerun_goes_on_from_what_is_whole(co
         True,
     )
     assert (tmp_path / "out" / "model.onnx").stat().st_size == before["rungs"][1]["bytes"]
+    assert len(list((tmp_path / "out").rglob("*.onnx"))) == 1  # as Optimum looks for it
     monkeypatch.setattr(build.Builder, "int8", lambda self: pytest.fail("it began again"))
     damaged = max((tmp_path / "out" / ".search").rglob("halka.safetensors"))
     damaged.write_bytes(damaged.read_bytes()[:1000])

@@ -27,6 +27,8 @@ RECIPE, PAGE = "recipe.yaml", "report.html"
 NEAREST = "nearest"  # the folder, inside an output, for a search that missed its budget
 STATE = ".search"
 _IN_STATE = re.compile(r"(search|sensitivity|study|solve|text)-[0-9a-f]{16}|training-\d+\.safetensors")
+# Libraries look for these in every subfolder, and could open a candidate in place of the result.
+_SOUGHT, _SET_ASIDE = (".onnx", ".xml", ".gguf"), ".aside"
 
 
 class Checksums(BaseModel):
@@ -95,6 +97,8 @@ class Output:
                     pass
             except SafetensorError:
                 file.unlink()
+        for file in list((self.folder / STATE).rglob(f"*{_SET_ASIDE}")):
+            file.replace(file.with_suffix(""))
         return self.folder / STATE
 
     def clear_state(self, keep_work: bool = False) -> None:
@@ -103,6 +107,8 @@ class Output:
         if not state.is_dir():
             return
         entries = [entry for entry in state.iterdir() if _IN_STATE.fullmatch(entry.name)]
+        for file in [file for entry in entries for file in entry.rglob("*") if file.suffix in _SOUGHT]:
+            file.replace(file.with_name(file.name + _SET_ASIDE))
         if keep_work and any(state.rglob("*.safetensors")):  # an earlier search may have shown samples
             searches = (entry for entry in entries if entry.name.startswith("search-"))
             entries = sorted(searches, key=lambda entry: entry.stat().st_mtime)[:-1]
