@@ -73,6 +73,15 @@ def test_without_transformers_the_extra_for_the_kind_of_model_is_named(make, ext
         load_task(folder)
 
 
+def test_a_processor_saved_as_one_file_names_its_extra_too(tmp_path, monkeypatch):
+    settings = (folder := tiny_hub.wav2vec2(tmp_path)) / "preprocessor_config.json"
+    (folder / "processor_config.json").write_text(f'{{"feature_extractor": {settings.read_text()}}}')
+    settings.unlink()
+    monkeypatch.setitem(sys.modules, "transformers", None)
+    with pytest.raises(errors.HalkaError, match="halka's 'audio' extra"):
+        load_task(folder)
+
+
 def test_all_has_every_extra():
     assert set(",".join(re.findall(r"\[(.*?)\]", " ".join(EXTRAS["all"]))).split(",")) == FOR_USERS
 

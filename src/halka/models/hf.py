@@ -75,9 +75,9 @@ def load(folder: Path, name: str, trust: bool, encoder_only: bool = False) -> An
 
 def _extra_for(folder: Path) -> str:
     """Three extras bring transformers; this one also brings what reads the model's data."""
-    if not (preprocessor := read_json(folder / "preprocessor_config.json", {})):
+    if not (processors := b"".join(file.read_bytes() for file in folder.glob("*processor_config.json"))):
         return "text"
-    return "audio" if "sampling_rate" in preprocessor else "vision"
+    return "audio" if b'"sampling_rate"' in processors else "vision"
 
 
 def _model_class(transformers: Any, config: Any, name: str, trust: bool, encoder_only: bool) -> Any:
