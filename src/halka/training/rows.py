@@ -47,8 +47,8 @@ class Batcher:
         self._fills: dict[int, Tensor] = {}  # by place among the tensors: the padding that the data has
         # A decoder's tokens have a length of their own, which the mask does not tell.
         two_sided = any("decoder" in name or "tgt" in name for name in example.inputs)
-        self._ragged = example.mask is not None and not two_sided and _labels_can_be_padded(example)
-        self._along_tokens = _along_tokens(example)
+        self._along_tokens = along = _along_tokens(example)
+        self._ragged = example.mask is not None and not two_sided and _labels_can_be_padded(example, along)
         self.separable = _has_rows(example)
         if self.separable and example.size > _USUAL_ROWS:  # it may be the whole data set
             with suppress(HalkaError):
@@ -181,10 +181,10 @@ def _along_tokens(batch: Batch) -> set[int]:
     return {place for place, x in enumerate(batch.flat()) if mask is not None and x.shape[:2] == mask.shape}
 
 
-def _labels_can_be_padded(batch: Batch) -> bool:
+def _labels_can_be_padded(batch: Batch, along_tokens: set[int]) -> bool:
     """Only signed integers have a value that losses ignore. Any other filler would be learned."""
     tensors, inputs = batch.flat(), set(map(id, batch.tensors.values()))
-    along = (tensors[place] for place in _along_tokens(batch))
+    along = (tensors[place] for place in along_tokens)
     return all(id(x) in inputs or _is_signed_integer(x) for x in along)
 
 
