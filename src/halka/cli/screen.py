@@ -42,10 +42,9 @@ def present(command: Callable[[], Answer], as_json: bool) -> None:
     errors = Screen(stderr=True)
     notes: list[str] = []
     try:
-        # A user's own model may print, and stdout is for the answer alone.
         with (
             _quiet(notes),
-            redirect_stdout(sys.stderr),
+            _stdout_to_stderr(),
             showing(errors),
             counting_from_now(),
             long_work(),
@@ -71,6 +70,19 @@ def present(command: Callable[[], Answer], as_json: bool) -> None:
         errors.print(Text.assemble(("Error: ", "bold red"), answer.error), soft_wrap=True)
     if answer.status:
         raise typer.Exit(answer.status)
+
+
+@contextmanager
+def _stdout_to_stderr() -> Iterator[None]:
+    """A user's own model may print, and so does SciPy's HiGHS, from C++, straight to the descriptor."""
+    saved = os.dup(1)
+    try:
+        os.dup2(2, 1)
+        with redirect_stdout(sys.stderr):
+            yield
+    finally:
+        os.dup2(saved, 1)
+        os.close(saved)
 
 
 @contextmanager
