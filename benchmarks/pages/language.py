@@ -56,7 +56,7 @@ def _rows(name: str, found: dict) -> list[list[str]]:
         for who in sorted(files, key="halka".__eq__)
     ]
     rows[-1].append(", ".join(f"{kl_share(found, kind):.2f}" for kind in TEXTS))
-    rows[-1].append(f"{speed_share(found):.2f}" if "speed" in found else "")
+    rows[-1].append(f"{speed_share(found):.2f}")
     return rows
 
 
