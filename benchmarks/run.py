@@ -70,7 +70,7 @@ def main() -> None:
     if given.stale:
         commit = records.source_commit()
         chosen = {
-            name: row for name, row in chosen.items() if row.saved() and row.saved().get("commit") != commit
+            name: row for name, row in chosen.items() if row.saved() and row.saved()["commit"] != commit
         }
     needed = dict.fromkeys(name for row in chosen.values() for name in row.data)
     if missing := [name for name in needed if not DATA_SETS[name].is_in(given.data)]:

@@ -48,9 +48,9 @@ def origin_text(results: dict[str, dict]) -> str:
     """The commit, machine and versions of a benchmark's rows. Those that share them share a sentence."""
     rows = defaultdict(list)
     for name, entry in results.items():
-        machine, commit = entry["machine"], entry.get("commit")
-        source = f"commit {commit}" if commit else "an unrecorded commit before 0.2.0"
-        cpu = ", ".join(filter(None, (machine["cpu"], machine.get("isa"), machine["system"])))
+        machine = entry["machine"]
+        source = f"commit {entry['commit']}"
+        cpu = f"{machine['cpu']}, {machine['isa']}, {machine['system']}"
         packages = ", ".join(f"{package} {number}" for package, number in machine["versions"].items())
         rows[f"{source}, {counted(entry['threads'], 'thread')} of {cpu}: {packages}"].append(f"`{name}`")
     return "\n".join(f"- <sub>{', '.join(names)}: {origin}.</sub>" for origin, names in rows.items())
