@@ -60,8 +60,8 @@ def _goals(name: str, methods: dict) -> list[tuple[str, bool]]:
         [size], [time], loss = _ratios(ours, twin, "bytes"), _ratios(ours, twin, "ms"), twin["score"] - score
         goals = [
             ("the size from PyTorch", size, size <= 1.01),
-            ("agreement within 0.5 points of that", loss, loss <= 0.5),
-            ("time within 5% of that", time, time <= 1.05),
+            ("agreement within 0.5 points of the file from PyTorch", loss, loss <= 0.5),
+            ("time within 5% of the file from PyTorch", time, time <= 1.05),
         ]
     else:
         least, rise = 2.5 if name == "ocr" else 3, score - exact["score"]
