@@ -69,8 +69,8 @@ def _phones() -> str:
     unseen = texts["halka"]["unseen"]
     return (
         f"Beside its own quantizer, on x86: DistilBERT runs {phones.lead(texts):.1f} times as fast, for "
-        f"{unseen['fp32_quality'] - unseen['quality']:.1f} points on unseen data. ResNet-18 runs "
-        f"{phones.lead(images):.1f} times as fast, and agrees with the original on "
+        f"{unseen['fp32_quality'] - unseen['quality']:.1f} points on unseen data. ResNet-18 has "
+        "the same int8 convolutions in both files, and halka's agrees with the original on "
         f"{images['halka']['agreement']:.1f}% of images against {images['peer']['agreement']:.1f}%."
     )
 
